@@ -1,0 +1,51 @@
+# Each target creates .venv and installs what it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard protos/embank_protos/v1/*.proto)
+
+.PHONY: demo test lint protos bench clean
+
+demo: .venv/embank.done
+	$(BIN)/embank demo
+
+test: .venv/test.done
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/lint.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+
+protos: .venv-protos/done
+	.venv-protos/bin/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos $(PROTOS)
+
+bench: .venv/bench.done
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .venv-protos dist
+
+.venv/embank.done: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/test.done: .venv/embank.done requirements/test.txt
+	$(BIN)/pip install --quiet -r requirements/test.txt
+	touch $@
+
+.venv/lint.done: .venv/test.done requirements/lint.txt
+	$(BIN)/pip install --quiet -r requirements/lint.txt
+	touch $@
+
+# Without its dependencies, which would replace PyTorch.
+.venv/bench.done: .venv/test.done
+	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0
+	touch $@
+
+.venv-protos/done: requirements/protos.txt
+	$(PYTHON) -m venv .venv-protos
+	.venv-protos/bin/pip install --quiet -r requirements/protos.txt
+	touch $@

@@ -1,0 +1,1 @@
+"""embank beside its peers. `make bench` runs them all."""

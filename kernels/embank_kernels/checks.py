@@ -1,0 +1,117 @@
+"""Turn what a caller gave into what kernels trust, or say what is wrong with it."""
+
+import math
+import numbers
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from embank_kernels.cpu.scans import all_finite
+from embank_kernels.dtypes import INT64, Array, DType, is_float
+from embank_kernels.errors import InvalidArgument
+
+_INT64_RANGE = range(-(2**63), 2**63)
+
+
+def as_integer(name: str, value: object, low: int = -(2**63), high: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InvalidArgument(f"{name} is {value!r}, but must be an integer")
+    if not low <= int(value) <= high:
+        raise InvalidArgument(f"{name} is {value}, but must be from {low} to {high}")
+    return int(value)
+
+
+def as_finite(name: str, value: Any) -> float:
+    """A number, or an array or tensor of no dimensions, as a finite float."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or not math.isfinite(number):
+        raise InvalidArgument(f"{name} is {value!r}, but must be a finite number")
+    return float(number)
+
+
+def as_array(name: str, value: Any, xp: ModuleType = np) -> Array:
+    try:
+        array: Array = xp.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidArgument(f"{name} cannot be read as an array: {error}") from None
+    return array
+
+
+def as_ids(name: str, value: Any, xp: ModuleType = np, copy: bool = False) -> Array:
+    """Integers of any type and shape as contiguous int64. Nothing is truncated or wrapped."""
+    array = as_array(name, value, xp)
+    if array.dtype.kind != "i" and array.size:
+        if array.dtype.kind != "u":
+            # NumPy reads a list of large and negative integers as floats, so look at the list.
+            array = _integers(name, value if isinstance(value, list | tuple) else array.tolist())
+        elif array.dtype.itemsize == 8 and int(array.max()) not in _INT64_RANGE:
+            _integers(name, array.tolist())
+    return xp.asarray(array).astype(INT64, order="C", copy=copy)  # type: ignore[no-any-return]
+
+
+def _integers(name: str, items: Any) -> Array:
+    array = np.array(items, dtype=object)
+    wrong = [
+        (index, item)
+        for index, item in np.ndenumerate(array)
+        if isinstance(item, bool)
+        or not isinstance(item, numbers.Integral)
+        or int(item) not in _INT64_RANGE
+    ]
+    if wrong:
+        fractions = (pair for pair in wrong if isinstance(pair[1], float) and pair[1] % 1)
+        index, item = next(fractions, wrong[0])
+        raise InvalidArgument(
+            f"{_element(name, index)} is {item!r}, but {name} must be integers that fit in int64"
+        )
+    return array
+
+
+def as_floats(
+    name: str,
+    value: Any,
+    dtype: DType,
+    shape: tuple[int, ...],
+    xp: ModuleType = np,
+    copy: bool = False,
+) -> Array:
+    """Real numbers of exactly this shape, as a contiguous array of `dtype`."""
+    array = as_array(name, value, xp)
+    if array.shape != shape:
+        if array.shape != (0,) or 0 not in shape:
+            raise InvalidArgument(f"{name} has shape {array.shape}, but must have shape {shape}")
+        array = array.reshape(shape)
+    if array.dtype == dtype:
+        return array.astype(dtype, order="C", copy=copy)
+    if array.dtype.kind not in "fiub" and not is_float(array.dtype):
+        raise InvalidArgument(f"{name} has type {array.dtype}, but must hold real numbers")
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, order="C")
+
+
+def check_finite(name: str, array: Array) -> None:
+    """Refuse a contiguous host array of floats that holds a NaN or an infinity."""
+    if not all_finite(array):
+        wrong = ~np.isfinite(array)
+        raise InvalidArgument(
+            f"{first_where(name, array, wrong)} as {array.dtype}, but must be finite"
+        )
+
+
+def check_ids(ids: Array, lowest: int, highest: int, rows: int | None) -> None:
+    """Refuse ids outside a table, given their extremes. A table without `rows` takes any."""
+    if rows is not None and (lowest < 0 or highest >= rows):
+        has = f"rows 0 to {rows - 1}" if rows else "no rows"
+        wrong = (ids < 0) | (ids >= rows)
+        raise InvalidArgument(f"{first_where('ids', ids, wrong)}, but the table has {has}")
+
+
+def first_where(name: str, array: Array, wrong: Array) -> str:
+    """Such as `ids[812] is -1`, for the first element where `wrong` holds."""
+    index = tuple(map(int, np.unravel_index(int(wrong.argmax()), wrong.shape)))
+    return f"{_element(name, index)} is {array[index]}"
+
+
+def _element(name: str, index: tuple[int, ...]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if index else name

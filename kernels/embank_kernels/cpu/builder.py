@@ -1,0 +1,226 @@
+"""A kernel's arguments, memory and control flow, written as ordinary Python.
+
+Building a kernel runs its Python function once. `for i in k.range(n)` and `with k.when(c)` run
+their bodies that one time, and leave a loop or a branch in the kernel. Python's own `for` and `if`
+unroll and specialise.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from embank_kernels.cpu.values import Code, Number, Value, select, type_name
+from embank_kernels.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT16,
+    UINT32,
+    DType,
+    compute_type,
+    is_float,
+)
+
+CACHE_LINE = 64
+# NumPy's C interface fixes an array's data pointer as the first field after the object's header.
+_DATA_OFFSET = object.__basicsize__
+
+
+def narrow(value: Value, dtype: DType) -> Value:
+    """A value as it lies in memory as `dtype`. Floats round to nearest even."""
+    if dtype != BFLOAT16:
+        return (value.to(FLOAT32) if dtype == FLOAT16 else value).to(dtype)
+    single = value.to(FLOAT32)
+    bits = single.view(UINT32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return select(single.equals(single), rounded, 0x7FC0).to(UINT16)
+
+
+def widen(stored: Value, dtype: DType) -> Value:
+    """The reverse of `narrow`: floats come back in their compute type."""
+    if dtype == BFLOAT16:
+        return (stored.to(UINT32) << 16).view(FLOAT32)
+    return stored.to(compute_type(dtype)) if is_float(dtype) else stored
+
+
+class Pointer:
+    """Elements of one type in memory. `pointer + n` is the address `n` elements on."""
+
+    def __init__(self, code: Code, name: str, dtype: DType) -> None:
+        self.code, self.name, self.dtype = code, name, dtype
+        self._memory_type = UINT16 if dtype == BFLOAT16 else dtype
+
+    def __add__(self, index: Number) -> "Pointer":
+        offset = index.to(INT64).name if isinstance(index, Value) else index
+        address = f"getelementptr {type_name(self._memory_type)}, ptr {self.name}, i64 {offset}"
+        return Pointer(self.code, self.code.assign(address), self.dtype)
+
+    def __getitem__(self, index: Number) -> Value:
+        """One element. Signed integers come as int64, so that they mix with indices."""
+        value = self.load(index)
+        return value.to(INT64) if self.dtype.kind == "i" else value
+
+    def __setitem__(self, index: Number, value: Number) -> None:
+        """Store one element, or a vector's lanes from `index` on, converted to this type."""
+        stored = self._stored(value)
+        self.code.lines.append(f"store {stored.typed}, ptr {(self + index).name}, align 1")
+
+    def load(self, index: Number, lanes: int = 1, mask: Value | None = None) -> Value:
+        """`lanes` elements from `index` on. Lanes outside `mask` are not read, and come as 0."""
+        vector, address = type_name(self._memory_type, lanes), (self + index).name
+        if mask is None:
+            instruction = f"load {vector}, ptr {address}, align 1"
+        else:
+            function = f"{vector} @llvm.masked.load.{self._suffix(lanes)}"
+            self.code.declarations[f"declare {function}(ptr, i32, <{lanes} x i1>, {vector})"] = None
+            instruction = (
+                f"call {function}(ptr {address}, i32 1, {mask.typed}, {vector} zeroinitializer)"
+            )
+        return widen(self.code.value(instruction, self._memory_type, lanes), self.dtype)
+
+    def store(self, index: Number, value: Value, mask: Value) -> None:
+        """As assignment, leaving the lanes outside `mask` unwritten."""
+        stored, lanes = self._stored(value), value.lanes
+        function = f"void @llvm.masked.store.{self._suffix(lanes)}"
+        vector = type_name(self._memory_type, lanes)
+        self.code.declarations[f"declare {function}({vector}, ptr, i32, <{lanes} x i1>)"] = None
+        address = (self + index).name
+        self.code.lines.append(
+            f"call {function}({stored.typed}, ptr {address}, i32 1, {mask.typed})"
+        )
+
+    def prefetch(self, index: Number, count: int = 1) -> None:
+        """Start to bring `count` elements into the cache. Any address is safe."""
+        self.code.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        start = self + index
+        for offset in range(0, count, CACHE_LINE // self.dtype.itemsize):
+            address = (start + offset).name
+            self.code.lines.append(
+                f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 3, i32 1)"
+            )
+
+    def _stored(self, value: Number) -> Value:
+        if not isinstance(value, Value):
+            value = self.code.constant(value, FLOAT64 if is_float(self.dtype) else self.dtype)
+        return narrow(value, self.dtype)
+
+    def _suffix(self, lanes: int) -> str:
+        kind = "f" if self._memory_type.kind == "f" else "i"
+        return f"v{lanes}{kind}{8 * self.dtype.itemsize}.p0"
+
+
+class Variable:
+    """A value that loops and branches change. It lives in a register."""
+
+    def __init__(self, name: str, first: Value) -> None:
+        self._name, self._like = name, first
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        like = self._like
+        load = f"load {type_name(like.dtype, like.lanes)}, ptr {self._name}"
+        return like.code.value(load, like.dtype, like.lanes)
+
+    @value.setter
+    def value(self, new: Number) -> None:
+        like = self._like
+        value = new if isinstance(new, Value) else like.code.constant(new, like.dtype)
+        if value.dtype != like.dtype:
+            raise TypeError(f"a variable of {like.dtype} cannot take {value.dtype}")
+        like.code.lines.append(f"store {value.spread(like.lanes).typed}, ptr {self._name}")
+
+
+class Builder(Code):
+    """One kernel. Its arguments are those declared with `array`, `integer` and `real`, in order."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # For each argument its type, and the layout required of an array: "contiguous" or "any".
+        self.arguments: list[tuple[DType, str | None]] = []
+        self._entry: list[str] = []
+
+    def array(self, dtype: DType, layout: str = "contiguous") -> Pointer:
+        """A NumPy array, as a pointer to its first element."""
+        argument = self._argument(dtype, layout)
+        field = self.assign(f"getelementptr i8, ptr {argument}, i64 {_DATA_OFFSET}")
+        return Pointer(self, self.assign(f"load ptr, ptr {field}"), dtype)
+
+    def integer(self) -> Value:
+        return Value(self, self._argument(INT64, None), INT64)
+
+    def real(self) -> Value:
+        return Value(self, self._argument(FLOAT64, None), FLOAT64)
+
+    def variable(self, first: Number, dtype: DType = INT64, lanes: int = 1) -> Variable:
+        """`dtype` and `lanes` are for a Python number; a `Value` brings its own."""
+        value = first if isinstance(first, Value) else self.constant(first, dtype, lanes)
+        return Variable(self._reserve(type_name(value.dtype, value.lanes)), value)
+
+    def scratch(self, dtype: DType, count: int) -> Pointer:
+        """Elements on the stack, so at most a few kilobytes."""
+        return Pointer(self, self._reserve(f"[{count * dtype.itemsize} x i8]"), dtype)
+
+    def range(self, start: Number, stop: Number | None = None, step: int = 1) -> Iterator[Value]:
+        """A loop upward, as Python's `range`."""
+        first, end = (0, start) if stop is None else (start, stop)
+        counter = self.variable(first)
+        for _ in self.repeat_while(lambda: counter.value < end):
+            index = counter.value
+            yield index
+            counter.value = index + step
+
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        test, body, end = self.fresh_name(), self.fresh_name(), self.fresh_name()
+        self.lines += [f"br label %{test}", f"{test}:"]
+        holds = condition()
+        self.lines += [f"br {holds.typed}, label %{body}, label %{end}", f"{body}:"]
+        yield
+        self.lines += [f"br label %{test}", f"{end}:"]
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        body, end = self.fresh_name(), self.fresh_name()
+        self.lines += [f"br {condition.typed}, label %{body}, label %{end}", f"{body}:"]
+        yield
+        self.lines += [f"br label %{end}", f"{end}:"]
+
+    def blocks(self, width: Value | int, lanes: int) -> Iterator[tuple[Number, int]]:
+        """Cover `width` columns with vectors: yields each one's first column and its lanes."""
+        whole = width - width % lanes
+        if isinstance(whole, Value) or whole > lanes:
+            for column in self.range(0, whole, lanes):
+                yield column, lanes
+        elif whole:
+            yield 0, lanes
+        if isinstance(width, Value):
+            for column in self.range(whole, width):
+                yield column, 1
+        elif width % lanes:
+            yield whole, width % lanes
+
+    def finish(self, result: Number = 0) -> None:
+        """Return an integer from the kernel. Falling off its end returns 0."""
+        self.lines.append(
+            f"ret i64 {result.to(INT64).name if isinstance(result, Value) else result}"
+        )
+        self.lines.append(f"{self.fresh_name()}:")
+
+    def module(self) -> str:
+        """The LLVM IR of a module with one function, `kernel`."""
+        arguments = ", ".join(
+            f"{'ptr' if layout else type_name(dtype)} %a{number}"
+            for number, (dtype, layout) in enumerate(self.arguments)
+        )
+        head = f'define i64 @kernel({arguments}) nounwind "min-legal-vector-width"="512" {{'
+        return "\n".join([*self.declarations, head, *self._entry, *self.lines, "ret i64 0", "}"])
+
+    def _argument(self, dtype: DType, layout: str | None) -> str:
+        self.arguments.append((dtype, layout))
+        return f"%a{len(self.arguments) - 1}"
+
+    def _reserve(self, kind: str) -> str:
+        name = f"%{self.fresh_name()}"
+        self._entry.append(f"{name} = alloca {kind}, align {CACHE_LINE}")
+        return name

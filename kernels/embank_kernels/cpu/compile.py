@@ -1,0 +1,108 @@
+"""From a kernel's builder function to machine code that runs without the GIL."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, cast
+
+from embank_kernels.cpu import cache
+from embank_kernels.cpu.builder import Builder
+from embank_kernels.dtypes import FLOAT64
+from embank_kernels.errors import Unavailable
+
+P = ParamSpec("P")
+
+# LLVM is not thread-safe, and a fork must not copy it halfway through a call.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+class Kernel:
+    """A compiled function. It checks each array's type and layout, but not its length."""
+
+    def __init__(self, builder: Builder) -> None:
+        with _lock:
+            self._engine = _load(builder.module())
+            address = self._engine.get_function_address("kernel")
+        types = [
+            ctypes.py_object if layout else ctypes.c_double if dtype == FLOAT64 else ctypes.c_int64
+            for dtype, layout in builder.arguments
+        ]
+        self._function = ctypes.CFUNCTYPE(ctypes.c_int64, *types)(address)
+        self._arrays = [
+            (number, dtype, layout == "any")
+            for number, (dtype, layout) in enumerate(builder.arguments)
+            if layout
+        ]
+
+    def __call__(self, *args: Any) -> int:
+        for number, dtype, strided in self._arrays:
+            array = args[number]
+            if array.dtype != dtype or not (array.flags.c_contiguous or strided):
+                raise TypeError(f"argument {number} of a kernel must be a C array of {dtype}")
+        return self._function(*args)  # type: ignore[no-any-return]
+
+
+def kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel]:
+    """Turn `build(k, *options)` into a function from the options to the compiled kernel."""
+
+    @functools.lru_cache(maxsize=512)
+    def compiled(*args: Any, **kwargs: Any) -> Kernel:
+        builder = Builder()
+        build(builder, *args, **kwargs)
+        return Kernel(builder)
+
+    return cast(Callable[P, Kernel], compiled)
+
+
+@functools.cache
+def _host() -> tuple[Any, str, str]:
+    """LLVM, and the processor's name and features."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    if name := os.environ.get("EMBANK_CPU"):
+        return llvm, name, ""
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # Not every system tells; the processor's name then implies them.
+        features = ""
+    return llvm, llvm.get_host_cpu_name(), features
+
+
+def _load(source: str) -> Any:
+    """An execution engine that holds the module's machine code."""
+    llvm, cpu, features = _host()
+    if "-f16c" in features and " half" in source:
+        raise Unavailable("float16 needs a processor with F16C; use bfloat16 or float32")
+    triple = llvm.get_process_triple()
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
+    identity = repr((llvm.llvm_version_info, triple, cpu, features, source))
+    key = hashlib.sha256(identity.encode()).hexdigest()
+    code = cache.load(key)
+    if code is None:
+        code = _compile(llvm, machine, source)
+        cache.store(key, code)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+def _compile(llvm: Any, machine: Any, source: str) -> bytes:
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # Kernels choose their own vectors and unrolling, and these passes take most of the time.
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    options.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))

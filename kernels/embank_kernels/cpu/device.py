@@ -1,0 +1,109 @@
+"""The CPU as a `Device`."""
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from embank_kernels.cpu import dense, group, memory, scans, update
+from embank_kernels.cpu import rows as row_kernels
+from embank_kernels.cpu.threads import Threads
+from embank_kernels.device import Groups, Survey, Term, Update
+from embank_kernels.dtypes import INT32, UINT8, Array, DType, compute_type
+from embank_kernels.expr.graph import Program
+
+_NOTHING_TO_DO = contextlib.nullcontext()
+
+
+class CpuDevice:
+    name = "cpu"
+    xp: ModuleType = np
+
+    def __init__(self, threads: int) -> None:
+        self._threads = Threads(threads)
+
+    def total_memory(self) -> int:
+        return memory.total_memory()
+
+    def call(self) -> AbstractContextManager[object]:
+        return _NOTHING_TO_DO
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType, most_rows: int = 0) -> Array:
+        return memory.allocate(shape, dtype, most_rows)
+
+    def grow(self, array: Array, rows: int) -> Array:
+        return memory.grow(array, rows)
+
+    def upload(self, arrays: Sequence[Array | None]) -> list[Any]:
+        return list(arrays)
+
+    def download(self, arrays: Sequence[Array | None]) -> list[Any]:
+        return list(arrays)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        if array.dtype == dtype:
+            return array
+        with np.errstate(over="ignore"):
+            return array.astype(dtype)
+
+    def survey(self, ids: Array, offsets: Array) -> Survey:
+        return Survey(*scans.survey(ids, offsets))
+
+    def gather(self, rows: Array, positions: Array) -> Array:
+        packed = np.empty((len(positions), *rows.shape[1:]), rows.dtype)
+        _copy_rows(rows, positions, packed, scatter=False)
+        return packed
+
+    def scatter(self, rows: Array, positions: Array, values: Array) -> None:
+        if values.dtype != rows.dtype or values.shape != (len(positions), *rows.shape[1:]):
+            raise TypeError("scatter takes one row of the same type for each position")
+        _copy_rows(rows, positions, values, scatter=True)
+
+    def pool(
+        self,
+        rows: Array,
+        positions: Array,
+        offsets: Array,
+        weights: Array | None = None,
+        mean: bool = False,
+    ) -> Array:
+        bags, dim = len(offsets) - 1, rows.shape[1]
+        out = np.empty((bags, dim), compute_type(rows.dtype))
+        kernel = row_kernels.pool(rows.dtype, dim, weights is not None, mean)
+        arguments = (out, rows, positions, offsets) + (() if weights is None else (weights,))
+        self._threads.split(kernel, bags, len(positions) * dim, *arguments)
+        return out
+
+    def pool_max(self, rows: Array, positions: Array, offsets: Array) -> tuple[Array, Array]:
+        bags, dim = len(offsets) - 1, rows.shape[1]
+        out, winners = np.empty((bags, dim), compute_type(rows.dtype)), np.empty((bags, dim), INT32)
+        kernel, work = row_kernels.pool_max(rows.dtype, dim), len(positions) * dim
+        self._threads.split(kernel, bags, work, out, winners, rows, positions, offsets)
+        return out, winners
+
+    def dot(self, rows: Array, positions: Array, offsets: Array, queries: Array) -> Array:
+        out = np.empty(len(positions), compute_type(rows.dtype))
+        kernel, work = row_kernels.dot(rows.dtype, rows.shape[1]), len(positions) * rows.shape[1]
+        self._threads.split(kernel, len(offsets) - 1, work, out, rows, positions, offsets, queries)
+        return out
+
+    def group(self, ids: Array, offsets: Array) -> Groups:
+        return group.group(ids, offsets)
+
+    def sum_rows(self, groups: Groups, term: Term) -> Array:
+        return update.sum_rows(self._threads, groups, term)
+
+    def compile_update(self, program: Program, dtypes: Sequence[DType], dim: int) -> Update:
+        return update.CpuUpdate(self._threads, program, dtypes, dim)
+
+    def run(self, program: Program, operands: Sequence[Array], scalars: Array) -> None:
+        dense.run(self._threads, program, operands, scalars)
+
+
+def _copy_rows(rows: Array, positions: Array, packed: Array, scatter: bool) -> None:
+    if packed.size:
+        kernel = row_kernels.copy_rows(packed.nbytes // len(packed), scatter)
+        kernel(rows.view(UINT8), positions, packed.view(UINT8), len(positions))

@@ -1,0 +1,66 @@
+"""Entries gathered by id, with a hash table and a counting pass: no sort."""
+
+import numpy as np
+
+from embank_kernels.cpu.builder import Builder
+from embank_kernels.cpu.compile import kernel
+from embank_kernels.cpu.functions import GOLDEN
+from embank_kernels.cpu.values import select
+from embank_kernels.device import Groups
+from embank_kernels.dtypes import INT32, INT64, UINT64, Array
+
+
+def distinct(ids: Array) -> tuple[Array, Array]:
+    """The distinct ids in order of first appearance, and each entry's place among them."""
+    count = len(ids)
+    # A table a quarter full at most: each collision is a mispredicted branch.
+    bits = (4 * count + 1).bit_length()
+    unique, places = np.empty(count + 1, INT64), np.empty(count, INT64)
+    found = _distinct()(ids, count, np.zeros(1 << bits, INT32), bits, unique, places)
+    return unique[1 : found + 1], places
+
+
+@kernel
+def _distinct(k: Builder) -> None:
+    ids, count, slots, bits = k.array(INT64), k.integer(), k.array(INT32), k.integer()
+    unique, places = k.array(INT64), k.array(INT64)
+    # Slots hold a place in `unique`, from 1. Place 0 stands for an empty slot, and is made to match
+    # whichever id is sought, so that finding and inserting take the same path without a branch.
+    found, mask = k.variable(0), (k.constant(1, INT64) << bits) - 1
+    for entry in k.range(count):
+        key = ids[entry]
+        unique[0] = unique[found.value + 1] = key
+        hashed = key.to(UINT64) * GOLDEN
+        hashed = (hashed ^ (hashed >> 32)) * GOLDEN
+        slot = k.variable((hashed >> (64 - bits).to(UINT64)).to(INT64))
+        for _ in k.repeat_while(lambda: ~unique[slots[slot.value]].equals(key)):  # noqa: B023
+            slot.value = (slot.value + 1) & mask
+        known = slots[slot.value]
+        found.value += known.equals(0).to(INT64)
+        place = select(known.equals(0), found.value, known)
+        slots[slot.value], places[entry] = place, place - 1
+    k.finish(found.value)
+
+
+def group(ids: Array, offsets: Array) -> Groups:
+    unique, places = distinct(ids)
+    starts = np.zeros(len(unique) + 2, INT64)
+    entries, bags = np.empty(len(ids), INT64), np.empty(len(ids), INT64)
+    _gather()(places, len(unique), offsets, len(offsets) - 1, starts, entries, bags)
+    return Groups(unique, starts[:-1], entries, bags)
+
+
+@kernel
+def _gather(k: Builder) -> None:
+    places, groups, offsets, bag_count = k.array(INT64), k.integer(), k.array(INT64), k.integer()
+    starts, entries, bags = k.array(INT64), k.array(INT64), k.array(INT64)
+    # Counted two places on, so that placing the entries leaves each start where it belongs.
+    for entry in k.range(offsets[bag_count]):
+        starts[places[entry] + 2] += 1
+    for number in k.range(groups):
+        starts[number + 2] += starts[number + 1]
+    for bag in k.range(bag_count):
+        for entry in k.range(offsets[bag], offsets[bag + 1]):
+            cursor = starts + (places[entry] + 1)
+            at = cursor[0]
+            entries[at], bags[at], cursor[0] = entry, bag, at + 1

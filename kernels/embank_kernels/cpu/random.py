@@ -1,0 +1,62 @@
+"""Random rows as a pure function of (seed, id, column).
+
+Stored tables depend on these bits, so the arithmetic is frozen by test vectors. It uses only
+operations that IEEE 754 defines exactly, and no function of the system's mathematics library.
+"""
+
+import math
+
+import numpy as np
+
+from embank_kernels.cpu.builder import Builder
+from embank_kernels.cpu.compile import kernel
+from embank_kernels.cpu.functions import GOLDEN, mix, polynomial
+from embank_kernels.cpu.values import Value, intrinsic
+from embank_kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, Array, DType
+
+_LANES = 16
+_SQRT_HALF_BITS = 0x3F3504F3
+
+
+def draw(
+    seed: int, ids: Array, dim: int, dtype: DType, normal: bool, shift: float, scale: float
+) -> Array:
+    """`shift + scale * x`, where `x` is standard normal, or uniform from 0 to 1."""
+    rows = np.empty((len(ids), dim), dtype)
+    _draw(dtype, normal)(rows, ids, len(ids), dim, seed, shift, scale)
+    return rows
+
+
+@kernel
+def _draw(k: Builder, dtype: DType, normal: bool) -> None:
+    rows, ids, count, dim = k.array(dtype), k.array(INT64), k.integer(), k.integer()
+    seed, shift, scale = k.integer(), k.real(), k.real()
+    lanes = k.vector(range(_LANES), INT64)
+    for row in k.range(count):
+        key = mix(mix(seed + GOLDEN) ^ ids[row].to(UINT64))
+        for column in k.range(0, dim, _LANES):
+            bits = mix(key + (lanes + column + 1).to(UINT64) * GOLDEN)
+            x = _normal(bits) if normal else _uniform(bits)
+            rows.store(row * dim + column, shift + scale * x.to(FLOAT64), lanes + column < dim)
+
+
+def _uniform(bits: Value) -> Value:
+    return ((bits & 0x7FFFFF).to(INT32).to(FLOAT32) + 0.5) * 2.0**-23
+
+
+def _normal(bits: Value) -> Value:
+    """Box and Muller's transform, with the radius from the top 31 bits."""
+    u = ((bits >> 33).to(INT32).to(FLOAT32) + 0.5) * 2.0**-31
+    angle = (_uniform(bits) - 0.5) * math.pi
+    taylor = [(-1) ** i / math.factorial(2 * i + 1) for i in range(6)]
+    sine = angle * polynomial(angle * angle, taylor, fused=False)
+    return intrinsic("sqrt", _log(u) * -2) * sine
+
+
+def _log(x: Value) -> Value:
+    """With `x = 2**e * m` and `m` near 1, `e * ln 2 + 2 * atanh((m - 1) / (m + 1))`."""
+    exponent = (x.view(INT32) - _SQRT_HALF_BITS) >> 23
+    m = (x.view(INT32) - (exponent << 23)).view(FLOAT32)
+    t = (m - 1) / (m + 1)
+    series = polynomial(t * t, [2 / (2 * i + 1) for i in range(5)], fused=False)
+    return exponent.to(FLOAT32) * math.log(2) + t * series

@@ -1,0 +1,52 @@
+"""Single passes over arrays, for the checks that every request goes through."""
+
+import numpy as np
+
+from embank_kernels.cpu.builder import Builder
+from embank_kernels.cpu.compile import kernel
+from embank_kernels.cpu.functions import is_not_finite, larger, smaller
+from embank_kernels.cpu.values import select
+from embank_kernels.dtypes import BOOL, INT64, Array, DType
+
+_LANES = 16
+_MOST = 2**63 - 1
+
+
+def all_finite(array: Array) -> bool:
+    return not _any_not_finite(array.dtype)(array, array.size)
+
+
+@kernel
+def _any_not_finite(k: Builder, dtype: DType) -> None:
+    array, count = k.array(dtype), k.integer()
+    found = k.variable(0, BOOL, _LANES)
+    for index, lanes in k.blocks(count, _LANES):
+        found.value |= is_not_finite(array.load(index, lanes))
+    k.finish(found.value.any())
+
+
+def survey(ids: Array, offsets: Array) -> list[int]:
+    """The fields of a `Survey`."""
+    result = np.empty(6, INT64)
+    _survey()(result, ids, ids.size, offsets, len(offsets) - 1)
+    return result.tolist()
+
+
+@kernel
+def _survey(k: Builder) -> None:
+    result, ids, count = k.array(INT64), k.array(INT64), k.integer()
+    offsets, bags = k.array(INT64), k.integer()
+    lowest, shortest = (k.variable(_MOST, INT64, _LANES) for _ in range(2))
+    highest, longest = (k.variable(-_MOST - 1, INT64, _LANES) for _ in range(2))
+    for index, lanes in k.blocks(count, _LANES):
+        block = ids.load(index, lanes)
+        lowest.value, highest.value = smaller(block, lowest.value), larger(block, highest.value)
+    for bag, lanes in k.blocks(bags, _LANES):
+        start, stop = offsets.load(bag, lanes), offsets.load(bag + 1, lanes)
+        size = select(stop < start, -1, stop - start)  # The difference alone could wrap.
+        shortest.value, longest.value = smaller(size, shortest.value), larger(size, longest.value)
+    result[0] = select(count > 0, lowest.value.reduce(smaller), 0)
+    result[1] = select(count > 0, highest.value.reduce(larger), -1)
+    result[2] = select(bags > 0, shortest.value.reduce(smaller), 0)
+    result[3] = select(bags > 0, longest.value.reduce(larger), 0)
+    result[4], result[5] = offsets[0], offsets[bags]

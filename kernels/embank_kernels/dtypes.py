@@ -1,0 +1,45 @@
+"""The types that rows are stored in, and the types that arithmetic on them is done in."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from embank_kernels.errors import InvalidArgument
+
+# A NumPy array, or a CuPy array where a device is involved.
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+UINT8: DType = np.dtype(np.uint8)
+UINT16: DType = np.dtype(np.uint16)
+UINT32: DType = np.dtype(np.uint32)
+UINT64: DType = np.dtype(np.uint64)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+FLOATS = {"float32": FLOAT32, "float64": FLOAT64, "float16": FLOAT16, "bfloat16": BFLOAT16}
+_COMPUTE = {FLOAT16: FLOAT32, BFLOAT16: FLOAT32, FLOAT32: FLOAT32, FLOAT64: FLOAT64}
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in _COMPUTE
+
+
+def compute_type(dtype: DType) -> DType:
+    """The type of sums, gradients and optimizer state for rows stored as `dtype`."""
+    return _COMPUTE[dtype]
+
+
+def float_type(dtype: Any) -> DType:
+    """One of the four float types, given by name or as a NumPy or PyTorch type."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    if name not in FLOATS:
+        raise InvalidArgument(f"dtype is {dtype!r}, but must be one of {', '.join(FLOATS)}")
+    return FLOATS[name]

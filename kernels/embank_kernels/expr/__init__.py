@@ -1,0 +1,33 @@
+"""The expression language: arithmetic that is traced to a graph and runs as one kernel."""
+
+from embank_kernels.expr.symbols import (
+    Expr,
+    abs,
+    clip,
+    exp,
+    log,
+    maximum,
+    minimum,
+    row_max,
+    row_mean,
+    row_sum,
+    sign,
+    sqrt,
+    where,
+)
+
+__all__ = [
+    "Expr",
+    "abs",
+    "clip",
+    "exp",
+    "log",
+    "maximum",
+    "minimum",
+    "row_max",
+    "row_mean",
+    "row_sum",
+    "sign",
+    "sqrt",
+    "where",
+]

@@ -1,0 +1,201 @@
+"""Expressions as Python objects, and their numbering into a graph."""
+
+import numbers
+from collections.abc import Callable
+from typing import NoReturn, TypeAlias, Union
+
+import numpy as np
+
+from embank_kernels.errors import InvalidArgument
+from embank_kernels.expr.graph import COMPARISONS, LOGIC, Node, Op
+
+Operand: TypeAlias = Union["Expr", float]
+
+
+def _arithmetic(op: Op, swap: bool = False) -> Callable[["Expr", Operand], "Expr"]:
+    def method(self: "Expr", other: Operand) -> "Expr":
+        return _numeric(op, other, self) if swap else _numeric(op, self, other)
+
+    return method
+
+
+class Expr:
+    """A value that a kernel computes. Operators on it build a larger expression."""
+
+    __slots__ = ("_args", "_op", "_value")
+    __array_ufunc__ = None  # NumPy then leaves `number * expression` to this class.
+
+    def __init__(self, op: Op, args: tuple["Expr", ...] = (), value: float = 0) -> None:
+        self._op, self._args, self._value = op, args, value
+
+    __add__, __radd__ = _arithmetic(Op.ADD), _arithmetic(Op.ADD, swap=True)
+    __sub__, __rsub__ = _arithmetic(Op.SUBTRACT), _arithmetic(Op.SUBTRACT, swap=True)
+    __mul__, __rmul__ = _arithmetic(Op.MULTIPLY), _arithmetic(Op.MULTIPLY, swap=True)
+    __truediv__, __rtruediv__ = _arithmetic(Op.DIVIDE), _arithmetic(Op.DIVIDE, swap=True)
+    __lt__, __gt__ = _arithmetic(Op.LESS), _arithmetic(Op.LESS, swap=True)
+    __le__, __ge__ = _arithmetic(Op.LESS_EQUAL), _arithmetic(Op.LESS_EQUAL, swap=True)
+    __rpow__ = _arithmetic(Op.POWER, swap=True)
+    __hash__ = object.__hash__
+
+    def __pow__(self, exponent: Operand) -> "Expr":
+        if not isinstance(exponent, Expr) and np.ndim(exponent) == 0 and exponent in (0.5, 2):
+            return self * self if exponent == 2 else sqrt(self)
+        return _numeric(Op.POWER, self, exponent)
+
+    def __eq__(self, other: Operand) -> "Expr":  # type: ignore[override]
+        return _numeric(Op.EQUAL, self, other)
+
+    def __ne__(self, other: Operand) -> "Expr":  # type: ignore[override]
+        return ~(self == other)
+
+    def __neg__(self) -> "Expr":
+        return _numeric(Op.NEGATE, self)
+
+    def __pos__(self) -> "Expr":
+        return self
+
+    def __abs__(self) -> "Expr":
+        return _numeric(Op.ABS, self)
+
+    def __invert__(self) -> "Expr":
+        return Expr(Op.NOT, (as_truth(self),))
+
+    def __and__(self, other: Operand) -> "Expr":
+        return Expr(Op.AND, (as_truth(self), as_truth(other)))
+
+    def __or__(self, other: Operand) -> "Expr":
+        return Expr(Op.OR, (as_truth(self), as_truth(other)))
+
+    def __xor__(self, other: Operand) -> "Expr":
+        return (self | other) & ~(self & other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __bool__(self) -> NoReturn:
+        raise InvalidArgument(
+            "an expression has no value until its kernel runs, so `if`, `and`, `or` and `not` "
+            "cannot test it; use expr.where(condition, a, b), and &, | and ~ between conditions"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise InvalidArgument(
+            "an expression has no value until its kernel runs; "
+            "use the functions of expr (expr.sqrt, expr.exp, ...) in place of those of math"
+        )
+
+
+def _is_truth(value: Expr) -> bool:
+    return value._op in COMPARISONS or value._op in LOGIC
+
+
+def as_number(value: Operand) -> Expr:
+    """A number as it is, and a truth value as 1 or 0."""
+    if isinstance(value, Expr):
+        return where(value, 1, 0) if _is_truth(value) else value
+    if not isinstance(value, numbers.Real | np.bool_):
+        raise InvalidArgument(
+            f"an expression takes numbers and expressions, not {type(value).__name__}; "
+            "wrap an array with expr.lazy"
+        )
+    return Expr(Op.CONSTANT, value=float(value))
+
+
+def as_truth(value: Operand) -> Expr:
+    """A truth value as it is, and a number as whether it is not 0."""
+    return value if isinstance(value, Expr) and _is_truth(value) else as_number(value) != 0
+
+
+def _numeric(op: Op, *args: Operand) -> Expr:
+    return Expr(op, tuple(as_number(arg) for arg in args))
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Expr:
+    """`a` where the condition holds, and `b` elsewhere."""
+    return Expr(Op.WHERE, (as_truth(condition), as_number(a), as_number(b)))
+
+
+def sign(x: Operand) -> Expr:
+    """1, -1 or 0. As in PyTorch, the sign of NaN is 0."""
+    return _numeric(Op.SIGN, x)
+
+
+def abs(x: Operand) -> Expr:
+    """The magnitude."""
+    return _numeric(Op.ABS, x)
+
+
+def sqrt(x: Operand) -> Expr:
+    """The square root."""
+    return _numeric(Op.SQRT, x)
+
+
+def exp(x: Operand) -> Expr:
+    """The exponential."""
+    return _numeric(Op.EXP, x)
+
+
+def log(x: Operand) -> Expr:
+    """The natural logarithm."""
+    return _numeric(Op.LOG, x)
+
+
+def minimum(a: Operand, b: Operand) -> Expr:
+    """The smaller of two values, or NaN if either is."""
+    return _numeric(Op.MINIMUM, a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Expr:
+    """The larger of two values, or NaN if either is."""
+    return _numeric(Op.MAXIMUM, a, b)
+
+
+def clip(x: Operand, low: Operand, high: Operand) -> Expr:
+    """`x`, brought within the bounds."""
+    return minimum(maximum(x, low), high)
+
+
+def row_sum(x: Operand) -> Expr:
+    """The sum over each row: one value a row."""
+    return _numeric(Op.ROW_SUM, x)
+
+
+def row_mean(x: Operand) -> Expr:
+    """The mean over each row: one value a row."""
+    return _numeric(Op.ROW_MEAN, x)
+
+
+def row_max(x: Operand) -> Expr:
+    """The maximum over each row: one value a row."""
+    return _numeric(Op.ROW_MAX, x)
+
+
+class Numbering:
+    """Turns expressions into nodes, each distinct computation once."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._numbers: dict[tuple[Op, tuple[int, ...], str], int] = {}
+        # Holding each expression keeps its id from being used again.
+        self._seen: dict[int, tuple[Expr, int]] = {}
+
+    def add(self, root: Expr) -> int:
+        """The number of the node that computes `root`."""
+        stack = [root]  # Not recursion: a chain of operations may be deeper than Python's stack.
+        while stack:
+            top = stack.pop()
+            if id(top) in self._seen:
+                continue
+            if missing := [arg for arg in top._args if id(arg) not in self._seen]:
+                stack += [top, *reversed(missing)]
+                continue
+            args = tuple(self._seen[id(arg)][1] for arg in top._args)
+            self._seen[id(top)] = top, self.add_node(Node(top._op, args, top._value))
+        return self._seen[id(root)][1]
+
+    def add_node(self, node: Node) -> int:
+        # By its text, because 0.0 equals -0.0 and NaN equals nothing.
+        key = (node.op, node.args, float(node.value).hex())
+        if key not in self._numbers:
+            self._numbers[key] = len(self.nodes)
+            self.nodes.append(node)
+        return self._numbers[key]

@@ -1,0 +1,70 @@
+"""First values of rows. Each is a pure function of the table's seed, the id and the column."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from embank_kernels.checks import as_finite
+from embank_kernels.cpu.random import draw
+from embank_kernels.dtypes import Array, DType
+from embank_kernels.errors import InvalidArgument
+
+_FURTHEST_NORMAL = 6.7  # The generator draws nothing further from the mean, in standard deviations.
+
+
+@dataclass(frozen=True)
+class Init:
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, as_finite(field.name, getattr(self, field.name)))
+
+
+@dataclass(frozen=True)
+class Normal(Init):
+    """Values from a normal distribution."""
+
+    mean: float = 0.0
+    std: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.std < 0:
+            raise InvalidArgument(f"Normal: std is {self.std}, but must be >= 0")
+
+
+@dataclass(frozen=True)
+class Uniform(Init):
+    """Values spread evenly from `low` to `high`."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.low > self.high:
+            raise InvalidArgument(f"Uniform: low is {self.low}, but must be <= high, {self.high}")
+        as_finite("Uniform: high - low", self.high - self.low)
+
+
+@dataclass(frozen=True)
+class Constant(Init):
+    """One value everywhere."""
+
+    value: float
+
+
+def first_values(init: Init, seed: int, ids: Array, dim: int, dtype: DType) -> Array:
+    """The rows of these ids before any update, on the host, as float32 or float64."""
+    if isinstance(init, Normal):
+        return draw(seed, ids, dim, dtype, normal=True, shift=init.mean, scale=init.std)
+    if isinstance(init, Uniform):
+        return draw(seed, ids, dim, dtype, normal=False, shift=init.low, scale=init.high - init.low)
+    assert isinstance(init, Constant)
+    return np.full((len(ids), dim), init.value, dtype)
+
+
+def largest_magnitude(init: Init) -> float:
+    """A bound on the first values, to refuse those that a table's type cannot hold."""
+    if isinstance(init, Normal):
+        return abs(init.mean) + _FURTHEST_NORMAL * init.std
+    return max(abs(float(getattr(init, field.name))) for field in fields(init))

@@ -1,0 +1,198 @@
+"""The base class of optimizers, and the tracing that turns one into a `Rule`."""
+
+import copy
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+from embank_kernels.errors import InvalidArgument
+from embank_kernels.expr.graph import FIRST_SLOT, GRADIENT, WEIGHT, Kind, Level, Op, Program
+from embank_kernels.expr.symbols import Expr, Numbering, Operand, as_number, clip, where
+from embank_kernels.optim.clip import Clip, ClipByValue
+from embank_kernels.optim.rule import Hyperparameter, Rule, Slot, as_hyperparameter, unmet
+
+State: TypeAlias = Mapping[str, Expr]
+
+
+@dataclass(frozen=True)
+class PerRow:
+    """In `Optimizer.init`, a slot with one value a row: a float, or an integer counter."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """A rule that updates one row. Subclass it as a frozen dataclass, and write `update`.
+
+    Fields that are floats or tuples of floats are hyperparameters: inside `update` they are
+    expressions, and `table.set_hyperparameters` changes them. Other fields are fixed, and may be
+    used in `if`.
+
+    Before `update` sees a gradient it is clipped by `grad_clip`, negated if `maximize`, and given
+    `weight_decay * weight`.
+    """
+
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    maximize: bool = False
+    grad_clip: Clip | None = None
+
+    def __post_init__(self) -> None:
+        if self.grad_clip is not None and not isinstance(self.grad_clip, Clip):
+            raise InvalidArgument(
+                f"grad_clip is {self.grad_clip!r}, but must be None, "
+                "ClipByValue, ClipByNorm or ClipByGlobalNorm"
+            )
+        values = _hyperparameters(self)
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+        for requirement, holds in _requirements(self).items():
+            if not holds:
+                raise unmet(_name(self), requirement, values)
+
+    def init(self) -> Mapping[str, float | PerRow]:
+        """Each slot's first value. Fields are plain numbers here, so they may decide the slots."""
+        return {}
+
+    def requirements(self) -> Mapping[str, Any]:
+        """Conditions on the hyperparameters, by the text that an error shows. Join them with `&`.
+
+        They are checked now, and by every shard whenever a hyperparameter changes.
+        """
+        return {}
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
+        """The row's new weight, and a new value for each slot."""
+        raise InvalidArgument(f"{_name(self)} must define update(self, weight, grad, state)")
+
+
+class _TracedState(dict[str, Expr]):
+    def __missing__(self, name: str) -> Expr:
+        raise InvalidArgument(f"update reads slot {name!r}, but init declares {list(self)}")
+
+
+def trace(optimizer: Optimizer) -> Rule:
+    """Run the optimizer's `update` on expressions, and keep the graph."""
+    if not isinstance(optimizer, Optimizer):
+        raise InvalidArgument(
+            f"optimizer is {optimizer!r}, but must be an instance of a subclass of "
+            "embank.optim.Optimizer, such as embank.optim.Rprop()"
+        )
+    values = _hyperparameters(optimizer)
+    slots = tuple(_slot(name, first) for name, first in optimizer.init().items())
+    traced, scalars = _with_scalars(optimizer, values)
+    requirements = _requirements(traced)
+    checks = Numbering()
+    verdicts = [checks.add(as_number(holds)) for holds in requirements.values()]
+    return Rule(
+        name=_name(optimizer),
+        program=_trace_update(traced, slots, scalars),
+        slots=slots,
+        hyperparameters=values,
+        settings={
+            field.name: repr(value)
+            for field in dataclasses.fields(optimizer)
+            if field.init and field.name not in values
+            # Other objects may print their address, which differs between trainers.
+            if isinstance(value := getattr(optimizer, field.name), int | str | Clip | None)
+        },
+        requirements=tuple(requirements),
+        checks=Program(
+            (Kind.ROW,) * len(verdicts), scalars, tuple(checks.nodes), tuple(enumerate(verdicts))
+        ),
+        clip=optimizer.grad_clip,
+    )
+
+
+def _trace_update(traced: Optimizer, slots: tuple[Slot, ...], scalars: int) -> Program:
+    weight, grad = Expr(Op.OPERAND, value=WEIGHT), Expr(Op.OPERAND, value=GRADIENT)
+    state = _TracedState(
+        (slot.name, Expr(Op.OPERAND, value=number)) for number, slot in enumerate(slots, FIRST_SLOT)
+    )
+    if isinstance(traced.grad_clip, ClipByValue):
+        grad = clip(grad, -traced.grad_clip.limit, traced.grad_clip.limit)
+    if traced.maximize:
+        grad = -grad
+    grad = where(traced.weight_decay == 0, grad, grad + traced.weight_decay * weight)
+
+    result: object = traced.update(weight, grad, _TracedState(state))
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise InvalidArgument("update must return the new weight and a dict of the new slots")
+    if set(result[1]) != set(state):
+        raise InvalidArgument(
+            f"update returns the slots {list(result[1])}, but init declares {list(state)}"
+        )
+    numbering = Numbering()
+    results: list[Operand] = [result[0], *(result[1][name] for name in state)]
+    roots = [numbering.add(as_number(value)) for value in results]
+    kinds = (Kind.ELEMENT, Kind.ELEMENT, *(slot.kind for slot in slots))
+    traits = Program(kinds, scalars, tuple(numbering.nodes), ()).traits
+    for slot, root in zip(slots, roots[1:], strict=True):
+        if slot.kind is not Kind.ELEMENT and traits[root].level is Level.ELEMENT:
+            raise InvalidArgument(
+                f"slot {slot.name!r} holds one value a row, but update gives it one for each "
+                "element; reduce it with row_sum, row_mean or row_max"
+            )
+    stores = ((WEIGHT, roots[0]), *enumerate(roots[1:], FIRST_SLOT))
+    return Program(kinds, scalars, tuple(numbering.nodes), stores)
+
+
+def _name(optimizer: Optimizer) -> str:
+    public = (kind for kind in type(optimizer).__mro__ if not kind.__name__.startswith("_"))
+    name = next(public).__name__
+    return type(optimizer).__name__ if name == "Optimizer" else name
+
+
+def _requirements(optimizer: Optimizer) -> dict[str, Any]:
+    return {"weight_decay >= 0": optimizer.weight_decay >= 0, **optimizer.requirements()}
+
+
+def _hyperparameters(optimizer: Optimizer) -> dict[str, Hyperparameter]:
+    """By the field's annotation or its value, so that `lr=1` is a float as `lr=1.0` is."""
+    values: dict[str, Hyperparameter] = {}
+    for field in sorted(dataclasses.fields(optimizer), key=lambda field: field.kw_only is True):
+        if not field.init:
+            continue
+        value = getattr(optimizer, field.name)
+        annotation = field.type.__name__ if type(field.type) is type else str(field.type)
+        if value is None and ("None" in annotation or "Optional" in annotation):
+            continue
+        if _is_floats(value) or "float" in annotation:
+            like: object = value if isinstance(value, tuple | list) else 0.0
+            if _is_floats(field.default) and "..." not in annotation:
+                like = field.default
+            shape = (0.0,) * len(like) if isinstance(like, tuple | list) else 0.0
+            values[field.name] = as_hyperparameter(field.name, value, shape)
+    return values
+
+
+def _is_floats(value: object) -> bool:
+    items = value if isinstance(value, tuple) else (value,)
+    return bool(items) and all(isinstance(item, float) for item in items)
+
+
+def _with_scalars(optimizer: Optimizer, values: dict[str, Hyperparameter]) -> tuple[Optimizer, int]:
+    """A copy whose hyperparameters are expressions, and how many scalars they take."""
+    traced, count = copy.copy(optimizer), itertools.count()
+    for name, value in values.items():
+        items = value if isinstance(value, tuple) else (value,)
+        scalars = tuple(Expr(Op.SCALAR, value=next(count)) for _ in items)
+        object.__setattr__(traced, name, scalars if isinstance(value, tuple) else scalars[0])
+    return traced, next(count)
+
+
+def _slot(name: str, first: float | PerRow) -> Slot:
+    value = first.value if isinstance(first, PerRow) else first
+    if not isinstance(name, str) or not isinstance(value, numbers.Real):
+        raise InvalidArgument(
+            f"init gives {name!r}: {first!r}, but must map names to numbers or to PerRow(number)"
+        )
+    if not isinstance(first, PerRow):
+        return Slot(name, Kind.ELEMENT, float(value))
+    return Slot(
+        name, Kind.COUNTER if isinstance(value, numbers.Integral) else Kind.ROW, float(value)
+    )

@@ -1,0 +1,103 @@
+"""An optimizer as data: what travels to the shards, and what a client needs without its class."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from embank_kernels.checks import as_finite
+from embank_kernels.dtypes import Array
+from embank_kernels.errors import InvalidArgument
+from embank_kernels.expr.graph import FIRST_SLOT, GRADIENT, WEIGHT, Kind, Op, Program
+from embank_kernels.expr.interpret import interpret
+from embank_kernels.optim.clip import Clip
+
+Hyperparameter: TypeAlias = float | tuple[float, ...]
+
+
+class Slot(NamedTuple):
+    name: str
+    kind: Kind
+    first: float
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The program's operands are the weight, the gradient and then the slots.
+
+    Its scalars are the hyperparameters in order, with tuples laid out flat. `checks` runs over the
+    same scalars, and stores 1 to operand `i` if `requirements[i]` is met.
+    """
+
+    name: str
+    program: Program
+    slots: tuple[Slot, ...]
+    hyperparameters: dict[str, Hyperparameter]
+    settings: dict[str, str]  # The fixed fields, as text, to tell users how two rules differ.
+    requirements: tuple[str, ...]
+    checks: Program
+    clip: Clip | None
+
+    def __post_init__(self) -> None:
+        stored = {operand for operand, _ in self.program.stores}
+        if GRADIENT in stored:
+            raise InvalidArgument("the rule stores to the gradient, which it may only read")
+        if WEIGHT not in stored:
+            raise InvalidArgument("the rule gives no new weight")
+        for number, slot in enumerate(self.slots):
+            if FIRST_SLOT + number not in stored:
+                raise InvalidArgument(f"the rule gives no new value for slot {slot.name!r}")
+            if [other.name for other in self.slots].count(slot.name) > 1:
+                raise InvalidArgument(f"the rule has two slots called {slot.name!r}")
+            first = as_finite(f"the first value of slot {slot.name!r}", slot.first)
+            if slot.kind is Kind.COUNTER and not (first == int(first) and abs(first) <= 2**53):
+                raise InvalidArgument(f"counter {slot.name!r} starts at {first}, not at an integer")
+        self.changed(self.hyperparameters, self.hyperparameters)
+
+    def scalars(self, hyperparameters: Mapping[str, Hyperparameter]) -> Array:
+        """The values as the program takes them."""
+        flat = [np.ravel(hyperparameters[name]) for name in self.hyperparameters]
+        return np.concatenate([np.empty(0), *flat])
+
+    def changed(
+        self, current: Mapping[str, Hyperparameter], changes: Mapping[str, object]
+    ) -> dict[str, Hyperparameter]:
+        """`current` with the changes, if the rule allows them."""
+        values = dict(current)
+        for name, value in changes.items():
+            if name not in values:
+                raise InvalidArgument(
+                    f"{self.name} has no hyperparameter {name!r}; it has {', '.join(values)}"
+                )
+            values[name] = as_hyperparameter(name, value, like=values[name])
+        met = np.zeros((len(self.requirements), 1, 1))
+        interpret(self.checks, list(met), self.scalars(values))
+        for requirement, holds in zip(self.requirements, met.ravel(), strict=True):
+            if not holds:
+                raise unmet(self.name, requirement, values)
+        return values
+
+    @functools.cached_property
+    def in_use(self) -> tuple[str, ...]:
+        """The hyperparameters that updates depend on. The others only gave slots a first value."""
+        owners = [
+            name for name, value in self.hyperparameters.items() for _ in range(np.size(value))
+        ]
+        used = {owners[int(node.value)] for node in self.program.nodes if node.op is Op.SCALAR}
+        return tuple(name for name in self.hyperparameters if name in used)
+
+
+def as_hyperparameter(name: str, value: object, like: Hyperparameter) -> Hyperparameter:
+    """`value` as one finite float, or as a tuple as long as `like`."""
+    if not isinstance(like, tuple):
+        return as_finite(name, value)
+    if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(like):
+        raise InvalidArgument(f"{name} is {value!r}, but must be {len(like)} numbers")
+    return tuple(as_finite(f"{name}[{place}]", item) for place, item in enumerate(value))
+
+
+def unmet(rule: str, requirement: str, values: Mapping[str, Hyperparameter]) -> InvalidArgument:
+    given = ", ".join(f"{name}={value}" for name, value in values.items() if name in requirement)
+    return InvalidArgument(f"{rule} requires {requirement}, but has {given or values}")

@@ -1,0 +1,50 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from embank_kernels.expr.symbols import Expr, where
+from embank_kernels.optim.optimizer import Optimizer, PerRow, State
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Gradient descent with momentum (Polyak, 1964; Sutskever et al., 2013), as in PyTorch.
+
+        buffer  = momentum * buffer + (1 - dampening) * grad     (the first time, grad)
+        weight -= lr * (grad + momentum * buffer if nesterov else buffer)
+
+    A table made with `momentum=0` has no buffer, and takes no memory for one.
+
+    >>> sorted(SGD(lr=0.1, momentum=0.9).init())
+    ['momentum_buffer']
+    """
+
+    lr: float = 1e-3
+    momentum: float = 0.0
+    dampening: float = 0.0
+    _: KW_ONLY
+    nesterov: bool = False
+
+    def requirements(self) -> Mapping[str, Any]:
+        required = {"lr >= 0": self.lr >= 0, "momentum >= 0": self.momentum >= 0}
+        if self.nesterov:
+            undamped = (self.momentum > 0) & (self.dampening == 0)
+            required["momentum > 0 and dampening == 0 with nesterov"] = undamped
+        return required
+
+    def init(self) -> Mapping[str, float | PerRow]:
+        if not self.momentum:
+            return {}
+        return {"momentum_buffer": 0.0, **({"step": PerRow(0)} if self.dampening else {})}
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
+        if not state:
+            return weight - self.lr * grad, {}
+        new, added = {}, grad
+        if "step" in state:
+            new["step"] = state["step"] + 1
+            added = where(state["step"] == 0, 1, 1 - self.dampening) * grad
+        buffer = new["momentum_buffer"] = self.momentum * state["momentum_buffer"] + added
+        return weight - self.lr * (grad + self.momentum * buffer if self.nesterov else buffer), new

@@ -1,0 +1,20 @@
+"""Fixtures for every test folder."""
+
+import pytest
+
+from embank_kernels.device import open_device
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where kernels and shards run: cpu or cuda")
+
+
+@pytest.fixture(scope="session")
+def device_name(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session")
+def device(device_name):
+    """Tests that take this are device-independent: they move arrays with upload and download."""
+    return open_device(device_name)
