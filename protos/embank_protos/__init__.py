@@ -1,0 +1,1 @@
+"""What the client and the server agree on. Only the .proto files are public."""

@@ -1,0 +1,97 @@
+"""Bags and gradients to and from protobuf. Decoding checks all that kernels rely on."""
+
+from typing import NamedTuple
+
+from embank_kernels.bags import check_offsets, even_offsets
+from embank_kernels.checks import check_finite, check_ids, first_where
+from embank_kernels.device import EVERY_ENTRY, Term, open_device
+from embank_kernels.dtypes import INT32, INT64, Array
+from embank_kernels.errors import InvalidArgument
+from embank_protos.payload import INTEGERS, PayloadReader, PayloadWriter
+from embank_protos.spec import TableSpec
+from embank_protos.v1 import arrays_pb2, shard_pb2
+
+HOST = open_device("cpu")
+
+
+class WireBags(NamedTuple):
+    """Bags in their shortest form."""
+
+    ids: Array
+    offsets: Array | None
+    size: int  # of every bag, if there are no offsets
+
+
+def shorten(ids: Array, offsets: Array) -> WireBags:
+    survey = HOST.survey(ids, offsets)
+    if survey.lowest >= -(2**31) and survey.highest < 2**31:
+        ids = ids.astype(INT32)
+    if survey.shortest == survey.longest > 0:
+        return WireBags(ids, None, survey.longest)
+    return WireBags(ids, offsets.astype(INT32), 0)
+
+
+def encode_bags(message: arrays_pb2.Bags, payload: PayloadWriter, bags: WireBags) -> None:
+    payload.add(message.ids, bags.ids)
+    if bags.offsets is None:
+        message.bag_size = bags.size
+    else:
+        payload.add(message.offsets, bags.offsets)
+
+
+def decode_bags(
+    message: arrays_pb2.Bags, payload: PayloadReader, spec: TableSpec
+) -> tuple[Array, Array]:
+    """Ids and offsets as int64."""
+    ids = payload.take("ids", message.ids, INTEGERS, (None,)).astype(INT64, copy=False)
+    if len(ids) >= 2**31:
+        raise InvalidArgument(f"there are {len(ids)} ids, but there must be fewer than 2**31")
+    if message.HasField("offsets"):
+        offsets = payload.take("offsets", message.offsets, INTEGERS, (None,)).astype(INT64)
+        if not len(offsets):
+            raise InvalidArgument("offsets is empty, but must have one more element than bags")
+    else:
+        size = message.bag_size or 1
+        if len(ids) % size:
+            raise InvalidArgument(f"there are {len(ids)} ids, which do not make bags of {size}")
+        offsets = even_offsets(len(ids) // size, size)
+    survey = HOST.survey(ids, offsets)
+    check_offsets(offsets, survey, len(ids))
+    check_ids(ids, survey.lowest, survey.highest, spec.rows)
+    return ids, offsets
+
+
+def encode_term(
+    message: shard_pb2.Gradient, payload: PayloadWriter, bags: WireBags, term: Term
+) -> None:
+    encode_bags(message.bags, payload, bags)
+    payload.add(message.values, term.values)
+    if term.weights is not None:
+        payload.add(message.weights, term.weights)
+    if term.winners is not None:
+        payload.add(message.winners, term.winners)
+
+
+def decode_term(message: shard_pb2.Gradient, payload: PayloadReader, spec: TableSpec) -> Term:
+    ids, offsets = decode_bags(message.bags, payload, spec)
+    real, shape = (spec.compute_type,), (len(offsets) - 1, spec.dim)
+    values = payload.take("the gradient", message.values, real, shape)
+    weights = winners = None
+    if message.HasField("weights"):
+        weights = payload.take("weights", message.weights, real, ids.shape)
+    if message.HasField("winners"):
+        winners = payload.take("winners", message.winners, (INT32,), shape)
+        inside = (winners >= offsets[:-1, None]) & (winners < offsets[1:, None])
+        if (wrong := ~inside & ((winners >= 0) | (winners < EVERY_ENTRY))).any():
+            raise InvalidArgument(
+                f"{first_where('winners', winners, wrong)}, but must be an entry of its bag, -1 or -2"
+            )
+    term = Term(ids, offsets, values, weights, winners)
+    check_term(term)
+    return term
+
+
+def check_term(term: Term) -> None:
+    check_finite("gradient", term.values)
+    if term.weights is not None:
+        check_finite("the gradient's weights", term.weights)

@@ -1,0 +1,195 @@
+"""Arrays in one aligned payload, and messages around it, copied as rarely as gRPC allows."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Protocol, TypeAlias, TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from embank_kernels import dtypes
+from embank_kernels.dtypes import UINT8, Array, DType
+from embank_kernels.errors import InvalidArgument
+from embank_protos.limits import FRAME_BYTES, MAX_ARRAY_DIMENSIONS, check_call_bytes
+from embank_protos.v1 import arrays_pb2 as pb
+
+DTYPES: dict[int, DType] = {
+    pb.D_TYPE_FLOAT32: dtypes.FLOAT32,
+    pb.D_TYPE_FLOAT64: dtypes.FLOAT64,
+    pb.D_TYPE_FLOAT16: dtypes.FLOAT16,
+    pb.D_TYPE_BFLOAT16: dtypes.BFLOAT16,
+    pb.D_TYPE_INT32: dtypes.INT32,
+    pb.D_TYPE_INT64: dtypes.INT64,
+    pb.D_TYPE_UINT8: dtypes.UINT8,
+}
+CODES: dict[DType, pb.DType] = {dtype: code for code, dtype in DTYPES.items()}  # type: ignore[misc]
+INTEGERS = (dtypes.INT32, dtypes.INT64)
+
+_ALIGNMENT = 16
+_PADDING_TAG, _PAYLOAD_TAG = 0x0A, 0x12  # Fields 1 and 2, of bytes.
+
+Buffer: TypeAlias = bytes | memoryview | Array
+
+
+class Envelope(Protocol):
+    """A request or response of a stream."""
+
+    payload: bytes
+    payload_size: int
+
+    def SerializeToString(self) -> bytes: ...
+
+    def ParseFromString(self, serialized: bytes, /) -> int: ...
+
+    def ClearField(self, field_name: str, /) -> None: ...
+
+
+E = TypeVar("E", bound=Envelope)
+
+
+class PayloadWriter:
+    """Collects arrays without copying them: they must stay unchanged until they are sent."""
+
+    def __init__(self) -> None:
+        self.parts: list[Buffer] = []
+        self.size = 0
+
+    def add(self, field: pb.Array, array: Array) -> None:
+        """Append `array`, and describe it in `field`."""
+        field.dtype, field.offset = CODES[array.dtype], self.size
+        field.shape.extend(array.shape)
+        self.parts.append(array if array.flags.c_contiguous else np.ascontiguousarray(array))
+        if gap := -array.nbytes % _ALIGNMENT:
+            self.parts.append(bytes(gap))
+        self.size += array.nbytes + gap
+
+    def frames(self, message: Envelope) -> Iterator[bytes]:
+        """The serialized messages that carry `message` and this payload on a stream."""
+        if self.size <= FRAME_BYTES:
+            return iter((self.whole(message),))
+        message.payload_size = self.size
+        return self._split(message.SerializeToString())
+
+    def whole(self, message: Envelope) -> bytes:
+        """As one serialized message, whatever the size."""
+        fields = message.SerializeToString()
+        return _frame(self.parts, self.size, fields) if self.size else fields
+
+    def _split(self, fields: bytes) -> Iterator[bytes]:
+        pieces: list[Buffer] = []
+        filled = 0
+        for part in self.parts:
+            rest = part.reshape(-1).view(UINT8) if isinstance(part, np.ndarray) else part
+            while len(rest):
+                piece, rest = rest[: FRAME_BYTES - filled], rest[FRAME_BYTES - filled :]
+                pieces.append(piece)
+                filled += len(piece)
+                if filled == FRAME_BYTES:
+                    yield _frame(pieces, filled, fields)
+                    pieces, filled, fields = [], 0, b""
+        if filled:
+            yield _frame(pieces, filled, fields)
+
+
+def _frame(parts: list[Buffer], size: int, fields: bytes) -> bytes:
+    """Valid protobuf that starts with the padding and the payload, so that it starts aligned."""
+    length = bytearray()
+    while size > 0x7F:
+        length.append(size & 0x7F | 0x80)
+        size >>= 7
+    length.append(size)
+    padding = _ALIGNMENT - 3 - len(length)
+    head = bytes((_PADDING_TAG, padding, *bytes(padding), _PAYLOAD_TAG, *length))
+    return b"".join((head, *parts, fields))  # type: ignore[arg-type]
+
+
+def parse(kind: type[E], frame: bytes) -> tuple[E, memoryview]:
+    """A message without its payload, and that payload. One from `PayloadWriter` is not copied."""
+    message, payload, fields = kind(), memoryview(b""), frame
+    if len(frame) > _ALIGNMENT and frame[0] == _PADDING_TAG and frame[1] < _ALIGNMENT - 3:
+        tag, length = frame[2 + frame[1]], frame[3 + frame[1] : _ALIGNMENT]
+        size = 0
+        for byte in reversed(length):
+            size = size << 7 | byte & 0x7F
+        one_number = length[-1] < 0x80 and min(length[:-1], default=0x80) >= 0x80
+        if tag == _PAYLOAD_TAG and one_number and _ALIGNMENT + size <= len(frame):
+            payload = memoryview(frame)[_ALIGNMENT : _ALIGNMENT + size]
+            fields = frame[_ALIGNMENT + size :]
+    try:
+        message.ParseFromString(fields)
+    except DecodeError:
+        raise InvalidArgument(f"the message is not a valid {kind.__name__}") from None
+    if ordinary := message.payload:
+        message.ClearField("payload")
+        payload = memoryview(ordinary)
+    return message, payload
+
+
+def assemble(message: Envelope, start: memoryview, next_frame: Callable[[], bytes]) -> memoryview:
+    """The whole payload that `start` begins. The caller has approved of `payload_size`."""
+    size = message.payload_size
+    if size in (0, len(start)):
+        return start
+    whole, filled, piece = np.empty(size, UINT8).data, 0, start
+    while filled + len(piece) <= size:
+        whole[filled : filled + len(piece)] = piece
+        filled += len(piece)
+        if filled == size:
+            return whole
+        piece = parse(type(message), next_frame())[1]
+        if not piece:
+            break
+    raise InvalidArgument(
+        f"payload_size is {size}, but the payload has {filled + len(piece)} bytes"
+    )
+
+
+class PayloadReader:
+    """Hands out arrays as views of a payload, having checked what describes them."""
+
+    def __init__(self, payload: memoryview, limit: int = 2**63) -> None:
+        self._payload, self._limit = payload, limit
+        self._taken = 0  # Arrays may overlap, so they could describe far more than the payload.
+
+    def take(
+        self,
+        name: str,
+        field: pb.Array,
+        allowed: Collection[DType],
+        shape: tuple[int | None, ...] | None = None,
+    ) -> Array:
+        """In `shape`, `None` stands for any length."""
+        dtype, found, offset = DTYPES.get(field.dtype), tuple(field.shape), field.offset
+        if dtype is None or dtype not in allowed:
+            has = "is missing or has no known type" if dtype is None else f"has type {dtype}"
+            raise InvalidArgument(f"{name} {has}, but must be {' or '.join(map(str, allowed))}")
+        if found != shape and not _fits(found, shape):
+            wanted = "a shape that an array can have" if shape is None else _shape_text(shape)
+            raise InvalidArgument(f"{name} has shape {found[:8]}, but must have {wanted}")
+        size = math.prod(found) * dtype.itemsize
+        if offset % 8 or offset + size > len(self._payload):
+            raise InvalidArgument(
+                f"{name} takes {size} bytes from offset {offset}, but offsets must be multiples "
+                f"of 8, and the payload has {len(self._payload)} bytes"
+            )
+        self._taken += size
+        if self._taken > self._limit:
+            check_call_bytes("the request's arrays", self._taken, self._limit)
+        try:
+            return np.ndarray(found, dtype, self._payload, offset)
+        except ValueError:  # No elements, and an absurd length along another axis.
+            raise InvalidArgument(f"{name} has shape {found}, which is too large") from None
+
+
+def _fits(found: tuple[int, ...], shape: tuple[int | None, ...] | None) -> bool:
+    if shape is None:
+        return len(found) <= MAX_ARRAY_DIMENSIONS
+    if shape == (None,):
+        return len(found) == 1
+    return len(found) == len(shape) and all(
+        b in (None, a) for a, b in zip(found, shape, strict=True)
+    )
+
+
+def _shape_text(shape: tuple[int | None, ...]) -> str:
+    return f"shape ({', '.join('any' if length is None else str(length) for length in shape)})"

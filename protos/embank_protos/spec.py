@@ -1,0 +1,223 @@
+"""What a table is, checked the same way by clients and shards, and its protobuf form."""
+
+import functools
+import math
+import re
+from dataclasses import dataclass, fields
+
+import ml_dtypes
+
+from embank_kernels.checks import as_finite, as_integer
+from embank_kernels.dtypes import FLOATS, INT64, DType, compute_type, is_float
+from embank_kernels.errors import InvalidArgument
+from embank_kernels.expr.graph import Kind
+from embank_kernels.init import Constant, Init, Normal, Uniform, largest_magnitude
+from embank_kernels.optim.rule import Rule
+from embank_protos import limits
+from embank_protos.payload import CODES, DTYPES
+from embank_protos.rules import decode_rule, encode_rule
+from embank_protos.v1 import table_pb2 as pb
+
+_NAME = re.compile(rf"[A-Za-z0-9_./-]{{1,{limits.MAX_NAME}}}")
+
+
+@dataclass(frozen=True)
+class Column:
+    """One array of a table. A row of it has `shape`: `(dim,)`, or `()` for one value a row."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    name: str
+    dim: int
+    rows: int | None
+    dtype: DType
+    master_weights: bool  # Only where there is a master copy: half precision, and not frozen.
+    init: Init
+    seed: int
+    rule: Rule | None
+    admit_after: int | None = None
+    max_rows: int | None = None
+    expire_after: float | None = None
+    unknown: str = "init"
+    parameter_shape: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        self._set("dim", as_integer("dim", self.dim, 1, limits.MAX_DIM))
+        self._set("seed", as_integer("seed", self.seed, high=2**64 - 1) % 2**64)
+        if not is_float(self.dtype):
+            raise InvalidArgument(f"dtype is {self.dtype}, but must be one of {', '.join(FLOATS)}")
+        half = self.dtype != self.compute_type
+        self._set("master_weights", bool(self.master_weights and half and self.rule))
+        self._check_first_values()
+        self._check_rows()
+
+    @functools.cached_property
+    def compute_type(self) -> DType:
+        return compute_type(self.dtype)
+
+    @property
+    def exact_type(self) -> DType:
+        """The type of the rows that updates work on."""
+        return self.compute_type if self.master_weights else self.dtype
+
+    @functools.cached_property
+    def slots(self) -> dict[str, Column]:
+        return {
+            slot.name: Column(
+                INT64 if slot.kind is Kind.COUNTER else self.compute_type,
+                (self.dim,) if slot.kind is Kind.ELEMENT else (),
+            )
+            for slot in (self.rule.slots if self.rule else ())
+        }
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """Of one row with its master copy and its slots."""
+        values = self.dtype.itemsize + self.master_weights * self.compute_type.itemsize
+        return self.dim * values + sum(column.row_bytes for column in self.slots.values())
+
+    @property
+    def label(self) -> str:
+        """How messages name it."""
+        return f'{"table" if self.parameter_shape is None else "parameter"} "{self.name}"'
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def _check_first_values(self) -> None:
+        if not isinstance(self.init, Normal | Uniform | Constant):
+            raise InvalidArgument(
+                f"init is {self.init!r}, but must be Normal, Uniform or Constant from embank.init"
+            )
+        if largest_magnitude(self.init) > float(ml_dtypes.finfo(self.dtype).max):
+            raise InvalidArgument(f"init is {self.init}, whose values do not fit in {self.dtype}")
+        for name, _, first in self.rule.slots if self.rule else ():
+            if abs(first) > float(ml_dtypes.finfo(self.compute_type).max):
+                raise InvalidArgument(
+                    f"slot {name!r} starts at {first}, beyond {self.compute_type}"
+                )
+
+    def _check_rows(self) -> None:
+        if self.unknown not in ("init", "zeros"):
+            raise InvalidArgument(f'unknown is {self.unknown!r}, but must be "init" or "zeros"')
+        for name, most in (
+            ("rows", 2**62),
+            ("max_rows", 2**62),
+            ("admit_after", limits.MAX_ADMIT_AFTER),
+        ):
+            if (value := getattr(self, name)) is not None:
+                self._set(name, as_integer(name, value, 1, most))
+        if self.expire_after is not None and as_finite("expire_after", self.expire_after) <= 0:
+            raise InvalidArgument(f"expire_after is {self.expire_after}, but must be > 0")
+        for name in ("admit_after", "max_rows", "expire_after", "unknown"):
+            if self.rows is not None and getattr(self, name) not in (None, "init"):
+                raise InvalidArgument(f"{name} is for tables without rows, but rows is {self.rows}")
+        if (shape := self.parameter_shape) is None:
+            return
+        fits = len(shape) <= limits.MAX_ARRAY_DIMENSIONS and self.rows is not None
+        if not fits or math.prod(shape) != (self.rows or 0) * self.dim:
+            raise InvalidArgument(f"shape {shape} does not fill {self.rows} rows of {self.dim}")
+        if self.rule and self.rule.program.reduces:
+            raise InvalidArgument(
+                f"{self.rule.name} uses a row reduction, but a parameter has no rows to reduce"
+            )
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidArgument(
+            f"the name is {repr(name)[: limits.MAX_NAME + 8]}, "
+            f"but must be 1 to {limits.MAX_NAME} letters, digits and _ . - /"
+        )
+
+
+def differences(existing: TableSpec, wanted: TableSpec) -> list[str]:
+    """Such as `dim is 64, not 32`."""
+    found = [
+        f"{field.name} is {getattr(existing, field.name)}, not {getattr(wanted, field.name)}"
+        for field in fields(TableSpec)
+        if field.name != "rule" and getattr(existing, field.name) != getattr(wanted, field.name)
+    ]
+    return found + _rule_differences(existing.rule, wanted.rule)
+
+
+def _rule_differences(existing: Rule | None, wanted: Rule | None) -> list[str]:
+    if existing is None or wanted is None or existing.name != wanted.name:
+        has, wants = (rule.name if rule else None for rule in (existing, wanted))
+        return [f"optimizer is {has}, not {wants}"] if has != wants else []
+    old, new = ({**rule.hyperparameters, **rule.settings} for rule in (existing, wanted))
+    found = [
+        f"the optimizer's {name} is {old.get(name)}, not {new.get(name)}"
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    ]
+    # As bytes, because a constant that is NaN does not equal itself.
+    graphs = {
+        encode_rule(rule).SerializeToString(deterministic=True) for rule in (existing, wanted)
+    }
+    return found or [f"optimizer {existing.name} has another update rule"] * (len(graphs) - 1)
+
+
+def encode_spec(spec: TableSpec) -> pb.TableSpec:
+    shape = spec.parameter_shape
+    return pb.TableSpec(
+        name=spec.name,
+        dim=spec.dim,
+        rows=spec.rows,
+        dtype=CODES[spec.dtype],
+        master_weights=spec.master_weights,
+        init=_encode_init(spec.init),
+        seed=spec.seed,
+        rule=encode_rule(spec.rule) if spec.rule else None,
+        admit_after=spec.admit_after,
+        max_rows=spec.max_rows,
+        expire_after=spec.expire_after,
+        unknown_zeros=spec.unknown == "zeros",
+        parameter=None if shape is None else pb.Parameter(shape=shape),
+    )
+
+
+def decode_spec(message: pb.TableSpec) -> TableSpec:
+    if message.dtype not in DTYPES:
+        raise InvalidArgument(f"dtype is {message.dtype}, but must be one of the four float types")
+    return TableSpec(
+        name=message.name,
+        dim=message.dim,
+        rows=message.rows if message.HasField("rows") else None,
+        dtype=DTYPES[message.dtype],
+        master_weights=message.master_weights,
+        init=_decode_init(message.init),
+        seed=message.seed,
+        rule=decode_rule(message.rule) if message.HasField("rule") else None,
+        admit_after=message.admit_after if message.HasField("admit_after") else None,
+        max_rows=message.max_rows if message.HasField("max_rows") else None,
+        expire_after=message.expire_after if message.HasField("expire_after") else None,
+        unknown="zeros" if message.unknown_zeros else "init",
+        parameter_shape=tuple(message.parameter.shape) if message.HasField("parameter") else None,
+    )
+
+
+def _encode_init(init: Init) -> pb.Init:
+    if isinstance(init, Normal):
+        return pb.Init(normal=pb.Init.Normal(mean=init.mean, std=init.std))
+    if isinstance(init, Uniform):
+        return pb.Init(uniform=pb.Init.Uniform(low=init.low, high=init.high))
+    assert isinstance(init, Constant)
+    return pb.Init(constant=init.value)
+
+
+def _decode_init(message: pb.Init) -> Init:
+    if message.HasField("normal"):
+        return Normal(message.normal.mean, message.normal.std)
+    if message.HasField("uniform"):
+        return Uniform(message.uniform.low, message.uniform.high)
+    return Constant(message.constant)

@@ -1,0 +1,34 @@
+"""gRPC's options for both ends. gRPC ignores a misspelt one, so tests cover those that matter."""
+
+from embank_protos.limits import MAX_MESSAGE_BYTES
+
+SERVICE = "embank.v1.ShardService"
+
+_PING_MS = 10_000
+_BOTH = (
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Pings find a peer whose machine has vanished, which TCP alone would not.
+    ("grpc.keepalive_time_ms", _PING_MS),
+    ("grpc.keepalive_timeout_ms", 2 * _PING_MS),
+    ("grpc.http2.ping_timeout_ms", 2 * _PING_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+CHANNEL_OPTIONS = (
+    *_BOTH,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),  # The client retries, and gRPC would keep a copy of each message.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.min_reconnect_backoff_ms", 5_000),  # This one is the time allowed for connecting.
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+)
+
+SERVER_OPTIONS = (
+    *_BOTH,
+    ("grpc.so_reuseport", 0),  # Or two shards could share a port, and its traffic.
+    ("grpc.http2.min_ping_interval_without_data_ms", _PING_MS // 2),
+    ("grpc.keepalive_permit_without_calls", 1),
+)

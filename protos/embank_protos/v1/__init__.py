@@ -1,0 +1,1 @@
+"""The protocol embank.v1. `make protos` generates the modules here."""

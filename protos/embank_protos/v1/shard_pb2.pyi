@@ -1,0 +1,432 @@
+from embank_protos.v1 import arrays_pb2 as _arrays_pb2
+from embank_protos.v1 import rule_pb2 as _rule_pb2
+from embank_protos.v1 import table_pb2 as _table_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REASON_UNSPECIFIED: _ClassVar[Reason]
+    REASON_INVALID_ARGUMENT: _ClassVar[Reason]
+    REASON_NOT_FOUND: _ClassVar[Reason]
+    REASON_ALREADY_EXISTS: _ClassVar[Reason]
+    REASON_RESOURCE_EXHAUSTED: _ClassVar[Reason]
+    REASON_UNAVAILABLE: _ClassVar[Reason]
+    REASON_UNAUTHENTICATED: _ClassVar[Reason]
+    REASON_PERMISSION_DENIED: _ClassVar[Reason]
+    REASON_STEP_TIMEOUT: _ClassVar[Reason]
+    REASON_DATA_LOSS: _ClassVar[Reason]
+    REASON_INTERNAL: _ClassVar[Reason]
+    REASON_UNKNOWN_CLIENT: _ClassVar[Reason]
+    REASON_MODE_CHANGED: _ClassVar[Reason]
+
+class QueryKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    QUERY_KIND_UNSPECIFIED: _ClassVar[QueryKind]
+    QUERY_KIND_ROWS: _ClassVar[QueryKind]
+    QUERY_KIND_SUM: _ClassVar[QueryKind]
+    QUERY_KIND_MAX: _ClassVar[QueryKind]
+    QUERY_KIND_DOT: _ClassVar[QueryKind]
+    QUERY_KIND_ATTENTION: _ClassVar[QueryKind]
+    QUERY_KIND_CONTAINS: _ClassVar[QueryKind]
+    QUERY_KIND_STATE: _ClassVar[QueryKind]
+    QUERY_KIND_SCAN: _ClassVar[QueryKind]
+REASON_UNSPECIFIED: Reason
+REASON_INVALID_ARGUMENT: Reason
+REASON_NOT_FOUND: Reason
+REASON_ALREADY_EXISTS: Reason
+REASON_RESOURCE_EXHAUSTED: Reason
+REASON_UNAVAILABLE: Reason
+REASON_UNAUTHENTICATED: Reason
+REASON_PERMISSION_DENIED: Reason
+REASON_STEP_TIMEOUT: Reason
+REASON_DATA_LOSS: Reason
+REASON_INTERNAL: Reason
+REASON_UNKNOWN_CLIENT: Reason
+REASON_MODE_CHANGED: Reason
+QUERY_KIND_UNSPECIFIED: QueryKind
+QUERY_KIND_ROWS: QueryKind
+QUERY_KIND_SUM: QueryKind
+QUERY_KIND_MAX: QueryKind
+QUERY_KIND_DOT: QueryKind
+QUERY_KIND_ATTENTION: QueryKind
+QUERY_KIND_CONTAINS: QueryKind
+QUERY_KIND_STATE: QueryKind
+QUERY_KIND_SCAN: QueryKind
+
+class Mark(_message.Message):
+    __slots__ = ("epoch", "position")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    position: int
+    def __init__(self, epoch: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("reason", "message")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    reason: Reason
+    message: str
+    def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("seen", "name", "all_tables")
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ALL_TABLES_FIELD_NUMBER: _ClassVar[int]
+    seen: Mark
+    name: str
+    all_tables: bool
+    def __init__(self, seen: _Optional[_Union[Mark, _Mapping]] = ..., name: _Optional[str] = ..., all_tables: bool = ...) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version")
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CALL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    METRICS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    mark: Mark
+    shard: int
+    shards: int
+    cluster: str
+    device: str
+    tables: _containers.RepeatedCompositeFieldContainer[_table_pb2.TableInfo]
+    max_call_bytes: int
+    memory_limit_bytes: int
+    memory_used_bytes: int
+    metrics_address: str
+    version: str
+    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+
+class ProbeRequest(_message.Message):
+    __slots__ = ("call",)
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    call: int
+    def __init__(self, call: _Optional[int] = ...) -> None: ...
+
+class ProbeResponse(_message.Message):
+    __slots__ = ("working",)
+    WORKING_FIELD_NUMBER: _ClassVar[int]
+    working: bool
+    def __init__(self, working: bool = ...) -> None: ...
+
+class Query(_message.Message):
+    __slots__ = ("table", "kind", "bags", "weights", "queries", "start", "count", "with_state")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    WITH_STATE_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    kind: QueryKind
+    bags: _arrays_pb2.Bags
+    weights: _arrays_pb2.Array
+    queries: _arrays_pb2.Array
+    start: int
+    count: int
+    with_state: bool
+    def __init__(self, table: _Optional[int] = ..., kind: _Optional[_Union[QueryKind, str]] = ..., bags: _Optional[_Union[_arrays_pb2.Bags, _Mapping]] = ..., weights: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., queries: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., with_state: bool = ...) -> None: ...
+
+class Result(_message.Message):
+    __slots__ = ("values", "winners", "log_sum_exp", "rows", "next", "updates")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    WINNERS_FIELD_NUMBER: _ClassVar[int]
+    LOG_SUM_EXP_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    values: _arrays_pb2.Array
+    winners: _arrays_pb2.Array
+    log_sum_exp: _arrays_pb2.Array
+    rows: _arrays_pb2.Rows
+    next: int
+    updates: int
+    def __init__(self, values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., winners: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., log_sum_exp: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ..., updates: _Optional[int] = ...) -> None: ...
+
+class LookupRequest(_message.Message):
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "queries")
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    payload: bytes
+    payload_size: int
+    call: int
+    seen: Mark
+    queries: _containers.RepeatedCompositeFieldContainer[Query]
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ...) -> None: ...
+
+class LookupResponse(_message.Message):
+    __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "results")
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    payload: bytes
+    payload_size: int
+    failure: Failure
+    mark: Mark
+    results: _containers.RepeatedCompositeFieldContainer[Result]
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
+
+class Gradient(_message.Message):
+    __slots__ = ("table", "bags", "values", "weights", "winners", "seen_updates", "step")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    WINNERS_FIELD_NUMBER: _ClassVar[int]
+    SEEN_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    bags: _arrays_pb2.Bags
+    values: _arrays_pb2.Array
+    weights: _arrays_pb2.Array
+    winners: _arrays_pb2.Array
+    seen_updates: int
+    step: int
+    def __init__(self, table: _Optional[int] = ..., bags: _Optional[_Union[_arrays_pb2.Bags, _Mapping]] = ..., values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., weights: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., winners: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., seen_updates: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+
+class Push(_message.Message):
+    __slots__ = ("gradients", "rank", "trainer")
+    GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    gradients: _containers.RepeatedCompositeFieldContainer[Gradient]
+    rank: int
+    trainer: int
+    def __init__(self, gradients: _Optional[_Iterable[_Union[Gradient, _Mapping]]] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ...) -> None: ...
+
+class Write(_message.Message):
+    __slots__ = ("table", "rows")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    rows: _arrays_pb2.Rows
+    def __init__(self, table: _Optional[int] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ...) -> None: ...
+
+class Register(_message.Message):
+    __slots__ = ("cluster",)
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    cluster: str
+    def __init__(self, cluster: _Optional[str] = ...) -> None: ...
+
+class CreateTable(_message.Message):
+    __slots__ = ("table", "lineage", "spec", "stage", "mode")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    lineage: int
+    spec: _table_pb2.TableSpec
+    stage: _table_pb2.Stage
+    mode: _table_pb2.UpdateMode
+    def __init__(self, table: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[_table_pb2.TableSpec, _Mapping]] = ..., stage: _Optional[_Union[_table_pb2.Stage, str]] = ..., mode: _Optional[_Union[_table_pb2.UpdateMode, _Mapping]] = ...) -> None: ...
+
+class SetStage(_message.Message):
+    __slots__ = ("table", "stage")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    stage: _table_pb2.Stage
+    def __init__(self, table: _Optional[int] = ..., stage: _Optional[_Union[_table_pb2.Stage, str]] = ...) -> None: ...
+
+class DropTable(_message.Message):
+    __slots__ = ("table",)
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    def __init__(self, table: _Optional[int] = ...) -> None: ...
+
+class SetMode(_message.Message):
+    __slots__ = ("table", "mode")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    mode: _table_pb2.UpdateMode
+    def __init__(self, table: _Optional[int] = ..., mode: _Optional[_Union[_table_pb2.UpdateMode, _Mapping]] = ...) -> None: ...
+
+class SetHyperparameters(_message.Message):
+    __slots__ = ("table", "values")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    values: _containers.RepeatedCompositeFieldContainer[_rule_pb2.Hyperparameter]
+    def __init__(self, table: _Optional[int] = ..., values: _Optional[_Iterable[_Union[_rule_pb2.Hyperparameter, _Mapping]]] = ...) -> None: ...
+
+class Expire(_message.Message):
+    __slots__ = ("table",)
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    def __init__(self, table: _Optional[int] = ...) -> None: ...
+
+class JoinSteps(_message.Message):
+    __slots__ = ("table", "rank", "trainer", "take_over", "wait")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    TAKE_OVER_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    rank: int
+    trainer: int
+    take_over: bool
+    wait: bool
+    def __init__(self, table: _Optional[int] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ..., take_over: bool = ..., wait: bool = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("round", "step", "waiting")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    step: int
+    waiting: bool
+    def __init__(self, round: _Optional[int] = ..., step: _Optional[int] = ..., waiting: bool = ...) -> None: ...
+
+class Leave(_message.Message):
+    __slots__ = ("table", "rank", "trainer", "round")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    rank: int
+    trainer: int
+    round: int
+    def __init__(self, table: _Optional[int] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ..., round: _Optional[int] = ...) -> None: ...
+
+class ChangeRequest(_message.Message):
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave")
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PUSH_FIELD_NUMBER: _ClassVar[int]
+    WRITE_FIELD_NUMBER: _ClassVar[int]
+    REGISTER_FIELD_NUMBER: _ClassVar[int]
+    CREATE_TABLE_FIELD_NUMBER: _ClassVar[int]
+    SET_STAGE_FIELD_NUMBER: _ClassVar[int]
+    DROP_TABLE_FIELD_NUMBER: _ClassVar[int]
+    SET_MODE_FIELD_NUMBER: _ClassVar[int]
+    SET_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    EXPIRE_FIELD_NUMBER: _ClassVar[int]
+    JOIN_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    payload: bytes
+    payload_size: int
+    call: int
+    seen: Mark
+    client: int
+    number: int
+    push: Push
+    write: Write
+    register: Register
+    create_table: CreateTable
+    set_stage: SetStage
+    drop_table: DropTable
+    set_mode: SetMode
+    set_hyperparameters: SetHyperparameters
+    expire: Expire
+    join_steps: JoinSteps
+    leave: Leave
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ...) -> None: ...
+
+class ChangeResponse(_message.Message):
+    __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "repeated", "client", "table", "place")
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    REPEATED_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    payload: bytes
+    payload_size: int
+    failure: Failure
+    mark: Mark
+    repeated: bool
+    client: int
+    table: _table_pb2.TableInfo
+    place: Place
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., repeated: bool = ..., client: _Optional[int] = ..., table: _Optional[_Union[_table_pb2.TableInfo, _Mapping]] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
+
+class SparseArray(_message.Message):
+    __slots__ = ("shape", "indices", "indptr", "values")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    INDPTR_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    indices: _arrays_pb2.Array
+    indptr: _arrays_pb2.Array
+    values: _arrays_pb2.Array
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., indices: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., indptr: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
+
+class SoftmaxRequest(_message.Message):
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "input", "axis", "log", "gradient")
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    payload: bytes
+    payload_size: int
+    call: int
+    seen: Mark
+    input: SparseArray
+    axis: int
+    log: bool
+    gradient: _arrays_pb2.Array
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., input: _Optional[_Union[SparseArray, _Mapping]] = ..., axis: _Optional[int] = ..., log: bool = ..., gradient: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
+
+class SoftmaxResponse(_message.Message):
+    __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "output")
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    payload: bytes
+    payload_size: int
+    failure: Failure
+    mark: Mark
+    output: SparseArray
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., output: _Optional[_Union[SparseArray, _Mapping]] = ...) -> None: ...
