@@ -3,5 +3,17 @@
 from embank_kernels import expr
 from embank_kernels.errors import Error, InvalidArgument
 from embank_kernels.pooling import embedding_bag, embedding_bag_backward
+from embank_kernels.softmax import sparse_softmax, sparse_softmax_backward
+from embank_kernels.sparse import Coo, Csr
 
-__all__ = ["Error", "InvalidArgument", "embedding_bag", "embedding_bag_backward", "expr"]
+__all__ = [
+    "Coo",
+    "Csr",
+    "Error",
+    "InvalidArgument",
+    "embedding_bag",
+    "embedding_bag_backward",
+    "expr",
+    "sparse_softmax",
+    "sparse_softmax_backward",
+]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from embank_kernels.cpu import dense, group, memory, scans, update
+from embank_kernels.cpu import dense, group, memory, scans, softmax, update
 from embank_kernels.cpu import rows as row_kernels
 from embank_kernels.cpu.threads import Threads
 from embank_kernels.device import Groups, Survey, Term, Update
@@ -89,6 +89,28 @@ class CpuDevice:
         kernel, work = row_kernels.dot(rows.dtype, rows.shape[1]), len(positions) * rows.shape[1]
         self._threads.split(kernel, len(offsets) - 1, work, out, rows, positions, offsets, queries)
         return out
+
+    def softmax(
+        self, values: Array, offsets: Array, order: Array | None = None, log: bool = False
+    ) -> tuple[Array, Array]:
+        y, log_sums = softmax.softmax(self._threads, self._in_order(values, order), offsets, log)
+        return self._in_place(y, order), log_sums
+
+    def softmax_backward(
+        self, y: Array, dy: Array, offsets: Array, order: Array | None = None, log: bool = False
+    ) -> Array:
+        y, dy = self._in_order(y, order), self._in_order(dy, order)
+        return self._in_place(softmax.softmax_backward(self._threads, y, dy, offsets, log), order)
+
+    def _in_order(self, values: Array, order: Array | None) -> Array:
+        return values if order is None else self.gather(values, order)
+
+    def _in_place(self, ordered: Array, order: Array | None) -> Array:
+        if order is None:
+            return ordered
+        values = np.empty_like(ordered)
+        self.scatter(values, order, ordered)
+        return values
 
     def group(self, ids: Array, offsets: Array) -> Groups:
         return group.group(ids, offsets)

@@ -1,0 +1,83 @@
+"""Sparse softmax without a server, and the device kernels under it."""
+
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import embank_kernels as kernels
+from embank_kernels.device import open_device
+from embank_kernels.dtypes import FLOATS
+from tests.kernels.softmax_cases import INF, SoftmaxCases, assert_close, both_forms
+
+
+def moved(move, x):
+    """A dense or sparse array with its arrays moved. Lists go with any device."""
+    if isinstance(x, kernels.Coo | kernels.Csr):
+        return replace(x, **{name: moved(move, field) for name, field in vars(x).items()})
+    return move([x])[0] if hasattr(x, "strides") else x
+
+
+def on_device(device, function, *arguments, **options):
+    result = function(*(moved(device.upload, argument) for argument in arguments), **options)
+    return result if type(result.values) is np.ndarray else moved(device.download, result)
+
+
+class TestKernels(SoftmaxCases):
+    @pytest.fixture
+    def api(self, device):
+        return SimpleNamespace(
+            sparse_softmax=partial(on_device, device, kernels.sparse_softmax),
+            sparse_softmax_backward=partial(on_device, device, kernels.sparse_softmax_backward),
+        )
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    [(dtype, 1) for dtype in FLOATS] + [("float32", 2), ("float16", 16), ("float64", 34)],
+)
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_groups_of_every_size_match_torch(device, shuffled, dtype, width, log):
+    rng = np.random.default_rng(0)
+    offsets = np.cumsum([0, *rng.permutation([*range(35), 0, 64, 65, 700]), 3, 0])
+    order = rng.permutation(offsets[-1]) if shuffled else None
+    x, dy = rng.standard_normal((2, offsets[-1], width)).astype(FLOATS[dtype])
+    x_there, dy_there, *groups = device.upload([x, dy, offsets, order])
+    y, log_sums = device.softmax(x_there, *groups, log)
+    dx = device.softmax_backward(y, dy_there, *groups, log)
+    y, log_sums, dx = device.download([y, log_sums, dx])
+
+    backward = torch._log_softmax_backward_data if log else torch._softmax_backward_data
+    for group in range(len(offsets) - 1):
+        entries = np.arange(offsets[group], offsets[group + 1])
+        entries = order[entries] if shuffled else entries
+        scores, result, gradient = (torch.tensor(a[entries].astype(float)) for a in (x, y, dy))
+        assert_close(y[entries], (scores.log_softmax if log else scores.softmax)(0), dtype)
+        assert_close(dx[entries], backward(gradient, result, 0, torch.float64), dtype)
+        computed_as = "float64" if dtype == "float64" else "float32"
+        assert_close(log_sums[group], scores.logsumexp(0), computed_as)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_group_of_minus_infinities_has_that_log_sum_exp(device, width):
+    """Merging shards relies on it: one shard's part of a bag may be masked whole."""
+    values = np.repeat([[-INF], [-INF], [0.0]], width, axis=1)
+    _, log_sums = device.softmax(*device.upload([values, np.array([0, 2, 2, 3])]))
+    assert device.download([log_sums])[0].T.tolist() == [[-INF, -INF, 0]] * width
+
+
+@both_forms
+def test_threads_do_not_change_the_bits(log):
+    rng = np.random.default_rng(0)
+    offsets = np.cumsum([0, *rng.integers(0, 30, 160_000)])
+    x, dy = rng.standard_normal((2, offsets[-1], 1), np.float32)
+    results = []
+    for device in (open_device("cpu"), open_device("cpu", threads=2)):
+        y, log_sums = device.softmax(x, offsets, log=log)
+        results.append([y, log_sums, device.softmax_backward(y, dy, offsets, log=log)])
+    for alone, shared in zip(*results, strict=True):
+        np.testing.assert_array_equal(alone, shared)
