@@ -6,6 +6,10 @@
 from collections.abc import Sequence
 from types import ModuleType
 
+import numpy as np
+
+from embank_kernels.cpu.patterns import counting_sort, rows_ascend_within
+from embank_kernels.device import Device
 from embank_kernels.dtypes import INT64, Array
 
 _MOST_KEYS = 2**63 - 1
@@ -32,7 +36,7 @@ def run_offsets(xp: ModuleType, index: Sequence[Array], count: int) -> Array:
 
 
 def linear_keys(xp: ModuleType, index: Sequence[Array], sizes: Sequence[int], count: int) -> Array:
-    """One int64 for each entry. Keys compare as the entries do."""
+    """One int64 for each entry. Keys compare as the entries do, and are below `prod(sizes)`."""
     if not index:
         return xp.zeros(count, INT64)  # type: ignore[no-any-return]
     keys, bound = index[0].astype(INT64, copy=False), sizes[0]
@@ -43,6 +47,34 @@ def linear_keys(xp: ModuleType, index: Sequence[Array], sizes: Sequence[int], co
             line, size = _ranks(xp, line), count
         keys, bound = keys * size + line, bound * size
     return keys
+
+
+def is_canonical_csr(xp: ModuleType, indptr: Array, indices: Array, columns: int) -> bool:
+    """Whether each row's indices are sorted, unique and in range. `indptr` is checked already."""
+    if xp is np:
+        return rows_ascend_within(indptr, indices, columns)
+    rises = xp.empty(len(indices) + 1, bool)
+    rises[1:-1] = indices[1:] > indices[:-1]
+    rises[indptr] = True
+    return bool(rises.all()) and all_below(indices, columns)
+
+
+def all_below(index: Array, size: int) -> bool:
+    """Whether all are from 0 to below `size`."""
+    # Read without a sign, a negative index is a large one, so one pass finds both faults.
+    limit = min(size, 2 ** (8 * index.itemsize - 1))
+    return not len(index) or int(index.view(f"u{index.itemsize}").max()) < limit
+
+
+def equal_keys(device: Device, keys: Array, bound: int) -> tuple[Array, Array]:
+    """The offsets and the order of groups of equal int64 keys, which are below `bound`.
+
+    Some groups may be empty.
+    """
+    if device.xp is np and bound <= len(keys):
+        return counting_sort(keys, bound)
+    groups = device.group(keys, device.xp.asarray([0, len(keys)], INT64))
+    return groups.starts, groups.entries
 
 
 def _ranks(xp: ModuleType, numbers: Array) -> Array:

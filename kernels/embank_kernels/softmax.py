@@ -9,7 +9,7 @@ from embank_kernels.checks import as_integer
 from embank_kernels.device import Device, device_of
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.patterns import linear_keys, run_offsets
+from embank_kernels.patterns import equal_keys, linear_keys, run_offsets
 from embank_kernels.sparse import (
     Csr,
     Sparse,
@@ -87,7 +87,7 @@ def grouping(device: Device, x: Sparse, axis: int) -> Grouping:
     if isinstance(x, Csr):
         if axis == 1:
             return Grouping(1, x.indptr.astype(INT64, copy=False))
-        return _by_key(device, 1, x.indices.astype(INT64, copy=False))
+        return Grouping(1, *equal_keys(device, x.indices.astype(INT64, copy=False), x.shape[1]))
     dims = len(x.indices)
     if axis >= dims:
         groups = count * math.prod(x.shape[dims:axis])
@@ -98,9 +98,5 @@ def grouping(device: Device, x: Sparse, axis: int) -> Grouping:
     if axis == dims - 1:
         return Grouping(width, run_offsets(xp, index, count))
     sizes = [x.shape[other] for other in others]
-    return _by_key(device, width, linear_keys(xp, index, sizes, count))
-
-
-def _by_key(device: Device, width: int, keys: Array) -> Grouping:
-    groups = device.group(keys, device.xp.asarray([0, len(keys)], INT64))
-    return Grouping(width, groups.starts, groups.entries)
+    keys = linear_keys(xp, index, sizes, count)
+    return Grouping(width, *equal_keys(device, keys, math.prod(sizes)))

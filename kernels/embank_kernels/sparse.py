@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 from embank_kernels.checks import as_array, as_floats, as_ids, as_integer, first_where
 from embank_kernels.device import Device
-from embank_kernels.dtypes import FLOATS, INT32, Array, is_float
+from embank_kernels.dtypes import FLOATS, INT32, INT64, Array, is_float
 from embank_kernels.errors import InvalidArgument, about
-from embank_kernels.patterns import ascending, linear_keys, run_offsets
+from embank_kernels.patterns import all_below, ascending, is_canonical_csr, linear_keys, run_offsets
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,12 +181,9 @@ def _canonical_csr(device: Device, x: Csr) -> Csr:
         raise InvalidArgument(f"indices has shape {indices.shape}, but must be 1-D")
     _check_indptr(indptr, shape[0], len(indices))
     x = Csr(indptr, indices, _as_values(device, x.values, indices.shape), shape)
-    _check_range("indices", indices, shape, 1)
-    rises = xp.empty(len(indices) + 1, bool)
-    rises[1:-1] = indices[1:] > indices[:-1]
-    rises[indptr] = True
-    if bool(rises.all()):
+    if is_canonical_csr(xp, indptr, indices, shape[1]):
         return x
+    _check_range("indices", indices, shape, 1)
     index = coordinates(device, x)
     kept, values = _coalesce(device, index, x.values, shape)
     indptr = xp.searchsorted(index[0][kept], xp.arange(len(indptr))).astype(indptr.dtype)
@@ -199,12 +196,11 @@ def _coalesce(
     """In sorted order, one entry for each distinct index, and the sum of the values there."""
     xp, count = device.xp, len(values)
     keys = linear_keys(xp, index, shape, count)
-    order = keys.argsort()
+    order = xp.argsort(keys, kind="stable")
     offsets = run_offsets(xp, [keys[order]], count)
     kept = order[offsets[:-1]]
     if len(kept) == count or not values.size:
         return kept, xp.ascontiguousarray(values[kept])
-    order = xp.argsort(keys, kind="stable")  # Slower, but sums must be taken in the order given.
     sums = device.pool(values.reshape(count, math.prod(values.shape[1:])), order, offsets)
     return kept, device.cast(sums, values.dtype).reshape(len(kept), *values.shape[1:])
 
@@ -233,10 +229,8 @@ def _as_values(device: Device, given: Any, shape: tuple[int, ...]) -> Array:
 
 
 def _check_range(name: str, index: Array, shape: tuple[int, ...], axis: int) -> None:
-    # Read without a sign, a negative index is a large one, so one pass finds both faults.
-    limit = min(shape[axis], 2 ** (8 * index.itemsize - 1))
-    if len(index) and int(index.view(f"u{index.itemsize}").max()) >= limit:
-        wrong = (index < 0) | (index > limit - 1)
+    if not all_below(index, shape[axis]):
+        wrong = (index < 0) | (index.astype(INT64) >= shape[axis])
         has = f"indices 0 to {shape[axis] - 1}" if shape[axis] else "no indices"
         raise InvalidArgument(
             f"{first_where(name, index, wrong)}, but axis {axis} of shape {shape} has {has}"

@@ -11,6 +11,7 @@ import torch
 import embank_kernels as kernels
 from embank_kernels.device import open_device
 from embank_kernels.dtypes import FLOATS
+from embank_kernels.patterns import is_canonical_csr
 from tests.kernels.softmax_cases import INF, SoftmaxCases, assert_close, both_forms
 
 
@@ -43,7 +44,7 @@ class TestKernels(SoftmaxCases):
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_groups_of_every_size_match_torch(device, shuffled, dtype, width, log):
     rng = np.random.default_rng(0)
-    offsets = np.cumsum([0, *rng.permutation([*range(35), 0, 64, 65, 700]), 3, 0])
+    offsets = np.cumsum([0, *rng.permutation([*range(35)] * 3 + [64, 65, 700]), 3, 0])
     order = rng.permutation(offsets[-1]) if shuffled else None
     x, dy = rng.standard_normal((2, offsets[-1], width)).astype(FLOATS[dtype])
     x_there, dy_there, *groups = device.upload([x, dy, offsets, order])
@@ -81,3 +82,17 @@ def test_threads_do_not_change_the_bits(log):
         results.append([y, log_sums, device.softmax_backward(y, dy, offsets, log=log)])
     for alone, shared in zip(*results, strict=True):
         np.testing.assert_array_equal(alone, shared)
+
+
+@pytest.mark.parametrize("index_type", [np.int32, np.int64])
+def test_one_index_out_of_order_or_range_is_found_wherever_it_is(device, index_type):
+    rng = np.random.default_rng(0)
+    rows = [np.sort(rng.permutation(50)[:size]) for size in [0, 3, 40, 0, 0, 1, 16, 17, 5, 0]]
+    indptr, indices = np.cumsum([0, *map(len, rows)]), np.concatenate(rows).astype(index_type)
+    for place in range(len(indices)):
+        for value in (-1, 50, indices[place - 1], indices[place]):
+            changed = indices.copy()
+            changed[place] = value
+            sorted_rows = all((np.diff(row) > 0).all() for row in np.split(changed, indptr))
+            found = is_canonical_csr(device.xp, *device.upload([indptr, changed]), 50)
+            assert found == (sorted_rows and 0 <= value < 50)

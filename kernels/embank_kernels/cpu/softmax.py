@@ -7,6 +7,8 @@ group's entries; with more they run across the columns.
 import math
 import operator
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,17 +20,26 @@ from embank_kernels.cpu.values import Number, Value, intrinsic, select
 from embank_kernels.dtypes import INT32, INT64, Array, DType, compute_type
 
 _VECTOR_BYTES = 64
+_MOST_SPILL = 32  # Values: two vectors.
+_TILE = 64  # Groups.
 _EXP_COST = 4  # In units of one element added to another.
 
 
 def softmax(threads: Threads, values: Array, offsets: Array, log: bool) -> tuple[Array, Array]:
     groups, width = len(offsets) - 1, values.shape[1]
     out = np.empty_like(values)
-    shifts, totals = np.empty((2, groups, width), compute_type(values.dtype))
-    run = _forward(values.dtype, _tail(values), log)
-    threads.split(run, groups, values.size * _EXP_COST, offsets, width, out, shifts, totals, values)
+    real = compute_type(values.dtype)
+    shifts, totals = np.empty((2, groups, width), real)
+    forward = _forward(values.dtype, _tail(values), log)
+
+    def run(first: int, last: int) -> int:
+        scratch = np.empty(_largest_tile(offsets[first : last + 1]) * width + _MOST_SPILL, real)
+        return forward(first, last, offsets, width, out, shifts, totals, values, scratch)
+
+    threads.split(run, groups, values.size * _EXP_COST)
     with np.errstate(divide="ignore"):
-        return out, np.log(totals) + shifts
+        shifts += np.log(totals, out=totals)
+    return out, shifts
 
 
 def softmax_backward(threads: Threads, y: Array, dy: Array, offsets: Array, log: bool) -> Array:
@@ -36,6 +47,11 @@ def softmax_backward(threads: Threads, y: Array, dy: Array, offsets: Array, log:
     run = _backward(y.dtype, _tail(y), log)
     threads.split(run, len(offsets) - 1, y.size, offsets, y.shape[1], out, y, dy)
     return out
+
+
+def _largest_tile(offsets: Array) -> int:
+    starts = offsets[::_TILE]
+    return int((starts[1:] - starts[:-1]).max(initial=offsets[-1] - starts[-1]))
 
 
 def _lanes(dtype: DType) -> int:
@@ -75,113 +91,155 @@ class WalkAlong(Walk):
     """A group of one column, a vector of entries at a time.
 
     The last vector spills into the groups that follow, which are written later: on some processors
-    a masked store costs many plain ones. A mask is used only at `end`, the end of a thread's part.
+    a masked store costs many plain ones.
     """
 
-    def __init__(self, k: Builder, start: Value, stop: Value, end: Value, lanes: int) -> None:
+    def __init__(self, k: Builder, start: Value, stop: Value, lanes: int) -> None:
         super().__init__(k, start, stop, lanes, lanes)
-        self._end = end
-
-    def load(self, array: Pointer, place: Value) -> Value:
-        k, fits = self._k, place <= self._end - self.lanes
-        value = k.variable(0, compute_type(array.dtype), self.lanes)
-        with k.when(fits):
-            value.value = array.load(place, self.lanes)
-        with k.when(~fits):
-            value.value = array.load(place, self.lanes, self._before(self._end, place))
-        return value.value
-
-    def store(self, array: Pointer, place: Value, value: Value) -> None:
-        fits = place <= self._end - self.lanes
-        with self._k.when(fits):
-            array[place] = value
-        with self._k.when(~fits):
-            array.store(place, value, self._before(self._end, place))
 
     def inside(self, place: Value, value: Value, neutral: float) -> Value:
-        return select(self._before(self._stop, place), value, neutral)
+        return select(self._mask(place), value, neutral)
 
     def combined(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         return value.reduce(combine)
 
-    def _before(self, limit: Value, place: Value) -> Value:
+    def _mask(self, place: Value) -> Value:
         lane = self._k.vector(range(self.lanes), INT32)
-        return lane < smaller(limit - place, self.lanes).to(INT32)
+        return lane < smaller(self._stop - place, self.lanes).to(INT32)
 
 
-class Walks:
-    """A kernel's first four arguments. Iterating gives each walk, and its place among the sums."""
+class MaskedWalkAlong(WalkAlong):
+    """One that does not spill, for where an array or a thread's part of it is about to end."""
 
-    def __init__(self, k: Builder, dtype: DType, tail: int | None) -> None:
-        self._k, self._lanes, self._tail = k, _lanes(dtype), tail
-        self._first, self._last = k.integer(), k.integer()
-        self._offsets, self._width = k.array(INT64), k.integer()
+    def load(self, array: Pointer, place: Value) -> Value:
+        k, fits = self._k, place <= self._stop - self.lanes
+        value = k.variable(0, compute_type(array.dtype), self.lanes)
+        with k.when(fits):
+            value.value = array.load(place, self.lanes)
+        with k.when(~fits):
+            value.value = array.load(place, self.lanes, self._mask(place))
+        return value.value
 
-    def __iter__(self) -> Iterator[tuple[Walk, Value]]:
-        k, offsets, width, lanes = self._k, self._offsets, self._width, self._lanes
-        end = offsets[self._last]
-        for group in k.range(self._first, self._last):
-            start, stop = offsets[group], offsets[group + 1]
-            if self._tail is None:
-                yield WalkAlong(k, start, stop, end, lanes), group
-                continue
-            for column, count in self._columns(self._tail):
-                walk = Walk(k, start * width + column, stop * width, width, count)
-                yield walk, group * width + column
+    def store(self, array: Pointer, place: Value, value: Value) -> None:
+        fits = place <= self._stop - self.lanes
+        with self._k.when(fits):
+            array[place] = value
+        with self._k.when(~fits):
+            array.store(place, value, self._mask(place))
 
-    def _columns(self, tail: int) -> Iterator[tuple[Value, int]]:
-        for column in self._k.range(0, self._width - tail, self._lanes):
-            yield column, self._lanes
-        if tail:
-            yield self._width - tail, tail
+
+class Part(NamedTuple):
+    """A kernel's first four arguments: the groups that one thread takes."""
+
+    first: Value
+    last: Value
+    offsets: Pointer
+    width: Value
+
+    @classmethod
+    def declare(cls, k: Builder) -> "Part":
+        return cls(k.integer(), k.integer(), k.array(INT64), k.integer())
+
+
+class Tile(NamedTuple):
+    """Consecutive groups, few enough that their values stay in the cache."""
+
+    walks: Callable[[], Iterator[tuple[Walk, Value]]]  # each with its place among the sums
+    flat: Walk  # through all the values
+    start: Value
+
+
+def _tiles(k: Builder, dtype: DType, tail: int | None, part: Part) -> Iterator[Tile]:
+    lanes = _lanes(dtype)
+    width = k.constant(1, INT64) if tail is None else part.width
+
+    def start(group: Value) -> Value:
+        return part.offsets[group] * width
+
+    def walks(first: Value, last: Value, spill: bool) -> Iterator[tuple[Walk, Value]]:
+        for group in k.range(first, last):
+            begin, end = start(group), start(group + 1)
+            if tail is not None:
+                for column, count in _columns(k, width, lanes, tail):
+                    yield Walk(k, begin + column, end, width, count), group * width + column
+            elif spill:  # Twice the lanes, so that most groups take one turn of each loop.
+                yield WalkAlong(k, begin, end, 2 * lanes), group
+            else:
+                yield MaskedWalkAlong(k, begin, end, lanes), group
+
+    for first in k.range(part.first, part.last, _TILE):
+        last = smaller(first + _TILE, part.last)
+        begin, end = start(first), start(last)
+        flat = MaskedWalkAlong(k, begin, end, lanes)
+        if tail is not None:
+            yield Tile(partial(walks, first, last, False), flat, begin)
+            continue
+        has_room = end + _MOST_SPILL <= start(part.last)
+        with k.when(has_room):
+            yield Tile(partial(walks, first, last, True), WalkAlong(k, begin, end, lanes), begin)
+        with k.when(~has_room):
+            yield Tile(partial(walks, first, last, False), flat, begin)
+
+
+def _columns(k: Builder, width: Value, lanes: int, tail: int) -> Iterator[tuple[Value, int]]:
+    for column in k.range(0, width - tail, lanes):
+        yield column, lanes
+    if tail:
+        yield width - tail, tail
 
 
 @kernel
 def _forward(k: Builder, dtype: DType, tail: int | None, log: bool) -> None:
-    """Leaves the log-sum-exp as `log(totals) + shifts`: that is faster for all groups at once."""
-    real, walks = compute_type(dtype), Walks(k, dtype, tail)
+    """Leaves the log-sum-exp as `log(totals) + shifts`: that is faster for all groups at once.
+
+    It makes three passes over a tile of groups. One group by itself is a long chain of steps that
+    wait for each other, and its last vector has idle lanes.
+    """
+    real, part = compute_type(dtype), Part.declare(k)
     out, shifts, totals, values = k.array(dtype), k.array(real), k.array(real), k.array(dtype)
-    # In half precision `out` would round the exponentials, so they are computed twice instead.
-    keeps_exp = dtype == real and not log
-    for walk, result in walks:
-        peaks = k.variable(-math.inf, real, walk.lanes)
-        for place in walk:
-            peaks.value = larger(
-                walk.inside(place, walk.load(values, place), -math.inf), peaks.value
-            )
-        peak = walk.combined(peaks.value, larger)
-        # Not shifting a group of minus infinities makes its log-sum-exp minus infinity, not NaN.
-        shift = select(peak > -math.inf, peak, 0)
+    scratch = k.array(real)
+    for tile in _tiles(k, dtype, tail, part):
+        powers = scratch + -tile.start
 
-        sums = k.variable(0, real, walk.lanes)
-        for place in walk:
-            power = exp(walk.inside(place, walk.load(values, place) - shift, -math.inf))
-            sums.value += power
-            if keeps_exp:
-                walk.store(out, place, power)
-        total = walk.combined(sums.value, operator.add)
-        shifts[result], totals[result] = shift, total
+        for walk, result in tile.walks():
+            peaks = k.variable(-math.inf, real, walk.lanes)
+            for place in walk:
+                x = walk.inside(place, walk.load(values, place), -math.inf)
+                peaks.value = larger(x, peaks.value)
+            peak = walk.combined(peaks.value, larger)
+            # Unshifted, a group of minus infinities has that as its log-sum-exp, and not NaN.
+            shift = shifts[result] = select(peak > -math.inf, peak, 0)
+            for place in walk:
+                walk.store(powers, place, walk.load(values, place) - shift)
 
-        correction = intrinsic("log", total) if log else 1 / total
-        for place in walk:
-            if keeps_exp:
-                y = walk.load(out, place) * correction
+        for place in tile.flat:
+            tile.flat.store(powers, place, exp(tile.flat.load(powers, place)))
+
+        for walk, result in tile.walks():
+            sums = k.variable(0, real, walk.lanes)
+            for place in walk:
+                sums.value += walk.inside(place, walk.load(powers, place), 0)
+            total = totals[result] = walk.combined(sums.value, operator.add)
+            if log:
+                shift, log_total = shifts.load(result, total.lanes), intrinsic("log", total)
+                for place in walk:
+                    walk.store(out, place, walk.load(values, place) - shift - log_total)
             else:
-                shifted = walk.load(values, place) - shift
-                y = shifted - correction if log else exp(shifted) * correction
-            walk.store(out, place, y)
+                factor = 1 / total
+                for place in walk:
+                    walk.store(out, place, walk.load(powers, place) * factor)
 
 
 @kernel
 def _backward(k: Builder, dtype: DType, tail: int | None, log: bool) -> None:
-    walks = Walks(k, dtype, tail)
-    out, ys, dys = k.array(dtype), k.array(dtype), k.array(dtype)
-    for walk, _ in walks:
-        sums = k.variable(0, compute_type(dtype), walk.lanes)
-        for place in walk:
-            dy = walk.load(dys, place)
-            sums.value += walk.inside(place, dy if log else dy * walk.load(ys, place), 0)
-        total = walk.combined(sums.value, operator.add)
-        for place in walk:
-            y, dy = walk.load(ys, place), walk.load(dys, place)
-            walk.store(out, place, dy - exp(y) * total if log else y * (dy - total))
+    part, out, ys, dys = Part.declare(k), k.array(dtype), k.array(dtype), k.array(dtype)
+    for tile in _tiles(k, dtype, tail, part):
+        for walk, _ in tile.walks():
+            sums = k.variable(0, compute_type(dtype), walk.lanes)
+            for place in walk:
+                dy = walk.load(dys, place)
+                sums.value += walk.inside(place, dy if log else dy * walk.load(ys, place), 0)
+            total = walk.combined(sums.value, operator.add)
+            for place in walk:
+                y, dy = walk.load(ys, place), walk.load(dys, place)
+                walk.store(out, place, dy - exp(y) * total if log else y * (dy - total))

@@ -1,0 +1,68 @@
+"""Passes over the indices of sparse arrays that would take NumPy several times the softmax."""
+
+import operator
+
+import numpy as np
+
+from embank_kernels.cpu.builder import Builder
+from embank_kernels.cpu.compile import kernel
+from embank_kernels.cpu.functions import smaller
+from embank_kernels.dtypes import BOOL, INT64, Array, DType
+
+_LANES = 16
+_AHEAD = 32
+
+
+def rows_ascend_within(indptr: Array, indices: Array, columns: int) -> bool:
+    """Whether each row's indices rise strictly, from 0 or more to below `columns`.
+
+    `indptr` must be checked already.
+    """
+    run = _rows_ascend_within(indptr.dtype, indices.dtype)
+    return bool(run(indptr, len(indptr) - 1, indices, columns))
+
+
+@kernel
+def _rows_ascend_within(k: Builder, indptr_type: DType, index_type: DType) -> None:
+    indptr, rows = k.array(indptr_type), k.integer()
+    indices, columns = k.array(index_type), k.integer()
+    # Falls are counted without regard to rows, and those between two rows are taken off again.
+    falls, outside = k.variable(0, INT64, _LANES), k.variable(0, BOOL)
+    others, done, count = k.variable(0), k.variable(0), indptr[rows]
+    for row in k.range(rows):
+        start, stop = indptr[row], indptr[row + 1]
+        with k.when(start < stop):
+            outside.value |= (indices[start] < 0) | (indices[stop - 1] >= columns)
+            with k.when(start > 0):
+                others.value -= (indices[start] <= indices[start - 1]).to(INT64)
+        for _ in k.repeat_while(lambda: done.value + _LANES < stop):  # noqa: B023
+            before, after = (indices.load(done.value + step, _LANES) for step in (0, 1))
+            falls.value += (after <= before).to(INT64)
+            done.value += _LANES
+    for entry in k.range(done.value + 1, count):
+        others.value += (indices[entry] <= indices[entry - 1]).to(INT64)
+    k.finish((falls.value.reduce(operator.add) + others.value).equals(0) & ~outside.value)
+
+
+def counting_sort(keys: Array, bound: int) -> tuple[Array, Array]:
+    """For keys from 0 to below `bound`: each key's offset once sorted, and the stable order."""
+    offsets, order = np.zeros(bound + 2, INT64), np.empty(len(keys), INT64)
+    _counting_sort()(keys, len(keys), bound, offsets, order)
+    return offsets[:-1], order
+
+
+@kernel
+def _counting_sort(k: Builder) -> None:
+    keys, count, bound = k.array(INT64), k.integer(), k.integer()
+    offsets, order = k.array(INT64), k.array(INT64)
+    # Counted two places on, so that placing the entries leaves each offset where it belongs.
+    for entry in k.range(count):
+        offsets[keys[entry] + 2] += 1
+    for key in k.range(bound):
+        offsets[key + 2] += offsets[key + 1]
+    cursors = offsets + 1
+    for entry in k.range(count):
+        order.prefetch(cursors[keys[smaller(entry + _AHEAD, count - 1)]])
+        cursor = cursors + keys[entry]
+        order[cursor[0]] = entry
+        cursor[0] += 1
