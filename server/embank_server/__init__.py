@@ -1,0 +1,1 @@
+"""One shard of an embank cluster. Its interface is the command `embank-server`."""

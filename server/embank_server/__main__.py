@@ -1,0 +1,72 @@
+"""Start a shard, serve until a signal comes, drain and stop."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+
+from embank_kernels.device import open_device
+from embank_kernels.errors import Error
+from embank_server.allocator import keep_freed_buffers
+from embank_server.config import Address, Config, parse_config
+from embank_server.metrics import Metrics
+from embank_server.rpc.server import Server
+from embank_server.rpc.service import Service
+from embank_server.shard import Shard
+from embank_server.state import State
+
+_METRICS_PORT_OFFSET = 2400  # 7070 gives 9470, and shards on one machine do not collide.
+_CHORE_SECONDS = 0.2
+_logger = logging.getLogger("embank_server")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    config = parse_config(arguments, os.environ)
+    level = logging.WARNING if config.parent else logging.INFO
+    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
+    keep_freed_buffers()
+    try:
+        _run(config)
+    except Error as error:
+        sys.exit(f"embank-server: {error}")
+
+
+def _run(config: Config) -> None:
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # From another thread, because the signal may interrupt this one inside the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    shard = Shard(State(config, open_device(config.device, config.threads)))
+    metrics = Metrics(shard.state)
+    server = Server(config, Service(shard, metrics))
+    try:
+        shard.metrics_address = str(metrics.serve(_metrics_address(config)))
+        server.accept()
+        _announce(config, server.address, shard.metrics_address)
+        while not stop.wait(_CHORE_SECONDS) and config.parent in (None, os.getppid()):
+            shard.expire_rows()
+    finally:
+        server.drain()
+    _logger.info("shard %d has stopped", config.shard)
+
+
+def _metrics_address(config: Config) -> Address:
+    port = config.listen.port + _METRICS_PORT_OFFSET
+    default = Address("127.0.0.1", port if config.listen.port and port <= 65535 else 0)
+    return config.metrics_listen or default
+
+
+def _announce(config: Config, address: Address, metrics_address: str) -> None:
+    url = f"http://{metrics_address}/metrics"
+    _logger.info(
+        "shard %d of %d serves on %s, metrics at %s", config.shard, config.shards, address, url
+    )
+    if config.parent:
+        print(json.dumps({"address": str(address), "metrics_url": url}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""Every way in which a shard's state changes."""
+
+from embank_kernels.errors import InvalidArgument
+from embank_protos.v1 import shard_pb2 as pb
+from embank_server.changes import members, push, rows, tables
+from embank_server.changes.base import Change
+from embank_server.state import State
+
+_KINDS: dict[str | None, type[Change]] = {
+    "push": push.Push,
+    "write": rows.Write,
+    "expire": rows.Expire,
+    "create_table": tables.CreateTable,
+    "set_stage": tables.SetStage,
+    "drop_table": tables.DropTable,
+    "set_mode": tables.SetMode,
+    "set_hyperparameters": tables.SetHyperparameters,
+    "register": members.Register,
+    "join_steps": members.JoinSteps,
+    "leave": members.Leave,
+}
+
+
+def change_for(state: State, request: pb.ChangeRequest) -> Change:
+    kind = _KINDS.get(request.WhichOneof("change"))
+    if kind is None:
+        raise InvalidArgument("the request holds no change that this shard knows")
+    return kind(state, request)

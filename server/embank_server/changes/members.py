@@ -1,0 +1,85 @@
+"""Changes to who takes part: clients that register, and ranks that join and leave."""
+
+from embank_kernels.errors import Error, InvalidArgument, about
+from embank_protos.spec import check_name
+from embank_protos.status import ModeChanged
+from embank_protos.v1 import shard_pb2 as pb
+from embank_server.changes.base import Change, StillWanted
+from embank_server.steps import Steps
+from embank_server.table import Table
+from embank_server.updates import apply_updates, finished_steps, make_room
+
+
+class Register(Change):
+    """The shard has put the new client's id in the request, which records it as any change does."""
+
+    def check(self) -> None:
+        wanted, cluster = self.request.register.cluster, self.state.cluster
+        if wanted and cluster and wanted != cluster:
+            raise InvalidArgument(f"the shard belongs to cluster {cluster!r}, not to {wanted!r}")
+        if wanted and not cluster:
+            check_name(wanted)
+
+    def apply(self, now: float) -> None:
+        self.state.cluster = self.state.cluster or self.request.register.cluster
+
+    def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
+        response.client = self.request.client
+
+
+def _steps_of(table: Table) -> Steps:
+    if table.steps is None:
+        raise ModeChanged(f"{table.spec.label}: its update mode is {table.mode}, not Sync")
+    return table.steps
+
+
+class JoinSteps(Change):
+    def check(self) -> None:
+        message = self.request.join_steps
+        table = self.state.table(message.table)
+        steps = self._steps = _steps_of(table)
+        try:
+            steps.check_rank(message.rank)
+            if message.rank in steps.owners and not message.take_over:
+                steps.check_owner(message.rank, message.trainer)
+        except Error as error:
+            raise about(table.spec.label, error) from None
+
+    def apply(self, now: float) -> None:
+        self._steps.owners[self.request.join_steps.rank] = self.request.join_steps.trainer
+
+    def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
+        message, place = self.request.join_steps, response.place
+        if message.wait:
+            self.wait_for_steps(
+                message.table,
+                lambda steps: message.rank in steps.left,
+                lambda steps: f"rank {message.rank} has left, but {steps.members_text()} did not",
+                still_wanted,
+                since_step_opened=False,
+            )
+        with self.state.lock.shared:
+            steps = _steps_of(self.state.table(message.table))
+            place.round, place.step = steps.round_of(message.rank), steps.next_step(message.rank)
+            place.waiting = message.rank in steps.left
+
+
+class Leave(Change):
+    def check(self) -> None:
+        message = self.request.leave
+        table = self._table = self.state.table(message.table)
+        steps = self._steps = _steps_of(table)
+        try:
+            steps.check_owner(message.rank, message.trainer)
+            if message.round > steps.round:
+                raise InvalidArgument(f"round is {message.round}, but it is round {steps.round}")
+        except Error as error:
+            raise about(table.spec.label, error) from None
+        if message.round == steps.round and steps.waits_only_for(message.rank):
+            make_room(self.state.memory, [(table, steps.held_ids())])
+
+    def apply(self, now: float) -> None:
+        if self.request.leave.round == self._steps.round:
+            self._steps.left.add(self.request.leave.rank)
+            apply_updates(self.state.device, finished_steps(self._table, now), now)
+            self._steps.end_round_if_all_left()

@@ -1,0 +1,54 @@
+"""Changes that set or remove rows without running the rule."""
+
+import contextlib
+
+import numpy as np
+
+from embank_kernels.checks import check_ids
+from embank_kernels.cpu.group import distinct
+from embank_kernels.errors import Error, about
+from embank_protos.chunks import check_values, decode_chunk
+from embank_protos.payload import PayloadReader
+from embank_protos.v1 import table_pb2
+from embank_server.changes.base import Change
+from embank_server.updates import make_room
+
+_WRITABLE = (table_pb2.STAGE_READY, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
+
+
+class Write(Change):
+    def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
+        table = self._table = self.state.table(self.request.write.table, _WRITABLE)
+        reader = PayloadReader(payload, self.state.config.max_call_bytes)
+        try:
+            chunk = decode_chunk(self.request.write.rows, reader, table.spec)
+            check_ids(
+                chunk.ids, chunk.ids.min(initial=0), chunk.ids.max(initial=0), table.spec.rows
+            )
+            table.check_owned(chunk.ids)
+            check_values(chunk, table.spec)
+        except Error as error:
+            raise about(table.spec.label, error) from None
+        unique, places = distinct(chunk.ids)
+        if len(unique) < len(chunk.ids):
+            last = np.zeros_like(unique)
+            np.maximum.at(last, places, np.arange(len(places)))
+            chunk = chunk.take(last)
+        self._chunk = chunk
+
+    def check(self) -> None:
+        table = self.state.table(self._table.id, _WRITABLE)
+        make_room(self.state.memory, [(table, [self._chunk.ids])], admit_all=True)
+
+    def apply(self, now: float) -> None:
+        positions = self._table.place(self._chunk.ids, now, admit_all=True)
+        self._table.storage.write(positions, self._chunk)
+        self._table.writes += 1
+
+
+class Expire(Change):
+    def check(self) -> None:
+        self._table = self.state.table(self.request.expire.table)
+
+    def apply(self, now: float) -> None:
+        self._table.index.expire(now)

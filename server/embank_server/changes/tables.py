@@ -1,0 +1,122 @@
+"""Changes that make, set up and drop tables."""
+
+import contextlib
+
+from embank_kernels.errors import (
+    AlreadyExists,
+    Error,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    about,
+)
+from embank_protos.limits import MAX_TABLES
+from embank_protos.modes import decode_mode
+from embank_protos.rules import decode_hyperparameters
+from embank_protos.spec import decode_spec
+from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.v1 import table_pb2
+from embank_server.changes.base import Change, StillWanted
+from embank_server.table import Table
+from embank_server.updates import apply_updates, finished_steps, make_room
+
+_FIRST_STAGES = (table_pb2.STAGE_CREATING, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
+
+
+class CreateTable(Change):
+    def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
+        state, message = self.state, self.request.create_table
+        spec, mode = decode_spec(message.spec), decode_mode(message.mode)
+        if not message.table or message.stage not in _FIRST_STAGES:
+            raise InvalidArgument(
+                "a new table needs an id, and the stage CREATING, FILLING or LOADING"
+            )
+        # Creators take turns, so that many trainers asking for one table allocate it once.
+        cleanup.enter_context(state.creating)
+        self._table = None
+        if state.named(spec.name):
+            return
+        self._check_id()
+        if len(state.tables) >= MAX_TABLES:
+            raise ResourceExhausted(f"there are {MAX_TABLES} tables, which is the limit")
+        lineage = message.lineage or message.table
+        table = Table(message.table, lineage, spec, state.config.shard, state.config.shards)
+        table.stage = message.stage
+        table.set_mode(mode)
+        self._reservation = cleanup.enter_context(contextlib.ExitStack())
+        self._reservation.enter_context(state.memory.reserve(table.bytes, spec.label))
+        table.allocate(state.device, state.memory.limit)
+        self._table = table
+
+    def check(self) -> None:
+        if self._table:
+            self._check_id()
+        elif not self.state.named(self.request.create_table.spec.name):
+            raise NotFound("the table of that name was dropped meanwhile; create it again")
+
+    def apply(self, now: float) -> None:
+        if self._table:
+            self.state.tables[self._table.id] = self._table
+            self._reservation.close()
+
+    def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
+        with self.state.lock.shared:
+            table = self.state.named(self.request.create_table.spec.name)
+            if table is None:
+                raise NotFound("the table has been dropped")
+            response.table.CopyFrom(table.info())
+
+    def _check_id(self) -> None:
+        id = self.request.create_table.table
+        if id in self.state.dropped:
+            raise NotFound("the table has been dropped")
+        if id in self.state.tables:
+            raise AlreadyExists(f"the id {id} belongs to {self.state.tables[id].spec.label}")
+
+
+class SetStage(Change):
+    def check(self) -> None:
+        stage = self.request.set_stage.stage
+        if stage not in (table_pb2.STAGE_READY, table_pb2.STAGE_DROPPING):
+            raise InvalidArgument(f"stage is {stage}, but must be READY or DROPPING")
+        allowed = (*_FIRST_STAGES, stage) if stage == table_pb2.STAGE_READY else None
+        self._table = self.state.table(self.request.set_stage.table, allowed)
+
+    def apply(self, now: float) -> None:
+        self._table.stage = self.request.set_stage.stage
+
+
+class DropTable(Change):
+    def apply(self, now: float) -> None:
+        self.state.drop(self.request.drop_table.table)
+
+
+class SetMode(Change):
+    def check(self) -> None:
+        self._mode = decode_mode(self.request.set_mode.mode)
+        table = self._table = self.state.table(self.request.set_mode.table)
+        if table.steps and not table.keeps_steps(self._mode):
+            make_room(self.state.memory, [(table, table.steps.held_ids())])
+
+    def apply(self, now: float) -> None:
+        if self._table.steps and not self._table.keeps_steps(self._mode):
+            updates = finished_steps(self._table, now, complete_only=False)
+            apply_updates(self.state.device, updates, now)
+        self._table.set_mode(self._mode)
+
+
+class SetHyperparameters(Change):
+    def check(self) -> None:
+        message = self.request.set_hyperparameters
+        stages = (table_pb2.STAGE_READY, table_pb2.STAGE_LOADING)
+        table = self._table = self.state.table(message.table, stages)
+        try:
+            if table.spec.rule is None:
+                raise InvalidArgument("it is frozen, so it has no hyperparameters")
+            changes = decode_hyperparameters(message.values)
+            self._values = table.spec.rule.changed(table.hyperparameters, changes)
+        except Error as error:
+            raise about(table.spec.label, error) from None
+
+    def apply(self, now: float) -> None:
+        self._table.set_hyperparameters(self._values)

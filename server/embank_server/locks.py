@@ -1,0 +1,44 @@
+"""A lock that lookups share and a change holds alone."""
+
+import threading
+
+
+class _Shared:
+    def __init__(self, gate: threading.Lock, room: threading.Lock) -> None:
+        self._gate, self._room = gate, room
+        self._counting, self._inside = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._gate, self._counting:
+            self._inside += 1
+            if self._inside == 1:
+                self._room.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        with self._counting:
+            self._inside -= 1
+            if not self._inside:
+                self._room.release()
+
+
+class _Exclusive:
+    def __init__(self, gate: threading.Lock, room: threading.Lock) -> None:
+        self._gate, self._room = gate, room
+
+    def __enter__(self) -> None:
+        with self._gate:
+            self._room.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._room.release()
+
+
+class SharedLock:
+    """`with lock.shared:` or `with lock.exclusive:`. Neither is re-entrant.
+
+    Everyone passes one gate, which a waiting writer holds shut, so neither side starves the other.
+    """
+
+    def __init__(self) -> None:
+        gate, room = threading.Lock(), threading.Lock()
+        self.shared, self.exclusive = _Shared(gate, room), _Exclusive(gate, room)

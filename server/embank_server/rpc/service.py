@@ -1,0 +1,230 @@
+"""The handlers of `embank.v1.ShardService`. A call and its streaming form share one."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import grpc
+
+from embank_kernels.errors import Error, Internal, ResourceExhausted, Unavailable
+from embank_protos import status
+from embank_protos.limits import MAX_MESSAGE_BYTES, check_call_bytes, size_text
+from embank_protos.payload import PayloadWriter, assemble, parse
+from embank_protos.transport import SERVICE
+from embank_protos.v1 import shard_pb2 as pb
+from embank_server.budget import InFlight
+from embank_server.metrics import Metrics
+from embank_server.queries import Lookup
+from embank_server.shard import Shard
+from embank_server.softmax import serve_softmax
+
+# Each stream holds a thread. The pool has more than this, so that health checks always get one.
+MAX_OPEN_CALLS = 4096
+
+_logger = logging.getLogger(__name__)
+
+
+class _Call:
+    """One request and its response, and the budgets that they hold."""
+
+    def __init__(self, service: "Service", context: grpc.ServicerContext) -> None:
+        self._service, self._context = service, context
+        self.payload, self.output = memoryview(b""), PayloadWriter()
+        self._inbound = self._outbound = 0
+
+    def still_wanted(self) -> None:
+        self._service.check_accepting()
+        if not self._context.is_active():
+            raise Unavailable("the caller has gone")
+
+    def take_inbound(self, size: int) -> None:
+        self._inbound = self._service.inbound.acquire(size, self.still_wanted)
+
+    def take_outbound(self, size: int) -> None:
+        self._outbound = self._service.outbound.acquire(size, self.still_wanted)
+
+    def release_inbound(self) -> None:
+        self.payload = memoryview(b"")
+        self._service.inbound.release(self._inbound)
+        self._inbound = 0
+
+    def release(self) -> None:
+        self.release_inbound()
+        self._service.outbound.release(self._outbound)
+
+
+class _Method(NamedTuple):
+    name: str
+    request: Any
+    response: Any
+    handle: Callable[[Any, Any, _Call], None]
+
+
+class Service:
+    def __init__(self, shard: Shard, metrics: Metrics) -> None:
+        self._shard, self._state, self._metrics = shard, shard.state, metrics
+        self.refusal: str | None = "the shard is starting"  # Why no call is accepted now.
+        # Two budgets, always taken in this order, so that no calls wait for each other in a ring.
+        self.inbound = InFlight(shard.state.config.max_bytes_in_flight)
+        self.outbound = InFlight(shard.state.config.max_bytes_in_flight)
+        self.working: dict[_Call, int] = {}  # Calls not yet answered, with their numbers for Probe.
+        self._open_calls = threading.Semaphore(MAX_OPEN_CALLS)
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        handlers: dict[str, Any] = {
+            "Describe": _plain(self._describe, pb.DescribeRequest),
+            "Probe": _plain(self._probe, pb.ProbeRequest),
+        }
+        for method in (
+            _Method("Lookup", pb.LookupRequest, pb.LookupResponse, self._lookup),
+            _Method("Change", pb.ChangeRequest, pb.ChangeResponse, self._change),
+            _Method("Softmax", pb.SoftmaxRequest, pb.SoftmaxResponse, self._softmax),
+        ):
+            handlers[method.name] = grpc.unary_unary_rpc_method_handler(self._unary(method))
+            streaming = grpc.stream_stream_rpc_method_handler(self._streaming(method))
+            handlers[f"{method.name}Stream"] = streaming
+        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+
+    def check_accepting(self) -> None:
+        if self.refusal:
+            raise Unavailable(self.refusal)
+
+    def _describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> bytes:
+        start, code = time.perf_counter(), "OK"
+        try:
+            self.check_accepting()
+            self._state.history.check(request.seen)
+            response = self._shard.describe(request)
+            response.mark.epoch, response.mark.position = self._state.history.mark
+            return response.SerializeToString()
+        except Error as error:
+            code = status.code_of(error)
+            _abort(context, error)
+        finally:
+            self._metrics.observe_call("Describe", code, time.perf_counter() - start, 0, 0)
+
+    def _probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> bytes:
+        working = request.call in list(self.working.values())
+        return pb.ProbeResponse(working=working).SerializeToString()
+
+    def _lookup(self, request: pb.LookupRequest, response: pb.LookupResponse, call: _Call) -> None:
+        lookup = Lookup(self._state, request, call.payload)
+        call.take_outbound(lookup.size)
+        lookup.run(response, call.output)
+
+    def _change(self, request: pb.ChangeRequest, response: pb.ChangeResponse, call: _Call) -> None:
+        change, response.repeated = self._shard.change(request, call.payload)
+        call.release_inbound()  # Or ranks that wait for a step could keep the last one out.
+        change.answer(response, call.still_wanted)
+
+    def _softmax(
+        self, request: pb.SoftmaxRequest, response: pb.SoftmaxResponse, call: _Call
+    ) -> None:
+        call.take_outbound(len(call.payload))
+        serve_softmax(self._state, request, call.payload, response, call.output)
+
+    def _unary(self, method: _Method) -> Callable[[bytes, grpc.ServicerContext], bytes]:
+        def handler(frame: bytes, context: grpc.ServicerContext) -> bytes:
+            call = _Call(self, context)
+            with self._thread(context):
+                try:
+                    response, error, _ = self._serve(method, frame, iter(()), call)
+                    if error:
+                        _abort(context, error)
+                    if call.output.size + response.ByteSize() > MAX_MESSAGE_BYTES - 64:
+                        limit = size_text(MAX_MESSAGE_BYTES)
+                        advice = f"the answer is over the limit of {limit}; use {method.name}Stream"
+                        _abort(context, ResourceExhausted(advice))
+                    return call.output.whole(response)
+                finally:
+                    self._finish(call)
+
+        return handler
+
+    def _streaming(self, method: _Method) -> Callable[..., Iterator[bytes]]:
+        def handler(frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+            with self._thread(context), contextlib.suppress(grpc.RpcError):
+                for frame in frames:
+                    call = _Call(self, context)
+                    try:
+                        response, error, unread = self._serve(method, frame, frames, call)
+                        del frame  # An idle stream must not keep its last request or response.
+                        if error:
+                            _skip(method, unread, frames)
+                            response.failure.CopyFrom(status.to_failure(error))
+                        yield from call.output.frames(response)
+                    finally:
+                        self._finish(call)
+                    del call, response, error
+
+        return handler
+
+    def _serve(
+        self, method: _Method, frame: bytes, frames: Iterator[bytes], call: _Call
+    ) -> tuple[Any, Error | None, int]:
+        """The response, the error if any, and the bytes of the payload that were left unread."""
+        start, error, response, size, unread = time.perf_counter(), None, method.response(), 0, 0
+        try:
+            request, first = parse(method.request, frame)
+            size = max(request.payload_size, len(first))
+            unread = size - len(first)
+            self.working[call] = request.call
+            self.check_accepting()
+            self._state.history.check(request.seen)
+            check_call_bytes("the request", size, self._state.config.max_call_bytes)
+            call.take_inbound(size)
+            unread = 0
+            call.payload = assemble(request, first, lambda: next(frames, b""))
+            method.handle(request, response, call)
+        except grpc.RpcError:
+            raise
+        except Exception as failure:
+            error, response, call.output = _as_error(failure), method.response(), PayloadWriter()
+        call.release_inbound()
+        response.mark.epoch, response.mark.position = self._state.history.mark
+        code = status.code_of(error) if error else "OK"
+        seconds = time.perf_counter() - start
+        self._metrics.observe_call(method.name, code, seconds, size, call.output.size)
+        return response, error, unread
+
+    def _finish(self, call: _Call) -> None:
+        call.release()
+        self.working.pop(call, None)
+
+    @contextlib.contextmanager
+    def _thread(self, context: grpc.ServicerContext) -> Iterator[None]:
+        if not self._open_calls.acquire(blocking=False):
+            _abort(context, Unavailable(f"the shard has {MAX_OPEN_CALLS} calls and streams open"))
+        try:
+            yield
+        finally:
+            self._open_calls.release()
+
+
+def _plain(handler: Callable[..., bytes], request: Any) -> Any:
+    return grpc.unary_unary_rpc_method_handler(handler, request_deserializer=request.FromString)
+
+
+def _skip(method: _Method, unread: int, frames: Iterator[bytes]) -> None:
+    """Read the rest of a refused request, so that the stream's next message starts a call."""
+    with contextlib.suppress(Error):
+        while unread > 0 and (piece := parse(method.request, next(frames, b""))[1]):
+            unread -= len(piece)
+
+
+def _as_error(failure: Exception) -> Error:
+    if isinstance(failure, Error):
+        return failure.with_traceback(None)
+    if isinstance(failure, MemoryError):
+        return ResourceExhausted("the shard has no memory left for this call")
+    _logger.error("a call failed", exc_info=failure)
+    return Internal(f"{type(failure).__name__}: {failure}")
+
+
+def _abort(context: grpc.ServicerContext, error: Error) -> NoReturn:
+    failure = status.to_failure(error)
+    context.set_trailing_metadata(((status.REASON_TRAILER, pb.Reason.Name(failure.reason)),))
+    context.abort(grpc.StatusCode[status.code_of(error)], failure.message)

@@ -1,0 +1,128 @@
+"""A shard: its state, and the one road by which that changes."""
+
+import contextlib
+import logging
+import secrets
+from importlib import metadata
+
+from embank_kernels.errors import Error, Internal
+from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.v1 import table_pb2
+from embank_server.changes import change_for
+from embank_server.changes.base import Change
+from embank_server.log import Log, NoLog, Record
+from embank_server.state import State
+
+_logger = logging.getLogger(__name__)
+_NO_PAYLOAD = memoryview(b"")
+
+
+def _random_id() -> int:
+    return secrets.randbits(64) or 1
+
+
+def _version() -> str:
+    try:
+        return metadata.version("embank")
+    except metadata.PackageNotFoundError:  # Run from a bare checkout.
+        return ""
+
+
+class Shard:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.log: Log = NoLog()
+        self.metrics_address = ""
+        self.broken = False  # A change failed halfway, so the state is not what the log says.
+        self._epoch, self._version = _random_id(), _version()
+
+    def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
+        state = self.state
+        with state.lock.shared:
+            tables = state.all_tables() if request.all_tables else [state.named(request.name)]
+            infos = [table.info() for table in tables if table]
+        for info in infos if request.all_tables else ():
+            for graph in ("nodes", "checks", "requirements") if info.spec.HasField("rule") else ():
+                info.spec.rule.ClearField(graph)  # type: ignore[arg-type]
+        return pb.DescribeResponse(
+            shard=state.config.shard,
+            shards=state.config.shards,
+            cluster=state.cluster,
+            device=state.device.name,
+            tables=infos,
+            max_call_bytes=state.config.max_call_bytes,
+            memory_limit_bytes=state.memory.limit,
+            memory_used_bytes=state.memory.used,
+            metrics_address=self.metrics_address,
+            version=self._version,
+        )
+
+    def change(self, request: pb.ChangeRequest, payload: memoryview) -> tuple[Change, bool]:
+        """Apply a client's change unless it is a repeat. Returns it, and whether it was one."""
+        change, numbered = change_for(self.state, request), not request.HasField("register")
+        if not numbered:
+            request.client, request.number = _random_id(), 0
+        try:
+            applied = self._commit(change, payload, numbered)
+        except Error:
+            change.refused()
+            raise
+        if not applied:
+            change.repeated()
+        return change, not applied
+
+    def replay(self, record: Record) -> None:
+        """Apply a change that the log holds."""
+        change = change_for(self.state, record.request)
+        with contextlib.ExitStack() as cleanup:
+            change.prepare(record.payload, cleanup)
+            with self.state.lock.exclusive, self.state.device.call():
+                change.check()
+                self._apply(change, record)
+
+    def expire_rows(self) -> None:
+        """Evict what is due. It goes through the log, because recovery reads no clock."""
+        for table in self.state.all_tables():
+            with self.state.lock.shared:
+                due = table.stage == table_pb2.STAGE_READY and table.index.is_due(self.state.now())
+            if due:
+                request = pb.ChangeRequest(expire=pb.Expire(table=table.id))
+                with contextlib.suppress(Error):  # Dropped, or no room in the log: not urgent.
+                    self._commit(change_for(self.state, request), _NO_PAYLOAD, numbered=False)
+
+    def _commit(self, change: Change, payload: memoryview, numbered: bool) -> bool:
+        state, request = self.state, change.request
+        if numbered and state.clients.is_repeat(request.client, request.number):
+            return False
+        with contextlib.ExitStack() as cleanup:
+            change.prepare(payload, cleanup)
+            with state.lock.exclusive, state.device.call():
+                # The first copy of this call may have been applied while this one was prepared.
+                if numbered and state.clients.is_repeat(request.client, request.number):
+                    return False
+                self._check_not_broken()
+                change.check()
+                record = Record(
+                    self._epoch, state.history.mark[1] + 1, state.now(), request, payload
+                )
+                self.log.append(record)
+                self._apply(change, record)
+        return True
+
+    def _apply(self, change: Change, record: Record) -> None:
+        try:
+            change.apply(record.time)
+        except Exception:
+            _logger.exception("change %d failed after it was accepted", record.position)
+            self.broken = True
+            self._check_not_broken()
+        self.state.history.advance(record.epoch)
+        if record.request.client:
+            self.state.clients.record(record.request.client, record.request.number)
+
+    def _check_not_broken(self) -> None:
+        if self.broken:
+            raise Internal(
+                "a change failed halfway, so the shard takes no more until it is restarted; "
+                "it still serves lookups, and its output has the cause"
+            )

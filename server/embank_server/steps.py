@@ -1,0 +1,112 @@
+"""The steps of a Sync table: who has pushed, who has left, and the gradients held meanwhile."""
+
+import collections
+import threading
+from typing import NamedTuple
+
+from embank_kernels.dtypes import Array
+from embank_kernels.errors import InvalidArgument, PermissionDenied
+from embank_protos.status import ModeChanged
+
+_MOST_RANKS_NAMED = 16
+
+
+class Held(NamedTuple):
+    """One rank's gradient for one step, summed, on the host."""
+
+    ids: Array
+    rows: Array
+
+    @property
+    def bytes(self) -> int:
+        return self.ids.nbytes + self.rows.nbytes
+
+
+class Steps:
+    """A round is the steps from 0 until every rank has left."""
+
+    def __init__(self, trainers: int) -> None:
+        self.trainers = trainers
+        self.round = self.step = 0
+        self.opened = 0.0  # When the current step got its first gradient.
+        # For each rank that has any, its gradients from the current step on. Only a restarted rank
+        # has more than one: it does not wait for the step that its predecessor filled.
+        self.held: dict[int, collections.deque[Held]] = {}
+        self.left: set[int] = set()
+        self.owners: dict[int, int] = {}  # The trainer that has each rank.
+        self.bytes = 0
+        self.progress = threading.Event()  # Set, and replaced, when a step or a round ends.
+
+    def check_rank(self, rank: int) -> None:
+        if rank >= self.trainers:
+            raise InvalidArgument(
+                f"rank is {rank}, but Sync({self.trainers}) has ranks 0 to {self.trainers - 1}"
+            )
+
+    def check_owner(self, rank: int, trainer: int) -> None:
+        self.check_rank(rank)
+        if rank not in self.owners:
+            raise ModeChanged(f"rank {rank} has not joined the table's steps")
+        if self.owners[rank] != trainer:
+            raise PermissionDenied(
+                f"another client has taken rank {rank}; each trainer needs a rank of its own"
+            )
+
+    def next_step(self, rank: int) -> int:
+        return self.step + len(self.held.get(rank, ()))
+
+    def holds(self, rank: int, step: int) -> bool:
+        return self.step <= step < self.next_step(rank)
+
+    def round_of(self, rank: int) -> int:
+        """The first round that the rank has not left."""
+        return self.round + (rank in self.left)
+
+    def waits_only_for(self, rank: int) -> bool:
+        return len(self.held) + len(self.left) >= self.trainers - 1 and self._missing() == [rank]
+
+    def held_ids(self) -> list[Array]:
+        return [held.ids for queue in self.held.values() for held in queue]
+
+    def deposit(self, rank: int, held: Held, now: float) -> None:
+        if not self.held:
+            self.opened = now
+        self.held.setdefault(rank, collections.deque()).append(held)
+        self.bytes += held.bytes
+
+    def take_step(self, now: float, complete_only: bool = True) -> list[Held]:
+        """End the current step if it is complete, and return its gradients in rank order."""
+        if complete_only and (len(self.held) + len(self.left) < self.trainers or self._missing()):
+            return []
+        gradients = [self.held[rank].popleft() for rank in sorted(self.held)]
+        if gradients:
+            self.held = {rank: queue for rank, queue in self.held.items() if queue}
+            self.bytes -= sum(held.bytes for held in gradients)
+            self.step, self.opened = self.step + 1, now
+            self._announce()
+        return gradients
+
+    def end_round_if_all_left(self) -> None:
+        if len(self.left) == self.trainers:
+            self.left.clear()
+            self.round, self.step = self.round + 1, 0
+            self._announce()
+
+    def missing_text(self) -> str:
+        """The ranks that the current step waits for."""
+        return _ranks_text(self._missing())
+
+    def members_text(self) -> str:
+        return _ranks_text([rank for rank in range(self.trainers) if rank not in self.left])
+
+    def _missing(self) -> list[int]:
+        return [r for r in range(self.trainers) if r not in self.held and r not in self.left]
+
+    def _announce(self) -> None:
+        progress, self.progress = self.progress, threading.Event()
+        progress.set()
+
+
+def _ranks_text(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - _MOST_RANKS_NAMED} more" if len(ranks) > _MOST_RANKS_NAMED else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_RANKS_NAMED]))}{more}"
