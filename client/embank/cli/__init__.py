@@ -1,0 +1,5 @@
+"""The `embank` command."""
+
+from embank.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,41 @@
+"""The list of commands, and how their errors are shown."""
+
+import importlib.metadata
+import sys
+from typing import Annotated
+
+import typer
+
+from embank.cli.demo import demo
+from embank.cli.up import up
+from embank_kernels.errors import Error
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(demo)
+app.command()(up)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"embank {importlib.metadata.version('embank')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """A sharded parameter server for embedding tables."""
+
+
+def main() -> None:
+    """Run the command in `sys.argv`. An embank error becomes one line and exit status 1."""
+    try:
+        app(prog_name="embank")
+    except Error as error:
+        lines = (line.strip() for line in str(error).splitlines())
+        typer.echo(f"{type(error).__name__}: {' '.join(filter(None, lines))}", err=True)
+        sys.exit(1)

@@ -1,0 +1,17 @@
+"""Options that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+# Declared as `addresses: Addresses`, with no default, and passed on to `embank.connect`.
+Addresses = Annotated[
+    str,
+    typer.Option(
+        "--addresses",
+        envvar="EMBANK_ADDRESSES",
+        metavar="HOST:PORT,...",
+        show_default=False,
+        help="Every shard of the cluster, in any order.",
+    ),
+]
