@@ -3,6 +3,7 @@
 from embank_kernels import expr
 from embank_kernels.errors import Error, InvalidArgument
 from embank_kernels.pooling import embedding_bag, embedding_bag_backward
+from embank_kernels.rprop import rprop_
 from embank_kernels.softmax import sparse_softmax, sparse_softmax_backward
 from embank_kernels.sparse import Coo, Csr
 
@@ -14,6 +15,7 @@ __all__ = [
     "embedding_bag",
     "embedding_bag_backward",
     "expr",
+    "rprop_",
     "sparse_softmax",
     "sparse_softmax_backward",
 ]

@@ -26,8 +26,6 @@ def run(threads: Threads, program: Program, operands: Sequence[Array], scalars: 
     layout = []
     for operand in operands:
         size, (row_stride, column_stride) = operand.itemsize, operand.strides
-        if row_stride % size or column_stride % size:
-            raise TypeError("an operand's strides must be whole elements")
         if operand.shape[1] != 1:
             columns = operand.shape[1]
         arguments += (operand, row_stride // size, column_stride // size)

@@ -1,5 +1,6 @@
 """The expression language: arithmetic that is traced to a graph and runs as one kernel."""
 
+from embank_kernels.expr.assignments import evaluate, lazy
 from embank_kernels.expr.symbols import (
     Expr,
     abs,
@@ -20,7 +21,9 @@ __all__ = [
     "Expr",
     "abs",
     "clip",
+    "evaluate",
     "exp",
+    "lazy",
     "log",
     "maximum",
     "minimum",

@@ -25,6 +25,8 @@ class Op(enum.Enum):
     # A row's elements to one number.
     ROW_SUM, ROW_MEAN, ROW_MAX = "row_sum", "row_mean", "row_max"
 
+    __hash__ = object.__hash__  # Enum's own is Python code, and operations are hashed often.
+
 
 LEAVES = frozenset({Op.OPERAND, Op.SCALAR, Op.CONSTANT})
 COMPARISONS = frozenset({Op.LESS, Op.LESS_EQUAL, Op.EQUAL})

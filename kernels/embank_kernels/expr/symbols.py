@@ -1,7 +1,7 @@
 """Expressions as Python objects, and their numbering into a graph."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from typing import NoReturn, TypeAlias, Union
 
 import numpy as np
@@ -11,10 +11,19 @@ from embank_kernels.expr.graph import COMPARISONS, LOGIC, Node, Op
 
 Operand: TypeAlias = Union["Expr", float]
 
+_TRUTHS = COMPARISONS | LOGIC
+_NUMBERS = (
+    float,
+    int,
+    np.bool_,
+    numbers.Real,
+)  # The abstract class is slow to test, so it is last.
+
 
 def _arithmetic(op: Op, swap: bool = False) -> Callable[["Expr", Operand], "Expr"]:
     def method(self: "Expr", other: Operand) -> "Expr":
-        return _numeric(op, other, self) if swap else _numeric(op, self, other)
+        a, b = as_number(self), as_number(other)
+        return Expr(op, (b, a) if swap else (a, b))
 
     return method
 
@@ -83,16 +92,30 @@ class Expr:
             "use the functions of expr (expr.sqrt, expr.exp, ...) in place of those of math"
         )
 
+    def _in_order(self, done: Container[int]) -> Iterator["Expr"]:
+        """Its parts whose ids are not in `done`, arguments first. The caller adds each id."""
+        # Not recursion: a chain of operations may be deeper than Python's stack.
+        stack = [] if id(self) in done else [self]
+        while stack:
+            for arg in stack[-1]._args:
+                if id(arg) not in done:
+                    stack.append(arg)
+                    break
+            else:
+                yield stack.pop()
 
-def _is_truth(value: Expr) -> bool:
-    return value._op in COMPARISONS or value._op in LOGIC
+
+class Lazy(Expr):
+    """A leaf that stands for memory of this process, so a rule cannot hold one."""
+
+    __slots__ = ()
 
 
 def as_number(value: Operand) -> Expr:
     """A number as it is, and a truth value as 1 or 0."""
     if isinstance(value, Expr):
-        return where(value, 1, 0) if _is_truth(value) else value
-    if not isinstance(value, numbers.Real | np.bool_):
+        return where(value, 1, 0) if value._op in _TRUTHS else value
+    if not isinstance(value, _NUMBERS):
         raise InvalidArgument(
             f"an expression takes numbers and expressions, not {type(value).__name__}; "
             "wrap an array with expr.lazy"
@@ -102,11 +125,11 @@ def as_number(value: Operand) -> Expr:
 
 def as_truth(value: Operand) -> Expr:
     """A truth value as it is, and a number as whether it is not 0."""
-    return value if isinstance(value, Expr) and _is_truth(value) else as_number(value) != 0
+    return value if isinstance(value, Expr) and value._op in _TRUTHS else as_number(value) != 0
 
 
 def _numeric(op: Op, *args: Operand) -> Expr:
-    return Expr(op, tuple(as_number(arg) for arg in args))
+    return Expr(op, tuple(map(as_number, args)))
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Expr:
@@ -180,16 +203,14 @@ class Numbering:
 
     def add(self, root: Expr) -> int:
         """The number of the node that computes `root`."""
-        stack = [root]  # Not recursion: a chain of operations may be deeper than Python's stack.
-        while stack:
-            top = stack.pop()
-            if id(top) in self._seen:
-                continue
-            if missing := [arg for arg in top._args if id(arg) not in self._seen]:
-                stack += [top, *reversed(missing)]
-                continue
-            args = tuple(self._seen[id(arg)][1] for arg in top._args)
-            self._seen[id(top)] = top, self.add_node(Node(top._op, args, top._value))
+        for part in root._in_order(self._seen):
+            if isinstance(part, Lazy):
+                raise InvalidArgument(
+                    "a rule runs on the shards, so it cannot use an array from expr.lazy; "
+                    "keep the values in a slot"
+                )
+            args = tuple(self._seen[id(arg)][1] for arg in part._args)
+            self._seen[id(part)] = part, self.add_node(Node(part._op, args, part._value))
         return self._seen[id(root)][1]
 
     def add_node(self, node: Node) -> int:

@@ -69,6 +69,10 @@ class Optimizer:
         """The row's new weight, and a new value for each slot."""
         raise InvalidArgument(f"{_name(self)} must define update(self, weight, grad, state)")
 
+    def _decays_gradient(self) -> bool:
+        """False where `update` applies `weight_decay` in its own way."""
+        return True
+
 
 class _TracedState(dict[str, Expr]):
     def __missing__(self, name: str) -> Expr:
@@ -117,7 +121,8 @@ def _trace_update(traced: Optimizer, slots: tuple[Slot, ...], scalars: int) -> P
         grad = clip(grad, -traced.grad_clip.limit, traced.grad_clip.limit)
     if traced.maximize:
         grad = -grad
-    grad = where(traced.weight_decay == 0, grad, grad + traced.weight_decay * weight)
+    if traced._decays_gradient():
+        grad = where(traced.weight_decay == 0, grad, grad + traced.weight_decay * weight)
 
     result: object = traced.update(weight, grad, _TracedState(state))
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):

@@ -1,0 +1,47 @@
+"""Adagrad."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from embank_kernels.expr.symbols import Expr, sqrt
+from embank_kernels.optim.optimizer import Optimizer, PerRow, State
+
+
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """Adaptive subgradient descent (Duchi, Hazan and Singer, 2011), as in PyTorch.
+
+        sum    += grad ** 2
+        weight -= lr / (1 + (step - 1) * lr_decay) * grad / (sqrt(sum) + eps)
+
+    `step` counts a row's own updates from 1. A table made with `lr_decay=0` does not keep it.
+
+    >>> Adagrad(lr=0.1, initial_accumulator_value=0.5).init()
+    {'sum': 0.5}
+    """
+
+    lr: float = 0.01
+    lr_decay: float = 0.0
+    _: KW_ONLY
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+
+    def requirements(self) -> Mapping[str, Any]:
+        return {
+            "lr >= 0": self.lr >= 0,
+            "lr_decay >= 0": self.lr_decay >= 0,
+            "initial_accumulator_value >= 0": self.initial_accumulator_value >= 0,
+            "eps >= 0": self.eps >= 0,
+        }
+
+    def init(self) -> Mapping[str, float | PerRow]:
+        counter = {"step": PerRow(0)} if self.lr_decay else {}
+        return {"sum": self.initial_accumulator_value, **counter}
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
+        new = {"sum": state["sum"] + grad**2}
+        if "step" in state:
+            new["step"] = state["step"] + 1
+        lr = self.lr / (1 + state["step"] * self.lr_decay) if "step" in state else self.lr
+        return weight - lr * grad / (sqrt(new["sum"]) + self.eps), new

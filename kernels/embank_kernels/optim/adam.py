@@ -1,0 +1,60 @@
+"""Adam, with its AMSGrad and AdamW variants."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from embank_kernels.expr.symbols import Expr, maximum, sqrt
+from embank_kernels.optim.optimizer import Optimizer, PerRow, State
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """Adaptive moment estimation (Kingma and Ba, 2015), as in PyTorch.
+
+        exp_avg    = betas[0] * exp_avg    + (1 - betas[0]) * grad
+        exp_avg_sq = betas[1] * exp_avg_sq + (1 - betas[1]) * grad ** 2
+        m, v       = exp_avg / (1 - betas[0] ** step), exp_avg_sq / (1 - betas[1] ** step)
+        weight    -= lr * m / (sqrt(v) + eps)
+
+    `step` counts a row's own updates from 1. `amsgrad` uses the largest `exp_avg_sq` so far (Reddi
+    et al., 2018). `decoupled_weight_decay` shrinks the weight by `lr * weight_decay` and leaves the
+    gradient alone, which is AdamW (Loshchilov and Hutter, 2019).
+
+    >>> sorted(Adam(lr=0.01, amsgrad=True).init())
+    ['exp_avg', 'exp_avg_sq', 'max_exp_avg_sq', 'step']
+    """
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    _: KW_ONLY
+    amsgrad: bool = False
+    decoupled_weight_decay: bool = False
+
+    def requirements(self) -> Mapping[str, Any]:
+        return {
+            "lr >= 0": self.lr >= 0,
+            "0 <= betas[0] < 1": (self.betas[0] >= 0) & (self.betas[0] < 1),
+            "0 <= betas[1] < 1": (self.betas[1] >= 0) & (self.betas[1] < 1),
+            "eps >= 0": self.eps >= 0,
+        }
+
+    def init(self) -> Mapping[str, float | PerRow]:
+        largest = {"max_exp_avg_sq": 0.0} if self.amsgrad else {}
+        return {"step": PerRow(0), "exp_avg": 0.0, "exp_avg_sq": 0.0, **largest}
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
+        (beta1, beta2), step = self.betas, state["step"] + 1
+        mean = state["exp_avg"] + (1 - beta1) * (grad - state["exp_avg"])
+        square = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+        new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}
+        if self.amsgrad:
+            square = new["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], square)
+        if self.decoupled_weight_decay:
+            weight = weight * (1 - self.lr * self.weight_decay)
+        scale = sqrt(square) / sqrt(1 - beta2**step) + self.eps
+        return weight - self.lr / (1 - beta1**step) * mean / scale, new
+
+    def _decays_gradient(self) -> bool:
+        return not self.decoupled_weight_decay

@@ -1,0 +1,54 @@
+"""RMSprop."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from embank_kernels.expr.symbols import Expr, sqrt
+from embank_kernels.optim.optimizer import Optimizer, State
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    """A gradient divided by its running magnitude (Tieleman and Hinton, 2012), as in PyTorch.
+
+        square_avg = alpha * square_avg + (1 - alpha) * grad ** 2
+        buffer     = momentum * buffer + grad / (sqrt(square_avg) + eps)
+        weight    -= lr * buffer
+
+    `centered` takes the square of the running mean, `grad_avg`, from `square_avg` before the root
+    (Graves, 2013). A table made with `momentum=0` has no buffer, and takes no memory for one.
+
+    >>> sorted(RMSprop(momentum=0.9, centered=True).init())
+    ['grad_avg', 'momentum_buffer', 'square_avg']
+    """
+
+    lr: float = 0.01
+    alpha: float = 0.99
+    eps: float = 1e-8
+    _: KW_ONLY
+    momentum: float = 0.0
+    centered: bool = False
+
+    def requirements(self) -> Mapping[str, Any]:
+        return {
+            "lr >= 0": self.lr >= 0,
+            "alpha >= 0": self.alpha >= 0,
+            "eps >= 0": self.eps >= 0,
+            "momentum >= 0": self.momentum >= 0,
+        }
+
+    def init(self) -> Mapping[str, float]:
+        kept = {"square_avg": True, "momentum_buffer": self.momentum, "grad_avg": self.centered}
+        return {name: 0.0 for name, needed in kept.items() if needed}
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
+        square = self.alpha * state["square_avg"] + (1 - self.alpha) * grad * grad
+        new = {"square_avg": square}
+        if self.centered:
+            new["grad_avg"] = state["grad_avg"] + (1 - self.alpha) * (grad - state["grad_avg"])
+            square = square - new["grad_avg"] ** 2
+        move = grad / (sqrt(square) + self.eps)
+        if "momentum_buffer" in state:
+            move = new["momentum_buffer"] = self.momentum * state["momentum_buffer"] + move
+        return weight - self.lr * move, new

@@ -1,0 +1,35 @@
+"""Adagrad with one sum a row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from embank_kernels.expr.symbols import Expr, row_mean, sqrt
+from embank_kernels.optim.optimizer import Optimizer, PerRow, State
+
+
+@dataclass(frozen=True)
+class RowwiseAdagrad(Optimizer):
+    """Adagrad whose state is one number a row (Mudigere et al., 2022), for half the memory.
+
+        sum    += mean(grad ** 2)
+        weight -= lr / (sqrt(sum) + eps) * grad
+
+    Dense parameters have no rows, and cannot use it.
+
+    >>> RowwiseAdagrad(lr=0.1).init()
+    {'sum': PerRow(value=0.0)}
+    """
+
+    lr: float = 0.01
+    eps: float = 1e-10
+
+    def requirements(self) -> Mapping[str, Any]:
+        return {"lr >= 0": self.lr >= 0, "eps >= 0": self.eps >= 0}
+
+    def init(self) -> Mapping[str, PerRow]:
+        return {"sum": PerRow(0.0)}
+
+    def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
+        total = state["sum"] + row_mean(grad**2)
+        return weight - self.lr / (sqrt(total) + self.eps) * grad, {"sum": total}
