@@ -33,10 +33,16 @@ def read_columns(path: str | Path, columns: Mapping[str, Column]) -> dict[str, l
             names = " and ".join(repr(header[place]) for place in found)
             raise BadFile(f"{path}, line {header_line}: {names} could both be the {key}; keep one")
 
+    # Files that were joined repeat the header.
+    rows = [row for row in _rows(path, text, delimiter, header_line) if row[1] != header]
+    if not rows:
+        raise BadFile(f"{path}: there are no rows below the header on line {header_line}")
+    for key, (place,) in list(places.items()):
+        if not columns[key].required and not any(any(row[place : place + 1]) for _, row in rows):
+            del places[key]
+
     values: dict[str, list[Any]] = {key: [] for key in places}
-    for line, cells in _rows(path, text, delimiter, header_line):
-        if cells == header:  # Files that were joined repeat it.
-            continue
+    for line, cells in rows:
         if len(cells) > len(header):
             raise BadFile(
                 f"{path}, line {line}: {len(cells)} fields, but the header has {len(header)}; "
@@ -51,8 +57,6 @@ def read_columns(path: str | Path, columns: Mapping[str, Column]) -> dict[str, l
                 raise BadFile(
                     f"{path}, line {line}: {header[place]} is {cells[place]!r}, but must be {error}"
                 ) from None
-    if not any(values.values()):
-        raise BadFile(f"{path}: there are no rows below the header on line {header_line}")
     return values
 
 

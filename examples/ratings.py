@@ -47,7 +47,9 @@ def _whole_number(text: str) -> int:
 
 def _rating(text: str) -> float:
     # A comma before three digits may separate thousands, so it is not taken for a decimal point.
-    if not re.fullmatch(r"[-+]?([0-9]{1,9}(\.[0-9]*|,[0-9]{1,2})?|\.[0-9]+)", text):
+    if not re.fullmatch(
+        r"[-+]?([0-9]{1,9}(\.[0-9]*|,[0-9]{1,2})?|\.[0-9]+)([eE][-+]?0*[0-9])?", text
+    ):
         raise ValueError("a number such as 3.5")
     return float(text.replace(",", "."))
 
