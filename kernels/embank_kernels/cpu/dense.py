@@ -1,14 +1,17 @@
 """A program over whole arrays, as one loop nest."""
 
 import enum
+import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from embank_kernels.cpu.builder import Builder, Pointer
-from embank_kernels.cpu.compile import kernel
+from embank_kernels.cpu.compile import Kernel, kernel
 from embank_kernels.cpu.render import LANES, Renderer
 from embank_kernels.cpu.threads import Threads
 from embank_kernels.cpu.values import Number, Value
-from embank_kernels.dtypes import FLOAT64, Array, DType
+from embank_kernels.dtypes import FLOAT64, INT64, Array, DType
 from embank_kernels.expr.graph import Program
 
 
@@ -20,27 +23,37 @@ class _Columns(enum.IntEnum):
     STRIDED = 2
 
 
+_SPACINGS = {0: _Columns.REPEATED, 1: _Columns.ADJACENT}
+
+
 def run(threads: Threads, program: Program, operands: Sequence[Array], scalars: Array) -> None:
-    rows, columns = len(operands[0]), 1
-    arguments: list[object] = []
-    layout = []
-    for operand in operands:
-        size, (row_stride, column_stride) = operand.itemsize, operand.strides
-        if operand.shape[1] != 1:
-            columns = operand.shape[1]
-        arguments += (operand, row_stride // size, column_stride // size)
-        layout.append((operand.dtype, 1 if column_stride == size else 2 if column_stride else 0))
-    compiled = _run(program, tuple(layout))
-    threads.split(compiled, rows, rows * columns * len(operands), columns, scalars, *arguments)
+    geometry = tuple([(operand.dtype, operand.shape, operand.strides) for operand in operands])
+    compiled, rows, work, sizes = _prepared(program, geometry)
+    threads.split(compiled, rows, work, sizes, scalars, *operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepared(
+    program: Program, geometry: tuple[tuple[DType, tuple[int, ...], tuple[int, ...]], ...]
+) -> tuple[Kernel, int, int, Array]:
+    """Kept, because for a small array this takes longer than the kernel."""
+    rows = geometry[0][1][0]
+    columns = next((shape[1] for _, shape, _ in geometry if shape[1] != 1), 1)
+    sizes, layout = [columns], []
+    for dtype, _, strides in geometry:
+        sizes += [stride // dtype.itemsize for stride in strides]
+        layout.append((dtype, _SPACINGS.get(sizes[-1], _Columns.STRIDED)))
+    work = rows * columns * len(geometry)
+    return _run(program, tuple(layout)), rows, work, np.array(sizes, INT64)
 
 
 class _View:
-    """One operand's arguments, and access to its elements."""
+    """One operand's argument, and access to its elements."""
 
-    def __init__(self, k: Builder, dtype: DType, columns: _Columns) -> None:
-        self._k, self._columns = k, columns
-        self._array, self._row_stride = k.array(dtype, "any"), k.integer()
-        self._stride, self._staged = k.integer(), k.scratch(dtype, LANES)
+    def __init__(self, k: Builder, dtype: DType, columns: _Columns, strides: Pointer) -> None:
+        self._array, self._columns = k.array(dtype, "any"), columns
+        self._row_stride, self._stride = strides[0], strides[1]
+        self._staged = k.scratch(dtype, LANES)
 
     def _row(self, row: Value) -> Pointer:
         return self._array + row * self._row_stride
@@ -63,9 +76,11 @@ class _View:
 
 
 @kernel
-def _run(k: Builder, program: Program, layout: tuple[tuple[DType, int], ...]) -> None:
-    first, last, columns, scalars = k.integer(), k.integer(), k.integer(), k.array(FLOAT64)
-    views = [_View(k, dtype, _Columns(spacing)) for dtype, spacing in layout]
+def _run(k: Builder, program: Program, layout: tuple[tuple[DType, _Columns], ...]) -> None:
+    """`sizes` holds the number of columns, and then each operand's two strides, in elements."""
+    first, last, sizes, scalars = k.integer(), k.integer(), k.array(INT64), k.array(FLOAT64)
+    columns = sizes[0]
+    views = [_View(k, *operand, sizes + 1 + 2 * number) for number, operand in enumerate(layout)]
     renderer = Renderer(k, program, [dtype for dtype, _ in layout], scalars)
     for row in k.range(first, last):
 

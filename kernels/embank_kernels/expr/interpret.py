@@ -1,5 +1,6 @@
 """A program run one operation at a time with NumPy: the baseline that fused kernels must match."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +41,16 @@ def real_type(dtypes: Sequence[DType]) -> DType:
     return FLOAT64 if FLOAT64 in dtypes else FLOAT32
 
 
+@functools.lru_cache(maxsize=64)
+def _spent(program: Program) -> list[list[int]]:
+    """For each node, those that it is the last to use: NumPy code would free their arrays there."""
+    last_use = {arg: number for number, node in enumerate(program.nodes) for arg in node.args}
+    spent: list[list[int]] = [[] for _ in program.nodes]
+    for arg in last_use.keys() - {node for _, node in program.stores}:
+        spent[last_use[arg]].append(arg)
+    return spent
+
+
 def interpret(program: Program, operands: Sequence[Array], scalars: Array) -> None:
     """As `Device.run`, on NumPy arrays."""
     real = real_type([operand.dtype for operand in operands])
@@ -48,7 +59,7 @@ def interpret(program: Program, operands: Sequence[Array], scalars: Array) -> No
     values: list[Any] = []
     value: Any
     with np.errstate(all="ignore"):
-        for node, trait in zip(program.nodes, program.traits, strict=True):
+        for node, trait, spent in zip(program.nodes, program.traits, _spent(program), strict=True):
             dtype = types[trait.works_in]
             args = [values[arg] for arg in node.args]
             args = [arg if arg.dtype == bool else arg.astype(dtype, copy=False) for arg in args]
@@ -65,6 +76,8 @@ def interpret(program: Program, operands: Sequence[Array], scalars: Array) -> No
             else:
                 value = _FUNCTIONS[node.op](*args)
             values.append(value)
+            for number in spent:
+                values[number] = None
         # A loaded value may be the operand itself, which an earlier store would change.
         results = [
             values[node].copy() if program.nodes[node].op is Op.OPERAND else values[node]
