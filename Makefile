@@ -24,6 +24,16 @@ protos: .venv-protos/done
 bench: .venv/bench.done
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# These two install nothing, since GPU machines bring their own PyTorch and CuPy. See docs/gpu.md.
+CHECKOUT := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/server:$(CURDIR)/protos:$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}
+.PHONY: test-gpu bench-gpu
+
+test-gpu:
+	$(CHECKOUT) $(PYTHON) -m pytest --device cuda -p tests.cuda.on_device tests/kernels tests/cuda tests/cluster $(ARGS)
+
+bench-gpu:
+	$(CHECKOUT) $(PYTHON) -m benchmarks gpu
+
 clean:
 	rm -rf .venv .venv-protos dist
 

@@ -11,7 +11,7 @@ from embank_kernels.dtypes import INT64, Array, DType
 from embank_kernels.errors import InvalidArgument
 
 MODES = ("sum", "mean", "max")
-_MOST_ENTRIES = 2**31 - 1  # Winners are int32.
+MOST_ENTRIES = 2**31 - 1  # Winners are int32.
 
 
 class Batch(NamedTuple):
@@ -66,8 +66,8 @@ def as_batch(
     """Check bags as `torch.nn.functional.embedding_bag` takes them, for a table of `rows` rows."""
     xp = device.xp
     given = as_ids("ids", ids, xp, copy)
-    if given.size > _MOST_ENTRIES:
-        raise InvalidArgument(f"there are {given.size} ids, but one call takes {_MOST_ENTRIES}")
+    if given.size > MOST_ENTRIES:
+        raise InvalidArgument(f"there are {given.size} ids, but one call takes {MOST_ENTRIES}")
     flat = given.reshape(-1)
     bounds = _bounds(device, given, offsets, include_last_offset)
     survey = device.survey(flat, bounds)
@@ -75,7 +75,7 @@ def as_batch(
     check_ids(given, survey.lowest, survey.highest, rows)
     if padding_idx is None:
         return Batch(flat, bounds, given.shape)
-    kept = xp.flatnonzero(flat != _padding_id(padding_idx, rows))
+    kept = xp.flatnonzero(flat != padding_id(padding_idx, rows))
     return Batch(flat[kept], xp.searchsorted(kept, bounds), given.shape, kept)
 
 
@@ -142,7 +142,7 @@ def _bounds(device: Device, ids: Array, offsets: Any, include_last_offset: bool)
     return bounds
 
 
-def _padding_id(padding_idx: int, rows: int | None) -> int:
+def padding_id(padding_idx: int, rows: int | None) -> int:
     if rows is None:
         return as_integer("padding_idx", padding_idx)
     return as_integer("padding_idx", padding_idx, -rows, rows - 1) % rows

@@ -1,6 +1,7 @@
 """What a back end provides, and how one is chosen. Nothing above asks which one it runs on."""
 
 import functools
+import importlib
 import re
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from embank_kernels.dtypes import Array, DType
-from embank_kernels.errors import InvalidArgument
+from embank_kernels.errors import InvalidArgument, Unavailable
 from embank_kernels.expr.graph import Program
 
 # Values of `Term.winners` that name no single entry.
@@ -163,6 +164,26 @@ class Device(Protocol):
         """
 
 
+class CheckAndPool(Protocol):
+    """`check_and_pool`, of a device where waiting for `survey` takes longer than pooling."""
+
+    def __call__(
+        self,
+        rows: Array,
+        ids: Array,
+        offsets: Array | None,
+        bags: int,
+        mode: str,
+        weights: Array | None,
+        padding: int | None,
+    ) -> Array | None:
+        """Pool at least one bag, in the type of `rows`. `None` if an id or an offset is wrong.
+
+        Ids and offsets are any int64 values. `offsets` may lack the end of the last bag, or be
+        `None` for bags of one size.
+        """
+
+
 def open_device(name: str, threads: int = 1) -> Device:
     """The device called `cpu`, `cuda` or `cuda:N`. Large CPU calls are split over `threads`."""
     if name == "cpu":
@@ -177,16 +198,26 @@ def device_of(*arrays: object) -> Device:
     cupy = sys.modules.get("cupy")
     if cupy is None:
         return _cpu(1)
-    names = {
-        f"cuda:{array.device.id}" if isinstance(array, cupy.ndarray) else "cpu"
-        for array in arrays
-        if getattr(array, "ndim", 0) or isinstance(array, cupy.ndarray)
-    }
-    if len(names) > 1:
+    numbers, on_host = set(), False
+    for array in arrays:
+        if isinstance(array, cupy.ndarray):
+            numbers.add(array.data.device_id)
+        elif getattr(array, "ndim", None):
+            on_host = True
+    if not numbers:
+        return _cpu(1)
+    if on_host or len(numbers) > 1:
+        names = ["cpu"] * on_host + [f"cuda:{number}" for number in sorted(numbers)]
         raise InvalidArgument(
-            f"the arrays are on {' and '.join(sorted(names))}, but must all be on one device"
+            f"the arrays are on {' and '.join(names)}, but must all be on one device"
         )
-    return open_device(names.pop()) if names else _cpu(1)
+    number, current = numbers.pop(), cupy.cuda.runtime.getDevice()
+    if number != current:  # CuPy would put temporary arrays on the other GPU.
+        raise InvalidArgument(
+            f"the arrays are on cuda:{number}, but CuPy's current device is cuda:{current}; "
+            f"make the call within `with cupy.cuda.Device({number})`"
+        )
+    return _cuda(number)
 
 
 @functools.cache
@@ -198,6 +229,13 @@ def _cpu(threads: int) -> Device:
 
 @functools.cache
 def _cuda(number: int) -> Device:
+    try:
+        importlib.import_module("cupy")
+    except ImportError as error:
+        raise Unavailable(
+            f"cuda:{number} needs CuPy, which cannot be imported ({error}); "
+            "pip install 'embank[cuda]' for CUDA 13 or 'embank[cuda12]' for CUDA 12"
+        ) from None
     from embank_kernels.cuda.device import CudaDevice
 
     return CudaDevice(number)

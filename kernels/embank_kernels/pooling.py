@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from embank_kernels.bags import Batch, as_batch, check_mode, entry_weights
-from embank_kernels.checks import as_array, as_floats
-from embank_kernels.device import Device, device_of
+from embank_kernels.bags import MOST_ENTRIES, as_batch, check_mode, entry_weights, padding_id
+from embank_kernels.checks import as_array, as_floats, as_ids
+from embank_kernels.device import CheckAndPool, Device, device_of
 from embank_kernels.dtypes import FLOATS, Array, compute_type, is_float
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.gradient import pooling_term, sorted_rows
@@ -25,9 +25,15 @@ def embedding_bag(
     Returns `(bags, dim)` in the type of `weight`. Half-precision rows are summed in float32.
     """
     device = device_of(weight, ids, offsets, per_sample_weights)
-    rows, batch, weights = _checked(
-        device, weight, ids, offsets, mode, per_sample_weights, padding_idx, include_last_offset
+    check_mode(mode, per_sample_weights is not None)
+    rows = _as_rows(device, weight)
+    pooled = _in_one_pass(
+        device, rows, ids, offsets, mode, per_sample_weights, padding_idx, include_last_offset
     )
+    if pooled is not None:
+        return pooled
+    batch = as_batch(device, ids, offsets, len(rows), padding_idx, include_last_offset)
+    weights = entry_weights(device, batch, per_sample_weights, compute_type(rows.dtype))
     if mode == "max":
         pooled, _ = device.pool_max(rows, batch.ids, batch.offsets)
     else:
@@ -51,26 +57,17 @@ def embedding_bag_backward(
     The rows are float64 for a float64 `weight`, and float32 otherwise.
     """
     device = device_of(grad_output, weight, ids, offsets, per_sample_weights)
-    rows, batch, weights = _checked(
-        device, weight, ids, offsets, mode, per_sample_weights, padding_idx, include_last_offset
-    )
+    check_mode(mode, per_sample_weights is not None)
+    rows = _as_rows(device, weight)
+    batch = as_batch(device, ids, offsets, len(rows), padding_idx, include_last_offset)
+    weights = entry_weights(device, batch, per_sample_weights, compute_type(rows.dtype))
     shape = (batch.bags, rows.shape[1])
     values = as_floats("grad_output", grad_output, compute_type(rows.dtype), shape, device.xp)
     winners = device.pool_max(rows, batch.ids, batch.offsets)[1] if mode == "max" else None
     return sorted_rows(device, pooling_term(batch, values, mode, weights, winners))
 
 
-def _checked(
-    device: Device,
-    weight: Any,
-    ids: Any,
-    offsets: Any,
-    mode: str,
-    per_sample_weights: Any,
-    padding_idx: int | None,
-    include_last_offset: bool,
-) -> tuple[Array, Batch, Array | None]:
-    check_mode(mode, per_sample_weights is not None)
+def _as_rows(device: Device, weight: Any) -> Array:
     rows = as_array("weight", weight, device.xp)
     if not rows.dtype.isnative:
         rows = rows.astype(rows.dtype.newbyteorder("="))
@@ -79,6 +76,36 @@ def _checked(
             f"weight is {rows.dtype} of shape {rows.shape}, "
             f"but must be 2-D, with columns, and one of {', '.join(FLOATS)}"
         )
-    batch = as_batch(device, ids, offsets, len(rows), padding_idx, include_last_offset)
-    weights = entry_weights(device, batch, per_sample_weights, compute_type(rows.dtype))
-    return device.xp.ascontiguousarray(rows), batch, weights
+    return rows if rows.flags.c_contiguous else rows.copy()
+
+
+def _in_one_pass(
+    device: Device,
+    rows: Array,
+    ids: Any,
+    offsets: Any,
+    mode: str,
+    weights: Any,
+    padding_idx: int | None,
+    include_last_offset: bool,
+) -> Array | None:
+    """The result, if the device checks bags as it pools them and finds no fault.
+
+    Everything else is left to `as_batch`, which also says what is wrong.
+    """
+    check_and_pool: CheckAndPool | None = getattr(device, "check_and_pool", None)
+    if check_and_pool is None:
+        return None
+    xp = device.xp
+    ids = as_ids("ids", ids, xp)
+    if offsets is None:
+        bags = len(ids) if ids.ndim == 2 else 0
+    else:
+        offsets = as_ids("offsets", offsets, xp)
+        bags = len(offsets) - bool(include_last_offset) if ids.ndim == offsets.ndim == 1 else 0
+    if bags < 1 or ids.size > MOST_ENTRIES:
+        return None
+    if weights is not None:
+        weights = as_floats("per_sample_weights", weights, compute_type(rows.dtype), ids.shape, xp)
+    padding = None if padding_idx is None else padding_id(padding_idx, len(rows))
+    return check_and_pool(rows, ids, offsets, bags, mode, weights, padding)

@@ -1,0 +1,184 @@
+"""The CUDA kernels beside PyTorch's, and a shard on the GPU beside one on the CPU.
+
+Times are the host's, from a call until the GPU has finished it, so Python and checks count.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import cupy
+import numpy as np
+import torch
+
+import embank
+import embank_kernels as kernels
+from benchmarks.steps import embank_step
+from benchmarks.timing import Comparison, Figure, Result, Timing, in_turns
+from benchmarks.workloads import BATCHES, LR, MANY, SMALL, UNIFORM, WIDE, Workload
+from embank_kernels import optim
+from embank_kernels.device import Groups, Term, open_device
+from embank_kernels.dtypes import FLOAT32
+from embank_kernels.optim.optimizer import trace
+
+_LARGE = replace(UNIFORM, name="uniform with 65,536 bags", bags=65536)
+_DENSE_ELEMENTS = 1 << 24
+_QUEUED = 16
+
+
+def run() -> Iterator[Result]:
+    memory = open_device("cuda").total_memory()
+    versions = f"CuPy {cupy.__version__}, PyTorch {torch.__version__}"
+    yield Figure(torch.cuda.get_device_name(), memory / 2**30, "GiB", note=versions)
+    for workload in (WIDE, UNIFORM, _LARGE):
+        yield from _pooling(workload)
+    yield from _dense_rprop(_DENSE_ELEMENTS)
+    yield from _dense_rprop(_DENSE_ELEMENTS + 1)
+    yield from _softmax()
+    yield from _updates()
+    yield from _steps()
+
+
+def _timed(calls: Mapping[str, Callable[[int], object]], queued: int = 1) -> dict[str, Timing]:
+    """Milliseconds a call, waiting for the GPU after every `queued` calls."""
+    wait = cupy.cuda.get_current_stream().synchronize  # PyTorch uses the default stream too.
+
+    def waited_for(call: Callable[[int], object]) -> Callable[[int], None]:
+        def batch(number: int) -> None:
+            for place in range(number * queued, (number + 1) * queued):
+                call(place)
+            wait()
+
+        return batch
+
+    times = in_turns({name: waited_for(call) for name, call in calls.items()}, 5, 0.03)
+    return {name: Timing([turn / queued for turn in time.turns]) for name, time in times.items()}
+
+
+def _pooling(workload: Workload) -> Iterator[Result]:
+    """Both sides read the same memory. embank checks the ids, for which it waits in every call."""
+    weight, offsets = cupy.asarray(workload.first_rows(0)), cupy.asarray(workload.offsets[:-1])
+    ids = list(cupy.asarray(workload.ids().reshape(BATCHES, -1)))
+    torch_weight, torch_offsets, *torch_ids = map(torch.from_dlpack, (weight, offsets, *ids))
+    for mode, queued in (("sum", 1), ("mean", 1), ("max", 1), ("sum", _QUEUED)):
+
+        def ours(number: int, mode: str = mode) -> Any:
+            return kernels.embedding_bag(weight, ids[number % BATCHES], offsets, mode=mode)
+
+        def theirs(number: int, mode: str = mode) -> torch.Tensor:
+            bags = torch_ids[number % BATCHES]
+            return torch.nn.functional.embedding_bag(bags, torch_weight, torch_offsets, mode=mode)
+
+        np.testing.assert_allclose(ours(0).get(), theirs(0).cpu(), atol=1e-5)
+        times = _timed({"ours": ours, "peer": theirs}, queued)
+        work = f"pooling, {workload.name}, {mode}" + (", calls queued" if queued > 1 else "")
+        yield Comparison(work, "torch embedding_bag", times["ours"], times["peer"], 1)
+
+
+def _dense_rprop(size: int) -> Iterator[Result]:
+    torch.manual_seed(0)
+    parameter, *gradients = torch.randn(4, size, device="cuda").unbind()
+    parameter, gradients = parameter.clone(), [gradient.clone() for gradient in gradients]
+    weight, grads = cupy.from_dlpack(parameter.clone()), list(map(cupy.from_dlpack, gradients))
+    prev, step_size = cupy.zeros(size, FLOAT32), cupy.full(size, LR, FLOAT32)
+    optimizer = torch.optim.Rprop([parameter], lr=LR, foreach=True)
+    # Rprop reads four arrays and writes three. This copy moves as many bytes.
+    source = torch.randn(7 * size // 2, device="cuda")
+    target = torch.empty_like(source)
+
+    def ours(number: int) -> None:
+        kernels.rprop_(weight, grads[number % len(grads)], prev, step_size)
+
+    def theirs(number: int) -> None:
+        parameter.grad = gradients[number % len(gradients)]
+        optimizer.step()
+
+    for number in range(4):
+        ours(number)
+        theirs(number)
+    np.testing.assert_allclose(weight.get(), parameter.cpu(), atol=1e-6)
+    calls = {"ours": ours, "peer": theirs, "copy": lambda _: target.copy_(source)}
+    for queued in (1, _QUEUED):
+        times = _timed(calls, queued)
+        work = f"dense Rprop, {size:,} elements" + (", calls queued" if queued > 1 else "")
+        yield Comparison(work, "torch Rprop(foreach=True)", times["ours"], times["peer"], 5)
+        copy = f"a copy at {2 * source.nbytes / times['copy'].median / 1e6:.0f} GB/s"
+        yield Comparison(work, copy, times["ours"], times["copy"], 0.7)
+
+
+def _softmax(rows: int = 100_000, per_row: int = 20) -> Iterator[Result]:
+    rng, shape = np.random.default_rng(0), (rows, rows)
+    # Adding 0, 1, 2, ... to sorted draws makes a row's columns distinct.
+    columns = np.sort(rng.integers(0, rows - per_row, (rows, per_row))) + np.arange(per_row)
+    indices = cupy.asarray(np.stack([np.repeat(np.arange(rows), per_row), columns.reshape(-1)]))
+    arrays = cupy.asarray(rng.standard_normal((2, columns.size), np.float32))
+    coo = [kernels.Coo(indices, array, shape) for array in arrays]
+    indptr, column_indices = cupy.arange(rows + 1) * per_row, indices[1]
+    csr = [kernels.Csr(indptr, column_indices, array, shape) for array in arrays]
+    torch_x, torch_dy = (
+        torch.sparse_coo_tensor(
+            *map(torch.from_dlpack, (indices, array)), shape, check_invariants=True
+        ).coalesce()
+        for array in arrays
+    )
+    torch_x.requires_grad_()
+    for name, (x, dy), axis in (("CSR", csr, 1), ("COO", coo, 1), ("COO", coo, 0)):
+
+        def ours(_: int, x: Any = x, dy: Any = dy, axis: int = axis) -> Any:
+            return kernels.sparse_softmax_backward(kernels.sparse_softmax(x, axis), dy, axis).values
+
+        def theirs(_: int, axis: int = axis) -> torch.Tensor:
+            y = torch.sparse.softmax(torch_x, axis)
+            return torch.autograd.grad(y, torch_x, torch_dy)[0]._values()
+
+        np.testing.assert_allclose(ours(0).get(), theirs(0).cpu(), rtol=1e-4, atol=1e-6)
+        times = _timed({"ours": ours, "peer": theirs})
+        work = f"sparse softmax, {name}, axis {axis}, forward with backward"
+        yield Comparison(work, "torch.sparse.softmax on COO", times["ours"], times["peer"])
+
+
+def _updates() -> Iterator[Result]:
+    """A shard's kernels for a push, with the ids already grouped and on the GPU."""
+    wide, uniform = WIDE.ids()[:, 0], UNIFORM.ids()[:, 0]
+    batches = {"wide": wide, "uniform": uniform, "one id throughout": np.zeros_like(wide)}
+    for name, time in _timed({name: _update(ids) for name, ids in batches.items()}).items():
+        yield Figure(f"sparse Rprop update, {name}", time.median, "ms")
+
+
+def _update(ids: Any) -> Callable[[int], None]:
+    device, rule = open_device("cuda"), trace(optim.Rprop(lr=LR))
+    operands = [cupy.full((WIDE.rows, WIDE.dim), first, FLOAT32) for first in (0, 0, LR)]
+    update = device.compile_update(rule.program, [FLOAT32] * 4, WIDE.dim)
+    scalars, gradients, pushes = rule.scalars(rule.hyperparameters), WIDE.gradients()[:, 0], []
+    for bags, gradient in zip(ids, gradients, strict=True):
+        term = Term(bags.reshape(-1), WIDE.offsets, gradient)
+        groups = open_device("cpu").group(term.ids, term.offsets)
+        pushes.append((Groups(*device.upload(groups)), Term(*device.upload(term))))
+
+    def push(number: int) -> None:
+        groups, term = pushes[number % BATCHES]
+        update(operands, scalars, groups.ids, groups, term)
+
+    push(0)
+    summed = np.zeros((WIDE.rows, WIDE.dim), np.float32)
+    np.add.at(summed, ids[0], gradients[0][:, None])
+    assert np.array_equal(operands[1].get(), summed)  # After one step, `prev` is the gradient.
+    return push
+
+
+def _steps() -> Iterator[Result]:
+    with contextlib.ExitStack() as stack:
+        clients = {}
+        for device in ("cuda", "cpu"):
+            cluster = stack.enter_context(embank.LocalCluster(1, device=device))
+            clients[device] = stack.enter_context(embank.connect(cluster.addresses))
+        for workload in (WIDE, UNIFORM, MANY, SMALL):
+            steps = {
+                name: embank_step(client, workload, "Rprop") for name, client in clients.items()
+            }
+            for device, step in steps.items():
+                workload.check("Rprop", step, f"the shard on {device}")
+            times = in_turns(steps, turns=5, seconds=0.15)
+            work = f"step over loopback TCP, {workload.name}, Rprop"
+            yield Comparison(work, "a CPU shard", times["cuda"], times["cpu"])

@@ -1,0 +1,108 @@
+"""An NVIDIA GPU as a `Device`."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+import cupy
+
+from embank_kernels.cuda import dense, memory, softmax, update
+from embank_kernels.cuda import ids as id_kernels
+from embank_kernels.cuda import rows as row_kernels
+from embank_kernels.cuda.gpu import Gpu
+from embank_kernels.device import Groups, Survey, Term, Update
+from embank_kernels.dtypes import Array, DType
+from embank_kernels.expr.graph import Program
+
+
+class CudaDevice:
+    """Within `call`, work goes to a stream of its own; elsewhere, to CuPy's current stream."""
+
+    xp: ModuleType = cupy
+
+    def __init__(self, number: int) -> None:
+        self.name = f"cuda:{number}"
+        self._gpu = Gpu(number)
+
+    def total_memory(self) -> int:
+        return self._gpu.total_memory
+
+    def call(self) -> AbstractContextManager[object]:
+        return self._gpu.call()
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType, most_rows: int = 0) -> Any:
+        return self._gpu.do(memory.allocate, shape, dtype)
+
+    def grow(self, array: Array, rows: int) -> Any:
+        return self._gpu.do(memory.grow, array, rows)
+
+    def upload(self, arrays: Sequence[Array | None]) -> list[Any]:
+        return self._gpu.do(memory.upload, arrays)
+
+    def download(self, arrays: Sequence[Array | None]) -> list[Any]:
+        return self._gpu.do(memory.download, arrays)
+
+    def cast(self, array: Array, dtype: DType) -> Any:
+        return array if array.dtype == dtype else self._gpu.do(row_kernels.cast, array, dtype)
+
+    def survey(self, ids: Array, offsets: Array) -> Survey:
+        return self._gpu.do(id_kernels.survey, ids, offsets)
+
+    def gather(self, rows: Array, positions: Array) -> Any:
+        return self._gpu.do(row_kernels.gather, rows, positions)
+
+    def scatter(self, rows: Array, positions: Array, values: Array) -> None:
+        self._gpu.do(row_kernels.scatter, rows, positions, values)
+
+    def pool(
+        self,
+        rows: Array,
+        positions: Array,
+        offsets: Array,
+        weights: Array | None = None,
+        mean: bool = False,
+    ) -> Any:
+        return self._gpu.do(row_kernels.pool, rows, positions, offsets, weights, mean)
+
+    def pool_max(self, rows: Array, positions: Array, offsets: Array) -> tuple[Array, Array]:
+        return self._gpu.do(row_kernels.pool_max, rows, positions, offsets)
+
+    def check_and_pool(
+        self,
+        rows: Array,
+        ids: Array,
+        offsets: Array | None,
+        bags: int,
+        mode: str,
+        weights: Array | None,
+        padding: int | None,
+    ) -> Any:
+        """See `embank_kernels.device.CheckAndPool`."""
+        work = row_kernels.check_and_pool
+        return self._gpu.do(work, rows, ids, offsets, bags, mode, weights, padding)
+
+    def dot(self, rows: Array, positions: Array, offsets: Array, queries: Array) -> Any:
+        return self._gpu.do(row_kernels.dot, rows, positions, offsets, queries)
+
+    def softmax(
+        self, values: Array, offsets: Array, order: Array | None = None, log: bool = False
+    ) -> tuple[Array, Array]:
+        return self._gpu.do(softmax.softmax, values, offsets, order, log)
+
+    def softmax_backward(
+        self, y: Array, dy: Array, offsets: Array, order: Array | None = None, log: bool = False
+    ) -> Any:
+        return self._gpu.do(softmax.softmax_backward, y, dy, offsets, order, log)
+
+    def group(self, ids: Array, offsets: Array) -> Groups:
+        return self._gpu.do(id_kernels.group, ids, offsets)
+
+    def sum_rows(self, groups: Groups, term: Term) -> Any:
+        return self._gpu.do(update.sum_rows, groups, term)
+
+    def compile_update(self, program: Program, dtypes: Sequence[DType], dim: int) -> Update:
+        return self._gpu.do(update.CudaUpdate, program, dtypes, dim)
+
+    def run(self, program: Program, operands: Sequence[Array], scalars: Array) -> None:
+        self._gpu.do(dense.run, program, operands, scalars)

@@ -1,0 +1,122 @@
+"""Launching the kernels that read or write whole rows."""
+
+import math
+from typing import Any
+
+import cupy
+
+from embank_kernels.cuda.compile import assemble, text_of
+from embank_kernels.cuda.gpu import Gpu
+from embank_kernels.cuda.grids import aligned, by_columns, team_size, teams, vector_for
+from embank_kernels.dtypes import INT32, INT64, UINT16, DType, compute_type
+
+_WORDS = {2: UINT16, 4: INT32, 8: INT64}
+_NO_PADDING = -1
+_ENTRIES_A_TEAM = 4
+
+
+def cast_source(given: DType, wanted: DType, vector: int) -> str:
+    return assemble(text_of("cast.cu"), vector=vector, From=given, To=wanted)
+
+
+def copy_source(word: DType, vector: int) -> str:
+    return assemble(text_of("copy.cu"), vector=vector, Word=word)
+
+
+def pool_source(stored: DType, result: DType, vector: int) -> str:
+    real = compute_type(stored)
+    return assemble(text_of("pool.cu"), vector=vector, Stored=stored, Real=real, Result=result)
+
+
+def dot_source(stored: DType, vector: int) -> str:
+    return assemble(text_of("dot.cu"), vector=vector, Stored=stored, Real=compute_type(stored))
+
+
+def cast(gpu: Gpu, array: Any, dtype: DType) -> Any:
+    out, size = cupy.empty(array.shape, dtype), array.size
+    vector = aligned(4 if size % 4 == 0 else 1, [array])
+    kernel = gpu.kernel("cast", cast_source, array.dtype, dtype, vector)
+    gpu.launch(kernel, by_columns(min(size, 1), size // vector), (out, array, size))
+    return out
+
+
+def gather(gpu: Gpu, rows: Any, positions: Any) -> Any:
+    packed = cupy.empty((len(positions), *rows.shape[1:]), rows.dtype)
+    _copy(gpu, "gather", packed, rows, positions)
+    return packed
+
+
+def scatter(gpu: Gpu, rows: Any, positions: Any, values: Any) -> None:
+    if values.dtype != rows.dtype or values.shape != (len(positions), *rows.shape[1:]):
+        raise TypeError("scatter takes one row of the same type for each position")
+    _copy(gpu, "scatter", values, rows, positions)
+
+
+def _copy(gpu: Gpu, name: str, packed: Any, rows: Any, positions: Any) -> None:
+    count, dim = len(positions), math.prod(rows.shape[1:])
+    vector = aligned(vector_for(dim, rows.dtype), (packed, rows))
+    kernel = gpu.kernel(name, copy_source, _WORDS[rows.itemsize], vector)
+    gpu.launch(kernel, by_columns(count, dim // vector), (packed, rows, positions, count, dim))
+
+
+def pool(gpu: Gpu, rows: Any, positions: Any, offsets: Any, weights: Any, mean: bool) -> Any:
+    out = cupy.empty((len(offsets) - 1, rows.shape[1]), compute_type(rows.dtype))
+    _pool(gpu, "pool", out, rows, positions, offsets, _NO_PADDING, None, weights, int(mean))
+    return out
+
+
+def pool_max(gpu: Gpu, rows: Any, positions: Any, offsets: Any) -> tuple[Any, Any]:
+    shape = (len(offsets) - 1, rows.shape[1])
+    out, winners = cupy.empty(shape, compute_type(rows.dtype)), cupy.empty(shape, INT32)
+    _pool(gpu, "pool_max", out, rows, positions, offsets, _NO_PADDING, None, winners)
+    return out, winners
+
+
+def check_and_pool(
+    gpu: Gpu,
+    rows: Any,
+    ids: Any,
+    offsets: Any,
+    bags: int,
+    mode: str,
+    weights: Any,
+    padding: int | None,
+) -> Any:
+    out, fault = cupy.empty((bags, rows.shape[1]), rows.dtype), gpu.flag()
+    name, *rest = ("pool_max", None) if mode == "max" else ("pool", weights, int(mode == "mean"))
+    skipped = _NO_PADDING if padding is None else padding
+    _pool(gpu, name, out, rows, ids, offsets, skipped, fault.address, *rest)
+    gpu.wait()
+    return None if fault.bytes[0] else out
+
+
+def _pool(
+    gpu: Gpu,
+    name: str,
+    out: Any,
+    rows: Any,
+    positions: Any,
+    offsets: Any,
+    padding: int,
+    fault: int | None,
+    *rest: Any,
+) -> None:
+    (count, dim), dtype = out.shape, rows.dtype
+    vector = aligned(vector_for(dim, dtype), (rows,))
+    given = 0 if offsets is None else offsets.size
+    bags = (rows, len(rows), dim, positions, positions.size, offsets, given, count, padding, fault)
+    kernel = gpu.kernel(name, pool_source, dtype, out.dtype, vector)
+    gpu.launch(kernel, by_columns(count, dim // vector), (*bags, out, *rest))
+
+
+def dot(gpu: Gpu, rows: Any, positions: Any, offsets: Any, queries: Any) -> Any:
+    bags, dim = len(offsets) - 1, rows.shape[1]
+    out = cupy.empty(len(positions), compute_type(rows.dtype))
+    vector = aligned(vector_for(dim, rows.dtype), (rows, queries))
+    spread = len(positions) // (_ENTRIES_A_TEAM * bags or 1)
+    gpu.launch(
+        gpu.kernel("dot", dot_source, rows.dtype, vector),
+        teams(bags, team_size(dim // vector), spread),
+        (out, rows, dim, positions, offsets, bags, queries),
+    )
+    return out
