@@ -1,0 +1,71 @@
+"""embank: a sharded parameter server for embedding tables.
+
+The public interface is the names below, those in `init`, `optim` and `expr`, and `embank.torch`.
+"""
+
+from embank import forking  # noqa: F401  It must come before anything that imports grpc.
+
+# isort: split
+
+from embank import expr, init, optim
+from embank.attention import Attention, Candidates
+from embank.client import Client, connect
+from embank.gradient import Gradient
+from embank.handle import TableInfo
+from embank.local import LocalCluster
+from embank.lookup import Lookup
+from embank.parameter import Parameter
+from embank.pooling import Bags, Rows
+from embank.security import TLS
+from embank.table import Table
+from embank_kernels.errors import (
+    AlreadyExists,
+    DataLoss,
+    Error,
+    Internal,
+    InvalidArgument,
+    NotFound,
+    OutcomeUnknown,
+    PermissionDenied,
+    ResourceExhausted,
+    StepTimeout,
+    Unauthenticated,
+    Unavailable,
+)
+from embank_kernels.sparse import Coo, Csr
+from embank_protos.modes import Async, Sync
+
+__all__ = [
+    "TLS",
+    "AlreadyExists",
+    "Async",
+    "Attention",
+    "Bags",
+    "Candidates",
+    "Client",
+    "Coo",
+    "Csr",
+    "DataLoss",
+    "Error",
+    "Gradient",
+    "Internal",
+    "InvalidArgument",
+    "LocalCluster",
+    "Lookup",
+    "NotFound",
+    "OutcomeUnknown",
+    "Parameter",
+    "PermissionDenied",
+    "ResourceExhausted",
+    "Rows",
+    "StepTimeout",
+    "Sync",
+    "Table",
+    "TableInfo",
+    "Unauthenticated",
+    "Unavailable",
+    "connect",
+    "expr",
+    "init",
+    "optim",
+]

@@ -10,8 +10,10 @@ from collections.abc import Sequence
 
 from embank_kernels.device import open_device
 from embank_kernels.errors import Error
+from embank_protos import status
 from embank_server.allocator import keep_freed_buffers
 from embank_server.config import Address, Config, parse_config
+from embank_server.events import configure_events
 from embank_server.metrics import Metrics
 from embank_server.rpc.server import Server
 from embank_server.rpc.service import Service
@@ -25,13 +27,14 @@ _logger = logging.getLogger("embank_server")
 
 def main(arguments: Sequence[str] | None = None) -> None:
     config = parse_config(arguments, os.environ)
-    level = logging.WARNING if config.parent else logging.INFO
-    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(message)s")
+    configure_events(config)
     keep_freed_buffers()
     try:
         _run(config)
     except Error as error:
-        sys.exit(f"embank-server: {error}")
+        if config.parent:
+            print(json.dumps({"error": str(error), "code": status.code_of(error)}), flush=True)
+        sys.exit(1 if config.parent else f"embank-server: {error}")
 
 
 def _run(config: Config) -> None:
@@ -40,7 +43,7 @@ def _run(config: Config) -> None:
         # From another thread, because the signal may interrupt this one inside the event's lock.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     shard = Shard(State(config, open_device(config.device, config.threads)))
-    metrics = Metrics(shard.state)
+    metrics = Metrics(shard)
     server = Server(config, Service(shard, metrics))
     try:
         shard.metrics_address = str(metrics.serve(_metrics_address(config)))

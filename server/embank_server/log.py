@@ -1,5 +1,6 @@
 """What a shard asks of its log."""
 
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from embank_protos.v1 import shard_pb2 as pb
@@ -13,6 +14,19 @@ class Record(NamedTuple):
     time: float  # seconds that the shard has spent serving, over all its starts
     request: pb.ChangeRequest
     payload: memoryview
+
+
+@dataclass
+class DiskCounts:
+    """For metrics. All stay 0 on a shard without a data folder."""
+
+    log_bytes_written: int = 0
+    log_bytes: int = 0  # that a restart would replay
+    snapshots: int = 0
+    snapshot_failures: int = 0
+    last_snapshot_time: float = 0.0  # Unix time of its end
+    last_snapshot_seconds: float = 0.0
+    recovery_seconds: float = 0.0
 
 
 class Log(Protocol):

@@ -4,13 +4,13 @@ from prometheus_client import CollectorRegistry, Histogram, start_http_server
 
 from embank_kernels.errors import Unavailable
 from embank_server.config import Address
-from embank_server.state import State
+from embank_server.shard import Shard
 
 _BUCKETS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 
 
 class Metrics:
-    def __init__(self, state: State) -> None:
+    def __init__(self, shard: Shard) -> None:
         self._registry = CollectorRegistry()
         self._durations = Histogram(
             "embank_rpc_duration_seconds",

@@ -10,7 +10,7 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_server.changes import change_for
 from embank_server.changes.base import Change
-from embank_server.log import Log, NoLog, Record
+from embank_server.log import DiskCounts, Log, NoLog, Record
 from embank_server.state import State
 
 _logger = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ class Shard:
     def __init__(self, state: State) -> None:
         self.state = state
         self.log: Log = NoLog()
+        self.disk_counts = DiskCounts()
         self.metrics_address = ""
         self.broken = False  # A change failed halfway, so the state is not what the log says.
         self._epoch, self._version = _random_id(), _version()

@@ -36,6 +36,7 @@ class Counts:
     pushes_rejected: int = 0
     pushes_repeated: int = 0
     pushes_stale: int = 0
+    rows_evicted: int = 0
 
 
 class Table:

@@ -43,9 +43,13 @@ def _distinct(k: Builder) -> None:
 
 
 def group(ids: Array, offsets: Array) -> Groups:
-    unique, places = distinct(ids)
+    return group_places(*distinct(ids), offsets)
+
+
+def group_places(unique: Array, places: Array, offsets: Array) -> Groups:
+    """As `group`, from what `distinct` has found."""
     starts = np.zeros(len(unique) + 2, INT64)
-    entries, bags = np.empty(len(ids), INT64), np.empty(len(ids), INT64)
+    entries, bags = np.empty(len(places), INT64), np.empty(len(places), INT64)
     _gather()(places, len(unique), offsets, len(offsets) - 1, starts, entries, bags)
     return Groups(unique, starts[:-1], entries, bags)
 

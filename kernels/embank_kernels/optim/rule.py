@@ -61,17 +61,21 @@ class Rule:
         flat = [np.ravel(hyperparameters[name]) for name in self.hyperparameters]
         return np.concatenate([np.empty(0), *flat])
 
+    def typed(self, changes: Mapping[str, object]) -> dict[str, Hyperparameter]:
+        """The changes as floats and tuples, each under a name that the rule has."""
+        known = self.hyperparameters
+        for name in changes:
+            if name not in known:
+                raise InvalidArgument(
+                    f"{self.name} has no hyperparameter {name!r}; it has {', '.join(known)}"
+                )
+        return {name: as_hyperparameter(name, new, known[name]) for name, new in changes.items()}
+
     def changed(
         self, current: Mapping[str, Hyperparameter], changes: Mapping[str, object]
     ) -> dict[str, Hyperparameter]:
         """`current` with the changes, if the rule allows them."""
-        values = dict(current)
-        for name, value in changes.items():
-            if name not in values:
-                raise InvalidArgument(
-                    f"{self.name} has no hyperparameter {name!r}; it has {', '.join(values)}"
-                )
-            values[name] = as_hyperparameter(name, value, like=values[name])
+        values = {**current, **self.typed(changes)}
         met = np.zeros((len(self.requirements), 1, 1))
         interpret(self.checks, list(met), self.scalars(values))
         for requirement, holds in zip(self.requirements, met.ravel(), strict=True):

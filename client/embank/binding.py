@@ -1,0 +1,35 @@
+"""What a client knows of a table."""
+
+from collections.abc import Callable
+
+from embank_kernels.errors import NotFound
+from embank_protos.modes import decode_mode
+from embank_protos.spec import decode_spec
+from embank_protos.v1 import table_pb2 as pb
+
+
+class Binding:
+    """Shared by all of a client's handles to one table, and moved on when a load replaces it."""
+
+    def __init__(self, info: pb.TableInfo, find: Callable[[str], pb.TableInfo | None]) -> None:
+        self.id, self.lineage = info.id, info.lineage
+        self.spec, self.mode = decode_spec(info.spec), decode_mode(info.mode)
+        self.dropped = False  # By this client.
+        self._find = find
+
+    def check_alive(self) -> None:
+        if self.dropped:
+            raise NotFound(f"{self.spec.label} has been dropped")
+
+    def update(self, info: pb.TableInfo) -> None:
+        if info.id != self.id:
+            self.spec, self.id = decode_spec(info.spec), info.id
+        self.mode, self.dropped = decode_mode(info.mode), False
+
+    def refresh(self) -> bool:
+        """Ask the shards again. Returns whether a call built for the old table suits the new."""
+        old, info = self.spec, self._find(self.spec.name)
+        if info is None or info.lineage != self.lineage:
+            raise NotFound(f"{old.label} has been dropped") from None
+        self.update(info)
+        return (old.dim, old.rows, old.dtype) == (self.spec.dim, self.spec.rows, self.spec.dtype)

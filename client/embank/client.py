@@ -1,0 +1,198 @@
+"""`connect`, and the client that it returns."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from concurrent.futures import Future
+from types import TracebackType
+from typing import Any, Self
+
+import xxhash
+
+from embank import transfer
+from embank.catalog import Catalog
+from embank.gradient import Gradient
+from embank.lookup import Lookup, Query, check_queries, run_queries
+from embank.parameter import Parameter, parameter_spec, value_chunk
+from embank.security import TLS
+from embank.session import Session
+from embank.settings import read_settings
+from embank.softmax import remote_softmax
+from embank.table import Table
+from embank_kernels.dtypes import float_type
+from embank_kernels.errors import InvalidArgument
+from embank_kernels.init import Init, Normal
+from embank_kernels.optim.optimizer import Optimizer, trace
+from embank_kernels.sparse import Coo, Csr
+from embank_protos.modes import Mode, encode_mode
+from embank_protos.spec import TableSpec, check_name
+
+_NORMAL = Normal()
+
+
+def connect(
+    addresses: str | Iterable[str] | None = None,
+    *,
+    timeout: float = 60.0,
+    rank: int | None = None,
+    token: str | None = None,
+    tls: TLS | bool | None = None,
+) -> "Client":
+    """Wait for the shards at `addresses`, and check that they are one whole cluster.
+
+    `addresses` is a list or a comma-separated string, in any order. `timeout` bounds the seconds
+    without word from a shard, in this and every later call. `rank` is for `Sync` tables. The
+    defaults are `$EMBANK_ADDRESSES`, `$RANK` and `$EMBANK_TOKEN`.
+    """
+    return Client(Session(read_settings(addresses, timeout, rank, token, tls)))
+
+
+class Client:
+    """From `connect`. Thread-safe; in a forked child it connects again, as a new client."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._catalog = session, Catalog(session)
+        self._turns = itertools.count(os.getpid())  # So that trainers start at different shards.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._session.close(clean=kind is None)
+
+    def close(self) -> None:
+        """Wait for pending pushes, leave the `Sync` tables pushed to, and disconnect."""
+        self._session.close(clean=True)
+
+    def create_table(
+        self,
+        name: str,
+        *,
+        dim: int,
+        optimizer: Optimizer | None,
+        rows: int | None = None,
+        init: Init = _NORMAL,
+        seed: int | None = None,
+        dtype: Any = "float32",
+        master_weights: bool = True,
+        update: Mode | None = None,
+        exist_ok: bool = True,
+        admit_after: int | None = None,
+        max_rows: int | None = None,
+        expire_after: float | None = None,
+        unknown: str = "init",
+    ) -> Table:
+        """Create a table, or open the one of that name if it was created with equal arguments.
+
+        Every trainer may call this at once. `optimizer=None` makes a frozen table, and `seed=None`
+        derives a seed from the name. `update` sets the mode of a new or an existing table; `None`
+        leaves it, which for a new one is `Async()`. With `rows=None` any int64 is an id, and the
+        last four arguments apply.
+        """
+        check_name(name)
+        _check_mode(update)
+        spec = TableSpec(
+            name=name,
+            dim=dim,
+            rows=rows,
+            dtype=float_type(dtype),
+            master_weights=master_weights,
+            init=init,
+            seed=xxhash.xxh64_intdigest(name.encode()) if seed is None else seed,
+            rule=None if optimizer is None else trace(optimizer),
+            admit_after=admit_after,
+            max_rows=max_rows,
+            expire_after=expire_after,
+            unknown=unknown,
+        )
+        return Table(self._session, self._catalog.create(spec, update, exist_ok, None))
+
+    def create_parameter(
+        self, name: str, value: Any, *, optimizer: Optimizer | None, update: Mode | None = None
+    ) -> Parameter:
+        """Create a dense array that is spread over the shards, or open an equal one.
+
+        Every trainer may call this at once, and the first one's `value` wins.
+        """
+        _check_mode(update)
+        spec = parameter_spec(name, value, None if optimizer is None else trace(optimizer))
+        chunk = value_chunk(spec, value)
+        binding = self._catalog.create(
+            spec, update, True, lambda new: transfer.write(self._session, new, chunk)
+        )
+        return Parameter(self._session, binding)
+
+    def table(self, name: str) -> Table:
+        """Open a table. Its optimizer's class is not needed."""
+        binding = self._catalog.open(name)
+        if binding.spec.parameter_shape is not None:
+            raise InvalidArgument(f'"{name}" is a parameter; open it with client.parameter')
+        return Table(self._session, binding)
+
+    def parameter(self, name: str) -> Parameter:
+        """Open a parameter."""
+        binding = self._catalog.open(name)
+        if binding.spec.parameter_shape is None:
+            raise InvalidArgument(f'"{name}" is a table; open it with client.table')
+        return Parameter(self._session, binding)
+
+    def tables(self) -> list[str]:
+        """The names of the tables, sorted."""
+        return self._catalog.names(parameters=False)
+
+    def parameters(self) -> list[str]:
+        """The names of the parameters, sorted."""
+        return self._catalog.names(parameters=True)
+
+    def drop_table(self, name: str) -> None:
+        """Remove a table or a parameter, and free its memory."""
+        self._catalog.drop(name)
+
+    def lookup(self, *queries: Query) -> list[Lookup]:
+        """Many lookups in one round trip. They see every push that has returned."""
+        check_queries(self._session, queries)
+        return run_queries(self._session, queries)
+
+    def lookup_async(self, *queries: Query) -> Future[list[Lookup]]:
+        """As `lookup`, in the background. With too many in flight, it waits for one to finish."""
+        check_queries(self._session, queries)
+        return self._session.in_background(lambda: run_queries(self._session, queries))
+
+    def push(self, *gradients: Gradient) -> None:
+        """Make one update of each table, on the sum of its gradients, and wait until it is applied.
+
+        A push is applied exactly once, and is atomic on each shard but not across shards. If the
+        client's own checks refuse it, no shard has changed. After any other failure, call `retry()`
+        or `abandon()` on the error.
+        """
+        self._session.sender.push(self._session.prepare_push(gradients))
+
+    def push_async(self, *gradients: Gradient) -> Future[None]:
+        """As `push`, in the background and in order. With too many in flight, it waits for one.
+
+        Pushes queued behind one that fails are sent by its `retry()`, and dropped by its `abandon()`.
+        """
+        return self._session.sender.push_async(self._session.prepare_push(gradients))
+
+    def flush(self) -> None:
+        """Wait for all pushes, and raise the error of one that is unfinished."""
+        self._session.sender.flush()
+
+    def sparse_softmax(self, x: Any, axis: int = -1, log: bool = False) -> Coo | Csr:
+        """The softmax of a sparse array's stored entries along an axis, computed on a shard."""
+        return remote_softmax(self._session.cluster, next(self._turns), x, None, axis, log)
+
+    def sparse_softmax_backward(
+        self, y: Any, dy: Any, axis: int = -1, log: bool = False
+    ) -> Coo | Csr:
+        """The gradient of the input of `sparse_softmax`, given its result and that one's gradient."""
+        if dy is None:
+            raise InvalidArgument("dy is None, but must be a sparse or a dense array")
+        return remote_softmax(self._session.cluster, next(self._turns), y, dy, axis, log)
+
+
+def _check_mode(update: Mode | None) -> None:
+    if update is not None:
+        encode_mode(update)

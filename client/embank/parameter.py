@@ -1,0 +1,85 @@
+"""A dense array, as a view of a table whose rows hold its elements in order."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from embank import transfer
+from embank.gradient import Gradient
+from embank.handle import Handle, checked_chunk
+from embank_kernels.checks import as_array, as_floats, check_finite
+from embank_kernels.dtypes import FLOAT32, INT64, Array, is_float
+from embank_kernels.errors import Error, InvalidArgument, about
+from embank_kernels.init import Constant
+from embank_kernels.optim.rule import Rule
+from embank_protos.chunks import Chunk
+from embank_protos.spec import TableSpec
+
+_WIDEST_ROW = 256
+
+
+class Parameter(Handle):
+    """From `client.create_parameter` or `client.parameter`. Thread-safe."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.parameter_shape or ()
+
+    def read(self) -> Array:
+        return transfer.read_values(self._session, self._binding, _ids(self._spec)).reshape(
+            self.shape
+        )
+
+    def write(self, value: Any) -> None:
+        """Set the value. The optimizer's state is kept."""
+        transfer.write(self._session, self._binding, value_chunk(self._spec, value))
+
+    def state(self) -> dict[str, Array]:
+        """The optimizer's slots by name, each shaped as the parameter."""
+        slots = transfer.read_state(self._session, self._binding, _ids(self._spec))
+        return {
+            name: (slot if slot.ndim == 2 else slot.repeat(self._spec.dim)).reshape(self.shape)
+            for name, slot in slots.items()
+        }
+
+    def gradient(self, grad: Any) -> Gradient:
+        """For `client.push`, to update it together with tables."""
+        return self._row_gradient(_ids(self._spec), "grad", grad, self.shape)
+
+    def push(self, grad: Any) -> None:
+        """Short for `client.push(parameter.gradient(grad))`."""
+        self._push(self.gradient(grad))
+
+
+def parameter_spec(name: str, value: Any, rule: Rule | None) -> TableSpec:
+    array = as_array("value", value)
+    if not array.size:
+        raise InvalidArgument(f"value has shape {array.shape}, but must have elements")
+    # Rows divide the array exactly: padding could stop being finite, and then its row would stall.
+    dim = next(width for width in range(_WIDEST_ROW, 0, -1) if math.prod(array.shape) % width == 0)
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    return TableSpec(
+        name=name,
+        dim=dim,
+        rows=array.size // dim,
+        dtype=native if is_float(native) else FLOAT32,
+        master_weights=True,
+        init=Constant(0.0),
+        seed=0,
+        rule=rule,
+        parameter_shape=array.shape,
+    )
+
+
+def value_chunk(spec: TableSpec, value: Any) -> Chunk:
+    try:
+        array = as_floats("value", value, spec.compute_type, spec.parameter_shape or ())
+        check_finite("value", array)
+    except Error as error:
+        raise about(spec.label, error) from None
+    return checked_chunk(spec, _ids(spec), array.reshape(-1, spec.dim), None)
+
+
+def _ids(spec: TableSpec) -> Array:
+    return np.arange(spec.rows or 0, dtype=INT64)

@@ -1,0 +1,140 @@
+"""A client's connections and threads, which a forked child gets anew."""
+
+import atexit
+import concurrent.futures
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from embank.binding import Binding
+from embank.changes import Delivery, to_each
+from embank.cluster import Cluster, Requests
+from embank.gradient import Gradient
+from embank.push import Push
+from embank.sender import MOST_IN_FLIGHT, Sender
+from embank.settings import Settings
+from embank_kernels.errors import InvalidArgument, Unavailable
+from embank_protos.v1 import shard_pb2 as pb
+
+T = TypeVar("T")
+
+
+class _Process:
+    """What belongs to the process that made it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.cluster = Cluster(settings)
+        try:
+            self.sender = Sender(self.cluster)
+        except BaseException:
+            self.cluster.close()
+            raise
+        self.lookups = concurrent.futures.ThreadPoolExecutor(MOST_IN_FLIGHT, "embank-lookup")
+        self.room = threading.Semaphore(2 * MOST_IN_FLIGHT)
+
+    def close(self) -> None:
+        self.cluster.close()
+        self.sender.stop()
+        self.lookups.shutdown(wait=False)
+
+
+class Session:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.bindings: dict[int, Binding] = {}  # By lineage.
+        self._own: _Process | None = _Process(settings)
+        self._seen = [connection.seen for connection in self._own.cluster.connections]
+        self.shards = self._own.cluster.size
+        self._closed, self._lock = False, threading.Lock()
+        _sessions.add(self)
+
+    @property
+    def cluster(self) -> Cluster:
+        return (self._own or self._reconnect()).cluster
+
+    @property
+    def sender(self) -> Sender:
+        return (self._own or self._reconnect()).sender
+
+    def check_own(self, table: Binding) -> None:
+        if self.bindings.get(table.lineage) is not table:
+            table.check_alive()
+            raise InvalidArgument(
+                f"{table.spec.label} was opened by another client; open it with client.table(name)"
+            )
+
+    def prepare_push(self, gradients: Sequence[Gradient]) -> Push:
+        for gradient in gradients:
+            if not isinstance(gradient, Gradient):
+                raise InvalidArgument(
+                    "push takes gradients from lookup.gradient or table.gradient, each as its own "
+                    f"argument, not {type(gradient).__name__}"
+                )
+            self.check_own(gradient._table)
+        return Push(self.cluster, self.sender.ranks, gradients)
+
+    def change(self, requests: Requests) -> dict[int, pb.ChangeResponse]:
+        with self.sender.turn() as sequence:
+            return Delivery(sequence, requests).send()
+
+    def change_each(
+        self, request: pb.ChangeRequest, shards: Iterable[int] | None = None
+    ) -> dict[int, pb.ChangeResponse]:
+        """Send one request to some shards, or to all."""
+        return self.change(to_each(range(self.shards) if shards is None else shards, request))
+
+    def in_background(self, lookup: Callable[[], T]) -> "concurrent.futures.Future[T]":
+        own = self._own or self._reconnect()
+        own.room.acquire()
+        future = own.lookups.submit(lookup)
+        future.add_done_callback(lambda _: own.room.release())
+        return future
+
+    def close(self, clean: bool) -> None:
+        own = self._own
+        try:
+            if own and clean:
+                own.sender.finish()
+        finally:
+            self._closed, self._own = True, None
+            if own:
+                own.close()
+
+    def _reconnect(self) -> _Process:
+        with self._lock:
+            if self._closed:
+                raise Unavailable("the client is closed")
+            if self._own is None:
+                own = _Process(self.settings)
+                for connection, seen in zip(own.cluster.connections, self._seen, strict=True):
+                    connection.seen = seen
+                self._own = own
+            return self._own
+
+    def _leave_to_parent(self) -> None:
+        if self._own:
+            self._seen = [connection.seen for connection in self._own.cluster.connections]
+            _inherited.append(self._own)
+        self._own, self._lock = None, threading.Lock()
+
+
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_inherited: list[
+    _Process
+] = []  # Never freed, since that would cancel calls on the parent's sockets.
+
+
+def _after_fork() -> None:
+    for session in _sessions:
+        session._leave_to_parent()
+
+
+@atexit.register
+def _close_all() -> None:
+    for session in list(_sessions):
+        session.close(clean=False)
+
+
+os.register_at_fork(after_in_child=_after_fork)
