@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from embank_protos import limits
@@ -62,6 +63,12 @@ def _switch(text: str) -> bool:
     return text.lower() in ("1", "true", "yes")
 
 
+def _log_format(text: str) -> str:
+    if text not in ("text", "json"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not text or json")
+    return text
+
+
 def _flag(parse: Callable[[str], object], default: str | None, description: str) -> Any:
     """A field of `Config`. Its default is written as a user would write it."""
     metadata = {"parse": parse, "text": default, "help": description}
@@ -90,6 +97,16 @@ class Config:
     max_call_bytes: int = _flag(_size, "2GiB", "the arrays of one lookup or push, in or out")
     max_bytes_in_flight: int = _flag(_size, "256MiB", "calls wait while this much is in progress")
     max_clients: int = _flag(_count(1, 10**9), "65536", "clients whose last change is remembered")
+    log_format: str = _flag(_log_format, "text", "of the events on standard error: text or json")
+    token_file: Path | None = _flag(Path, None, "holds the token that callers must send")
+    read_token_file: Path | None = _flag(Path, None, "holds a second token, which may only read")
+    tls_cert: Path | None = _flag(Path, None, "this shard's certificate chain, as PEM")
+    tls_key: Path | None = _flag(Path, None, "the key of that certificate, as PEM")
+    tls_client_ca: Path | None = _flag(Path, None, "admit only clients that this authority signed")
+    insecure: bool = _flag(_switch, "false", "listen beyond loopback without authentication")
+    health_listen: Address | None = _flag(
+        _address, None, "also serve gRPC health checks, and nothing else, here without TLS"
+    )
     parent: int | None = _flag(
         _count(1, 2**31), None, "print the bound addresses as JSON, and stop when this process ends"
     )

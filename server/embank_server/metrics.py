@@ -1,34 +1,130 @@
-"""What a shard tells Prometheus."""
+"""What a shard tells Prometheus. Training only adds to plain numbers, and a scrape reads them."""
 
-from prometheus_client import CollectorRegistry, Histogram, start_http_server
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from embank_kernels.errors import Unavailable
 from embank_server.config import Address
+from embank_server.histogram import Histogram
 from embank_server.shard import Shard
+from embank_server.table_metrics import table_metrics
 
 _BUCKETS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+_METHODS = ("Change", "Describe", "Lookup", "Softmax")
 
 
-class Metrics:
+class Load(NamedTuple):
+    """The calls in progress."""
+
+    requests: int = 0
+    bytes: int = 0
+
+
+class _Calls:
+    """Those of one method that ended with one code."""
+
+    def __init__(self) -> None:
+        self.durations, self.received, self.sent = Histogram(_BUCKETS), 0, 0
+
+
+class Metrics(Collector):
     def __init__(self, shard: Shard) -> None:
-        self._registry = CollectorRegistry()
-        self._durations = Histogram(
-            "embank_rpc_duration_seconds",
-            "Time from a request's arrival to its answer.",
-            ["method", "code"],
-            buckets=_BUCKETS,
-            registry=self._registry,
-        )
+        self._shard = shard
+        self.load: Callable[[], Load] = Load
+        # Series that start at 0, so that a rate counts their first calls.
+        self._calls = {(method, "OK"): _Calls() for method in _METHODS}
+        self._observing = threading.Lock()  # Among calls. A scrape does not take it.
 
     def observe_call(
         self, method: str, code: str, seconds: float, received: int, sent: int
     ) -> None:
-        self._durations.labels(method, code).observe(seconds)
+        with self._observing:
+            calls = self._calls.get((method, code))
+            if calls is None:
+                calls = self._calls[method, code] = _Calls()
+            calls.durations.observe(seconds)
+            calls.received += received
+            calls.sent += sent
 
     def serve(self, address: Address) -> Address:
         """Serve `/metrics` in the background, and return the address as bound."""
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
         try:
-            server, _ = start_http_server(address.port, address.host, self._registry)
+            server, _ = start_http_server(address.port, address.host, registry)
         except OSError as error:
             raise Unavailable(f"cannot serve metrics on {address}: {error}") from None
         return address._replace(port=server.server_port)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from table_metrics(self._shard.state)
+        yield from self._call_metrics()
+        yield from self._shard_metrics()
+        yield from self._disk_metrics()
+
+    def _call_metrics(self) -> Iterator[Metric]:
+        durations = HistogramMetricFamily(
+            "embank_rpc_duration_seconds",
+            "Time from a request's arrival to its answer.",
+            labels=["method", "code"],
+        )
+        received = CounterMetricFamily(
+            "embank_received_bytes", "Bytes of the arrays in requests.", labels=["method"]
+        )
+        sent = CounterMetricFamily(
+            "embank_sent_bytes", "Bytes of the arrays in answers.", labels=["method"]
+        )
+        by_method: dict[str, list[_Calls]] = {}
+        for (method, code), calls in self._calls.copy().items():
+            durations.add_metric([method, code], calls.durations.buckets(), calls.durations.sum)
+            by_method.setdefault(method, []).append(calls)
+        for method, by_code in by_method.items():
+            received.add_metric([method], sum(calls.received for calls in by_code))
+            sent.add_metric([method], sum(calls.sent for calls in by_code))
+        yield from (durations, received, sent)
+
+    def _shard_metrics(self) -> Iterator[Metric]:
+        state, load = self._shard.state, self.load()
+        for name, value, description in (
+            ("shard", state.config.shard, "This shard's number."),
+            ("shards", state.config.shards, "The number of shards in the cluster."),
+            ("requests_in_flight", load.requests, "Requests that have not been answered yet."),
+            ("in_flight_bytes", load.bytes, "Bytes that large calls in progress hold."),
+            ("memory_used_bytes", state.memory.used, "Memory of all tables."),
+            ("memory_limit_bytes", state.memory.limit, "The memory that tables may take."),
+        ):
+            yield GaugeMetricFamily(f"embank_{name}", description, value)
+
+    def _disk_metrics(self) -> Iterator[Metric]:
+        disk = self._shard.disk_counts
+        for name, count, description in (
+            ("log_written_bytes", disk.log_bytes_written, "Bytes appended to the log."),
+            ("snapshots", disk.snapshots, "Snapshots completed."),
+            ("snapshot_failures", disk.snapshot_failures, "Snapshots that failed."),
+        ):
+            yield CounterMetricFamily(f"embank_{name}", description, count)
+        for name, value, description in (
+            ("log_bytes", disk.log_bytes, "Bytes of the log that a restart would replay."),
+            (
+                "last_snapshot_timestamp_seconds",
+                disk.last_snapshot_time,
+                "When the last snapshot ended.",
+            ),
+            (
+                "last_snapshot_duration_seconds",
+                disk.last_snapshot_seconds,
+                "Time that the last snapshot took.",
+            ),
+            (
+                "recovery_duration_seconds",
+                disk.recovery_seconds,
+                "Time that recovery took at the start.",
+            ),
+        ):
+            yield GaugeMetricFamily(f"embank_{name}", description, value)

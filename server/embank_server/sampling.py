@@ -1,22 +1,169 @@
 """Statistics of recent updates, from a sample of their rows."""
 
+import time
 from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
 
 from embank_kernels.device import Groups, Term
 from embank_kernels.dtypes import Array
+from embank_kernels.optim.rprop import Rprop
+from embank_kernels.optim.rule import Rule
+from embank_protos.chunks import Chunk
+from embank_protos.messages import HOST
 from embank_protos.spec import TableSpec
+from embank_server.histogram import Histogram
 from embank_server.storage import Storage
+
+_FIRST_UPDATES = 32  # All of these are sampled, so that short runs have exact figures.
+_RECENT_SAMPLES = 8
+_SAMPLE_ELEMENTS = 8192
+_FEWEST_ROWS = 4
+_SHARE_OF_TIME = 0.005
+_MOST_SECONDS_CHARGED = 0.005  # A sample that took longer was held up by something else.
+_BOUND_TOLERANCE = 1e-6  # A rule holds its bounds in float32.
+_STEP_SIZE_BUCKETS = (1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0, 100.0)
+_STALENESS_BUCKETS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
+_MINIBATCH_BOUNDS = Rprop.minibatch(lr=1.0).step_sizes
+
+
+class Sums(NamedTuple):
+    """Over the elements of sampled rows. The last three are 0 unless the rule is Rprop."""
+
+    elements: int
+    gradient_squares: float
+    move_squares: float
+    flips: int = 0
+    at_min: int = 0
+    at_max: int = 0
+
+
+class _Turns:
+    """The time that sampling may take. Tables get it in turn, however many they are."""
+
+    def __init__(self) -> None:
+        self._last = 0.0
+
+    def after(self, seconds_spent: float) -> float:
+        """When the table that has just spent so long on a sample may take its next."""
+        pause = min(seconds_spent, _MOST_SECONDS_CHARGED) / _SHARE_OF_TIME
+        self._last = max(self._last, time.perf_counter()) + pause
+        return self._last
+
+
+_turns = _Turns()
 
 
 class Sampler:
+    """Is written to under the shard's exclusive lock, and read without a lock."""
+
     def __init__(self, spec: TableSpec) -> None:
         self._spec = spec
+        self._most_rows = max(_FEWEST_ROWS, _SAMPLE_ELEMENTS // spec.dim)
+        self._taken, self._due = 0, 0.0
+        self._recent: tuple[Sums, ...] = ()
+        self._rprop = _RpropScalars(spec.rule) if spec.rule and _is_rprop(spec) else None
+        self.staleness = Histogram(_STALENESS_BUCKETS)
+        self.step_sizes = Histogram(_STEP_SIZE_BUCKETS) if self._rprop else None
 
     def before(
         self, storage: Storage, scalars: Array, positions: Array, groups: Groups, term: Term
     ) -> Callable[[], None] | None:
-        """Look at an update that is about to run. Returns what to call after it, if it is sampled."""
-        return None
+        """Look at an update that is about to run. If it is sampled, returns what to call after."""
+        start = time.perf_counter()
+        if start < self._due or not len(chosen := self._choose(positions)):
+            return None
+        ids, where, slots = groups.ids[chosen], positions[chosen], self._rprop is not None
+        gradient = HOST.sum_rows(_subset(groups, chosen), term)
+        old = storage.read(ids, where, True, slots)
+        spent = time.perf_counter() - start
+
+        def after() -> None:
+            resumed = time.perf_counter()
+            with np.errstate(all="ignore"):
+                sums = self._measure(gradient, old, storage.read(ids, where, True, slots), scalars)
+            self._recent = (*self._recent, sums)[-_RECENT_SAMPLES:]
+            self._taken += 1
+            if self._taken >= _FIRST_UPDATES:
+                self._due = _turns.after(spent + time.perf_counter() - resumed)
+
+        return after
 
     def observe_staleness(self, updates: int) -> None:
         """Note how many updates old a gradient's lookup was."""
+        self.staleness.observe(updates)
+
+    def recent(self) -> Sums | None:
+        """The last few samples together, or `None` before the first."""
+        samples = self._recent
+        return Sums._make(map(sum, zip(*samples, strict=True))) if samples else None
+
+    def step_size_bounds(self, scalars: Array) -> tuple[float, float] | None:
+        """`None` unless the rule is Rprop."""
+        return self._rprop.bounds(scalars) if self._rprop else None
+
+    def _choose(self, positions: Array) -> Array:
+        """Evenly spaced groups, from a start that moves so that a repeated batch is seen whole."""
+        stride = max(1, -(-len(positions) // self._most_rows))
+        chosen = np.arange(self._taken % stride, len(positions), stride)
+        return chosen[positions[chosen] >= 0]
+
+    def _measure(self, gradient: Array, old: Chunk, new: Chunk, scalars: Array) -> Sums:
+        assert old.values is not None
+        assert new.values is not None
+        move = new.values.astype(np.float64) - old.values.astype(np.float64)
+        # A sum that overflowed is counted as a skipped row, and would hide all the others here.
+        finite = gradient[np.isfinite(gradient)].astype(np.float64)
+        sums = Sums(gradient.size, float(np.square(finite).sum()), float(np.square(move).sum()))
+        if self._rprop is None or self.step_sizes is None:
+            return sums
+        # A flip clears `prev`. So does a gradient of zero, once weight decay has been added.
+        pushed = gradient != 0
+        if self._rprop.decays(scalars):
+            pushed |= old.values != 0
+        flipped = pushed & (old.slots["prev"] != 0) & (new.slots["prev"] == 0)
+        steps, (low, high) = np.sort(new.slots["step_size"], None), self._rprop.bounds(scalars)
+        self.step_sizes.observe_sorted(steps)
+        return sums._replace(
+            flips=int(np.count_nonzero(flipped)),
+            at_min=int(np.count_nonzero(steps <= low * (1 + _BOUND_TOLERANCE))),
+            at_max=int(np.count_nonzero(steps >= high * (1 - _BOUND_TOLERANCE))),
+        )
+
+
+class _RpropScalars:
+    """Finds Rprop's hyperparameters among a rule's scalars."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._names = [
+            name for name, value in rule.hyperparameters.items() for _ in range(np.size(value))
+        ]
+
+    def bounds(self, scalars: Array) -> tuple[float, float]:
+        if len(given := self._values("step_sizes", scalars)) == 2:
+            return given[0], given[1]
+        if lr := self._values("lr", scalars):
+            return _MINIBATCH_BOUNDS[0] * lr[0], _MINIBATCH_BOUNDS[1] * lr[0]
+        return 0.0, np.inf
+
+    def decays(self, scalars: Array) -> bool:
+        return any(self._values("weight_decay", scalars))
+
+    def _values(self, wanted: str, scalars: Array) -> list[float]:
+        return [float(scalars[place]) for place, name in enumerate(self._names) if name == wanted]
+
+
+def _is_rprop(spec: TableSpec) -> bool:
+    shapes = [spec.slots[name].shape for name in ("prev", "step_size") if name in spec.slots]
+    return spec.rule is not None and spec.rule.name == "Rprop" and shapes == [(spec.dim,)] * 2
+
+
+def _subset(groups: Groups, chosen: Array) -> Groups:
+    if len(chosen) == len(groups.ids):
+        return groups
+    firsts = groups.starts[chosen]
+    sizes = groups.starts[chosen + 1] - firsts
+    starts = np.concatenate(([0], sizes.cumsum()))
+    members = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], sizes)
+    return Groups(groups.ids[chosen], starts, groups.entries[members], groups.bags[members])

@@ -1,6 +1,7 @@
 """Changes that make, set up and drop tables."""
 
 import contextlib
+import logging
 
 from embank_kernels.errors import (
     AlreadyExists,
@@ -10,7 +11,7 @@ from embank_kernels.errors import (
     ResourceExhausted,
     about,
 )
-from embank_protos.limits import MAX_TABLES
+from embank_protos.limits import MAX_TABLES, size_text
 from embank_protos.modes import decode_mode
 from embank_protos.rules import decode_hyperparameters
 from embank_protos.spec import decode_spec
@@ -21,6 +22,7 @@ from embank_server.table import Table
 from embank_server.updates import apply_updates, finished_steps, make_room
 
 _FIRST_STAGES = (table_pb2.STAGE_CREATING, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
+_logger = logging.getLogger(__name__)
 
 
 class CreateTable(Change):
@@ -58,6 +60,7 @@ class CreateTable(Change):
         if self._table:
             self.state.tables[self._table.id] = self._table
             self._reservation.close()
+            _logger.info("created %s: %s", self._table.spec.label, size_text(self._table.bytes))
 
     def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
         with self.state.lock.shared:
@@ -88,6 +91,8 @@ class SetStage(Change):
 
 class DropTable(Change):
     def apply(self, now: float) -> None:
+        if table := self.state.tables.get(self.request.drop_table.table):
+            _logger.info("dropped %s", table.spec.label)
         self.state.drop(self.request.drop_table.table)
 
 

@@ -16,7 +16,7 @@ from embank_protos.payload import PayloadWriter, assemble, parse
 from embank_protos.transport import SERVICE
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.budget import InFlight
-from embank_server.metrics import Metrics
+from embank_server.metrics import Load, Metrics
 from embank_server.queries import Lookup
 from embank_server.shard import Shard
 from embank_server.softmax import serve_softmax
@@ -72,6 +72,7 @@ class Service:
         self.outbound = InFlight(shard.state.config.max_bytes_in_flight)
         self.working: dict[_Call, int] = {}  # Calls not yet answered, with their numbers for Probe.
         self._open_calls = threading.Semaphore(MAX_OPEN_CALLS)
+        metrics.load = lambda: Load(len(self.working), self.inbound.bytes + self.outbound.bytes)
 
     def handlers(self) -> grpc.GenericRpcHandler:
         handlers: dict[str, Any] = {
@@ -91,6 +92,10 @@ class Service:
     def check_accepting(self) -> None:
         if self.refusal:
             raise Unavailable(self.refusal)
+
+    def count_refusal(self, method: str, code: str) -> None:
+        """For a call that was turned away before it reached a handler."""
+        self._metrics.observe_call(method, code, 0.0, 0, 0)
 
     def _describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> bytes:
         start, code = time.perf_counter(), "OK"

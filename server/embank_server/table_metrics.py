@@ -1,0 +1,82 @@
+"""The metrics that have the label `table`. They are read at each scrape, under no lock."""
+
+import math
+from collections.abc import Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from embank_server.state import State
+from embank_server.table import Table
+
+# By the field of `Counts`.
+_COUNTERS = {
+    "updates": "Updates applied.",
+    "rows_updated": "Rows changed, once for each update.",
+    "rows_skipped": "Rows left as they were because their new values were not finite.",
+    "rows_evicted": "Rows evicted by max_rows or expire_after.",
+    "ids_looked_up": "Ids that lookups asked this shard for.",
+    "pushes_rejected": "Pushes refused with an error.",
+    "pushes_repeated": "Pushes that arrived again, and were not applied again.",
+    "pushes_stale": "Pushes dropped for being older than max_staleness.",
+}
+_GAUGES = {
+    "table_rows": "Rows stored.",
+    "table_bytes": "Memory of rows, slots, index and held gradients.",
+    "gradient_rms": "Root mean square of the summed gradient's elements, over recent updates.",
+    "update_rms": "Root mean square of the weights' moves, over recent updates.",
+    "rprop_sign_flip_ratio": "Share of elements whose gradient changed sign, over recent updates.",
+    "rprop_steps_at_min_ratio": "Share of step sizes at their lower bound, over recent updates.",
+    "rprop_steps_at_max_ratio": "Share of step sizes at their upper bound, over recent updates.",
+    "rprop_min_step_size": "The lower bound of Rprop's step sizes.",
+    "rprop_max_step_size": "The upper bound of Rprop's step sizes.",
+    "sync_step_wait_seconds": "How long a Sync step has waited since its first push, or 0.",
+    "sync_ranks_missing": "Ranks that a Sync step is waiting for.",
+}
+
+
+def table_metrics(state: State) -> Iterator[Metric]:
+    tables = {table.spec.name: table for table in state.all_tables()}
+    for field, description in _COUNTERS.items():
+        counter = CounterMetricFamily(f"embank_{field}", description, labels=["table"])
+        for name, table in tables.items():
+            counter.add_metric([name], getattr(table.counts, field))
+        yield counter
+
+    gauges = {
+        key: GaugeMetricFamily(f"embank_{key}", description, labels=["table"])
+        for key, description in _GAUGES.items()
+    }
+    step_sizes = HistogramMetricFamily(
+        "embank_rprop_step_size", "Step sizes of sampled rows, after an update.", labels=["table"]
+    )
+    staleness = HistogramMetricFamily(
+        "embank_push_staleness", "Updates between a lookup and its push.", labels=["table"]
+    )
+    for name, table in tables.items():
+        for key, value in _gauges(table, state):
+            gauges[key].add_metric([name], value)
+        sampler = table.sampler
+        staleness.add_metric([name], sampler.staleness.buckets(), sampler.staleness.sum)
+        if sampler.step_sizes:
+            step_sizes.add_metric([name], sampler.step_sizes.buckets(), sampler.step_sizes.sum)
+    yield from (*gauges.values(), step_sizes, staleness)
+
+
+def _gauges(table: Table, state: State) -> Iterator[tuple[str, float]]:
+    yield "table_rows", table.index.count
+    yield "table_bytes", table.bytes
+    if bounds := table.sampler.step_size_bounds(table.scalars):
+        yield "rprop_min_step_size", bounds[0]
+        yield "rprop_max_step_size", bounds[1]
+    if recent := table.sampler.recent():
+        yield "gradient_rms", math.sqrt(recent.gradient_squares / recent.elements)
+        yield "update_rms", math.sqrt(recent.move_squares / recent.elements)
+        if bounds:
+            yield "rprop_sign_flip_ratio", recent.flips / recent.elements
+            yield "rprop_steps_at_min_ratio", recent.at_min / recent.elements
+            yield "rprop_steps_at_max_ratio", recent.at_max / recent.elements
+    if steps := table.steps:
+        pushed = len(steps.held)
+        yield "sync_step_wait_seconds", state.now() - steps.opened if pushed else 0
+        yield "sync_ranks_missing", steps.trainers - pushed - len(steps.left) if pushed else 0
