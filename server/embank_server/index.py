@@ -1,35 +1,58 @@
 """From an id to the position of its row in a shard's storage."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from embank_kernels.dtypes import INT64, Array
 from embank_protos import routing
 
+# Told of positions before their rows or their bookkeeping change.
+Watcher = Callable[[Array], None]
+
+
+class Room(NamedTuple):
+    """What a table holds memory for."""
+
+    rows: int
+    waiting: int = 0  # ids that are counted for admission
+
+
+class Placed(NamedTuple):
+    positions: Array  # -1 for an id that is not yet admitted
+    new: Array | None = None  # the entries that need first values, if any do
+    evicted: int = 0
+
 
 class Index(Protocol):
-    """Lives on the host. Ids given to it are contiguous int64, and belong to this shard."""
+    """Lives on the host. Ids given to it are contiguous int64, and belong to this shard.
+
+    What it decides depends only on the changes made to it and their times, never on its room.
+    """
 
     count: int  # rows stored
     capacity: int  # every position is below this
 
-    def bytes_at(self, capacity: int) -> int:
-        """The index's own memory at that capacity."""
+    @property
+    def room(self) -> Room: ...
+
+    def bytes_at(self, room: Room) -> int:
+        """The index's own memory with that room."""
 
     def find(self, ids: Array) -> Array:
         """Each id's position, or -1. Changes nothing."""
 
-    def capacity_for(self, ids: Array, admit_all: bool) -> int:
-        """The capacity that `place` needs for these distinct ids. Raises if none would do."""
+    def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Room:
+        """The room, no less than now, that placing these distinct ids needs. Raises if none does.
 
-    def grow(self, capacity: int) -> None: ...
-
-    def place(self, ids: Array, now: float, admit_all: bool) -> tuple[Array, Array | None]:
-        """Positions for distinct ids that are about to change, -1 for those not yet admitted.
-
-        Also returns which of them are new and need first values, as indices into `ids`, if any.
+        They may come spread over several `updates`.
         """
+
+    def grow(self, room: Room) -> None: ...
+
+    def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:
+        """Positions for distinct ids that are about to change, which it has room for."""
 
     def stored(self, start: int, stop: int) -> tuple[Array, Array]:
         """The ids and positions of the rows whose positions are in this range."""
@@ -37,7 +60,18 @@ class Index(Protocol):
     def is_due(self, now: float) -> bool:
         """Whether `expire` would evict a row."""
 
-    def expire(self, now: float) -> None: ...
+    def expire(self, now: float, watcher: Watcher) -> int:
+        """Evict a batch of the rows that are due, and say how many."""
+
+    def export_state(self) -> dict[str, Array]: ...
+
+    def export_rows(self, positions: Array) -> dict[str, Array]: ...
+
+    def import_state(self, state: dict[str, Array]) -> None: ...
+
+    def import_rows(self, positions: Array, arrays: dict[str, Array]) -> None: ...
+
+    def finish_import(self) -> None: ...
 
 
 class DenseIndex:
@@ -46,21 +80,24 @@ class DenseIndex:
     def __init__(self, rows: int, shard: int, shards: int) -> None:
         self._shard, self._shards = shard, shards
         self.count = self.capacity = routing.rows_on(rows, shard, shards)
+        self.room = Room(self.capacity)
 
-    def bytes_at(self, capacity: int) -> int:
+    def bytes_at(self, room: Room) -> int:
         return 0
 
     def find(self, ids: Array) -> Array:
         return ids if self._shards == 1 else ids // self._shards
 
-    def capacity_for(self, ids: Array, admit_all: bool) -> int:
-        return self.capacity
+    def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Room:
+        return self.room
 
-    def grow(self, capacity: int) -> None:
-        assert capacity == self.capacity
+    def grow(self, room: Room) -> None:
+        assert room == self.room
 
-    def place(self, ids: Array, now: float, admit_all: bool) -> tuple[Array, Array | None]:
-        return self.find(ids), None
+    def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:
+        positions = self.find(ids)
+        watcher(positions)
+        return Placed(positions)
 
     def stored(self, start: int, stop: int) -> tuple[Array, Array]:
         positions = np.arange(min(start, self.count), min(stop, self.count), dtype=INT64)
@@ -69,5 +106,20 @@ class DenseIndex:
     def is_due(self, now: float) -> bool:
         return False
 
-    def expire(self, now: float) -> None:
+    def expire(self, now: float, watcher: Watcher) -> int:
+        return 0
+
+    def export_state(self) -> dict[str, Array]:
+        return {"capacity": np.array([self.capacity], INT64)}
+
+    def export_rows(self, positions: Array) -> dict[str, Array]:
+        return {}
+
+    def import_state(self, state: dict[str, Array]) -> None:
+        assert state["capacity"].item() == self.capacity
+
+    def import_rows(self, positions: Array, arrays: dict[str, Array]) -> None:
+        pass
+
+    def finish_import(self) -> None:
         pass

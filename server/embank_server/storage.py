@@ -35,6 +35,8 @@ class Storage:
         return [self.exact, *self.slots.values(), *([] if self.master is None else [self.served])]
 
     def grow(self, capacity: int) -> None:
+        if capacity <= len(self.served):
+            return
         grow = self._device.grow
         self.served = grow(self.served, capacity)
         if self.master is not None:

@@ -7,7 +7,7 @@ import numpy as np
 from embank_kernels.checks import first_where
 from embank_kernels.cpu.group import distinct
 from embank_kernels.device import Device, Update
-from embank_kernels.dtypes import Array
+from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.expr.graph import GRADIENT
 from embank_kernels.optim.rule import Hyperparameter
@@ -17,12 +17,14 @@ from embank_protos.modes import Async, Mode, Sync, encode_mode
 from embank_protos.rules import encode_hyperparameters
 from embank_protos.spec import TableSpec, encode_spec
 from embank_protos.v1 import table_pb2 as pb
-from embank_server.index import DenseIndex, Index
+from embank_server.hash_index import HashIndex
+from embank_server.index import DenseIndex, Index, Room, Watcher
 from embank_server.sampling import Sampler
 from embank_server.steps import Steps
 from embank_server.storage import Storage
 
 _FILL_BYTES = 1 << 20  # First values are made in pieces that stay in the cache.
+_SLOT_PREFIX = "slot."
 
 
 @dataclass
@@ -53,33 +55,42 @@ class Table:
         self.scalars: Array = np.empty(0)
         if spec.rule:
             self.set_hyperparameters(spec.rule.hyperparameters)
-        self.index: Index = DenseIndex(spec.rows or 0, shard, shards)
+        self.index: Index = (
+            DenseIndex(spec.rows, shard, shards) if spec.rows else HashIndex(spec, shard, shards)
+        )
+        # Called before rows, slots or the index's bookkeeping change, with their positions. One
+        # change may call it several times, also with positions that the table has just grown by.
+        self.watcher: Watcher | None = None
         self.counts, self.sampler = Counts(), Sampler(spec)
         self._encoded_spec = encode_spec(spec)
 
-    def allocate(self, device: Device, memory_limit: int) -> None:
-        """Compile the rule and give every row its first values. Slow, so never under a lock."""
+    def allocate(self, device: Device, memory_limit: int, fill: bool = True) -> None:
+        """Compile the rule and give every row its first values. Slow, so never under a lock.
+
+        Without `fill` the rows are left to `import_rows`.
+        """
         spec, capacity = self.spec, self.index.capacity
         self._device = device
         self.run_update: Update | None = self._compile(device)
         most_rows = 0 if spec.rows else memory_limit // spec.row_bytes
         self.storage = Storage(device, spec, capacity, most_rows)
+        self.storage.first_rows(np.empty(0, INT64))  # Compiles what new rows will need.
         step = max(1, _FILL_BYTES // spec.row_bytes)
-        for start in range(0, capacity, step):
+        for start in range(0, capacity if fill else 0, step):
             with device.call():
                 ids, positions = self.index.stored(start, start + step)
                 self.storage.write(positions, self.storage.first_rows(ids))
 
     @property
     def bytes(self) -> int:
-        return self.bytes_at(self.index.capacity) + (self.steps.bytes if self.steps else 0)
+        return self.bytes_at(self.index.room) + (self.steps.bytes if self.steps else 0)
 
-    def bytes_at(self, capacity: int) -> int:
-        return capacity * self.spec.row_bytes + self.index.bytes_at(capacity)
+    def bytes_at(self, room: Room) -> int:
+        return room.rows * self.spec.row_bytes + self.index.bytes_at(room)
 
-    def grow(self, capacity: int) -> None:
-        self.storage.grow(capacity)
-        self.index.grow(capacity)
+    def grow(self, room: Room) -> None:
+        self.storage.grow(room.rows)
+        self.index.grow(room)
 
     def info(self) -> pb.TableInfo:
         return pb.TableInfo(
@@ -146,10 +157,45 @@ class Table:
 
     def place(self, ids: Array, now: float, admit_all: bool) -> Array:
         """The positions of distinct ids that are about to change. New rows get first values."""
-        positions, new = self.index.place(ids, now, admit_all)
+        positions, new, evicted = self.index.place(ids, now, admit_all, self._before_change)
+        self.counts.rows_evicted += evicted
         if new is not None:
             self.storage.write(positions[new], self.storage.first_rows(ids[new]))
         return positions
+
+    def expire(self, now: float) -> None:
+        self.counts.rows_evicted += self.index.expire(now, self._before_change)
+
+    def export_state(self) -> dict[str, Array]:
+        """A copy of what belongs to no one position. `capacity` says how many positions exist.
+
+        Snapshots hold the keys of this and of `export_rows`, so they never change.
+        """
+        return self.index.export_state()
+
+    def export_rows(self, positions: Array) -> dict[str, Array]:
+        """A copy, on the host, of all that these positions hold, be they in use or free."""
+        _, values, slots = self.storage.read(positions, positions, exact=True, slots=True)
+        assert values is not None
+        named = {_SLOT_PREFIX + name: slot for name, slot in slots.items()}
+        return {"values": values, **named, **self.index.export_rows(positions)}
+
+    def import_state(self, state: dict[str, Array]) -> None:
+        """On a new table: this, then `import_rows` for every position, then `finish_import`."""
+        self.index.import_state(state)
+        self.storage.grow(self.index.capacity)
+
+    def import_rows(self, positions: Array, arrays: dict[str, Array]) -> None:
+        slots = {name: arrays[_SLOT_PREFIX + name] for name in self.spec.slots}
+        self.storage.write(positions, Chunk(positions, arrays["values"], slots))
+        self.index.import_rows(positions, arrays)
+
+    def finish_import(self) -> None:
+        self.index.finish_import()
+
+    def _before_change(self, positions: Array) -> None:
+        if self.watcher and len(positions):
+            self.watcher(positions)
 
     def _compile(self, device: Device) -> Update | None:
         spec = self.spec

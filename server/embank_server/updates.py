@@ -31,24 +31,27 @@ def make_room(
     held_bytes: int = 0,
     admit_all: bool = False,
 ) -> None:
-    """Grow each table to take its ids, or refuse. Each array's ids are distinct. No row changes."""
+    """Grow each table to take its ids, or refuse. Each array's ids are distinct. No row changes.
+
+    Tables grow by just what they need, so the whole limit is usable, and recovery needs no more
+    memory than the changes took at first.
+    """
     growing = []
     for table, parts in needs:
         if table.spec.rows is None and parts:
             ids = parts[0] if len(parts) == 1 else distinct(np.concatenate(parts))[0]
+            queues = table.steps.held.values() if table.steps else ()
             try:
-                capacity = table.index.capacity_for(ids, admit_all)
+                room = table.index.room_for(ids, admit_all, max(map(len, queues), default=1))
             except Error as error:
                 raise about(table.spec.label, error) from None
-            if capacity > table.index.capacity:
-                growing.append((table, capacity))
-    size = sum(
-        table.bytes_at(rows) - table.bytes_at(table.index.capacity) for table, rows in growing
-    )
+            if room != table.index.room:
+                growing.append((table, room))
+    size = sum(table.bytes_at(room) - table.bytes_at(table.index.room) for table, room in growing)
     what = f"adding rows to {growing[0][0].spec.label}" if growing else "holding the gradient"
     memory.require(size + held_bytes, what)
-    for table, capacity in growing:
-        table.grow(capacity)
+    for table, room in growing:
+        table.grow(room)
 
 
 def finished_steps(table: Table, now: float, complete_only: bool = True) -> list[Pending]:

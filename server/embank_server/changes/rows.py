@@ -51,4 +51,4 @@ class Expire(Change):
         self._table = self.state.table(self.request.expire.table)
 
     def apply(self, now: float) -> None:
-        self._table.index.expire(now)
+        self._table.expire(now)

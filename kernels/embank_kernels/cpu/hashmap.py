@@ -1,0 +1,151 @@
+"""A map from int64 ids to positions that grows in place, by linear hashing (Litwin, 1980).
+
+Each bucket is a chain through the positions. A new bucket takes its share of one old chain, so
+growing costs in proportion to what is added, and nothing is ever copied or rehashed whole.
+"""
+
+import secrets
+from collections.abc import Iterator
+
+import numpy as np
+
+from embank_kernels.cpu import memory
+from embank_kernels.cpu.builder import Builder, Pointer
+from embank_kernels.cpu.compile import kernel
+from embank_kernels.cpu.functions import mix, smaller
+from embank_kernels.cpu.values import Value, select
+from embank_kernels.dtypes import INT32, INT64, UINT64, Array
+
+MOST_POSITIONS = 2**31 - 1  # A link is an int32: a position plus one, or 0 at a chain's end.
+_BUCKETS_A_POSITION = 2
+_AHEAD = 16
+BYTES_A_POSITION = INT64.itemsize + INT32.itemsize * (1 + _BUCKETS_A_POSITION)
+
+
+class HashMap:
+    """The caller chooses the positions, and passes contiguous int64 arrays.
+
+    Many threads may `find` at once, but not during a change.
+    """
+
+    def __init__(self, most_positions: int) -> None:
+        """`most_positions` is a hint of how far `grow` may take it."""
+        self.ids = memory.allocate((0,), INT64, most_positions)  # By position; stale where free.
+        self._links = memory.allocate((0,), INT32, most_positions)
+        self._heads = memory.allocate((1,), INT32, _BUCKETS_A_POSITION * most_positions)
+        # No result depends on it, and no choice of ids can make long chains without knowing it.
+        self._salt = secrets.randbits(63)
+        self._find, self._add, self._remove, self._split = _find(), _add(), _remove(), _split()
+
+    def grow(self, capacity: int) -> None:
+        if capacity <= len(self.ids):
+            return
+        old, new = len(self._heads), _BUCKETS_A_POSITION * capacity
+        self.ids, self._links = memory.grow(self.ids, capacity), memory.grow(self._links, capacity)
+        self._heads = memory.grow(self._heads, new)
+        while old < new:
+            bit = 1 << (old.bit_length() - 1)
+            stop = min(new, 2 * bit)
+            self._split(*self._chains(), old - bit, stop - bit, bit)
+            old = stop
+
+    def find(self, ids: Array) -> Array:
+        """Each id's position, or -1."""
+        positions = np.empty(len(ids), INT64)
+        self._find(*self._chains(), ids, len(ids), positions)
+        return positions
+
+    def add(self, ids: Array, positions: Array) -> None:
+        """Put distinct ids that the map lacks at distinct free positions."""
+        self._add(*self._chains(), ids, len(ids), np.empty(len(ids), INT64), positions)
+
+    def remove(self, positions: Array) -> None:
+        """Free distinct positions that are in use."""
+        ids = self.ids[positions]
+        self._remove(*self._chains(), ids, len(ids), np.empty(len(ids), INT64), positions)
+
+    def _chains(self) -> tuple[Array, Array, Array, int, int, int]:
+        buckets = len(self._heads)
+        mask = (1 << (buckets - 1).bit_length()) - 1
+        return self.ids, self._links, self._heads, buckets, mask, self._salt
+
+
+class _Chains:
+    """The map inside a kernel. It declares the kernel's first arguments."""
+
+    def __init__(self, k: Builder) -> None:
+        self.k = k
+        self.ids, self.links, self.heads = k.array(INT64), k.array(INT32), k.array(INT32)
+        self._buckets, self._mask, self._salt = k.integer(), k.integer(), k.integer()
+
+    def hash(self, key: Value) -> Value:
+        return mix((key ^ self._salt).to(UINT64)).to(INT64)
+
+    def prefetch_chain(self, bucket: Value) -> None:
+        first = self.heads[bucket] - 1
+        self.ids.prefetch(first)
+        self.links.prefetch(first)
+
+    def entries(self, keys: Pointer, count: Value, work: Pointer) -> Iterator[tuple[Value, Value]]:
+        """Loop over the keys, with the chains fetched ahead: yields each entry and its bucket."""
+        for entry in self.k.range(count):
+            bucket = self.hash(keys[entry]) & self._mask
+            work[entry] = select(bucket < self._buckets, bucket, bucket & (self._mask >> 1))
+        for entry in self.k.range(count):
+            self.heads.prefetch(work[smaller(entry + 2 * _AHEAD, count - 1)])
+            self.prefetch_chain(work[smaller(entry + _AHEAD, count - 1)])
+            yield entry, work[entry]
+
+    def drain(self, bucket: Value) -> Iterator[Value]:
+        """Empty a bucket, and loop over the positions that it had."""
+        link = self.k.variable(self.heads[bucket])
+        self.heads[bucket] = 0
+        for _ in self.k.repeat_while(lambda: link.value > 0):
+            position = link.value - 1
+            link.value = self.links[position]
+            yield position
+
+    def link(self, bucket: Value, position: Value) -> None:
+        self.links[position] = self.heads[bucket]
+        self.heads[bucket] = position + 1
+
+
+@kernel
+def _find(k: Builder) -> None:
+    chains, keys, count, positions = _Chains(k), k.array(INT64), k.integer(), k.array(INT64)
+    for entry, bucket in chains.entries(keys, count, positions):
+        link, found = k.variable(chains.heads[bucket]), k.variable(-1)
+        for _ in k.repeat_while(lambda: link.value > 0):  # noqa: B023
+            position = link.value - 1
+            matches = chains.ids[position].equals(keys[entry])
+            found.value = select(matches, position, -1)
+            link.value = select(matches, 0, chains.links[position])
+        positions[entry] = found.value
+
+
+@kernel
+def _add(k: Builder) -> None:
+    chains, keys, count = _Chains(k), k.array(INT64), k.integer()
+    work, positions = k.array(INT64), k.array(INT64)
+    for entry, bucket in chains.entries(keys, count, work):
+        chains.ids[positions[entry]] = keys[entry]
+        chains.link(bucket, positions[entry])
+
+
+@kernel
+def _remove(k: Builder) -> None:
+    chains, keys, count = _Chains(k), k.array(INT64), k.integer()
+    work, positions = k.array(INT64), k.array(INT64)
+    for entry, bucket in chains.entries(keys, count, work):
+        for position in chains.drain(bucket):
+            with k.when(~position.equals(positions[entry])):
+                chains.link(bucket, position)
+
+
+@kernel
+def _split(k: Builder) -> None:
+    chains, start, stop, bit = _Chains(k), k.integer(), k.integer(), k.integer()
+    for bucket in k.range(start, stop):
+        chains.prefetch_chain(smaller(bucket + 2 * _AHEAD, stop - 1))
+        for position in chains.drain(bucket):
+            chains.link(bucket | (chains.hash(chains.ids[position]) & bit), position)

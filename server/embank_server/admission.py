@@ -1,0 +1,84 @@
+"""Counting the pushes that have held an id, until `admit_after` of them earn it a row."""
+
+import numpy as np
+
+from embank_kernels.cpu import hashmap, memory
+from embank_kernels.dtypes import INT64, UINT8, Array
+
+MOST_WAITING = 1 << 21  # Recovery depends on it: another bound would admit other ids from a log.
+BYTES_AN_ID = hashmap.BYTES_A_POSITION + UINT8.itemsize
+
+
+class Admission:
+    """Exact counts for at most `most` waiting ids. An id that finds no place is admitted at once.
+
+    An admitted id is forgotten, so it is counted anew if its row is evicted.
+    """
+
+    def __init__(self, admit_after: int, most: int = MOST_WAITING) -> None:
+        self.waiting, self.most = 0, most
+        self._admit_after = admit_after
+        self._map = hashmap.HashMap(most)  # Its first `waiting` positions are in use.
+        self._pushes = memory.allocate((0,), UINT8, most)
+
+    @property
+    def capacity(self) -> int:
+        return len(self._pushes)
+
+    def grow(self, capacity: int) -> None:
+        if capacity > self.capacity:
+            self._map.grow(capacity)
+            self._pushes = memory.grow(self._pushes, capacity)
+
+    def foresee(self, ids: Array) -> tuple[int, int]:
+        """How many of the ids `count` would admit, and how many ids would be waiting after it."""
+        places, admitted = self._decide(ids)
+        leaving, coming = admitted & (places >= 0), ~admitted & (places < 0)
+        return int(admitted.sum()), self.waiting + int(coming.sum() - leaving.sum())
+
+    def count(self, ids: Array) -> Array:
+        """Count one push of distinct ids that have no row. Returns whether each is admitted."""
+        places, admitted = self._decide(ids)
+        known = places >= 0
+        self._pushes[places[known & ~admitted]] += 1
+        self._remove(places[known & admitted])
+        self._append(ids[~known & ~admitted], 1)
+        return admitted
+
+    def forget(self, ids: Array) -> None:
+        places = self._map.find(ids)
+        self._remove(places[places >= 0])
+
+    def export_state(self) -> dict[str, Array]:
+        return {
+            "waiting_ids": self._map.ids[: self.waiting].copy(),
+            "waiting_pushes": self._pushes[: self.waiting].copy(),
+        }
+
+    def import_state(self, state: dict[str, Array]) -> None:
+        self.grow(len(state["waiting_ids"]))
+        self._append(state["waiting_ids"], state["waiting_pushes"])
+
+    def _decide(self, ids: Array) -> tuple[Array, Array]:
+        places = self._map.find(ids)
+        known, admitted = places >= 0, np.zeros(len(ids), bool)
+        admitted[known] = self._pushes[places[known]] >= self._admit_after - 1
+        room = self.most - self.waiting + int(admitted.sum())
+        admitted[np.flatnonzero(~known)[room:]] = True
+        return places, admitted
+
+    def _append(self, ids: Array, pushes: Array | int) -> None:
+        start, stop = self.waiting, self.waiting + len(ids)
+        assert stop <= self.capacity
+        self._map.add(ids, np.arange(start, stop, dtype=INT64))
+        self._pushes[start:stop], self.waiting = pushes, stop
+
+    def _remove(self, places: Array) -> None:
+        """The last ids move into the holes."""
+        self.waiting -= len(places)
+        stays = np.ones(len(places), bool)
+        stays[places[places >= self.waiting] - self.waiting] = False
+        last, holes = self.waiting + np.flatnonzero(stays), places[places < self.waiting]
+        self._map.remove(np.concatenate([places, last]))
+        self._map.add(self._map.ids[last], holes)
+        self._pushes[holes] = self._pushes[last]

@@ -1,0 +1,159 @@
+"""When each row was last updated: which rows are the oldest, and which positions are free."""
+
+import itertools
+import math
+import sys
+
+import numpy as np
+
+from embank_kernels.cpu import memory
+from embank_kernels.cpu.builder import Builder, Pointer
+from embank_kernels.cpu.compile import kernel
+from embank_kernels.cpu.functions import larger, smaller
+from embank_kernels.cpu.values import Number, Value, select
+from embank_kernels.dtypes import FLOAT64, INT64, Array
+
+FREE = math.inf  # The time of a position that holds no row.
+_FAN = 16
+_AHEAD = 16
+
+
+class UpdateTimes:
+    """A time for each position, under a tree whose nodes hold the lowest and highest below them.
+
+    Every answer is a function of `times` alone, so a snapshot need not hold the tree.
+    """
+
+    def __init__(self, most_positions: int) -> None:
+        self.times = memory.allocate((0,), FLOAT64, most_positions + _FAN)
+        self._starts = np.array(_level_starts(0), INT64)
+        self._lowest, self._highest = np.full((2, self._starts[-1]), FREE)
+        self._set, self._oldest, self._free = _set(), _first(free=False), _first(free=True)
+
+    @staticmethod
+    def bytes_at(capacity: int) -> int:
+        return FLOAT64.itemsize * (capacity + 2 * _level_starts(capacity)[-1])
+
+    @property
+    def earliest(self) -> float:
+        return float(self._lowest[self._starts[-2]])
+
+    def grow(self, capacity: int) -> None:
+        if capacity <= (old := len(self.times)):
+            return
+        self.times = memory.grow(self.times, _whole_nodes(capacity))
+        self.times[old:] = FREE
+        if (starts := _level_starts(capacity))[-1] > self._starts[-1]:
+            leaves = slice(self._starts[1])
+            self._lowest = _levels(self._lowest[leaves], starts, np.minimum)
+            self._highest = _levels(self._highest[leaves], starts, np.maximum)
+            self._starts = np.array(starts, INT64)
+
+    def set(self, positions: Array, times: Array | float) -> None:
+        self._set(*self._tree(), positions, len(positions), np.full(len(positions), times, FLOAT64))
+
+    def oldest(self, most: int, until: float = sys.float_info.max) -> Array:
+        """The positions of the rows updated by `until`, oldest first, and then lowest first."""
+        positions = np.empty(most, INT64)
+        return positions[: self._oldest(*self._tree(), positions, most, np.empty(most), until)]
+
+    def free(self, count: int) -> Array:
+        """The lowest free positions. There must be so many."""
+        positions = np.empty(count, INT64)
+        self._free(*self._tree(), positions, count, np.empty(count), FREE)
+        return positions
+
+    def _tree(self) -> tuple[Array, Array, Array, Array, int]:
+        return self.times, self._lowest, self._highest, self._starts, len(self._starts) - 1
+
+
+def _whole_nodes(count: int) -> int:
+    return count + -count % _FAN
+
+
+def _level_starts(capacity: int) -> list[int]:
+    """Where each level starts, from the leaves' parents to the root, and where that ends."""
+    starts, nodes = [0], max(_FAN, 1 << (capacity - 1).bit_length())
+    while nodes > 1:
+        nodes = -(-nodes // _FAN)
+        starts.append(starts[-1] + _whole_nodes(nodes))
+    return starts
+
+
+def _levels(first: Array, starts: list[int], combine: np.ufunc) -> Array:
+    nodes = np.full(starts[-1], FREE)
+    nodes[: len(first)] = first
+    for start, stop in itertools.pairwise(starts[:-1]):
+        parents = combine.reduce(nodes[start:stop].reshape(-1, _FAN), axis=1)
+        nodes[stop : stop + len(parents)] = parents
+    return nodes
+
+
+class _Tree:
+    """The tree inside a kernel. It declares the kernel's first arguments."""
+
+    def __init__(self, k: Builder) -> None:
+        self._k = k
+        self.times, self.lowest, self.highest = (k.array(FLOAT64) for _ in range(3))
+        self._starts, self._levels = k.array(INT64), k.integer()
+
+    def set(self, position: Value, time: Number) -> None:
+        k = self._k
+        self.times[position] = time
+        node, level = k.variable(position // _FAN), k.variable(0)
+        times = self.times.load(node.value * _FAN, _FAN)
+        low, high = k.variable(times.reduce(smaller)), k.variable(times.reduce(larger))
+        for _ in k.repeat_while(lambda: level.value < self._levels):
+            start = self._starts[level.value]
+            at = start + node.value
+            same = self.lowest[at].equals(low.value) & self.highest[at].equals(high.value)
+            level.value = select(same, self._levels, level.value + 1)
+            with k.when(~same):
+                self.lowest[at], self.highest[at] = low.value, high.value
+                node.value //= _FAN
+                low.value = self.lowest.load(start + node.value * _FAN, _FAN).reduce(smaller)
+                high.value = self.highest.load(start + node.value * _FAN, _FAN).reduce(larger)
+
+    def root(self, nodes: Pointer) -> Value:
+        return nodes[self._starts[self._levels - 1]]
+
+    def descend(self, nodes: Pointer) -> Value:
+        """The lowest position that has the root's time."""
+        k, time = self._k, self.root(nodes)
+        node, lanes = k.variable(0), k.vector(range(_FAN), INT64)
+
+        def step(level: Pointer) -> None:
+            matches = level.load(node.value * _FAN, _FAN).equals(time)
+            node.value = node.value * _FAN + select(matches, lanes, _FAN).reduce(smaller)
+
+        for depth in k.range(2, self._levels + 1):
+            step(nodes + self._starts[self._levels - depth])
+        step(self.times)
+        return node.value
+
+
+@kernel
+def _set(k: Builder) -> None:
+    tree, positions, count, times = _Tree(k), k.array(INT64), k.integer(), k.array(FLOAT64)
+    for entry in k.range(count):
+        node = positions[smaller(entry + _AHEAD, count - 1)] // _FAN
+        tree.times.prefetch(node * _FAN, _FAN)
+        tree.lowest.prefetch(node)
+        tree.highest.prefetch(node)
+        tree.set(positions[entry], times[entry])
+
+
+@kernel
+def _first(k: Builder, free: bool) -> None:
+    tree, positions, most = _Tree(k), k.array(INT64), k.integer()
+    times, until, count = k.array(FLOAT64), k.real(), k.variable(0)
+    nodes = tree.highest if free else tree.lowest
+    # Each position found is hidden from the next search, and all are put back at the end.
+    for _ in k.repeat_while(lambda: (count.value < most) & (tree.root(nodes) <= until)):
+        position = tree.descend(nodes)
+        positions[count.value], times[count.value] = position, tree.times[position]
+        tree.set(position, 0.0 if free else FREE)
+        count.value += 1
+    for entry in k.range(count.value):
+        tree.set(positions[entry], times[entry])
+    k.finish(count.value)

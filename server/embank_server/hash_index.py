@@ -1,0 +1,176 @@
+"""The index of a table without `rows`: any id, with admission and eviction."""
+
+import math
+
+import numpy as np
+
+from embank_kernels.cpu import hashmap, memory
+from embank_kernels.dtypes import FLOAT64, INT64, Array
+from embank_kernels.errors import InvalidArgument, ResourceExhausted
+from embank_protos.spec import TableSpec
+from embank_server import admission
+from embank_server.eviction import FREE, UpdateTimes
+from embank_server.index import Placed, Room, Watcher
+
+# Bounds how long one change holds the lock. Recovery depends on it, since a log names no rows.
+MOST_EXPIRED = 1 << 16
+_IMPORT_ROWS = 1 << 18
+
+
+class HashIndex:
+    """A new row takes the lowest free position. Of rows updated together, the lowest goes first."""
+
+    def __init__(self, spec: TableSpec, shard: int, shards: int) -> None:
+        self.count = self.capacity = 0
+        self._spec, self._share = spec, _share_of_rows(spec, shard, shards)
+        fitting = memory.total_memory() // hashmap.BYTES_A_POSITION
+        most = min(self._share or fitting, fitting, hashmap.MOST_POSITIONS)
+        self._map = hashmap.HashMap(most)
+        # Without eviction the first `count` positions are in use, and nothing needs times.
+        self._times = UpdateTimes(most) if spec.max_rows or spec.expire_after else None
+        self._last_update = 0.0
+        pushes = spec.admit_after or 1
+        self._admission = admission.Admission(pushes) if pushes > 1 else None
+
+    @property
+    def room(self) -> Room:
+        return Room(self.capacity, self._admission.capacity if self._admission else 0)
+
+    def bytes_at(self, room: Room) -> int:
+        times = self._times.bytes_at(room.rows) if self._times else 0
+        return room.rows * hashmap.BYTES_A_POSITION + times + room.waiting * admission.BYTES_AN_ID
+
+    def find(self, ids: Array) -> Array:
+        return self._map.find(ids)
+
+    def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Room:
+        unknown = ids[self.find(ids) < 0]
+        new, waiting = len(unknown), 0
+        if self._admission and not admit_all:
+            if updates == 1:
+                new, waiting = self._admission.foresee(unknown)
+            else:  # Any of them may be admitted, and any may be left waiting.
+                waiting = min(self._admission.waiting + len(ids), self._admission.most)
+        rows, own = self.count + new, len(ids) - len(unknown) + new
+        if self._share and own > self._share:
+            raise ResourceExhausted(
+                f"{own} rows on this shard would change at once, but its share of "
+                f"max_rows={self._spec.max_rows} is {self._share}; "
+                "send fewer ids at a time, or make the table with a larger max_rows"
+            )
+        rows = min(rows, self._share or rows)
+        if rows > hashmap.MOST_POSITIONS:
+            raise ResourceExhausted(
+                f"it would have {rows} rows on this shard, but may have "
+                f"{hashmap.MOST_POSITIONS}; use more shards"
+            )
+        return Room(max(rows, self.capacity), max(waiting, self.room.waiting))
+
+    def grow(self, room: Room) -> None:
+        self._map.grow(room.rows)
+        if self._times:
+            self._times.grow(room.rows)
+        if self._admission:
+            self._admission.grow(room.waiting)
+        self.capacity = room.rows
+
+    def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:
+        positions = self.find(ids)
+        new = np.flatnonzero(positions < 0)
+        known = positions[positions >= 0] if len(new) else positions
+        watcher(known)
+        if self._times:
+            # Later than every other row's, even on a coarse clock: these are evicted last.
+            self._last_update = max(now, math.nextafter(self._last_update, math.inf))
+            self._times.set(known, self._last_update)
+        if self._admission and len(new):
+            if admit_all:
+                self._admission.forget(ids[new])
+            else:
+                new = new[self._admission.count(ids[new])]
+        if not len(new):
+            return Placed(positions)
+        evicted = max(0, self.count + len(new) - self._share) if self._share else 0
+        if self._times and evicted:
+            self._evict(self._times, self._times.oldest(evicted), watcher)
+        positions[new] = self._add(ids[new], watcher)
+        return Placed(positions, new, evicted)
+
+    def stored(self, start: int, stop: int) -> tuple[Array, Array]:
+        if self._times:
+            positions = start + np.flatnonzero(self._times.times[start:stop] != FREE)
+        else:
+            positions = np.arange(min(start, self.count), min(stop, self.count), dtype=INT64)
+        return self._map.ids[positions], positions
+
+    def is_due(self, now: float) -> bool:
+        after = self._spec.expire_after
+        return bool(after and self._times and self._times.earliest <= now - after)
+
+    def expire(self, now: float, watcher: Watcher) -> int:
+        if not (self._times and self._spec.expire_after):
+            return 0
+        positions = self._times.oldest(MOST_EXPIRED, until=now - self._spec.expire_after)
+        self._evict(self._times, positions, watcher)
+        return len(positions)
+
+    def export_state(self) -> dict[str, Array]:
+        state = {
+            "capacity": np.array([self.capacity], INT64),
+            "count": np.array([self.count], INT64),
+        }
+        if self._times:
+            state["last_update"] = np.array([self._last_update], FLOAT64)
+        return state | (self._admission.export_state() if self._admission else {})
+
+    def export_rows(self, positions: Array) -> dict[str, Array]:
+        times = {"update_times": self._times.times[positions]} if self._times else {}
+        return {"ids": self._map.ids[positions], **times}
+
+    def import_state(self, state: dict[str, Array]) -> None:
+        self.grow(Room(state["capacity"].item()))
+        self.count = state["count"].item()
+        if self._times:
+            self._last_update = state["last_update"].item()
+        if self._admission:
+            self._admission.import_state(state)
+
+    def import_rows(self, positions: Array, arrays: dict[str, Array]) -> None:
+        self._map.ids[positions] = arrays["ids"]
+        if self._times:
+            self._times.set(positions, arrays["update_times"])
+
+    def finish_import(self) -> None:
+        for start in range(0, self.capacity, _IMPORT_ROWS):
+            self._map.add(*self.stored(start, start + _IMPORT_ROWS))
+
+    def _add(self, ids: Array, watcher: Watcher) -> Array:
+        count = self.count + len(ids)
+        assert count <= self.capacity
+        if self._times:
+            positions = self._times.free(len(ids))
+            watcher(positions)
+            self._times.set(positions, self._last_update)
+        else:
+            positions = np.arange(self.count, count, dtype=INT64)
+            watcher(positions)
+        self._map.add(ids, positions)
+        self.count = count
+        return positions
+
+    def _evict(self, times: UpdateTimes, positions: Array, watcher: Watcher) -> None:
+        watcher(positions)
+        self._map.remove(positions)
+        times.set(positions, FREE)
+        self.count -= len(positions)
+
+
+def _share_of_rows(spec: TableSpec, shard: int, shards: int) -> int | None:
+    if spec.max_rows is None:
+        return None
+    if spec.max_rows < shards:
+        raise InvalidArgument(
+            f"{spec.label}: max_rows is {spec.max_rows}, but it is divided among {shards} shards, "
+            f"so it must be at least {shards}"
+        )
+    return spec.max_rows // shards + (shard < spec.max_rows % shards)
