@@ -1,6 +1,7 @@
 """NVRTC compiles every kernel for the A100 and the H100. This needs CuPy, but no GPU."""
 
 import itertools
+import operator
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -113,3 +114,16 @@ def test_a_failed_compilation_shows_the_log():
 
     with pytest.raises(Internal, match="undeclared_name"):
         machine_code("__global__ void broken() { undeclared_name(); }", 90)
+
+
+def test_the_installed_cupy_has_every_name_that_the_launch_code_uses():
+    """The emulation cannot tell, since its CuPy is a stand-in."""
+    import cupy
+
+    modules = {"cupy": cupy, "driver": cupy.cuda.driver, "runtime": cupy.cuda.runtime}
+    files = [f for f in resources.files("embank_kernels.cuda").iterdir() if f.name.endswith(".py")]
+    source = "".join(file.read_text() for file in files)
+    used = re.findall(r"(?<![\w.])(cupy|driver|runtime)\.([\w.]*\w)", source)
+    assert ("driver", "launchKernel") in used
+    for module, name in used:
+        assert operator.attrgetter(name)(modules[module]) is not None

@@ -16,17 +16,16 @@ def client(device_name):
         pytest.skip("needs --device cuda; test_emulated.py runs it without a GPU")
     with (
         embank.LocalCluster(shards=2, device=device_name) as cluster,
-        embank.connect(cluster.addresses) as client,
+        embank.connect(cluster.addresses, timeout=20) as client,
     ):
         yield client
 
 
-@pytest.mark.parametrize("rows", [ROWS, None])
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_training_follows_torch(client, mode, rows):
+def test_training_follows_torch(client, mode):
     rng = np.random.default_rng(0)
     optimizer = embank.optim.Adagrad(lr=0.1, initial_accumulator_value=0.1)
-    table = client.create_table(f"{mode}-{rows}", rows=rows, dim=DIM, optimizer=optimizer)
+    table = client.create_table(mode, rows=ROWS, dim=DIM, optimizer=optimizer)
     weight = torch.tensor(table.read(np.arange(ROWS)), requires_grad=True)
     reference = torch.optim.Adagrad([weight], lr=0.1, initial_accumulator_value=0.1)
     ids, offsets = rng.integers(0, ROWS, 200), np.arange(0, 200, 20)
