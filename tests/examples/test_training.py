@@ -1,0 +1,105 @@
+"""The examples as users run them, against real shards."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import embank
+from text_classifier import features
+
+REPOSITORY = Path(__file__).parents[2]
+DATA = REPOSITORY.parent / "shared" / "data"
+
+
+def run(example, *arguments):
+    command = [sys.executable, REPOSITORY / "examples" / f"{example}.py", *map(str, arguments)]
+    # The matrices are small, and BLAS threads would only spin on the shards' cores.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
+def last_score(result):
+    assert result.returncode == 0, result.stderr
+    return float(result.stdout.split()[-1])
+
+
+def real(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"needs {DATA / name}, which is not part of the repository")
+    return DATA / name
+
+
+@pytest.fixture(scope="module")
+def addresses(device_name):
+    with embank.LocalCluster(2, device=device_name) as cluster:
+        yield ",".join(cluster.addresses)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "least"), [("rprop", 0.885), ("rprop-minibatch", 0.89), ("adagrad", 0.89)]
+)
+def test_recipes_learn_banking77(addresses, optimizer, least):
+    files = real("banking77/train.csv"), real("banking77/test.csv")
+    flags = "--optimizer", optimizer, "--addresses", addresses, "--name", optimizer
+    assert last_score(run("text_classifier", *files, *flags)) >= least
+
+
+@pytest.mark.parametrize("optimizer", ["rprop", "rprop-minibatch", "adagrad"])
+def test_recipes_learn_movielens(addresses, optimizer):
+    flags = "--optimizer", optimizer, "--addresses", addresses, "--name", optimizer
+    assert last_score(run("movielens", real("movielens/ratings.csv"), *flags)) <= 0.872
+
+
+@pytest.fixture
+def ratings(tmp_path):
+    """Of rank two, with no noise, so that biases alone would leave an error of about 1.4."""
+    rng = np.random.default_rng(0)
+    scores = 3 + rng.standard_normal((40, 2)) @ rng.standard_normal((2, 30))
+    rows = (f"{10 * u},{10**12 + m},{score:.2f}" for (u, m), score in np.ndenumerate(scores))
+    (tmp_path / "ratings.csv").write_text("\n".join(["user,item,rating", *rows]))
+    return tmp_path / "ratings.csv"
+
+
+def test_movielens_starts_a_cluster_and_finds_planted_factors(ratings):
+    assert last_score(run("movielens", ratings, "--shards", 1)) < 0.4
+
+
+def test_a_second_run_leaves_the_first_runs_tables_alone(addresses, ratings):
+    flags = "--addresses", addresses, "--epochs", 1
+    last_score(run("movielens", ratings, *flags))
+    with embank.connect(addresses) as client:
+        table = client.table("movielens/user_factors")
+        before = table.read(np.arange(40))
+        second = run("movielens", ratings, *flags)
+        np.testing.assert_array_equal(table.read(np.arange(40)), before)
+    assert second.returncode == 1
+    assert "pass --name" in second.stderr
+
+
+def test_text_classifier_learns_word_order_from_the_users_columns(addresses, tmp_path):
+    def write(name, words):
+        rows = (f"{word} dog bites man;old\n{word} man bites dog;news\n" for word in words)
+        (tmp_path / name).write_text("".join(["story;kind\n", *rows]))
+        return tmp_path / name
+
+    files = write("train.csv", ["a", "the", "one"]), write("test.csv", ["unseen", "that"])
+    flags = "--text-column", "story", "--class-column", "kind", "--addresses", addresses
+    assert last_score(run("text_classifier", *files, *flags)) == 1
+
+
+def test_a_bad_file_is_one_line(tmp_path):
+    train, test = tmp_path / "train.csv", tmp_path / "test.csv"
+    train.write_text("text,label\nhello,a\n")
+    test.write_text("text,label\nhello,A\n")
+    result = run("text_classifier", train, test)
+    assert result.returncode == 1
+    assert result.stderr == f"error: {test}: class 'A' has no example in {train}\n"
+
+
+def test_features_are_words_and_pairs_in_any_script():
+    assert features("It\u2019s CAFE\u0301!") == ["it's", "café", "it's café"]
+    assert features("你好") == ["你", "好", "你 好"]
