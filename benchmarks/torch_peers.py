@@ -1,0 +1,131 @@
+"""Two parameter servers on `torch.distributed.rpc`, each a process, over loopback TCP.
+
+One is the recipe of PyTorch's documentation. The other is tuned by hand: FBGEMM behind two calls a
+step, 32-bit ids sent once, and no distributed autograd.
+"""
+
+import contextlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.distributed import autograd, rpc
+
+from benchmarks.fbgemm_peer import FusedTables
+from benchmarks.peer_process import started
+from benchmarks.workloads import BATCHES, EPS, LR, Workload
+
+with warnings.catch_warnings(action="ignore"):
+    from torch.distributed.nn import RemoteModule
+    from torch.distributed.optim import DistributedOptimizer
+
+Step = Callable[[int], torch.Tensor]  # Returns its lookup, as a `(tables, bags, dim)` view.
+
+# Each process's RPC threads. Distributed autograd blocks in its handlers, and needs several.
+_THREADS = {"trainer": 4, "tuned": 1, "recipe": 4}
+_served: dict[str, FusedTables] = {}
+
+
+@contextlib.contextmanager
+def servers() -> Iterator[None]:
+    """`tuned` and `recipe` work inside this block."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        for name in ("tuned", "recipe"):
+            stack.enter_context(started(__name__, name, folder))
+        _join("trainer", folder)
+        yield
+        rpc.shutdown()
+
+
+def serve(name: str, folder: str) -> None:
+    _join(name, folder)
+    rpc.shutdown()  # Serves until the trainer shuts down too.
+
+
+def _join(name: str, folder: str) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", module=r"torch\.distributed")  # Of its own deprecated calls.
+    # Left to choose, TensorPipe would use shared memory, which does not reach another machine.
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=f"file://{folder}/store",
+        num_worker_threads=_THREADS[name],
+        _transports=["uv"],
+        _channels=["basic"],
+    )
+    rank = list(_THREADS).index(name)
+    rpc.init_rpc(name, rank=rank, world_size=len(_THREADS), rpc_backend_options=options)
+
+
+def tuned(workload: Workload) -> Step:
+    rpc.rpc_sync("tuned", _create, (workload,))
+    ids, gradients = _batches(workload)
+
+    def step(number: int) -> torch.Tensor:
+        pooled = rpc.rpc_sync("tuned", _lookup, (ids[number % BATCHES],))
+        rpc.rpc_sync("tuned", _push, (gradients[number % BATCHES],))
+        return _by_table(workload, pooled)
+
+    return step
+
+
+def _create(workload: Workload) -> None:
+    _served["tables"] = FusedTables(workload)
+
+
+def _lookup(ids: torch.Tensor) -> torch.Tensor:
+    return _served["tables"].lookup(ids)
+
+
+def _push(gradient: torch.Tensor) -> None:
+    _served["tables"].push(gradient)
+
+
+class _Bags(torch.nn.Module):
+    """All tables in one module, with sparse gradients: the recipe's fastest form."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self._shape = (workload.tables, workload.bags, workload.bag_size)
+        self.tables = torch.nn.ModuleList(
+            torch.nn.EmbeddingBag.from_pretrained(
+                torch.tensor(workload.first_rows(table)), freeze=False, mode="sum", sparse=True
+            )
+            for table in range(workload.tables)
+        )
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        pairs = zip(self.tables, ids.long().view(self._shape), strict=True)
+        return torch.cat([table(bags) for table, bags in pairs], dim=1)
+
+
+def recipe(workload: Workload) -> Step:
+    module = RemoteModule("recipe/cpu", _Bags, args=(workload,))
+    optimizer = DistributedOptimizer(
+        torch.optim.Adagrad, module.remote_parameters(), lr=LR, eps=EPS
+    )
+    ids, gradients = _batches(workload)
+
+    def step(number: int) -> torch.Tensor:
+        with autograd.context() as context:
+            pooled = module.forward(ids[number % BATCHES])
+            # Distributed autograd starts from a scalar. This one's gradient is the batch's.
+            loss = torch.dot(pooled.view(-1), gradients[number % BATCHES].view(-1))
+            autograd.backward(context, [loss])
+            optimizer.step(context)
+        return _by_table(workload, pooled.detach())
+
+    return step
+
+
+def _batches(workload: Workload) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    # Each is a copy, because RPC sends the whole storage of a view.
+    ids = [torch.tensor(batch.ravel(), dtype=torch.int32) for batch in workload.ids()]
+    gradients = [torch.cat(list(torch.from_numpy(batch)), dim=1) for batch in workload.gradients()]
+    return ids, gradients
+
+
+def _by_table(workload: Workload, pooled: torch.Tensor) -> torch.Tensor:
+    return pooled.view(workload.bags, workload.tables, workload.dim).transpose(0, 1)
