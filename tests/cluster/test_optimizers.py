@@ -1,5 +1,7 @@
 """Updates on real shards against PyTorch, where each row is its own parameter."""
 
+from urllib.request import ProxyHandler, build_opener
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -182,14 +184,26 @@ def test_a_write_too_large_for_float16_is_refused(client):
         one_row(client, optim.SGD(), dtype="float16").write([0], [[70_000]])
 
 
+def rows_skipped(cluster):
+    total = 0
+    for url in cluster.metrics_urls:
+        with build_opener(ProxyHandler({})).open(url) as page:
+            lines = page.read().splitlines()
+        samples = [line for line in lines if line.startswith(b"embank_rows_skipped_total")]
+        total += sum(float(sample.split()[-1]) for sample in samples)
+    return total
+
+
 @pytest.mark.parametrize(
     ("optimizer", "dtype", "large"),
     [(optim.Adam(lr=1), "float32", 1e30), (optim.SGD(lr=1, momentum=0.5), "float16", 70_000)],
     ids=["state overflows", "served value overflows"],
 )
-def test_a_row_that_would_not_be_finite_stays_as_it_was(client, optimizer, dtype, large):
+def test_a_row_that_would_not_be_finite_stays_as_it_was(client, cluster, optimizer, dtype, large):
     table = one_row(client, optimizer, dim=2, dtype=dtype)
+    before = rows_skipped(cluster)
     table.push([0, 1], [[1, large], [1, 1]])
+    assert rows_skipped(cluster) == before + 1
     np.testing.assert_allclose(table.read([0, 1]), [[0, 0], [-1, -1]], rtol=1e-6)
     assert not any(slot.any() for slot in table.state([0]).values())
     table.push([0], [[1, 1]])

@@ -12,6 +12,8 @@ import pytest
 import embank
 from embank import expr, optim
 from embank.init import Constant
+from embank_protos import spec
+from embank_protos.rules import encode_rule
 from tests.cluster.reference_optimizers import RowByRow, exact_gradient
 
 IDS = np.arange(10)
@@ -108,6 +110,27 @@ def test_a_rule_near_the_limits_runs(client):
 def test_a_rule_past_the_limits_is_refused_and_makes_no_table(client, rule, message):
     with pytest.raises(embank.InvalidArgument, match=message):
         client.create_table("items", rows=1, dim=3, optimizer=rule)
+    assert client.tables() == []
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda rule: setattr(rule.nodes[-1], "op", 999), "unknown operation 999"),
+        (lambda rule: rule.nodes[-1].args.__setitem__(0, len(rule.nodes) - 1), "cycle"),
+        (lambda rule: rule.slots.pop(), "operand or slot"),
+        (lambda rule: rule.nodes.extend([rule.nodes[0]] * 1000), "limit is 1000"),
+    ],
+)
+def test_shards_refuse_a_malformed_graph_from_another_client(client, monkeypatch, damage, message):
+    def damaged(rule):
+        encoded = encode_rule(rule)
+        damage(encoded)
+        return encoded
+
+    monkeypatch.setattr(spec, "encode_rule", damaged)
+    with pytest.raises(embank.InvalidArgument, match=message):
+        client.create_table("items", rows=1, dim=3, optimizer=Signum())
     assert client.tables() == []
 
 
