@@ -66,6 +66,12 @@ class HashIndex:
             )
         return Room(max(rows, self.capacity), max(waiting, self.room.waiting))
 
+    def room_at_most(self, ids: int) -> Room | None:
+        rows = min(self.capacity + ids, self._share or self.capacity + ids)
+        if ids > rows or rows > hashmap.MOST_POSITIONS:
+            return None
+        return Room(rows, self.room.waiting + ids if self._admission else 0)
+
     def grow(self, room: Room) -> None:
         self._map.grow(room.rows)
         if self._times:

@@ -49,6 +49,9 @@ class Index(Protocol):
         They may come spread over several `updates`.
         """
 
+    def room_at_most(self, ids: int) -> Room | None:
+        """A bound on `room_for` any so many ids, or `None` if it might raise."""
+
     def grow(self, room: Room) -> None: ...
 
     def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:
@@ -89,6 +92,9 @@ class DenseIndex:
         return ids if self._shards == 1 else ids // self._shards
 
     def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Room:
+        return self.room
+
+    def room_at_most(self, ids: int) -> Room | None:
         return self.room
 
     def grow(self, room: Room) -> None:

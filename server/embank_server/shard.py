@@ -12,6 +12,7 @@ from embank_server.changes import change_for
 from embank_server.changes.base import Change
 from embank_server.log import DiskCounts, Log, NoLog, Record
 from embank_server.state import State
+from embank_server.table import Table
 
 _logger = logging.getLogger(__name__)
 _NO_PAYLOAD = memoryview(b"")
@@ -84,12 +85,15 @@ class Shard:
     def expire_rows(self) -> None:
         """Evict what is due. It goes through the log, because recovery reads no clock."""
         for table in self.state.all_tables():
-            with self.state.lock.shared:
-                due = table.stage == table_pb2.STAGE_READY and table.index.is_due(self.state.now())
-            if due:
-                request = pb.ChangeRequest(expire=pb.Expire(table=table.id))
-                with contextlib.suppress(Error):  # Dropped, or no room in the log: not urgent.
+            request = pb.ChangeRequest(expire=pb.Expire(table=table.id))
+            now = self.state.now()
+            with contextlib.suppress(Error):  # Dropped, or no room in the log: not urgent.
+                while self._is_due(table, now):  # Each change evicts one batch.
                     self._commit(change_for(self.state, request), _NO_PAYLOAD, numbered=False)
+
+    def _is_due(self, table: Table, now: float) -> bool:
+        with self.state.lock.shared:
+            return table.stage == table_pb2.STAGE_READY and table.index.is_due(now)
 
     def _commit(self, change: Change, payload: memoryview, numbered: bool) -> bool:
         state, request = self.state, change.request

@@ -49,6 +49,7 @@ class Table:
         self._shard, self._shards = shard, shards
         self.stage = pb.STAGE_CREATING
         self.mode: Mode = Async()
+        self._mode_chosen = False  # Trainers warn of a mode that is only the default.
         self.steps: Steps | None = None  # Set while the mode is Sync.
         self.updates = self.writes = 0
         self.hyperparameters: dict[str, Hyperparameter] = {}
@@ -98,7 +99,7 @@ class Table:
             lineage=self.lineage,
             spec=self._encoded_spec,
             stage=self.stage,
-            mode=encode_mode(self.mode),
+            mode=encode_mode(self.mode) if self._mode_chosen else None,
             hyperparameters=encode_hyperparameters(self.hyperparameters),
             rows=self.index.count,
             bytes=self.bytes,
@@ -117,7 +118,7 @@ class Table:
     def set_mode(self, mode: Mode) -> None:
         if not self.keeps_steps(mode):
             self.steps = Steps(mode.trainers) if isinstance(mode, Sync) else None
-        self.mode = mode
+        self.mode, self._mode_chosen = mode, True
 
     def check_owned(self, ids: Array) -> None:
         if (

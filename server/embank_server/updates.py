@@ -16,6 +16,8 @@ from embank_server.budget import Memory
 from embank_server.steps import Held
 from embank_server.table import Table
 
+Need = tuple[Table, list[Array]]  # A table, and the ids that are to change in it.
+
 
 class Pending(NamedTuple):
     """A gradient for one update, grouped, on the host."""
@@ -25,11 +27,19 @@ class Pending(NamedTuple):
     term: Term
 
 
+def may_not_fit(memory: Memory, needs: Sequence[Need], held_bytes: int) -> bool:
+    """Whether `make_room` could refuse. It looks at no id, and so is quick."""
+    size = held_bytes
+    for table, parts in needs:
+        room = table.index.room_at_most(sum(map(len, parts)))
+        if room is None:
+            return True
+        size += table.bytes_at(room) - table.bytes_at(table.index.room)
+    return memory.used + size > memory.limit
+
+
 def make_room(
-    memory: Memory,
-    needs: Sequence[tuple[Table, list[Array]]],
-    held_bytes: int = 0,
-    admit_all: bool = False,
+    memory: Memory, needs: Sequence[Need], held_bytes: int = 0, admit_all: bool = False
 ) -> None:
     """Grow each table to take its ids, or refuse. Each array's ids are distinct. No row changes.
 

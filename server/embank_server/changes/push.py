@@ -12,7 +12,7 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_server.changes.base import Change, StillWanted
 from embank_server.steps import Held
 from embank_server.table import Counts
-from embank_server.updates import Pending, apply_updates, finished_steps, make_room
+from embank_server.updates import Pending, apply_updates, finished_steps, make_room, may_not_fit
 
 
 class _Part(NamedTuple):
@@ -42,7 +42,7 @@ class Push(Change):
             self._parts[table.id] = _Part(message, Pending(table, groups, term), held)
 
     def check(self) -> None:
-        needs, held_bytes = [], 0
+        needs, coming, held_bytes = [], [], 0
         for part in self._parts.values():
             table = self.state.table(part.message.table)
             try:
@@ -57,6 +57,11 @@ class Push(Change):
                     needs.append((table, [*table.steps.held_ids(), ids]))
                 else:
                     held_bytes += part.held.bytes
+                    if table.spec.rows is None:
+                        coming.append((table, [*table.steps.held_ids(), ids]))
+        # A held gradient whose rows cannot fit would have every push that ends its step refused.
+        if coming and may_not_fit(self.state.memory, needs + coming, held_bytes):
+            needs += coming
         make_room(self.state.memory, needs, held_bytes)
 
     def apply(self, now: float) -> None:
