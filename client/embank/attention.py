@@ -8,12 +8,13 @@ from embank.asking import Answer, Ask, add_bags, ask, bag_sums, entry_values, se
 from embank.gradient import Gradient
 from embank.handle import Handle
 from embank.lookup import Lookup, Query, check_table
-from embank.split import Layout
-from embank_kernels.bags import as_batch
+from embank.split import Layout, Part
+from embank_kernels.bags import as_batch, even_offsets
 from embank_kernels.checks import as_finite, as_floats
 from embank_kernels.device import Term
-from embank_kernels.dtypes import Array
+from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import Error, about
+from embank_kernels.softmax import as_flag
 from embank_protos.messages import HOST
 from embank_protos.v1 import shard_pb2 as pb
 
@@ -25,25 +26,29 @@ class _Scored(Query):
         query: Any,
         ids: Any,
         offsets: Any,
-        scale: float | None,
+        scale: float,
         padding_idx: int | None,
     ) -> None:
-        check_table(table)
         spec = table._spec
         try:
-            self._scale = spec.dim**-0.5 if scale is None else as_finite("scale", scale)
+            self._scale = as_finite("scale", scale)
             batch = as_batch(HOST, ids, offsets, spec.rows, padding_idx, copy=True)
             queries = as_floats("query", query, spec.compute_type, (batch.bags, spec.dim))
         except Error as error:
             raise about(spec.label, error) from None
-        self._table, self._batch, self._scaled = table, batch, queries * self._scale
+        self._table, self._batch, self._scaled = table, batch, self._times_scale(queries)
         self._layout = Layout(batch.ids, batch.offsets, table._session.shards)
 
     def _query_gradient(self, of_scores: Array) -> Array:
         table = self._table
         weighted = Ask(table._binding, pb.QUERY_KIND_SUM, self._layout.parts(), of_scores)
         (answers,) = ask(table._session.cluster, [weighted])
-        return bag_sums(answers, self._scaled.shape, self._scaled.dtype) * self._scale  # type: ignore[arg-type]
+        shape = (self._batch.bags, table._spec.dim)
+        return self._times_scale(bag_sums(answers, shape, self._scaled.dtype))
+
+    def _times_scale(self, array: Array) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return array * self._scale
 
     def _term(self, values: Array, weights: Array) -> Term:
         return Term(self._batch.ids, self._batch.offsets, values, weights)
@@ -62,6 +67,8 @@ class Attention(_Scored):
         scale: float | None = None,
         padding_idx: int | None = None,
     ) -> None:
+        check_table(table)
+        scale = table._spec.dim**-0.5 if scale is None else scale
         super().__init__(table, query, ids, offsets, scale, padding_idx)
 
     def _ask(self) -> Ask:
@@ -71,16 +78,24 @@ class Attention(_Scored):
     def _finish(self, answers: list[Answer]) -> Lookup:
         spec, pieces = self._table._spec, [(answer.part, answer.values) for answer in answers]
         if len(answers) > 1:
-            logs = [answer.array(answer.result.log_sum_exp) for answer in answers]
-            whole = np.full(self._batch.bags, -np.inf, spec.compute_type)
-            for (part, _), log in zip(pieces, logs, strict=True):
-                whole[part.bag_numbers] = np.logaddexp(whole[part.bag_numbers], log)
-            pieces = [
-                (part, values * np.exp(log - whole[part.bag_numbers])[:, None])
-                for (part, values), log in zip(pieces, logs, strict=True)
-            ]
+            pieces = _weighted_parts(answers, self._batch.bags, spec.compute_type)
         values = add_bags(pieces, (self._batch.bags, spec.dim), spec.compute_type)
         return _Attended(self, HOST.cast(values, spec.dtype), seen_updates(answers))
+
+
+def _weighted_parts(answers: list[Answer], bags: int, real: DType) -> list[tuple[Part, Array]]:
+    """Each shard's pooled rows, times its share of the bag: the softmax of the log-sum-exps."""
+    log_sums = np.full((bags, len(answers)), -np.inf, real)
+    for column, answer in enumerate(answers):
+        log_sums[answer.part.bag_numbers, column] = answer.array(answer.result.log_sum_exp)
+    shares, _ = HOST.softmax(log_sums.reshape(-1, 1), even_offsets(bags, len(answers)))
+    pieces = []
+    for answer, of_bags in zip(answers, shares.reshape(log_sums.shape).T, strict=True):
+        share = of_bags[answer.part.bag_numbers]
+        values = answer.values * share[:, None]
+        values[share == 0] = 0  # A shard whose scores are all minus infinity sends NaN.
+        pieces.append((answer.part, values))
+    return pieces
 
 
 class _Attended(Lookup):
@@ -107,7 +122,10 @@ class _Attended(Lookup):
 
 
 class Candidates(_Scored):
-    """A softmax within each bag, with the arguments of `Table.candidate_softmax`."""
+    """A softmax within each bag, with the arguments of `Table.candidate_softmax`.
+
+    The shards send one score for each candidate. A bag spans shards, so it is normalised here.
+    """
 
     def __init__(
         self,
@@ -120,15 +138,15 @@ class Candidates(_Scored):
         scale: float = 1.0,
         bias: Any = None,
     ) -> None:
+        check_table(table)
         super().__init__(table, query, ids, offsets, scale, None)
-        self._log, self._bias, spec = bool(log), None, table._spec
-        if bias is not None:
-            try:
-                self._bias = as_floats(
-                    "bias", bias, spec.compute_type, self._batch.shape, copy=True
-                )
-            except Error as error:
-                raise about(spec.label, error) from None
+        spec, shape = table._spec, self._batch.shape
+        try:
+            self._log, self._bias = as_flag("log", log), None
+            if bias is not None:
+                self._bias = as_floats("bias", bias, spec.compute_type, shape, copy=True)
+        except Error as error:
+            raise about(spec.label, error) from None
 
     def _ask(self) -> Ask:
         parts = self._layout.parts()
@@ -137,14 +155,15 @@ class Candidates(_Scored):
     def _finish(self, answers: list[Answer]) -> Lookup:
         scores = entry_values(answers, self._batch.ids.shape, self._scaled.dtype)
         if self._bias is not None:
-            scores += self._bias.reshape(-1)
+            with np.errstate(over="ignore", invalid="ignore"):
+                scores += self._bias.reshape(-1)
         y, _ = HOST.softmax(scores[:, None], self._batch.offsets, log=self._log)
         return _Normalised(self, y, seen_updates(answers))
 
 
 class _Normalised(Lookup):
     def __init__(self, query: Candidates, y: Array, seen: dict[int, int]) -> None:
-        values = y.astype(query._table._spec.dtype).reshape(query._batch.shape)
+        values = HOST.cast(y.copy(), query._table._spec.dtype).reshape(query._batch.shape)
         super().__init__(query._table, values, seen)
         self._query, self._y = query, y
 

@@ -6,29 +6,29 @@ from embank.cluster import Cluster
 from embank.connection import SOFTMAX
 from embank_kernels.dtypes import INT64
 from embank_kernels.softmax import as_axis, as_flag
-from embank_kernels.sparse import Coo, Csr, as_sparse, canonical, values_at
+from embank_kernels.sparse import Coo, Csr, as_sparse, canonical, is_sparse, values_at
 from embank_protos.messages import HOST
-from embank_protos.payload import DTYPES, PayloadWriter
+from embank_protos.payload import PayloadWriter
 from embank_protos.v1 import shard_pb2 as pb
 
 
 def remote_softmax(cluster: Cluster, turn: int, x: Any, dy: Any, axis: int, log: bool) -> Coo | Csr:
-    """The forward pass if `dy` is None."""
-    x = canonical(HOST, "x", as_sparse("x", x))
-    request, payload = (
-        pb.SoftmaxRequest(axis=as_axis(axis, x), log=as_flag("log", log)),
-        PayloadWriter(),
-    )
+    """The forward pass if `dy` is None. The pattern is canonical when sent, so it stays here."""
+    name = "x" if dy is None else "y"
+    x = canonical(HOST, name, as_sparse(name, x))
+    request = pb.SoftmaxRequest(axis=as_axis(axis, x), log=as_flag("log", log))
     request.input.shape.extend(x.shape)
+    payload = PayloadWriter()
     payload.add(request.input.indices, x.indices)
     payload.add(request.input.values, x.values)
     if isinstance(x, Csr):
         payload.add(request.input.indptr, x.indptr)
     if dy is not None:
+        dy = as_sparse("dy", dy) if is_sparse(dy) else dy
         payload.add(request.gradient, values_at(HOST, "dy", dy, x))
     shard = turn % cluster.size
     response, reader = cluster.call(SOFTMAX, {shard: (request, payload)})[shard]
-    values = reader.take("the answer", response.output.values, DTYPES.values()).copy()
+    values = reader.take("the answer", response.output.values, [x.values.dtype], x.values.shape)
     if isinstance(x, Csr):
-        return Csr(x.indptr.astype(INT64), x.indices.astype(INT64), values, x.shape)
-    return Coo(x.indices.astype(INT64), values, x.shape)
+        return Csr(x.indptr.astype(INT64), x.indices.astype(INT64), values.copy(), x.shape)
+    return Coo(x.indices.astype(INT64), values.copy(), x.shape)

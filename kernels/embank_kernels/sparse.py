@@ -10,6 +10,8 @@ from embank_kernels.dtypes import FLOATS, INT32, INT64, Array, is_float
 from embank_kernels.errors import InvalidArgument, about
 from embank_kernels.patterns import all_below, ascending, is_canonical_csr, linear_keys, run_offsets
 
+_MOST_DIMENSIONS = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Coo:
@@ -165,6 +167,8 @@ def _canonical_coo(device: Device, x: Coo) -> Coo:
     values = _as_values(device, x.values, (count, *shape[dims:]))
     for axis in range(dims):
         _check_range(f"indices[{axis}]", indices[axis], shape, axis)
+    if not dims and not values.size:  # They take no bytes, so there may be any number.
+        return Coo(indices[:, :1], values[:1], shape)
     if ascending(list(indices), count):
         return Coo(indices, values, shape)
     kept, values = _coalesce(device, list(indices), values, shape)
@@ -210,6 +214,8 @@ def _as_shape(shape: Any) -> tuple[int, ...]:
         sizes = list(shape)
     except TypeError:
         raise InvalidArgument(f"shape is {shape!r}, but must be a tuple of integers") from None
+    if len(sizes) > _MOST_DIMENSIONS:
+        raise InvalidArgument(f"shape has {len(sizes)} dimensions, but may have {_MOST_DIMENSIONS}")
     return tuple(as_integer(f"shape[{axis}]", size, 0) for axis, size in enumerate(sizes))
 
 
