@@ -30,7 +30,7 @@ def up(
     ):
         members = zip(cluster.addresses, cluster.pids, cluster.metrics_urls, strict=True)
         for shard, (address, pid, url) in enumerate(members):
-            typer.echo(f"shard {shard}: {address}, process {pid}, metrics at {url}", err=True)
+            typer.echo(f"shard {shard}: {address}, pid {pid}, {url}", err=True)
         kept = "in memory only" if data_dir is None else f"kept in {data_dir}"
         typer.echo(f"Tables are {kept}. Ctrl-C stops the cluster. In another terminal:", err=True)
         # This line is alone on standard output, for scripts to read.

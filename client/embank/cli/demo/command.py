@@ -66,7 +66,7 @@ def _train_with_progress(
         Progress(*columns, console=console) as progress,
         contextlib.closing(train(cluster, examples)) as losses,
     ):
-        task = progress.add_task("", total=UPDATES)
+        task = progress.add_task("starting trainers", total=UPDATES)
         for loss in losses:
             progress.update(task, advance=1, description=f"loss {loss:.3f}")
 

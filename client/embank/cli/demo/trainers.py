@@ -5,7 +5,8 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 
 import embank
@@ -31,17 +32,28 @@ def _start(stack: contextlib.ExitStack, addresses: Sequence[str], rank: int) -> 
     context = multiprocessing.get_context("spawn")  # gRPC's threads do not survive a fork.
     ours, theirs = context.Pipe()
     process = context.Process(target=_trainer, args=(addresses, rank, theirs), daemon=True)
-    # The trainer inherits this, and leaves Ctrl-C to its parent from its first instruction.
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        process.start()
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    theirs.close()
     stack.enter_context(ours)
-    stack.callback(process.join)
-    stack.callback(process.terminate)
+    with theirs, _ctrl_c_held():
+        process.start()
+        stack.callback(process.join)
+        stack.callback(process.terminate)
     return ours
+
+
+@contextlib.contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """Put Ctrl-C off until the block ends. A process started in the block never gets it."""
+    resource_tracker.ensure_running()  # Started later, it would unblock the signal.
+    pressed: list[object] = []
+    handler = signal.signal(signal.SIGINT, lambda *call: pressed.append(call))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.signal(signal.SIGINT, handler)
+    if pressed:
+        raise KeyboardInterrupt
 
 
 def _losses(cluster: embank.LocalCluster, pipes: list[Connection]) -> list[float]:
