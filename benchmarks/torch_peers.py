@@ -5,6 +5,7 @@ step, 32-bit ids sent once, and no distributed autograd.
 """
 
 import contextlib
+import logging
 import os
 import tempfile
 import warnings
@@ -40,6 +41,7 @@ def servers() -> Iterator[None]:
 
 
 def serve(name: str, folder: str) -> None:
+    logging.captureWarnings(True)  # DistributedOptimizer forces one past the filters.
     _join(name, folder)
     rpc.shutdown()  # Serves until the trainer shuts down too.
 
