@@ -42,7 +42,8 @@ def connect(
 
     `addresses` is a list or a comma-separated string, in any order. `timeout` bounds the seconds
     without word from a shard, in this and every later call. `rank` is for `Sync` tables. The
-    defaults are `$EMBANK_ADDRESSES`, `$RANK` and `$EMBANK_TOKEN`.
+    defaults are `$EMBANK_ADDRESSES`, `$RANK`, `$EMBANK_TOKEN`, and for `tls` the files
+    `$EMBANK_TLS_CA`, `$EMBANK_TLS_CERT` and `$EMBANK_TLS_KEY`.
     """
     return Client(Session(read_settings(addresses, timeout, rank, token, tls)))
 
@@ -172,7 +173,7 @@ class Client:
     def push_async(self, *gradients: Gradient) -> Future[None]:
         """As `push`, in the background and in order. With too many in flight, it waits for one.
 
-        Pushes queued behind one that fails are sent by its `retry()`, and dropped by its `abandon()`.
+        Pushes queued behind one that fails go with its `retry()`, or end with its `abandon()`.
         """
         return self._session.sender.push_async(self._session.prepare_push(gradients))
 
@@ -187,7 +188,7 @@ class Client:
     def sparse_softmax_backward(
         self, y: Any, dy: Any, axis: int = -1, log: bool = False
     ) -> Coo | Csr:
-        """The gradient of the input of `sparse_softmax`, given its result and that one's gradient."""
+        """The gradient of `sparse_softmax`'s input, given its result `y` and `y`'s gradient."""
         if dy is None:
             raise InvalidArgument("dy is None, but must be a sparse or a dense array")
         return remote_softmax(self._session.cluster, next(self._turns), y, dy, axis, log)

@@ -111,6 +111,6 @@ def _in_order(connections: list[Connection], found: list[pb.DescribeResponse]) -
         by_number[shard.shard] = connection
     if missing := [f"shard {number}" for number in range(size) if number not in by_number]:
         raise InvalidArgument(
-            f"the cluster has {size} shards, but the addresses are missing {', '.join(missing[:16])}"
+            f"the cluster has {size} shards, but the list is missing {', '.join(missing[:16])}"
         )
     return list(by_number.values())

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import os
 import queue
@@ -11,10 +12,10 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from embank.security import open_channel, token_metadata
+from embank.security import handshake_fault, open_channel, token_metadata
 from embank.settings import Settings
 from embank.watchdog import Watchdog
-from embank_kernels.errors import Error, Unavailable, about
+from embank_kernels.errors import Error, Unauthenticated, Unavailable, about
 from embank_protos import status
 from embank_protos.payload import PayloadReader, PayloadWriter, assemble, parse
 from embank_protos.transport import SERVICE
@@ -39,12 +40,17 @@ class Reply(NamedTuple):
     payload: PayloadReader
 
 
+class _NotNow(Exception):
+    """The shard is starting or stopping."""
+
+
 class _Stream:
     def __init__(self, channel: grpc.Channel, path: str, metadata: Any) -> None:
         self.outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
         frames = itertools.chain.from_iterable(iter(self.outbox.get, None))
-        self.rpc: Any = channel.stream_stream(path)(frames, wait_for_ready=True, metadata=metadata)
-        self.rpc.add_callback(lambda outbox=self.outbox: outbox.put(None))  # Ends gRPC's sender.
+        start: Any = channel.stream_stream(path)
+        self.rpc = start(frames, wait_for_ready=True, metadata=metadata)
+        self.rpc.add_callback(functools.partial(self.outbox.put, None))  # Ends gRPC's sender.
 
     def close(self) -> None:
         self.rpc.cancel()
@@ -57,7 +63,7 @@ class Connection:
         self.label = f"the shard at {address}"  # The cluster renames it once it knows its number.
         self.seen = (0, 0)  # The position and epoch of the shard's highest mark.
         self.closed = False
-        self._metadata = token_metadata(settings.token)
+        self._metadata, self._tls = token_metadata(settings.token), settings.tls
         self._channel = open_channel(address, settings.tls)
         self._idle: dict[Method, list[_Stream]] = collections.defaultdict(list)
         self._calls = itertools.count(int.from_bytes(os.urandom(7)))
@@ -70,17 +76,26 @@ class Connection:
 
     def describe(self, request: pb.DescribeRequest, deadline: float) -> pb.DescribeResponse:
         request.seen.position, request.seen.epoch = self.seen
+        fault = None  # Believed when seen twice: a shard that stops also breaks a handshake.
         while True:
             try:
                 with self._while_open():
                     response: pb.DescribeResponse = self._describe(
                         request.SerializeToString(),
                         timeout=max(deadline - time.monotonic(), min(self.timeout, 1.0)),
-                        wait_for_ready=True,
                         metadata=self._metadata,
                     )
             except grpc.RpcError as failure:
+                # It did not wait for the channel, because that would hide why it is not ready.
+                last, fault = (
+                    fault,
+                    handshake_fault(self.address, self._tls, failure.details() or ""),
+                )
+                if fault and (fault == last or time.monotonic() > deadline - _RETRY_SECONDS):
+                    raise Unauthenticated(f"{self.label}: {fault}") from None
                 self.pause_or_raise(failure, deadline)
+                if not fault:
+                    self._wait_until_ready(min(1.0, deadline - time.monotonic()))
             else:
                 self.note(response.mark)
                 return response
@@ -105,6 +120,13 @@ class Connection:
     def keep_stream(self, method: Method, stream: _Stream) -> None:
         self._idle[method].append(stream)
 
+    def close_idle_streams(self) -> None:
+        """Later calls open new ones."""
+        for idle in list(self._idle.values()):
+            with contextlib.suppress(IndexError):  # Other threads may be taking them too.
+                while True:
+                    idle.pop().close()
+
     def probe(self, call: int) -> Any:
         """A future of the shard's `ProbeResponse`."""
         with self._while_open():
@@ -113,7 +135,7 @@ class Connection:
 
     def pause_or_raise(self, failure: Exception, deadline: float) -> None:
         """After a call broke off: return when it is time to send it again, if it may be."""
-        said = str(failure) if isinstance(failure, Unavailable) else ""
+        said = str(failure) if isinstance(failure, _NotNow) else ""
         if isinstance(failure, grpc.RpcError):
             code, details = failure.code().name, failure.details() or ""
             if code not in _BROKEN:
@@ -127,6 +149,10 @@ class Connection:
                 "pass connect(timeout=...) to wait longer"
             ) from None
         time.sleep(_RETRY_SECONDS)
+
+    def _wait_until_ready(self, seconds: float) -> None:
+        with self._while_open(), contextlib.suppress(grpc.RpcError):
+            self._probe(b"", timeout=seconds, wait_for_ready=True, metadata=self._metadata)
 
     def _unary(self, name: str, response: Any) -> Any:
         path = f"/{SERVICE}/{name}"
@@ -165,7 +191,7 @@ class Call:
             while True:
                 try:
                     return self._receive()
-                except (grpc.RpcError, StopIteration, Unavailable) as failure:
+                except (grpc.RpcError, StopIteration, _NotNow) as failure:
                     self.cancel()
                     connection.pause_or_raise(failure, self._deadline)
                     self._send()
@@ -211,12 +237,11 @@ class Call:
         if not response.HasField("failure"):
             connection.note(response.mark)
             return Reply(response, PayloadReader(payload))
-        error = status.from_failure(response.failure)
         if response.failure.reason == pb.REASON_UNAVAILABLE:
-            raise error
+            raise _NotNow(response.failure.message)
         if response.failure.reason == pb.REASON_STEP_TIMEOUT:
             connection.note(response.mark)  # The shard holds the push.
-        raise about(connection.label, error)
+        raise about(connection.label, status.from_failure(response.failure))
 
     def _next_frame(self, stream: _Stream) -> bytes:
         self._heard(time.monotonic(), self._connection.timeout)

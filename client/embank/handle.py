@@ -93,7 +93,7 @@ class Handle:
     def leave(self) -> None:
         """Under `Sync`, let the other ranks go on without this one.
 
-        When all have left, all are members again. Until then, this rank's next push or leave waits.
+        When all have left, all are members again. This rank's next push or leave waits for that.
         """
         sender = self._session.sender
 

@@ -1,31 +1,107 @@
-"""Channels with or without TLS, and the token that calls carry."""
+"""Channels with or without TLS, the token that calls carry, and why a handshake failed."""
 
 import os
+import re
+import socket
+import ssl
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import grpc
 
+from embank_kernels.errors import InvalidArgument
 from embank_protos.transport import CHANNEL_OPTIONS
+
+File: TypeAlias = str | os.PathLike[str] | None
+
+_UNTRUSTED = re.compile(r"CERTIFICATE_VERIFY_FAILED[^{}]*")
+_WRONG_NAME = re.compile(r"not in peer certificate|[Hh]ostname [Vv]erification")
+_HANDSHAKE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class TLS:
-    """PEM files: the authority that signed the shards' certificates, and this client's own pair."""
+    """For `connect(tls=...)`. All three are PEM files.
 
-    ca: str | os.PathLike[str] | None = None
-    cert: str | os.PathLike[str] | None = None
-    key: str | os.PathLike[str] | None = None
+    `ca` signed the shards' certificates; without it, the public authorities are trusted. `cert` and
+    `key` are this client's own, for shards that ask for a certificate.
+    """
+
+    ca: File = None
+    cert: File = None
+    key: File = None
 
 
-def open_channel(address: str, tls: TLS | bool | None) -> grpc.Channel:
-    if not tls:
-        return grpc.insecure_channel(address, CHANNEL_OPTIONS)
-    files = TLS() if tls is True else tls
-    ca, key, cert = (path and Path(path).read_bytes() for path in (files.ca, files.key, files.cert))
-    credentials = grpc.ssl_channel_credentials(ca or None, key or None, cert or None)
-    return grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
+def read_tls(given: TLS | bool | None) -> TLS | None:
+    """`None` takes the files from the environment, if it names any."""
+    if given is None:
+        names = ("EMBANK_TLS_CA", "EMBANK_TLS_CERT", "EMBANK_TLS_KEY")
+        files = [os.environ.get(name) or None for name in names]
+        given = TLS(*files) if any(files) else False
+    if isinstance(given, bool):
+        return TLS() if given else None
+    if not isinstance(given, TLS):
+        raise InvalidArgument(f"tls is {given!r}, but must be embank.TLS(...), True or False")
+    if (given.cert is None) != (given.key is None):
+        raise InvalidArgument("TLS needs both cert and key, or neither")
+    try:
+        _context(given)
+    except OSError as error:
+        raise InvalidArgument(
+            f"{given} must name unencrypted PEM files that belong together: {error}"
+        ) from None
+    return given
+
+
+def open_channel(address: str, tls: TLS | None) -> grpc.Channel:
+    target = f"dns:///{address}"  # Or a host called "unix" would be taken for a scheme.
+    if tls is None:
+        return grpc.insecure_channel(target, CHANNEL_OPTIONS)
+    files = (Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert))
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(*files), CHANNEL_OPTIONS)
 
 
 def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),) if token else ()
+
+
+def handshake_fault(address: str, tls: TLS | None, details: str) -> str | None:
+    """What is wrong with TLS, if that is why gRPC could not connect, having said `details`."""
+    if match := _UNTRUSTED.search(details):
+        return f"its certificate is not trusted ({match[0].strip()}); check TLS(ca=...)"
+    if _WRONG_NAME.search(details):
+        return f"its certificate is not for the host of {address}"
+    if "WRONG_VERSION_NUMBER" in details:
+        return "it has no certificate, and does not use TLS; connect without tls"
+    if "failed to connect" not in details or "Connection refused" in details:
+        return None
+    # gRPC says no more than that the socket closed, so try a handshake that tells why.
+    host, _, port = address.rpartition(":")
+    shaken = False
+    try:
+        with (
+            socket.create_connection((host.strip("[]"), int(port)), _HANDSHAKE_SECONDS) as plain,
+            _context(tls or TLS()).wrap_socket(plain) as secure,
+        ):
+            shaken = True
+            refused = not secure.recv(1)  # A shard that accepts speaks first.
+    except (ssl.SSLError, ConnectionError) as error:
+        refused = shaken or "ALERT" in str(error)
+    except OSError:
+        return None
+    if tls is None and (shaken or refused):
+        return "it uses TLS with a certificate; pass connect(tls=embank.TLS(ca=...))"
+    return "it refused this client's certificate; check TLS(cert=..., key=...)" if refused else None
+
+
+def _context(tls: TLS) -> ssl.SSLContext:
+    """For checking files and diagnosing. No call travels on it, so it verifies no peer."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    if tls.ca:
+        context.load_verify_locations(tls.ca)
+    if tls.cert:
+        context.load_cert_chain(tls.cert, tls.key, password="")
+    return context

@@ -81,8 +81,8 @@ class Sender:
     def check_no_backlog(self) -> None:
         if backlog := self._backlog:
             raise type(backlog.error)(
-                "nothing was sent, because an earlier push is unfinished: call retry() or abandon() "
-                f"on its error, which flush() raises again. It was: {backlog.error}"
+                "nothing was sent, because an earlier push is unfinished: call retry() or "
+                f"abandon() on its error, which flush() raises again. It was: {backlog.error}"
             ) from backlog.error
 
     def finish(self) -> None:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from embank.security import TLS
+from embank.security import TLS, read_tls
 from embank_kernels.checks import as_finite, as_integer
 from embank_kernels.errors import InvalidArgument
 from embank_protos.limits import MAX_TRAINERS
+from embank_protos.transport import check_token
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Settings:
     timeout: float
     rank: int | None
     token: str | None = field(repr=False)
-    tls: TLS | bool | None
+    tls: TLS | None
 
 
 def read_settings(
@@ -33,12 +34,13 @@ def read_settings(
         if not re.fullmatch("-?[0-9]{1,9}", text):
             raise InvalidArgument(f"$RANK is {text!r}, but must be a whole number")
         rank = int(text) if int(text) >= 0 else None  # Some launchers write -1 for no rank.
+    token = os.environ.get("EMBANK_TOKEN") if token is None else token
     return Settings(
         _addresses(os.environ.get("EMBANK_ADDRESSES", "") if addresses is None else addresses),
         float(timeout),
         None if rank is None else as_integer("rank", rank, 0, MAX_TRAINERS - 1),
-        os.environ.get("EMBANK_TOKEN") or None if token is None else token,
-        tls,
+        check_token("the token", token) if token else None,
+        read_tls(tls),
     )
 
 

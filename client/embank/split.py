@@ -88,7 +88,7 @@ def split_rows(ids: Array, shards: int) -> list[Part]:
 
 
 class Layout:
-    """The two ways in which a batch can travel, each worked out once for its lookup and its push."""
+    """The two ways that a batch can travel, each worked out once for its lookup and its push."""
 
     def __init__(self, ids: Array, offsets: Array, shards: int) -> None:
         self.ids, self.offsets, self.shards = ids, offsets, shards

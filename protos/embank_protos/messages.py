@@ -84,7 +84,7 @@ def decode_term(message: shard_pb2.Gradient, payload: PayloadReader, spec: Table
         inside = (winners >= offsets[:-1, None]) & (winners < offsets[1:, None])
         if (wrong := ~inside & ((winners >= 0) | (winners < EVERY_ENTRY))).any():
             raise InvalidArgument(
-                f"{first_where('winners', winners, wrong)}, but must be an entry of its bag, -1 or -2"
+                f"{first_where('winners', winners, wrong)}, but must be in its bag, -1 or -2"
             )
     term = Term(ids, offsets, values, weights, winners)
     check_term(term)

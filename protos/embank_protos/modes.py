@@ -28,8 +28,8 @@ class Async:
 class Sync:
     """One update for each step, made when ranks 0 to `trainers - 1` have pushed or left.
 
-    The update is on the `"mean"` or the `"sum"` of their gradients. Ranks that have waited `timeout`
-    seconds for the others get `StepTimeout`.
+    The update is on the `"mean"` or the `"sum"` of their gradients. Ranks that have waited
+    `timeout` seconds for the others get `StepTimeout`.
     """
 
     trainers: int

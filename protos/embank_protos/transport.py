@@ -1,5 +1,8 @@
-"""gRPC's options for both ends. gRPC ignores a misspelt one, so tests cover those that matter."""
+"""How both ends use gRPC. It ignores a misspelt option, so tests cover those that matter."""
 
+import re
+
+from embank_kernels.errors import InvalidArgument
 from embank_protos.limits import MAX_MESSAGE_BYTES
 
 SERVICE = "embank.v1.ShardService"
@@ -32,3 +35,10 @@ SERVER_OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_MS // 2),
     ("grpc.keepalive_permit_without_calls", 1),
 )
+
+
+def check_token(name: str, token: object) -> str:
+    """The token without the white space around it. An error never shows it."""
+    if not isinstance(token, str) or not re.fullmatch("[!-~]{1,4096}", token.strip()):
+        raise InvalidArgument(f"{name} must be 1 to 4096 visible ASCII characters, on one line")
+    return token.strip()

@@ -69,6 +69,12 @@ def _log_format(text: str) -> str:
     return text
 
 
+def _folder(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the folder's name is empty")
+    return Path(text)
+
+
 def _flag(parse: Callable[[str], object], default: str | None, description: str) -> Any:
     """A field of `Config`. Its default is written as a user would write it."""
     metadata = {"parse": parse, "text": default, "help": description}
@@ -93,6 +99,11 @@ class Config:
     threads: int = _flag(_count(1, 1024), _default_threads(), "threads that share a large call")
     memory_limit: int | Share = _flag(
         _size_or_share, "80%", "for tables: a size, or a share of the machine, container or GPU"
+    )
+    data_dir: Path | None = _flag(_folder, None, "keep the data here, to come back after a stop")
+    fsync: bool = _flag(_switch, "false", "sync each change to the disk, to outlast a power cut")
+    snapshot_after: int | None = _flag(
+        _size, None, "the size of log that starts a snapshot (default: twice the tables')"
     )
     max_call_bytes: int = _flag(_size, "2GiB", "the arrays of one lookup or push, in or out")
     max_bytes_in_flight: int = _flag(_size, "256MiB", "calls wait while this much is in progress")
@@ -136,4 +147,6 @@ def parse_config(arguments: Sequence[str] | None, environment: Mapping[str, str]
     config = Config(**vars(parser.parse_args(arguments)))
     if config.shard >= config.shards:
         parser.error(f"--shard is {config.shard}, but must be below --shards, {config.shards}")
+    if config.fsync and not config.data_dir:
+        parser.error("--fsync needs --data-dir, without which nothing is kept")
     return config

@@ -1,4 +1,4 @@
-"""Which changes a shard's data includes, so that a client notices one that came back without some."""
+"""Which changes a shard's data includes, so that clients notice when it has lost some."""
 
 from embank_kernels.errors import DataLoss
 from embank_protos.v1 import shard_pb2 as pb

@@ -39,7 +39,7 @@ class Change:
         """Count a repeat."""
 
     def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
-        """Fill in the response, waiting if need be. It depends on the state and the request alone."""
+        """Fill in the response, waiting if need be. It follows from the state and request."""
 
     def wait_for_steps(
         self,
@@ -49,7 +49,7 @@ class Change:
         still_wanted: StillWanted,
         since_step_opened: bool,
     ) -> None:
-        """Wait, holding no lock, for as long as a Sync table is `blocked` and its timeout allows."""
+        """Wait, holding no lock, while a Sync table is `blocked` and its timeout allows."""
         arrived, deadline = self.state.now(), None
         while True:
             with self.state.lock.shared:

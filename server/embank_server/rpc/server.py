@@ -9,10 +9,12 @@ import grpc
 
 from embank_kernels.errors import Unavailable
 from embank_protos.transport import SERVER_OPTIONS, SERVICE
-from embank_server.config import Config
+from embank_server.config import Address, Config
+from embank_server.rpc.auth import Tokens, check_exposure, server_credentials
 from embank_server.rpc.service import MAX_OPEN_CALLS, Service
 
 _SPARE_THREADS = 64
+_HEALTH_THREADS = 4
 _DRAIN_SECONDS = 15.0
 _logger = logging.getLogger(__name__)
 
@@ -21,19 +23,24 @@ class Server:
     """Listens from the start, and refuses calls until `accept`."""
 
     def __init__(self, config: Config, service: Service) -> None:
+        check_exposure(config)
         self._service = service
-        threads = ThreadPoolExecutor(MAX_OPEN_CALLS + _SPARE_THREADS, "embank-call")
-        self._server = grpc.server(threads, [service.handlers()], options=SERVER_OPTIONS)
+        server = grpc.server(
+            ThreadPoolExecutor(MAX_OPEN_CALLS + _SPARE_THREADS, "embank-call"),
+            [service.handlers()],
+            [Tokens(config, service.count_refusal)] if config.token_file else None,
+            SERVER_OPTIONS,
+        )
+        self.address = _bind(server, config.listen, server_credentials(config))
+        self._servers = [server]
+        if config.health_listen:
+            threads = ThreadPoolExecutor(_HEALTH_THREADS, "embank-health")
+            self._servers.append(grpc.server(threads, options=SERVER_OPTIONS))
+            _bind(self._servers[1], config.health_listen, None)
         self._health = self._add_standard_services()
         self._set_health("NOT_SERVING")
-        try:
-            port = self._server.add_insecure_port(str(config.listen))
-        except RuntimeError:
-            raise Unavailable(
-                f"cannot listen on {config.listen}: the port is taken, or the host is not this one"
-            ) from None
-        self.address = config.listen._replace(port=port)
-        self._server.start()
+        for server in self._servers:
+            server.start()
 
     def accept(self) -> None:
         self._service.refusal = None
@@ -47,7 +54,8 @@ class Server:
         while self._service.working and time.monotonic() < deadline:
             time.sleep(0.01)
         # Idle streams never end by themselves, so this grace is only for the last bytes to leave.
-        self._server.stop(grace=0.05).wait()
+        for server in self._servers:
+            server.stop(grace=0.05).wait()
 
     def _set_health(self, status: str) -> None:
         for name in ("", SERVICE) if self._health else ():
@@ -61,7 +69,21 @@ class Server:
             _logger.warning("serving without health checks and reflection: %s", error)
             return None
         servicer = health.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(servicer, self._server)
+        for server in self._servers:
+            health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
         names = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(names, self._server)
+        reflection.enable_server_reflection(names, self._servers[0])
         return servicer
+
+
+def _bind(
+    server: grpc.Server, address: Address, credentials: grpc.ServerCredentials | None
+) -> Address:
+    try:
+        if credentials:
+            return address._replace(port=server.add_secure_port(str(address), credentials))
+        return address._replace(port=server.add_insecure_port(str(address)))
+    except RuntimeError:
+        raise Unavailable(
+            f"cannot listen on {address}: the port is taken, or the host is not this one"
+        ) from None

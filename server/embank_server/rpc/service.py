@@ -85,7 +85,7 @@ class Service:
             _Method("Softmax", pb.SoftmaxRequest, pb.SoftmaxResponse, self._softmax),
         ):
             handlers[method.name] = grpc.unary_unary_rpc_method_handler(self._unary(method))
-            streaming = grpc.stream_stream_rpc_method_handler(self._streaming(method))
+            streaming: Any = grpc.stream_stream_rpc_method_handler(self._streaming(method))
             handlers[f"{method.name}Stream"] = streaming
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
