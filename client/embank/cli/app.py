@@ -7,12 +7,16 @@ from typing import Annotated
 import typer
 
 from embank.cli.demo import demo
+from embank.cli.status import status
+from embank.cli.top import top
 from embank.cli.up import up
 from embank_kernels.errors import Error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(up)
+app.command()(status)
+app.command()(top)
 
 
 def _show_version(wanted: bool) -> None:
