@@ -13,6 +13,8 @@ from embank_kernels.errors import Error
 from embank_protos import status
 from embank_server.allocator import keep_freed_buffers
 from embank_server.config import Address, Config, parse_config
+from embank_server.disk.durability import Durability
+from embank_server.disk.recovery import Interrupted
 from embank_server.events import configure_events
 from embank_server.metrics import Metrics
 from embank_server.rpc.server import Server
@@ -42,17 +44,28 @@ def _run(config: Config) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         # From another thread, because the signal may interrupt this one inside the event's lock.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+
+    def stopping() -> bool:
+        return stop.is_set() or config.parent not in (None, os.getppid())
+
     shard = Shard(State(config, open_device(config.device, config.threads)))
     metrics = Metrics(shard)
-    server = Server(config, Service(shard, metrics))
+    server, disk = Server(config, Service(shard, metrics)), None
     try:
+        if config.data_dir:
+            disk = Durability(shard, config.data_dir, stopping)
+            disk.start()
         shard.metrics_address = str(metrics.serve(_metrics_address(config)))
         server.accept()
         _announce(config, server.address, shard.metrics_address)
-        while not stop.wait(_CHORE_SECONDS) and config.parent in (None, os.getppid()):
+        while not stop.wait(_CHORE_SECONDS) and not stopping():
             shard.expire_rows()
+    except Interrupted:
+        _logger.info("recovery was stopped; the next start begins it again")
     finally:
         server.drain()
+        if disk:
+            disk.close()
     _logger.info("shard %d has stopped", config.shard)
 
 

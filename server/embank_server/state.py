@@ -12,7 +12,8 @@ from embank_server.clients import Clients
 from embank_server.config import Config, Share
 from embank_server.history import History
 from embank_server.locks import SharedLock
-from embank_server.table import Table
+from embank_server.sampling import Sampler
+from embank_server.table import Counts, Table
 
 _MOST_DROPPED = 65_536
 _READY = (pb.STAGE_READY,)
@@ -40,6 +41,11 @@ class State:
 
     def now(self) -> float:
         return time.monotonic() - self._clock_zero
+
+    def forget_counts(self) -> None:
+        """Start the metrics from zero: what recovery applied is not new work."""
+        for table in self.all_tables():
+            table.counts, table.sampler = Counts(), Sampler(table.spec)
 
     def all_tables(self) -> list[Table]:
         """Safe without the lock."""

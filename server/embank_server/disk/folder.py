@@ -1,0 +1,159 @@
+"""A data folder: its lock, and the manifest that says whose it is and which files count."""
+
+import dataclasses
+import fcntl
+import json
+import os
+import re
+import secrets
+import shutil
+from pathlib import Path
+
+from embank_kernels.errors import DataLoss, InvalidArgument, Unavailable
+from embank_server.disk import frames
+from embank_server.disk.frames import FrameReader, FrameWriter, Head, damaged
+
+_PREFIXES = {frames.LOG: "log", frames.SNAPSHOT: "snapshot"}
+_DATA_FILE = re.compile(r"(log|snapshot)-[0-9]{10,}")
+_PARTIAL = ".partial"
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    shard: int
+    shards: int
+    cluster: str = ""  # from --cluster; a name that a client gave is in the log or the snapshot
+    snapshot: int = 0  # Snapshot n is the state just before log n. 0 is the empty shard: no file.
+    logs: int = 0  # how many, numbered from `snapshot` on
+
+    @property
+    def log_numbers(self) -> range:
+        return range(self.snapshot, self.snapshot + self.logs)
+
+
+class Folder:
+    """Locked until `close` or the end of the process. One thread at a time may change it."""
+
+    def __init__(self, path: Path, shard: int, shards: int) -> None:
+        self.path, self._manifest_path = path, path / "manifest"
+        _make_folders(path)
+        self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            self._take_lock()
+            self._open(shard, shards)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.path).free
+
+    def file(self, kind: bytes, number: int) -> Path:
+        return self.path / f"{_PREFIXES[kind]}-{number:010d}"
+
+    def read(self, kind: bytes, number: int) -> FrameReader:
+        reader = FrameReader(self.file(kind, number), kind)
+        if reader.head != Head(kind, self._id, number):
+            raise damaged(reader.path, "it comes from another data folder, or had another name")
+        return reader
+
+    def add_log(self) -> FrameWriter:
+        number = self.manifest.log_numbers.stop
+        log = FrameWriter(self.file(frames.LOG, number), Head(frames.LOG, self._id, number))
+        try:
+            log.sync()
+            _sync_folder(self.path)
+            self.update(dataclasses.replace(self.manifest, logs=self.manifest.logs + 1))
+        except OSError:
+            log.close()
+            raise
+        return log
+
+    def start_snapshot(self) -> FrameWriter:
+        """A file for the state just before the last log."""
+        number = self.manifest.log_numbers[-1]
+        path = self.file(frames.SNAPSHOT, number).with_suffix(_PARTIAL)
+        return FrameWriter(path, Head(frames.SNAPSHOT, self._id, number))
+
+    def adopt_snapshot(self, snapshot: FrameWriter) -> None:
+        """Put a complete snapshot in the place of the former one and of all logs but the last."""
+        self._publish(snapshot)
+        last = self.manifest.log_numbers[-1]
+        self.update(dataclasses.replace(self.manifest, snapshot=last, logs=1))
+        self.remove_unlisted()
+
+    def update(self, manifest: Manifest) -> None:
+        path = self._manifest_path.with_suffix(_PARTIAL)
+        file = FrameWriter(path, Head(frames.MANIFEST, self._id, 0))
+        try:
+            file.append(json.dumps(dataclasses.asdict(manifest)).encode())
+            self._publish(file)
+        finally:
+            file.close()
+        self.manifest = manifest
+
+    def remove_unlisted(self) -> None:
+        for path in self._unlisted():
+            path.unlink()
+
+    def _publish(self, file: FrameWriter) -> None:
+        file.sync()
+        file.path.replace(file.path.with_suffix(""))
+        _sync_folder(self.path)
+
+    def _unlisted(self) -> list[Path]:
+        listed = {self.file(frames.LOG, number) for number in self.manifest.log_numbers}
+        listed.add(self.file(frames.SNAPSHOT, self.manifest.snapshot))
+        return [
+            path
+            for path in sorted(self.path.iterdir())
+            if _DATA_FILE.fullmatch(path.name.removesuffix(_PARTIAL)) and path not in listed
+        ]
+
+    def _take_lock(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Unavailable(
+                f"the data folder {self.path} is in use by another shard; each needs its own"
+            ) from None
+
+    def _open(self, shard: int, shards: int) -> None:
+        if not self._manifest_path.exists():
+            if any(_DATA_FILE.fullmatch(path.name) for path in self.path.iterdir()):
+                raise DataLoss(f"{self._manifest_path} is missing, but the shard's data needs it")
+            self._id = secrets.randbits(64)
+            self.update(Manifest(shard, shards))
+            return
+        reader = FrameReader(self._manifest_path, frames.MANIFEST)
+        found = list(reader)
+        if len(found) != 1 or reader.torn:
+            raise damaged(reader.path, "it has the wrong length")
+        self._id, self.manifest = reader.head.folder, Manifest(**json.loads(found[0].fields))
+        if (self.manifest.shard, self.manifest.shards) != (shard, shards):
+            raise InvalidArgument(
+                f"the data folder {self.path} belongs to shard {self.manifest.shard} of "
+                f"{self.manifest.shards}, but this is shard {shard} of {shards}; to change the "
+                "number of shards, save a checkpoint and load it into a new cluster"
+            )
+        following = self.file(frames.LOG, self.manifest.log_numbers.stop)
+        if following.exists() and following.stat().st_size > frames.HEAD_BYTES:
+            raise damaged(reader.path, f"it is older than {following.name}")
+
+
+def _make_folders(path: Path) -> None:
+    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    for folder in missing:
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

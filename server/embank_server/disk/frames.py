@@ -1,0 +1,150 @@
+"""The form of every file in a data folder: a head, and then frames, all under checksums."""
+
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from embank_kernels.dtypes import UINT8
+from embank_kernels.errors import DataLoss, InvalidArgument
+
+VERSION = 1
+MANIFEST, LOG, SNAPSHOT = b"EMBKMAN\n", b"EMBKLOG\n", b"EMBKSNP\n"
+
+_HEAD = struct.Struct("<8sQQQ")  # kind, version, folder, number
+_HEADER = struct.Struct("<QQQ")  # size of the fields, size of the payload, checksum of both
+_CHECKSUM = struct.Struct("<Q")
+HEAD_BYTES = _HEAD.size + _CHECKSUM.size
+HEADER_BYTES = _HEADER.size + _CHECKSUM.size
+_BLOCK_BYTES = 1 << 20
+
+
+class Head(NamedTuple):
+    kind: bytes
+    folder: int  # random for each data folder
+    number: int
+
+
+class Frame(NamedTuple):
+    fields: bytes
+    payload: memoryview
+
+
+def damaged(path: Path, problem: str) -> DataLoss:
+    return DataLoss(f"{path} is damaged: {problem}. Nothing in the folder has been changed")
+
+
+def _checksum(data: bytes, seed: int = 0) -> bytes:
+    return _CHECKSUM.pack(xxhash.xxh3_64_intdigest(data, seed % 2**64))
+
+
+def _encode_head(head: Head) -> bytes:
+    fields = _HEAD.pack(head.kind, VERSION, head.folder, head.number)
+    return fields + _checksum(fields)
+
+
+def _seed(encoded_head: bytes) -> int:
+    """With its offset added, this seeds a header's checksum, so that a misplaced frame fails it."""
+    return int.from_bytes(encoded_head[_HEAD.size :], "little")
+
+
+class FrameWriter:
+    """Appends to a file, with no buffer of its own. One thread at a time, except for `sync`."""
+
+    def __init__(self, path: Path, head: Head, size: int | None = None) -> None:
+        """Start the file anew, or with `size`, go on after so many of its bytes."""
+        encoded = _encode_head(head)
+        self.path, self.size, self._seed = path, size or 0, _seed(encoded)
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            self.cut(self.size)
+            if size is None:
+                self._write([memoryview(encoded)])
+        except OSError:
+            self.close()
+            raise
+
+    def append(self, fields: bytes, payload: Sequence[memoryview] = ()) -> None:
+        """`payload` is views of bytes. After an `OSError`, part of the frame may be in the file."""
+        body = xxhash.xxh3_64(fields)
+        for part in payload:
+            body.update(part)
+        header = _HEADER.pack(len(fields), sum(map(len, payload)), body.intdigest())
+        header += _checksum(header, self._seed + self.size)
+        self._write([memoryview(header + fields), *payload])
+
+    def cut(self, size: int) -> None:
+        os.ftruncate(self._file, size)
+        self.size = size
+
+    def sync(self) -> None:
+        getattr(os, "fdatasync", os.fsync)(self._file)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    def _write(self, parts: list[memoryview]) -> None:
+        end = self.size
+        for part in parts:
+            while part:
+                written = os.pwrite(self._file, part, end)
+                part, end = part[written:], end + written
+        self.size = end
+
+
+class FrameReader:
+    """Raises `DataLoss` for any damage but an incomplete last frame, which sets `torn`."""
+
+    def __init__(self, path: Path, kind: bytes) -> None:
+        self.path = path
+        self.end = HEAD_BYTES  # of the last whole frame read
+        self.torn = False
+        try:
+            with path.open("rb") as file:
+                encoded = file.read(HEAD_BYTES)
+        except FileNotFoundError:
+            raise DataLoss(f"{path} is missing, but the shard's data needs it") from None
+        fields, checksum = encoded[: _HEAD.size], encoded[_HEAD.size :]
+        if _checksum(fields) != checksum:
+            raise damaged(path, f"its first {HEAD_BYTES} bytes fail their checksum")
+        found, version, folder, number = _HEAD.unpack(fields)
+        if version != VERSION:
+            raise InvalidArgument(
+                f"{path} has format version {version}, but this embank reads version {VERSION}; "
+                "start the shard with the embank that wrote it, or a later one"
+            )
+        if found != kind:
+            raise damaged(path, "it is another kind of file")
+        self.head, self._seed = Head(kind, folder, number), _seed(encoded)
+
+    def __iter__(self) -> Iterator[Frame]:
+        with self.path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(self.end)
+            while len(header := file.read(HEADER_BYTES)) == HEADER_BYTES:
+                sizes, checksum = header[: _HEADER.size], header[_HEADER.size :]
+                if _checksum(sizes, self._seed + self.end) != checksum:
+                    # A loss of power can leave a file longer, with zeros for what it never got.
+                    rest = iter(lambda: file.read(_BLOCK_BYTES), b"")
+                    if any(header) or any(block.strip(b"\0") for block in rest):
+                        raise damaged(
+                            self.path, f"the header at byte {self.end} fails its checksum"
+                        )
+                    break
+                fields_size, payload_size, expected = _HEADER.unpack(sizes)
+                end = self.end + HEADER_BYTES + fields_size + payload_size
+                if end > size:
+                    break
+                frame = Frame(file.read(fields_size), np.empty(payload_size, UINT8).data)
+                file.readinto(frame.payload)
+                body = xxhash.xxh3_64(frame.fields)
+                body.update(frame.payload)
+                if body.intdigest() != expected:
+                    raise damaged(self.path, f"the frame at byte {self.end} fails its checksum")
+                self.end = end
+                yield frame
+            self.torn = self.end < size

@@ -1,0 +1,66 @@
+"""The log on disk: one frame for each change."""
+
+import errno
+import logging
+import struct
+
+from embank_kernels.errors import Error, Internal, ResourceExhausted
+from embank_protos.v1 import shard_pb2 as pb
+from embank_server.disk.frames import HEADER_BYTES, Frame, FrameWriter
+from embank_server.disk.room import Room
+from embank_server.log import DiskCounts, Record
+
+_STAMP = struct.Struct("<QQd")  # epoch, position, time
+# Other changes are small, and a user needs them to connect and to drop tables on a full disk.
+_NEED_ROOM = ("push", "write", "create_table")
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_logger = logging.getLogger(__name__)
+
+
+def decode_record(frame: Frame) -> Record:
+    epoch, position, time = _STAMP.unpack_from(frame.fields)
+    request = pb.ChangeRequest.FromString(frame.fields[_STAMP.size :])
+    return Record(epoch, position, time, request, frame.payload)
+
+
+class DiskLog:
+    """Used under the shard's exclusive lock."""
+
+    def __init__(self, file: FrameWriter, room: Room, counts: DiskCounts, fsync: bool) -> None:
+        self.file = file
+        self.refusal: str | None = None  # Why no record can be kept any more.
+        self._room, self._counts, self._fsync = room, counts, fsync
+
+    def append(self, record: Record) -> None:
+        if self.refusal:
+            raise Internal(self.refusal)
+        stamp = _STAMP.pack(record.epoch, record.position, record.time)
+        fields = stamp + record.request.SerializeToString()
+        size = HEADER_BYTES + len(fields) + len(record.payload)
+        kind = record.request.WhichOneof("change")
+        if kind == "create_table":
+            self._room.measure()
+        if kind in _NEED_ROOM or record.payload:
+            self._room.require(size)
+        start = self.file.size
+        try:
+            self.file.append(fields, [record.payload])
+            if self._fsync:
+                self.file.sync()
+        except OSError as error:
+            raise self._take_back(start, error) from None
+        self._counts.log_bytes += size
+        self._counts.log_bytes_written += size
+
+    def _take_back(self, start: int, error: OSError) -> Error:
+        """Remove what was written of a record, which the next one must not follow."""
+        problem = f"the shard cannot write to its log in --data-dir: {error.strerror}"
+        _logger.error("cannot write to %s: %s", self.file.path, error.strerror)
+        try:
+            self.file.cut(start)
+            if self._fsync:
+                self.file.sync()
+        except OSError:
+            self.refusal = f"{problem}; it takes no more changes until it is restarted"
+            return Internal(self.refusal)
+        return ResourceExhausted(problem) if error.errno in _DISK_FULL else Internal(problem)

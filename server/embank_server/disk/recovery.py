@@ -1,0 +1,104 @@
+"""Bringing a shard back: its snapshot, and then its logs. Recovery changes no file."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from embank_kernels.errors import Error, InvalidArgument, ResourceExhausted, about
+from embank_server.disk import frames
+from embank_server.disk.folder import Folder
+from embank_server.disk.frames import FrameReader, FrameWriter, damaged
+from embank_server.disk.log import decode_record
+from embank_server.disk.sections import END, decode_section, restore
+from embank_server.shard import Shard
+
+_NO_LIMIT = 2**63
+_logger = logging.getLogger(__name__)
+
+
+class Interrupted(Exception):
+    """The shard was told to stop before it had recovered."""
+
+
+class Recovery:
+    def __init__(self, shard: Shard, folder: Folder, stopping: Callable[[], bool]) -> None:
+        self._shard, self._state = shard, shard.state
+        self._folder, self._stopping = folder, stopping
+        self._logs: list[FrameReader] = []
+        self._served = 0.0
+        self.snapshot_bytes = self.log_bytes = self.records = 0
+
+    def run(self) -> None:
+        state, manifest, config = self._state, self._folder.manifest, self._state.config
+        # What was accepted once is applied again, whatever the flags say now.
+        state.config = dataclasses.replace(config, max_call_bytes=_NO_LIMIT)
+        state.cluster = manifest.cluster
+        self._logs = [self._folder.read(frames.LOG, number) for number in manifest.log_numbers]
+        if manifest.snapshot:
+            self._load(self._folder.read(frames.SNAPSHOT, manifest.snapshot))
+        for log in self._logs:
+            self._replay(log)
+        if config.cluster and state.cluster not in ("", config.cluster):
+            raise InvalidArgument(
+                f"the data folder {self._folder.path} belongs to cluster {state.cluster!r}, but "
+                f"--cluster is {config.cluster!r}"
+            )
+        state.config, state.cluster = config, state.cluster or config.cluster
+        state.forget_counts()
+        state.start_clock(self._served)
+
+    def resume_log(self) -> FrameWriter:
+        """After `run`: drop an incomplete last record, and open the log for the next one."""
+        file = None
+        for log in self._logs:
+            if file:
+                file.close()
+            if log.torn:
+                _logger.warning("%s ends in an incomplete record, which is dropped", log.path)
+            file = FrameWriter(log.path, log.head, log.end)
+            if self._state.config.fsync:  # The last process may have died before it synced.
+                file.sync()
+        return file or self._folder.add_log()
+
+    def _load(self, snapshot: FrameReader) -> None:
+        complete = False
+        for frame in snapshot:
+            with self._step(snapshot.path):
+                section = decode_section(frame)
+                restore(self._state, section)
+            if section.kind == "shard":
+                self._served = section.values["time"]
+            complete = section.kind == END.kind
+        if snapshot.torn or not complete:
+            raise damaged(snapshot.path, f"it breaks off at byte {snapshot.end}")
+        self.snapshot_bytes = snapshot.end
+
+    def _replay(self, log: FrameReader) -> None:
+        for frame in log:
+            record, due = decode_record(frame), self._state.history.mark[1] + 1
+            if record.position != due:
+                earlier = self._logs[: self._logs.index(log)]
+                cut = next(
+                    (each for each in reversed(earlier) if each.end > frames.HEAD_BYTES), None
+                )
+                raise damaged(
+                    (cut or self._logs[0]).path,
+                    f"change {due} is missing, since {log.path.name} goes on at {record.position}",
+                )
+            with self._step(log.path):
+                self._shard.replay(record)
+            self._served, self.records = record.time, self.records + 1
+        self.log_bytes += log.end - frames.HEAD_BYTES
+
+    @contextlib.contextmanager
+    def _step(self, path: Path) -> Iterator[None]:
+        if self._stopping():
+            raise Interrupted
+        try:
+            yield
+        except ResourceExhausted as error:
+            raise about(f"the data in {self._folder.path} does not fit", error) from None
+        except Error as error:
+            raise about(f"{path} cannot be applied", error) from None

@@ -1,0 +1,52 @@
+"""The space on the disk that is kept free for the next snapshot."""
+
+import time
+
+from embank_kernels.errors import ResourceExhausted
+from embank_protos.limits import size_text
+from embank_server.disk.folder import Folder
+from embank_server.disk.frames import FrameWriter
+from embank_server.state import State
+
+_MARGIN_BYTES = 4 << 20  # For the small changes that are never refused, and the manifest.
+_POSITION_BYTES, _CLIENT_BYTES, _TABLE_BYTES = 8, 16, 4096
+_FRESH_SECONDS = 0.1  # Adding up thousands of tables is too slow to do for every push.
+
+
+class Room:
+    def __init__(self, folder: Folder, state: State) -> None:
+        self._folder, self._state = folder, state
+        self.snapshot: FrameWriter | None = None  # The one being written.
+        self.measure()
+
+    def measure(self) -> None:
+        """Set `snapshot_bytes` to about the most that a snapshot would take now."""
+        state = self._state
+        self.snapshot_bytes = (
+            state.memory.used  # With a table that is being created.
+            + sum(_TABLE_BYTES + _POSITION_BYTES * t.index.capacity for t in state.all_tables())
+            + _CLIENT_BYTES * len(state.clients.last)
+        )
+        self._measured = time.monotonic()
+
+    def spare_bytes(self) -> int:
+        """How much the log may still grow. Negative if there is no room for a snapshot."""
+        if time.monotonic() > self._measured + _FRESH_SECONDS:
+            self.measure()
+        written = snapshot.size if (snapshot := self.snapshot) else 0
+        return self._folder.free_bytes() - max(0, self.snapshot_bytes - written) - _MARGIN_BYTES
+
+    def fits_snapshot(self) -> bool:
+        self.measure()
+        return self.snapshot_bytes <= self._folder.free_bytes()
+
+    def require(self, size: int) -> None:
+        if size > self.spare_bytes():
+            self.measure()
+            if size > self.spare_bytes():
+                raise ResourceExhausted(
+                    f"the disk of --data-dir has {size_text(self._folder.free_bytes())} free, but "
+                    f"this change needs {size_text(size)} and the shard keeps "
+                    f"{size_text(self.snapshot_bytes + _MARGIN_BYTES)} for its next snapshot; "
+                    "free some space or drop a table, then retry"
+                )

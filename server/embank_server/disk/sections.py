@@ -1,0 +1,168 @@
+"""A shard's state as the sections of a snapshot, and back. Each section is one frame."""
+
+import collections
+import itertools
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from embank_kernels.dtypes import INT64, UINT8, UINT64, Array
+from embank_protos.modes import decode_mode
+from embank_protos.rules import decode_hyperparameters
+from embank_protos.spec import decode_spec
+from embank_protos.v1 import table_pb2 as pb
+from embank_server.disk.frames import Frame, FrameWriter
+from embank_server.state import State
+from embank_server.steps import Held
+from embank_server.table import Table
+
+_ALIGNMENT = 16
+
+
+class Section(NamedTuple):
+    kind: str
+    values: dict[str, Any]
+    arrays: dict[str, Array]
+
+    @property
+    def bytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+
+END = Section("end", {}, {})
+
+
+def write_section(file: FrameWriter, section: Section) -> None:
+    layout, parts, offset = {}, [], 0
+    for name, array in section.arrays.items():
+        layout[name] = {"dtype": array.dtype.name, "shape": array.shape, "offset": offset}
+        gap = -array.nbytes % _ALIGNMENT
+        parts += [np.ascontiguousarray(array).reshape(-1).view(UINT8).data, memoryview(bytes(gap))]
+        offset += array.nbytes + gap
+    fields = {"kind": section.kind, **section.values, "arrays": layout}
+    file.append(json.dumps(fields, separators=(",", ":")).encode(), parts)
+
+
+def decode_section(frame: Frame) -> Section:
+    values = json.loads(frame.fields)
+    arrays: dict[str, Array] = {
+        name: np.ndarray(array["shape"], np.dtype(array["dtype"]), frame.payload, array["offset"])
+        for name, array in values.pop("arrays").items()
+    }
+    return Section(values.pop("kind"), values, arrays)
+
+
+def capture(state: State) -> list[Section]:
+    """All but the rows. Under the lock; later changes do not alter the result."""
+    epoch, position = state.history.mark
+    values = {"cluster": state.cluster, "time": state.now(), "epoch": epoch, "position": position}
+    arrays = {
+        "clients": _pairs(state.clients.last.items()),
+        "epochs": _pairs(state.history.ends.items()),
+        "dropped": np.fromiter(state.dropped, UINT64),
+    }
+    sections = [Section("shard", values, arrays)]
+    for table in state.all_tables():
+        sections += _capture_table(table)
+    return sections
+
+
+def capture_rows(table: Table, positions: Array) -> Section:
+    """`positions` are ascending and distinct, and there is at least one."""
+    arrays = {f"rows.{name}": array for name, array in table.export_rows(positions).items()}
+    start, count = int(positions[0]), len(positions)
+    if positions[-1] - start >= count:
+        arrays["positions"] = positions
+    return Section("rows", {"table": table.id, "start": start, "count": count}, arrays)
+
+
+def _capture_table(table: Table) -> list[Section]:
+    arrays = {f"index.{name}": array for name, array in table.export_state().items()}
+    arrays["info"] = np.frombuffer(table.info().SerializeToString(), UINT8)
+    sections = [Section("table", {}, arrays)]
+    if steps := table.steps:
+        values = {"round": steps.round, "step": steps.step, "opened": steps.opened}
+        members = {"left": np.fromiter(steps.left, INT64), "owners": _pairs(steps.owners.items())}
+        sections.append(Section("steps", {"table": table.id, **values}, members))
+        sections += [
+            Section("held", {"table": table.id, "rank": rank}, held._asdict())
+            for rank, queue in steps.held.items()
+            for held in queue
+        ]
+    return sections
+
+
+def _pairs(items: Iterable[tuple[int, int]]) -> Array:
+    return np.fromiter(itertools.chain.from_iterable(items), UINT64).reshape(-1, 2)
+
+
+def restore(state: State, section: Section) -> None:
+    """Put sections, in their order, into a state that nothing else uses yet."""
+    _RESTORERS[section.kind](state, section.values, section.arrays)
+
+
+def _restore_shard(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+    state.cluster = values["cluster"] or state.cluster
+    state.history.mark = (values["epoch"], values["position"])
+    state.history.ends = dict(arrays["epochs"].tolist())
+    state.dropped = dict.fromkeys(arrays["dropped"].tolist())
+    for client, number in arrays["clients"].tolist():
+        state.clients.record(client, number)
+
+
+def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+    info, config = pb.TableInfo.FromString(arrays["info"].tobytes()), state.config
+    table = Table(info.id, info.lineage, decode_spec(info.spec), config.shard, config.shards)
+    table.stage, table.updates, table.writes = info.stage, info.updates, info.writes
+    table.set_mode(decode_mode(info.mode))
+    if table.spec.rule:
+        table.set_hyperparameters(decode_hyperparameters(info.hyperparameters))
+    state.memory.require(info.bytes, table.spec.label)
+    table.allocate(state.device, state.memory.limit, fill=False)
+    with state.device.call():
+        table.import_state(_within("index.", arrays))
+    state.tables[table.id] = table
+
+
+def _restore_steps(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+    steps = state.tables[values["table"]].steps
+    assert steps
+    steps.round, steps.step, steps.opened = values["round"], values["step"], values["opened"]
+    steps.left, steps.owners = set(arrays["left"].tolist()), dict(arrays["owners"].tolist())
+
+
+def _restore_held(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+    table, held = state.tables[values["table"]], Held(arrays["ids"], arrays["rows"])
+    assert table.steps
+    table.steps.held.setdefault(values["rank"], collections.deque()).append(held)
+    table.steps.bytes += held.bytes
+
+
+def _restore_rows(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+    positions = arrays.get("positions")
+    if positions is None:
+        positions = np.arange(values["start"], values["start"] + values["count"], dtype=INT64)
+    with state.device.call():
+        state.tables[values["table"]].import_rows(positions, _within("rows.", arrays))
+
+
+def _restore_end(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+    for table in state.all_tables():
+        with state.device.call():
+            table.finish_import()
+
+
+def _within(prefix: str, arrays: dict[str, Array]) -> dict[str, Array]:
+    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
+
+
+_RESTORERS = {
+    "shard": _restore_shard,
+    "table": _restore_table,
+    "steps": _restore_steps,
+    "held": _restore_held,
+    "rows": _restore_rows,
+    "end": _restore_end,
+}

@@ -1,0 +1,145 @@
+"""Writing the state as it was at one moment, while changes go on.
+
+A thread copies each table's rows in order. A change that is about to touch rows which the thread
+has not reached copies them first. So each row is written once, with its value at that moment.
+"""
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from embank_kernels.cpu.group import distinct
+from embank_kernels.dtypes import BOOL, INT64, Array
+from embank_kernels.errors import ResourceExhausted
+from embank_server.disk.frames import FrameWriter
+from embank_server.disk.sections import END, Section, capture, capture_rows, write_section
+from embank_server.state import State
+from embank_server.table import Table
+
+_PIECE_BYTES = 2 << 20  # Copied under one hold of the lock.
+_BOOKKEEPING_BYTES = 32  # About what a row brings along from the index.
+_MOST_WAITING_BYTES = 64 << 20  # Past this, a change writes its copies itself.
+_SYNC_BYTES = 32 << 20  # With much more unwritten, the system would make the log wait for it.
+
+
+class Abandoned(Exception):
+    """The snapshot is no longer wanted, through no fault of the disk."""
+
+
+class _Copy:
+    """Which rows of one table the snapshot has."""
+
+    def __init__(self, table: Table) -> None:
+        self.table, self.capacity = table, table.index.capacity
+        self.piece_rows = max(1, _PIECE_BYTES // (table.spec.row_bytes + _BOOKKEEPING_BYTES))
+        self._copied = np.zeros(self.capacity, BOOL)
+
+    def claim(self, positions: Array) -> Array:
+        """Those of these distinct positions that are still to be copied. The caller copies them."""
+        positions = positions[(positions >= 0) & (positions < self.capacity)]
+        positions = positions[~self._copied[positions]]
+        self._copied[positions] = True
+        return np.sort(positions)
+
+
+class Snapshot:
+    """Make one under the shard's exclusive lock, which fixes its moment. Then `write` it."""
+
+    def __init__(self, state: State, file: FrameWriter) -> None:
+        self._state, self._file, self._synced = state, file, 0
+        self._copies = collections.deque(map(_Copy, state.all_tables()))
+        self._opening = capture(state)  # These go before any rows.
+        # Rows that changes have copied, each with its claim on the shard's memory.
+        self._waiting = collections.deque[tuple[Section, contextlib.ExitStack[bool | None]]]()
+        self._writing = threading.Lock()
+        self._failure: Exception | None = None
+        self._seen_mark = state.history.mark
+        self._bytes_set_aside = self._bytes_caught_up = 0  # Each has one writer at a time.
+        for copy in self._copies:
+            copy.table.watcher = functools.partial(self._before_change, copy)
+
+    def write(self, check_wanted: Callable[[], None]) -> None:
+        """Call without the lock. `check_wanted` raises `Abandoned` to give up."""
+        try:
+            while self._copies:
+                self._write_table(self._copies[0], check_wanted)
+                with self._state.lock.shared:
+                    self._copies.popleft().table.watcher = None
+            self._catch_up()
+            self._raise_failure()
+            self._append(END)
+        finally:
+            with self._state.lock.shared:
+                for copy in self._copies:
+                    copy.table.watcher = None
+            for _, claim in self._waiting:
+                claim.close()
+
+    def _write_table(self, copy: _Copy, check_wanted: Callable[[], None]) -> None:
+        for start in range(0, copy.capacity, copy.piece_rows):
+            with self._state.lock.shared, self._state.device.call():
+                check_wanted()
+                self._raise_failure()
+                self._check_no_large_drop()
+                positions = copy.claim(np.arange(start, start + copy.piece_rows, dtype=INT64))
+                section = capture_rows(copy.table, positions) if len(positions) else None
+            self._catch_up()
+            if section:
+                self._append(section)
+            if self._file.size > self._synced + _SYNC_BYTES:
+                self._synced = self._file.size
+                self._file.sync()
+
+    def _before_change(self, copy: _Copy, positions: Array) -> None:
+        """Never raises: the change is in the log already, so it is the snapshot that gives way."""
+        if self._failure:
+            return
+        try:
+            positions = copy.claim(distinct(np.ascontiguousarray(positions, INT64))[0])
+            for start in range(0, len(positions), copy.piece_rows):
+                section = capture_rows(copy.table, positions[start : start + copy.piece_rows])
+                if not self._set_aside(section):
+                    self._append(section)
+        except Exception as failure:
+            self._failure = failure
+
+    def _set_aside(self, section: Section) -> bool:
+        if self._bytes_set_aside - self._bytes_caught_up + section.bytes > _MOST_WAITING_BYTES:
+            return False
+        claim = contextlib.ExitStack()
+        try:
+            claim.enter_context(self._state.memory.reserve(section.bytes, "a snapshot"))
+        except ResourceExhausted:
+            return False
+        self._bytes_set_aside += section.bytes
+        self._waiting.append((section, claim))
+        return True
+
+    def _catch_up(self) -> None:
+        for _ in range(len(self._waiting)):
+            section, claim = self._waiting.popleft()
+            with claim:
+                self._append(section)
+            self._bytes_caught_up += section.bytes
+
+    def _append(self, section: Section) -> None:
+        with self._writing:
+            sections, self._opening = [*self._opening, section], []
+            for each in sections:
+                write_section(self._file, each)
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _check_no_large_drop(self) -> None:
+        """The snapshot would keep a dropped table's memory, which the shard counts as free."""
+        if self._seen_mark != self._state.history.mark:
+            self._seen_mark, tables = self._state.history.mark, self._state.tables
+            kept = sum(copy.table.bytes for copy in self._copies if copy.table.id not in tables)
+            if kept > _MOST_WAITING_BYTES:
+                raise Abandoned
