@@ -42,6 +42,7 @@ def servers() -> Iterator[None]:
 
 def serve(name: str, folder: str) -> None:
     logging.captureWarnings(True)  # DistributedOptimizer forces one past the filters.
+    logging.getLogger("py.warnings").setLevel(logging.ERROR)
     _join(name, folder)
     rpc.shutdown()  # Serves until the trainer shuts down too.
 
