@@ -18,6 +18,11 @@ lint: .venv/lint.done
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
 
+# Kills shards 200 times while trainers go on. SOAK_SEED=n picks other faults.
+.PHONY: soak
+soak: .venv/test.done
+	SOAK_KILLS=200 $(BIN)/pytest -s tests/disk/test_robustness.py $(ARGS)
+
 protos: .venv-protos/done
 	.venv-protos/bin/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos $(PROTOS)
 

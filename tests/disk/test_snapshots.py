@@ -1,0 +1,143 @@
+"""Snapshots hold one moment, whatever happens while they are written."""
+
+import errno
+import os
+import time
+
+import numpy as np
+import pytest
+
+import embank
+from embank import optim
+from embank_server.changes.push import Push
+from embank_server.disk import frames, snapshot
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Takes something to do each time that a snapshot has copied a few rows."""
+    monkeypatch.setattr(snapshot, "_PIECE_BYTES", 256)
+
+    def install(action):
+        catch_up = snapshot.Snapshot._catch_up
+        monkeypatch.setattr(snapshot.Snapshot, "_catch_up", lambda s: (action(), catch_up(s)))
+
+    return install
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("waiting_bytes", [0, 1000, 1 << 20])
+def test_changes_during_a_snapshot_are_in_the_log_alone(
+    start, folder, meanwhile, monkeypatch, waiting_bytes
+):
+    monkeypatch.setattr(snapshot, "_MOST_WAITING_BYTES", waiting_bytes)
+    rng = np.random.default_rng(0)
+
+    def train():
+        first.push(1, rng.integers(100, size=9), rng.normal())
+        first.write(1, rng.integers(100, size=2), rng.normal())
+        first.push(2, rng.integers(200, size=9), rng.normal())
+        first.write(3, rng.integers(10**9, size=40), rng.normal())
+
+    with start() as first:
+        first.create(1, rows=100, optimizer=optim.Rprop(), dtype="float16")
+        first.create(2, rows=None, optimizer=optim.Adam(), max_rows=40, admit_after=2)
+        first.create(3, rows=None, optimizer=None)
+        for _ in range(20):
+            train()
+        moment = first.contents()
+        turns = iter(range(60))
+        meanwhile(lambda: next(turns, None) is None or train())
+        assert first.disk.snapshot()
+        assert first.contents() != moment
+        used = sum(table.bytes for table in first.state.all_tables())
+        assert first.state.memory.used == used
+        assert not any(table.watcher for table in first.state.all_tables())
+    with start() as second:
+        assert second.contents() == first.contents()
+    os.truncate(folder / "log-0000000001", frames.HEAD_BYTES)
+    with start() as third:
+        assert third.contents() == moment
+
+
+def test_tables_may_come_and_go_during_a_snapshot(start, meanwhile):
+    with start() as first:
+        first.create(1, rows=20)
+        first.create(2, rows=20)
+        actions = iter([lambda: first.drop(2), lambda: first.create(3), lambda: first.drop(1)])
+        meanwhile(lambda: next(actions, lambda: None)())
+        assert first.disk.snapshot()
+    with start() as second:
+        assert second.contents() == first.contents()
+        assert list(second.state.tables) == [3]
+
+
+def test_a_snapshot_gives_way_to_the_drop_of_a_large_table(start, meanwhile, monkeypatch):
+    monkeypatch.setattr(snapshot, "_MOST_WAITING_BYTES", 100)
+    with start() as first:
+        first.create(1, rows=100)
+        meanwhile(lambda: first.drop(1))
+        assert not first.disk.snapshot()
+        assert first.disk.snapshot()
+        assert first.counts.snapshot_failures == 0
+
+
+def test_a_snapshot_replaces_the_older_files(start, folder):
+    with start() as shard:
+        shard.create(1)
+        for _ in range(2):
+            shard.push(1, [0])
+            assert shard.disk.snapshot()
+        assert (shard.counts.snapshots, shard.counts.log_bytes) == (2, 0)
+    assert names(folder) == ["lock", "log-0000000002", "manifest", "snapshot-0000000002"]
+
+
+@pytest.mark.parametrize("failing", ["write_section", "capture_rows"])
+def test_a_failed_snapshot_loses_nothing_and_fails_no_push(
+    start, folder, meanwhile, monkeypatch, failing
+):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    def push_into_the_failure():
+        patch.setattr(snapshot, failing, fail)
+        first.push(1, [99])
+
+    with start() as first:
+        first.create(1, rows=100)
+        assert first.disk.snapshot()
+        meanwhile(push_into_the_failure)
+        with monkeypatch.context() as patch:
+            assert not first.disk.snapshot()
+        first.push(1, [99])
+        assert first.counts.snapshot_failures == 1
+    assert not list(folder.glob("*.partial"))
+    with start() as second:
+        assert second.read(1, [99]) == [-2]
+
+
+def test_a_broken_shard_takes_no_snapshot_and_is_mended_by_its_log(start, folder, monkeypatch):
+    first = start()
+    first.create(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Push, "apply", lambda *_: (first.state.drop(1), 1 / 0))
+        with pytest.raises(embank.Error, match="failed halfway"):
+            first.push(1, [0])
+    first.disk.close()
+    assert not list(folder.glob("snapshot-*"))
+    with start() as second:
+        assert second.read(1, [0]) == [-1]
+
+
+def test_a_log_past_its_size_starts_a_snapshot_in_the_background(start):
+    with start(snapshot_after=100_000) as shard:
+        shard.create(1, dim=1000)
+        assert not shard.disk._is_due()
+        shard.disk.start()
+        shard.push(1, [0] * 30)
+        while not shard.counts.snapshots:
+            time.sleep(0.01)
+        assert shard.counts.log_bytes == 0
