@@ -27,27 +27,25 @@ class UpdateTimes:
     def __init__(self, most_positions: int) -> None:
         self.times = memory.allocate((0,), FLOAT64, most_positions + _FAN)
         self._starts = np.array(_level_starts(0), INT64)
-        self._lowest, self._highest = np.full((2, self._starts[-1]), FREE)
+        most_nodes = _nodes_at(most_positions)
+        self._lowest, self._highest = (memory.allocate((0,), FLOAT64, most_nodes) for _ in range(2))
+        self._grow_tree(0)
         self._set, self._oldest, self._free = _set(), _first(free=False), _first(free=True)
 
     @staticmethod
     def bytes_at(capacity: int) -> int:
-        return FLOAT64.itemsize * (capacity + 2 * _level_starts(capacity)[-1])
+        return FLOAT64.itemsize * (capacity + 2 * _nodes_at(capacity))
 
     @property
     def earliest(self) -> float:
-        return float(self._lowest[self._starts[-2]])
+        return float(self._lowest[0])
 
     def grow(self, capacity: int) -> None:
         if capacity <= (old := len(self.times)):
             return
         self.times = memory.grow(self.times, _whole_nodes(capacity))
         self.times[old:] = FREE
-        if (starts := _level_starts(capacity))[-1] > self._starts[-1]:
-            leaves = slice(self._starts[1])
-            self._lowest = _levels(self._lowest[leaves], starts, np.minimum)
-            self._highest = _levels(self._highest[leaves], starts, np.maximum)
-            self._starts = np.array(starts, INT64)
+        self._grow_tree(capacity)
 
     def set(self, positions: Array, times: Array | float) -> None:
         self._set(*self._tree(), positions, len(positions), np.full(len(positions), times, FLOAT64))
@@ -63,8 +61,20 @@ class UpdateTimes:
         self._free(*self._tree(), positions, count, np.empty(count), FREE)
         return positions
 
+    def _grow_tree(self, capacity: int) -> None:
+        starts, old, new = _level_starts(capacity), len(self._lowest), _nodes_at(capacity)
+        if new == old:
+            return
+        self._lowest, self._highest = (memory.grow(a, new) for a in (self._lowest, self._highest))
+        for nodes, combine in ((self._lowest, np.minimum), (self._highest, np.maximum)):
+            nodes[old:] = FREE
+            if shift := starts[0] - self._starts[0]:
+                nodes[starts[0] : old + shift] = nodes[self._starts[0] : old]
+                _build_upper_levels(nodes, starts, combine)
+        self._starts = np.array(starts, INT64)
+
     def _tree(self) -> tuple[Array, Array, Array, Array, int]:
-        return self.times, self._lowest, self._highest, self._starts, len(self._starts) - 1
+        return self.times, self._lowest, self._highest, self._starts, len(self._starts)
 
 
 def _whole_nodes(count: int) -> int:
@@ -72,21 +82,26 @@ def _whole_nodes(count: int) -> int:
 
 
 def _level_starts(capacity: int) -> list[int]:
-    """Where each level starts, from the leaves' parents to the root, and where that ends."""
-    starts, nodes = [0], max(_FAN, 1 << (capacity - 1).bit_length())
+    """Where each level starts, from the leaves' parents to the root, which is first in memory.
+
+    The largest level lies last, so that it grows in place. The others have room until it doubles.
+    """
+    sizes, nodes = [], max(_FAN, 1 << (capacity - 1).bit_length()) // _FAN
     while nodes > 1:
         nodes = -(-nodes // _FAN)
-        starts.append(starts[-1] + _whole_nodes(nodes))
-    return starts
+        sizes.append(_whole_nodes(nodes))
+    return [*itertools.accumulate(reversed(sizes), initial=0)][::-1]
 
 
-def _levels(first: Array, starts: list[int], combine: np.ufunc) -> Array:
-    nodes = np.full(starts[-1], FREE)
-    nodes[: len(first)] = first
-    for start, stop in itertools.pairwise(starts[:-1]):
+def _nodes_at(capacity: int) -> int:
+    return _level_starts(capacity)[0] + _whole_nodes(max(1, -(-capacity // _FAN)))
+
+
+def _build_upper_levels(nodes: Array, starts: list[int], combine: np.ufunc) -> None:
+    nodes[: starts[0]], stop = FREE, len(nodes)
+    for start, above in itertools.pairwise(starts):
         parents = combine.reduce(nodes[start:stop].reshape(-1, _FAN), axis=1)
-        nodes[stop : stop + len(parents)] = parents
-    return nodes
+        nodes[above : above + len(parents)], stop = parents, start
 
 
 class _Tree:
@@ -114,12 +129,14 @@ class _Tree:
                 low.value = self.lowest.load(start + node.value * _FAN, _FAN).reduce(smaller)
                 high.value = self.highest.load(start + node.value * _FAN, _FAN).reduce(larger)
 
-    def root(self, nodes: Pointer) -> Value:
-        return nodes[self._starts[self._levels - 1]]
+    def prefetch(self, node: Value) -> None:
+        self.times.prefetch(node * _FAN, _FAN)
+        self.lowest.prefetch(self._starts[0] + node)
+        self.highest.prefetch(self._starts[0] + node)
 
     def descend(self, nodes: Pointer) -> Value:
         """The lowest position that has the root's time."""
-        k, time = self._k, self.root(nodes)
+        k, time = self._k, nodes[0]
         node, lanes = k.variable(0), k.vector(range(_FAN), INT64)
 
         def step(level: Pointer) -> None:
@@ -137,9 +154,7 @@ def _set(k: Builder) -> None:
     tree, positions, count, times = _Tree(k), k.array(INT64), k.integer(), k.array(FLOAT64)
     for entry in k.range(count):
         node = positions[smaller(entry + _AHEAD, count - 1)] // _FAN
-        tree.times.prefetch(node * _FAN, _FAN)
-        tree.lowest.prefetch(node)
-        tree.highest.prefetch(node)
+        tree.prefetch(node)
         tree.set(positions[entry], times[entry])
 
 
@@ -149,7 +164,7 @@ def _first(k: Builder, free: bool) -> None:
     times, until, count = k.array(FLOAT64), k.real(), k.variable(0)
     nodes = tree.highest if free else tree.lowest
     # Each position found is hidden from the next search, and all are put back at the end.
-    for _ in k.repeat_while(lambda: (count.value < most) & (tree.root(nodes) <= until)):
+    for _ in k.repeat_while(lambda: (count.value < most) & (nodes[0] <= until)):
         position = tree.descend(nodes)
         positions[count.value], times[count.value] = position, tree.times[position]
         tree.set(position, 0.0 if free else FREE)

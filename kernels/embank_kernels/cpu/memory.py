@@ -1,6 +1,7 @@
 """Storage for rows, and how much memory this process may use."""
 
 import contextlib
+import itertools
 import math
 import mmap
 import os
@@ -14,6 +15,9 @@ from embank_kernels.dtypes import UINT8, Array, DType
 from embank_kernels.errors import ResourceExhausted
 
 _HUGE_PAGE = 2 << 20
+# Arrays that grow together start at different places in a page. Otherwise one push would wait for
+# the next huge page of them all. A step near the golden section keeps neighbours apart.
+_staggers = itertools.count(step=49 << 14)
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE; in mmap from Python 3.13
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -37,6 +41,8 @@ def allocate(shape: tuple[int, ...], dtype: DType, most_rows: int = 0) -> Array:
     if size < _HUGE_PAGE:
         raw = np.zeros(size + CACHE_LINE, UINT8)
         return _view(raw, -raw.ctypes.data % CACHE_LINE, shape, dtype)
+    stagger = next(_staggers) % _HUGE_PAGE if most_rows > shape[0] else 0
+    size += stagger
     try:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
         pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=flags)
@@ -51,7 +57,7 @@ def allocate(shape: tuple[int, ...], dtype: DType, most_rows: int = 0) -> Array:
     if hasattr(mmap, "MADV_HUGEPAGE") and size > small:
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE, start + small, size - small)
-    return _view(raw, start, shape, dtype)
+    return _view(raw, start + stagger, shape, dtype)
 
 
 def grow(array: Array, rows: int) -> Array:
