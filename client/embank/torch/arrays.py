@@ -1,0 +1,78 @@
+"""Tensors as NumPy or CuPy arrays, and back."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank_kernels.device import open_device
+from embank_kernels.dtypes import BFLOAT16, Array
+from embank_kernels.errors import InvalidArgument
+
+KERNEL_DEVICES = ("cpu", "cuda")
+
+
+def to_host(value: Any) -> Any:
+    """A tensor on any device as a NumPy array, which may share its memory. Others pass as given."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.layout != torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise InvalidArgument(f"a tensor is {kind}, but lookups take dense tensors")
+    return as_array(value.detach().cpu())
+
+
+def as_array(tensor: Tensor) -> Array:
+    """A view of the tensor. On a GPU, take it and use it within `kernels_on`."""
+    if tensor.dtype == torch.bfloat16:  # PyTorch does not hand this type to NumPy.
+        return as_array(tensor.detach().view(torch.int16)).view(BFLOAT16)
+    if not tensor.is_cuda:
+        return tensor.numpy(force=True)
+    import cupy
+
+    array: Array = cupy.from_dlpack(tensor.detach().resolve_conj().resolve_neg())
+    return array
+
+
+def as_tensor(array: Array) -> Tensor:
+    """A view of a NumPy or CuPy array."""
+    if array.dtype == BFLOAT16:
+        return as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    if isinstance(array, np.ndarray):
+        return torch.from_numpy(array)
+    return torch.utils.dlpack.from_dlpack(array)
+
+
+def device_of(value: object) -> torch.device:
+    return value.device if isinstance(value, Tensor) else torch.device("cpu")
+
+
+@contextlib.contextmanager
+def kernels_on(device: torch.device) -> Iterator[None]:
+    """Have CuPy work on this GPU, in order with PyTorch's current stream there."""
+    if device.type == "cpu":
+        yield
+        return
+    open_device(str(device))  # It says what to install if CuPy is missing.
+    import cupy
+
+    stream = _Stream(torch.cuda.current_stream(device).cuda_stream)
+    with (
+        torch.cuda.device(device),
+        cupy.cuda.Device(device.index),
+        cupy.cuda.Stream.from_external(stream),
+    ):
+        yield
+
+
+class _Stream:
+    """The CUDA stream protocol, which the streams of older PyTorch versions lack."""
+
+    def __init__(self, address: int) -> None:
+        self._address = address
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._address

@@ -1,0 +1,91 @@
+"""A table's gradient between `backward()` and `step()`."""
+
+import math
+import threading
+import weakref
+from typing import NoReturn, Self
+
+import torch
+
+from embank.binding import Binding
+from embank.gradient import Gradient
+from embank.lookup import check_table
+from embank.table import Table
+from embank_kernels.cpu.scans import all_finite
+from embank_kernels.errors import InvalidArgument
+
+_MOST_TERMS = 64  # Beyond this they are summed, so that memory follows the rows touched.
+# A power of two, so that factors are read back exactly, and too small to add to any norm.
+_UNIT = 2.0**-200
+
+
+class Collector:
+    """One for each table of a client, so that modules which share a table share its gradient.
+
+    `GradScaler` works on `.grad`, where a sparse gradient in bag form cannot be. So `proxy.grad`
+    stands in for it: it is NaN if the gradient is not finite, and whatever it has been multiplied
+    by is applied to the gradient.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.proxy = torch.zeros((), dtype=torch.float64, requires_grad=True)
+        self._lock = threading.Lock()  # Autograd has a thread for each device.
+        self._total: Gradient | None = None
+        self.clear()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidArgument(
+            f"a module on {self.table._spec.label} cannot be pickled, since it holds a connection; "
+            "save the model's state_dict(), and the table with client.save"
+        )
+
+    def add(self, gradient: Gradient) -> None:
+        floats = (array for term in gradient._terms for array in (term.values, term.weights))
+        finite = all(array is None or all_finite(array) for array in floats)
+        with self._lock:
+            total = gradient if self._total is None else self._total + gradient
+            self._total = total.coalesce() if len(total._terms) > _MOST_TERMS else total
+            self._follow_gpu()
+            if not finite:
+                self._grad.fill_(math.nan)
+
+    def total(self, scale: float) -> Gradient | None:
+        """What has been collected, divided by the loss's scale. It stays until `clear`."""
+        if (total := self._total) is None:
+            return None
+        factor = self._grad.item() / _UNIT / scale
+        if factor == 1 or math.isnan(factor):  # The push then says which value is not finite.
+            return total
+        terms = [term._replace(values=term.values * factor) for term in total._terms]
+        return Gradient(total._table, terms, total._seen, total._layout)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._total = None
+            self._follow_gpu()
+            self._grad.fill_(_UNIT)
+
+    @property
+    def _grad(self) -> torch.Tensor:
+        if self.proxy.grad is None:
+            self.proxy.grad = torch.full_like(self.proxy, _UNIT)
+        return self.proxy.grad
+
+    def _follow_gpu(self) -> None:
+        # A GradScaler on a GPU copies its scale to a gradient on the CPU, and does not wait for it.
+        if not self.proxy.is_cuda and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            grad, self.proxy.grad = self._grad, None
+            self.proxy.data = self.proxy.data.cuda()
+            self.proxy.grad = grad.to(self.proxy.device)
+
+
+_collectors: "weakref.WeakValueDictionary[Binding, Collector]" = weakref.WeakValueDictionary()
+
+
+def collector_of(table: Table) -> Collector:
+    check_table(table)
+    return _collectors.setdefault(table._binding, Collector(table))

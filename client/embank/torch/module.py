@@ -1,0 +1,109 @@
+"""What the modules on tables have in common: one round trip, at once or ahead of time."""
+
+import abc
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from embank.lookup import Lookup, Query, check_queries, run_queries
+from embank.table import Table
+from embank.torch.autograd import tracked
+from embank.torch.collector import collector_of
+from embank_kernels.errors import InvalidArgument
+
+Output = TypeVar("Output")
+
+
+class Need(NamedTuple):
+    """One lookup of a forward pass."""
+
+    query: Query
+    device: torch.device  # of its result
+    source: object = None  # The weights or the query, which may want a gradient.
+
+
+# The lookups, and what makes the module's output of their results.
+Plan = tuple[list[Need], Callable[..., Output]]
+
+
+class Prefetched:
+    """A lookup under way, from `module.prefetch`. Call that module with it, once."""
+
+    def __init__(self, module: torch.nn.Module, plan: Plan[Any], future: Future[list[Lookup]]):
+        self._module, self._plan = module, plan
+        self._future: Future[list[Lookup]] | None = future
+
+    def _take(self, module: torch.nn.Module) -> tuple[Plan[Any], list[Lookup]]:
+        if module is not self._module:
+            raise InvalidArgument(f"this was prefetched by {self._module}, so call that module")
+        future, self._future = self._future, None
+        if future is None:
+            raise InvalidArgument("this prefetched lookup has been used; prefetch again")
+        return self._plan, future.result()
+
+
+class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
+    """It has no parameters and no state, so only `embank.torch.Optimizer` trains it."""
+
+    def __init__(self, tables: Iterable[Table]) -> None:
+        super().__init__()
+        self._collectors = [collector_of(table) for table in tables]
+        self._requires_grad = True
+
+    def prefetch(self, *inputs: Any, **options: Any) -> Prefetched:
+        """Start the lookup of a call with these arguments, which `module(prefetched)` finishes.
+
+        It may miss the updates of steps that are made in between.
+        """
+        plan = self._plan(*inputs, **options)
+        queries, session = [need.query for need in plan[0]], self._collectors[0].table._session
+        check_queries(session, queries)
+        return Prefetched(self, plan, session.in_background(lambda: run_queries(session, queries)))
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or thaw this module. Weights and queries get their gradients either way."""
+        self._requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget what has been collected for this module's tables."""
+        for collector in self._collectors:
+            collector.clear()
+
+    @abc.abstractmethod
+    def _plan(self, *inputs: Any, **options: Any) -> Plan[Output]:
+        """Takes the arguments of `forward`, and checks them."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _forward(self, first: Any, *rest: Any) -> Output:
+        if not isinstance(first, Prefetched):
+            needs, finish = self._plan(first, *rest)
+            queries, session = [need.query for need in needs], self._collectors[0].table._session
+            check_queries(session, queries)
+            lookups = run_queries(session, queries)
+        elif all(other is None for other in rest):
+            (needs, finish), lookups = first._take(self)
+        else:
+            raise InvalidArgument("a prefetched lookup goes alone: give prefetch all the arguments")
+        return finish(*map(self._tensor, needs, lookups))
+
+    def _tensor(self, need: Need, lookup: Lookup) -> Tensor:
+        binding = need.query._table._binding
+        collector = next(own for own in self._collectors if own.table._binding is binding)
+        trains = self._requires_grad and binding.spec.rule is not None
+        return tracked(lookup, need.device, collector if trains else None, need.source)
+
+
+class OneTableModule(TableModule[Tensor]):
+    def __init__(self, table: Table) -> None:
+        super().__init__([table])
+
+    @property
+    def table(self) -> Table:
+        return self._collectors[0].table
+
+    def extra_repr(self) -> str:
+        return f"{self.table._spec.label}, dim={self.table.dim}"

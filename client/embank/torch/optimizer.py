@@ -1,0 +1,197 @@
+"""The optimizer that pushes what the modules have collected."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from embank.catalog import Catalog
+from embank.gradient import Gradient
+from embank.table import Table
+from embank.torch.collector import Collector
+from embank.torch.module import TableModule
+from embank_kernels.dtypes import INT64
+from embank_kernels.errors import Error, InvalidArgument, NotFound, about
+from embank_kernels.optim.rule import Hyperparameter, Rule
+from embank_protos.modes import Sync
+from embank_protos.rules import decode_hyperparameters
+from embank_protos.v1 import table_pb2 as pb
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Trains the tables of the embank modules in a model, or in several.
+
+    Each table that is not frozen has a group in `param_groups`, with its name under `"table"` and
+    its optimizer's hyperparameters. The shards get a changed value at the next `step()`.
+
+    With one trainer, the groups start at the tables' current values. With several they start at
+    those of creation, so that a rank which comes late does not begin its schedule from another's.
+    """
+
+    _step_supports_amp_scaling = True  # GradScaler then calls `step` even after an overflow.
+
+    def __init__(self, model: torch.nn.Module | Iterable[torch.nn.Module]) -> None:
+        collectors = _collectors_in(model)
+        self._session = collectors[0].table._session
+        self._groups = [_Group(collector) for collector in collectors]
+        starts = list(map(_Group.start, self._groups))
+        # Schedulers that cycle a momentum look for it among the defaults.
+        shared = {name: v for name, v in starts[0].items() if all(name in s for s in starts)}
+        super().__init__(
+            [
+                {"params": [collector.proxy], "table": collector.table.name, **start}
+                for collector, start in zip(collectors, starts, strict=True)
+            ],
+            shared,
+        )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Make one push of all the tables' gradients, and forget them.
+
+        Every `Sync` table is pushed to, with an empty gradient if it has none or a `GradScaler`
+        found an overflow, so that the other ranks do not wait.
+
+        If a push fails on its way, the gradients pass to the error: call its `retry()` or its
+        `abandon()`. After any other error nothing was sent, and they stay until `zero_grad()`.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        try:
+            self._step()
+        except BaseException:
+            # GradScaler removes these only after a step that returns, and would else scale twice.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self._groups:
+            group.collector.clear()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refused: the groups are those of the model's tables."""
+        if len(self.param_groups) == len(self._groups):
+            raise InvalidArgument(
+                "this optimizer trains only its model's tables; give parameters to one of "
+                "torch.optim, and more modules to a new embank.torch.Optimizer"
+            )
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the hyperparameters. The optimizers' slots are saved with the tables."""
+        super().load_state_dict(state_dict)
+        for group, values in zip(self._groups, self.param_groups, strict=True):
+            values["table"] = group.table.name
+            group.forget_sent()
+
+    def _step(self) -> None:
+        session = self._session
+        session.sender.check_no_backlog()  # New hyperparameters must not overtake a failed push.
+        for group, values in zip(self._groups, self.param_groups, strict=True):
+            group.send(values)
+        if gradients := self._gradients():
+            push = session.prepare_push(gradients)
+            try:
+                session.sender.push(push)
+            except BaseException as error:
+                if not isinstance(error, Error) or error._push is not None:
+                    self.zero_grad()
+                raise
+        self.zero_grad()
+
+    def _gradients(self) -> list[Gradient]:
+        overflowed, scale = getattr(self, "found_inf", False), getattr(self, "grad_scale", None)
+        skip, divisor = bool(overflowed), 1.0 if scale is None else float(scale)
+        gradients = []
+        for group in self._groups:
+            table = group.table
+            if not skip and (gradient := group.collector.total(divisor)):
+                gradients.append(gradient)
+            elif isinstance(table._binding.mode, Sync):
+                gradients.append(table.gradient(np.empty(0, INT64), np.empty((0, table.dim))))
+        return gradients
+
+
+class _Group:
+    """A table, and the hyperparameters that its shards are known to have."""
+
+    def __init__(self, collector: Collector) -> None:
+        self.collector, self.table = collector, collector.table
+        self._sent: dict[str, Hyperparameter] = {}
+        self._sent_to: int | None = None  # The table's id, which a load changes.
+
+    def start(self) -> dict[str, Hyperparameter]:
+        info, mode = self._ask(), self.table._binding.mode
+        trainers = mode.trainers if isinstance(mode, Sync) else _world_size()
+        if trainers > 1 and info.mode.WhichOneof("kind") is None:
+            warnings.warn(
+                f"{self.table._spec.label} is Async by default, so every push of the {trainers} "
+                f"trainers is an update; pass update=embank.Sync({trainers}) to "
+                "create_table to train as one model, or update=embank.Async() to keep this",
+                stacklevel=3,
+            )
+        return dict(self._rule.hyperparameters if trainers > 1 else self._sent)
+
+    def send(self, values: dict[str, Any]) -> None:
+        if self._sent_to != self.table._binding.id:
+            self._ask()
+        try:
+            wanted = self._rule.typed({name: values[name] for name in self._sent if name in values})
+        except Error as error:
+            raise about(self.table._spec.label, error) from None
+        if changes := {name: value for name, value in wanted.items() if value != self._sent[name]}:
+            self.table.set_hyperparameters(**changes)
+            self._sent.update(changes)
+
+    def forget_sent(self) -> None:
+        self._sent_to = None
+
+    @property
+    def _rule(self) -> Rule:
+        if (rule := self.table._spec.rule) is None:
+            raise InvalidArgument(f"{self.table._spec.label} has been replaced by a frozen table")
+        return rule
+
+    def _ask(self) -> pb.TableInfo:
+        table = self.table
+        info = Catalog(table._session).find(table.name)
+        if info is None or info.lineage != table._binding.lineage:
+            raise NotFound(f"{table._spec.label} has been dropped")
+        table._binding.update(info)
+        self._sent, self._sent_to = decode_hyperparameters(info.hyperparameters), info.id
+        return info
+
+
+def _world_size() -> int:
+    text = os.environ.get("WORLD_SIZE", "")
+    return int(text) if text.isdecimal() else 1
+
+
+def _collectors_in(model: Any) -> list[Collector]:
+    """One for each table that can be trained, in the model's order."""
+    several = isinstance(model, Iterable) and not isinstance(model, torch.nn.Module)
+    found: dict[Collector, Table] = {}
+    for root in model if several else [model]:
+        if not isinstance(root, torch.nn.Module):
+            raise InvalidArgument(
+                f"Optimizer was given a {type(root).__name__}, but takes the model itself: "
+                "its embank modules are not among its parameters"
+            )
+        for module in root.modules():
+            if isinstance(module, TableModule):
+                found |= {own: own.table for own in module._collectors if own.table._spec.rule}
+    if not found:
+        raise InvalidArgument(
+            "the model has no embank module on a table with an optimizer; "
+            "pass the model itself, not its parameters"
+        )
+    first, *others = found.values()
+    for table in others:
+        first._session.check_own(table._binding)
+    return list(found)

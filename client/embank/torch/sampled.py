@@ -1,0 +1,131 @@
+"""Sampled softmax over an output table."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from embank.attention import Candidates
+from embank.pooling import Rows
+from embank.table import Table
+from embank.torch.arrays import as_tensor, device_of, to_host
+from embank.torch.module import Need, OneTableModule, Plan, Prefetched
+from embank_kernels.checks import as_array, as_finite, as_floats, as_ids, check_finite
+from embank_kernels.dtypes import Array
+from embank_kernels.errors import Error, InvalidArgument, about
+
+_REDUCTIONS = {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}
+
+
+class SampledSoftmaxLoss(OneTableModule):
+    """The cross-entropy of each query's positive among that and its negatives.
+
+    A candidate's logit is `scale * row @ query - log_q`, where `log_q` is the logarithm of the
+    chance that it was sampled, and gets no gradient. With `remove_accidental_hits`, a negative
+    that equals its query's positive is left out.
+
+    `query` is `(B, dim)` and `positives` `(B,)`. Negatives `(B, K)` are scored on the shards.
+    Negatives `(K,)` are shared by the batch, so their rows are fetched once and scored here.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        *,
+        scale: float = 1.0,
+        remove_accidental_hits: bool = True,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(table)
+        if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
+            raise InvalidArgument(
+                f"reduction is {reduction!r}, but must be one of {', '.join(_REDUCTIONS)}"
+            )
+        self.scale, self.reduction = as_finite("scale", scale), reduction
+        self.remove_accidental_hits = remove_accidental_hits
+
+    def forward(
+        self,
+        query: Tensor | Prefetched,
+        positives: Tensor | None = None,
+        negatives: Tensor | None = None,
+        *,
+        positive_log_q: Tensor | None = None,
+        negative_log_q: Tensor | None = None,
+    ) -> Tensor:
+        return self._forward(query, positives, negatives, positive_log_q, negative_log_q)
+
+    def _plan(
+        self,
+        query: Any,
+        positives: Any,
+        negatives: Any,
+        positive_log_q: Any = None,
+        negative_log_q: Any = None,
+    ) -> Plan[Tensor]:
+        table, device = self.table, device_of(positives)
+        try:
+            positives = as_ids("positives", to_host(positives))
+            negatives = as_ids("negatives", to_host(negatives))
+            _check_shapes(query, positives, negatives, table.dim)
+            bias = self._bias(positives, negatives, positive_log_q, negative_log_q)
+        except Error as error:
+            raise about(table._spec.label, error) from None
+        real = as_tensor(bias).dtype
+
+        def loss(log_softmax: Tensor) -> Tensor:
+            return _REDUCTIONS[self.reduction](-log_softmax[:, 0].to(device, real))  # type: ignore[no-any-return,operator]
+
+        if negatives.ndim == 2:
+            ids = np.hstack([positives[:, None], negatives])
+            scored = Candidates(table, to_host(query), ids, log=True, scale=self.scale, bias=bias)
+            return [Need(scored, device, query)], loss
+
+        def score_here(own: Tensor, shared: Tensor) -> Tensor:
+            with torch.autocast(query.device.type, enabled=False):
+                scaled = query.to(real) * self.scale
+                scores = [(scaled * own.to(real)).sum(1, keepdim=True), scaled @ shared.to(real).T]
+                logits = torch.cat(scores, 1) + as_tensor(bias).to(query.device)
+                return loss(logits.log_softmax(1))
+
+        return [Need(Rows(table, ids), query.device) for ids in (positives, negatives)], score_here
+
+    def _bias(
+        self, positives: Array, negatives: Array, positive_log_q: Any, negative_log_q: Any
+    ) -> Array:
+        """What is added to the scores, with each query's positive in the first column."""
+        bias = np.zeros((len(positives), 1 + negatives.shape[-1]), self.table._spec.compute_type)
+        _subtract("positive_log_q", positive_log_q, bias[:, 0])
+        _subtract("negative_log_q", negative_log_q, bias[:, 1:])
+        if self.remove_accidental_hits:
+            bias[:, 1:][negatives == positives[:, None]] = -np.inf
+        return bias
+
+
+def _check_shapes(query: object, positives: Array, negatives: Array, dim: int) -> None:
+    if not isinstance(query, Tensor):
+        raise InvalidArgument(f"query is a {type(query).__name__}, but must be a tensor")
+    if query.shape[1:] != (dim,):
+        raise InvalidArgument(f"query has shape {tuple(query.shape)}, but must be (B, {dim})")
+    batch = len(query)
+    if positives.shape != (batch,):
+        raise InvalidArgument(f"positives has shape {positives.shape}, but must be {(batch,)}")
+    if negatives.ndim == 0 or negatives.shape[:-1] not in ((), (batch,)):
+        raise InvalidArgument(
+            f"negatives has shape {negatives.shape}, but must be ({batch}, K) or (K,)"
+        )
+
+
+def _subtract(name: str, log_q: Any, bias: Array) -> None:
+    if log_q is None:
+        return
+    given = as_array(name, to_host(log_q))
+    values = as_floats(name, given, bias.dtype, given.shape)
+    check_finite(name, values)
+    try:
+        bias -= values
+    except ValueError:
+        raise InvalidArgument(
+            f"{name} has shape {given.shape}, but must broadcast to {bias.shape}"
+        ) from None

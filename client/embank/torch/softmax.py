@@ -1,0 +1,83 @@
+"""Softmax of sparse tensors, computed in the caller's process."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+import embank_kernels as kernels
+from embank.torch.arrays import KERNEL_DEVICES, as_array, as_tensor, kernels_on
+from embank_kernels.errors import InvalidArgument
+from embank_kernels.sparse import Coo, Csr, Sparse
+
+_LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
+
+
+def sparse_softmax(x: Tensor, dim: int = -1, log: bool = False) -> Tensor:
+    """As `torch.sparse.softmax`, or `log_softmax` with `log`, also for CSR and half precision.
+
+    Entries that are not stored count as minus infinity. The result has the layout of `x`, with
+    sorted and unique indices.
+    """
+    if not isinstance(x, Tensor) or x.layout not in _LAYOUTS:
+        given = f"has layout {x.layout}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
+        raise InvalidArgument(f"x {given}, but must be a sparse tensor, COO or CSR")
+    if x.device.type not in KERNEL_DEVICES:
+        return sparse_softmax(x.cpu(), dim, log).to(x.device)
+    y: Tensor = _Softmax.apply(x, dim, log)  # type: ignore[no-untyped-call]
+    return y
+
+
+class SparseSoftmax(torch.nn.Module):
+    """`sparse_softmax` as a module."""
+
+    def __init__(self, dim: int = -1, log: bool = False) -> None:
+        super().__init__()
+        self.dim, self.log = dim, log
+
+    def forward(self, x: Tensor) -> Tensor:
+        return sparse_softmax(x, self.dim, self.log)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, log={self.log}"
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, log: bool) -> Tensor:
+        with kernels_on(x.device):
+            y = _tensor(kernels.sparse_softmax(_arrays(x), dim, log))
+        ctx.dim, ctx.log = dim, log
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        (y,) = ctx.saved_tensors
+        with kernels_on(y.device):
+            given = as_array(dy) if dy.layout == torch.strided else _arrays(dy)
+            dx = _tensor(kernels.sparse_softmax_backward(_arrays(y), given, ctx.dim, ctx.log))
+        return dx, None, None
+
+
+def _arrays(x: Tensor) -> Sparse:
+    x, shape = x.detach(), tuple(x.shape)
+    if x.layout == torch.sparse_csr:
+        return Csr(
+            as_array(x.crow_indices()), as_array(x.col_indices()), as_array(x.values()), shape
+        )
+    x = x if x.is_sparse else x.to_sparse_coo()  # A gradient may come in any layout.
+    return Coo(as_array(x._indices()), as_array(x._values()), shape)
+
+
+def _tensor(x: Sparse) -> Tensor:
+    # The kernels' result may share its input's indices, which `t_()` and others change in place.
+    indices, values = as_tensor(x.indices).clone(), as_tensor(x.values)
+    if isinstance(x, Csr):
+        indptr = as_tensor(x.indptr).clone()
+        return torch.sparse_csr_tensor(indptr, indices, values, x.shape, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        indices, values, x.shape, is_coalesced=True, check_invariants=False
+    )
