@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import queue
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -121,11 +122,15 @@ class Connection:
         self._idle[method].append(stream)
 
     def close_idle_streams(self) -> None:
-        """Later calls open new ones."""
+        """Returns when gRPC is done with them. Later calls open new ones."""
         for idle in list(self._idle.values()):
             with contextlib.suppress(IndexError):  # Other threads may be taking them too.
                 while True:
-                    idle.pop().close()
+                    stream, ended = idle.pop(), threading.Event()
+                    running = stream.rpc.add_callback(ended.set)
+                    stream.close()
+                    if running:
+                        ended.wait(1.0)
 
     def probe(self, call: int) -> Any:
         """A future of the shard's `ProbeResponse`."""
@@ -220,7 +225,7 @@ class Call:
                 self._probe = self._connection.probe(self._request.call)
 
     def _heard(self, now: float, patience: float) -> None:
-        self._deadline, self._next_probe = now + patience, now + min(patience / 5, 1.0)
+        self._deadline, self._next_probe = now + patience, now + patience / 5
 
     def _send(self) -> None:
         self._stream = self._connection.take_stream(self._method)
