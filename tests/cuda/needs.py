@@ -6,4 +6,4 @@ import pytest
 
 
 def need(missing):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {missing}")
+    (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(f"needs {missing}")

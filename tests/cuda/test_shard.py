@@ -21,11 +21,12 @@ def client(device_name):
         yield client
 
 
+@pytest.mark.parametrize("rows", [ROWS, None])
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
-def test_training_follows_torch(client, mode):
+def test_training_follows_torch(client, mode, rows):
     rng = np.random.default_rng(0)
     optimizer = embank.optim.Adagrad(lr=0.1, initial_accumulator_value=0.1)
-    table = client.create_table(mode, rows=ROWS, dim=DIM, optimizer=optimizer)
+    table = client.create_table(f"{mode}-{rows}", rows=rows, dim=DIM, optimizer=optimizer)
     weight = torch.tensor(table.read(np.arange(ROWS)), requires_grad=True)
     reference = torch.optim.Adagrad([weight], lr=0.1, initial_accumulator_value=0.1)
     ids, offsets = rng.integers(0, ROWS, 200), np.arange(0, 200, 20)
