@@ -1,0 +1,88 @@
+# For shards scraped as the job "embank". The label embank_cluster tells clusters apart.
+groups:
+  - name: embank
+    rules:
+      - alert: EmbankShardDown
+        expr: up{job="embank"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Shard {{ $labels.instance }} does not answer, and training waits for it.
+          action: Read its output and start it again, with the same data folder.
+
+      # A pod that is not running has no address, and so is no target that could be down.
+      - alert: EmbankShardMissing
+        expr: |
+          count by (embank_cluster) (up{job="embank"}) < max by (embank_cluster) (embank_shards)
+          or absent(up{job="embank"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus finds fewer shards than the cluster has.
+          action: Look for a pod that is pending, or a shard left out of the scrape configuration.
+
+      # Between narrow bounds, as those of Rprop.minibatch, steps rest on a bound by design.
+      - alert: EmbankRpropStepsCollapsed
+        expr: |
+          avg by (embank_cluster, table) (
+            embank_rprop_steps_at_min_ratio
+            and embank_rprop_max_step_size > 100 * embank_rprop_min_step_size
+            and rate(embank_updates_total[5m]) > 0
+          ) > 0.3
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Rprop's steps for {{ $labels.table }} have shrunk to their minimum, so it has stopped learning.
+          action: On mini-batches, use Rprop.minibatch with about ten batches an epoch, or Adagrad. On the full batch, training has converged.
+
+      # A few huge steps wreck a model long before any reaches the default upper bound of 50.
+      - alert: EmbankRpropStepsExploding
+        expr: |
+          1 - sum by (embank_cluster, table) (rate(embank_rprop_step_size_bucket{le="1.0"}[5m]))
+            / sum by (embank_cluster, table) (rate(embank_rprop_step_size_count[5m])) > 0.001
+          and on (embank_cluster, table) embank_rprop_max_step_size > 100 * embank_rprop_min_step_size
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Some of Rprop's steps for {{ $labels.table }} have grown past 1.
+          action: On mini-batches, use Rprop.minibatch. On the full batch, add weight_decay or lower step_sizes[1].
+
+      - alert: EmbankPushesRefused
+        expr: sum by (embank_cluster, table) (increase(embank_pushes_rejected_total[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Shards have refused pushes to {{ $labels.table }}.
+          action: Read the trainer's error, which names the cause. Check the shards' memory and disks.
+
+      - alert: EmbankSyncStepStalled
+        expr: max by (embank_cluster, table) (embank_sync_step_wait_seconds) > 300
+        labels: {severity: critical}
+        annotations:
+          summary: A step of {{ $labels.table }} has waited over five minutes for a trainer.
+          action: Restart the trainer that has stopped, with the same rank. A rank that has finished must call leave() or close its client.
+
+      - alert: EmbankMemoryNearLimit
+        expr: embank_memory_used_bytes / embank_memory_limit_bytes > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Tables take over 90% of the memory limit of shard {{ $labels.instance }}.
+          action: Drop unused tables, raise --memory-limit, or move to more shards. Give growing tables max_rows or expire_after.
+
+      - alert: EmbankShardsUnbalanced
+        expr: |
+          max by (embank_cluster) (sum without (table) (rate(embank_ids_looked_up_total[5m])))
+          > 1.5 * avg by (embank_cluster) (sum without (table) (rate(embank_ids_looked_up_total[5m])))
+          > 1000
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: One shard looks up over 1.5 times as many ids as the average shard.
+          action: Look for one very frequent id, such as a padding id that is not given as padding_idx.
+
+      - alert: EmbankSnapshotsFailing
+        expr: increase(embank_snapshot_failures_total[30m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Shard {{ $labels.instance }} cannot take a snapshot, so its log keeps growing.
+          action: Read its output for the cause, and free or enlarge its disk.
