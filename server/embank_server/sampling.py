@@ -16,7 +16,7 @@ from embank_protos.spec import TableSpec
 from embank_server.histogram import Histogram
 from embank_server.storage import Storage
 
-_FIRST_UPDATES = 32  # All of these are sampled, so that short runs have exact figures.
+FIRST_UPDATES = 32  # All of these are sampled, so that short runs have exact figures.
 _RECENT_SAMPLES = 8
 _SAMPLE_ELEMENTS = 8192
 _FEWEST_ROWS = 4
@@ -85,7 +85,7 @@ class Sampler:
                 sums = self._measure(gradient, old, storage.read(ids, where, True, slots), scalars)
             self._recent = (*self._recent, sums)[-_RECENT_SAMPLES:]
             self._taken += 1
-            if self._taken >= _FIRST_UPDATES:
+            if self._taken >= FIRST_UPDATES:
                 self._due = _turns.after(spent + time.perf_counter() - resumed)
 
         return after

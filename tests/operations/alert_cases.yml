@@ -1,0 +1,126 @@
+# For `promtool test rules`. Each case has series that must alert beside series that must not.
+rule_files: [../../deploy/chart/files/alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a shard that is down for a minute, and not one that restarts
+    interval: 1m
+    input_series:
+      - {series: 'up{job="embank", instance="down"}', values: 1 0x5}
+      - {series: 'up{job="embank", instance="restarts"}', values: 1 1 1 0 1}
+      - {series: 'up{job="other", instance="foreign"}', values: 0x5}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{alertname="EmbankShardDown", instance="down"}', value: 1}]
+
+  - name: a shard that is no target
+    interval: 1m
+    input_series:
+      - {series: 'up{job="embank", embank_cluster="part"}', values: 1x5}
+      - {series: 'embank_shards{embank_cluster="part"}', values: 2x5}
+      - {series: 'up{job="embank", embank_cluster="whole"}', values: 1x5}
+      - {series: 'embank_shards{embank_cluster="whole"}', values: 1x5}
+    promql_expr_test:
+      - expr: count by (embank_cluster) (ALERTS{alertname="EmbankShardMissing", alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{embank_cluster="part"}', value: 1}]
+      - expr: count(ALERTS{alertname="EmbankShardMissing", alertstate="firing", job="embank"})
+        eval_time: 15m # No target is left.
+        exp_samples: [{labels: "{}", value: 1}]
+
+  - name: collapsed steps, but not between narrow bounds or after training
+    interval: 1m
+    input_series:
+      - {series: 'embank_rprop_steps_at_min_ratio{table="collapsed"}', values: 0.5x9}
+      - {series: 'embank_rprop_min_step_size{table="collapsed"}', values: 0.000001x9}
+      - {series: 'embank_rprop_max_step_size{table="collapsed"}', values: 50x9}
+      - {series: 'embank_updates_total{table="collapsed"}', values: 0+9x9}
+      - {series: 'embank_rprop_steps_at_min_ratio{table="minibatch"}', values: 0.7x9}
+      - {series: 'embank_rprop_min_step_size{table="minibatch"}', values: 0.003x9}
+      - {series: 'embank_rprop_max_step_size{table="minibatch"}', values: 0.01x9}
+      - {series: 'embank_updates_total{table="minibatch"}', values: 0+9x9}
+      - {series: 'embank_rprop_steps_at_min_ratio{table="finished"}', values: 0.5x9}
+      - {series: 'embank_rprop_min_step_size{table="finished"}', values: 0.000001x9}
+      - {series: 'embank_rprop_max_step_size{table="finished"}', values: 50x9}
+      - {series: 'embank_updates_total{table="finished"}', values: 9x9}
+    promql_expr_test:
+      - expr: count by (table) (ALERTS{alertname="EmbankRpropStepsCollapsed", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{table="collapsed"}', value: 1}]
+
+  - name: exploding steps, but not large ones that were asked for
+    interval: 1m
+    input_series:
+      - {series: 'embank_rprop_step_size_bucket{table="exploding", le="1.0"}', values: 0+995x9}
+      - {series: 'embank_rprop_step_size_count{table="exploding"}', values: 0+1000x9}
+      - {series: 'embank_rprop_min_step_size{table="exploding"}', values: 0.000001x9}
+      - {series: 'embank_rprop_max_step_size{table="exploding"}', values: 50x9}
+      - {series: 'embank_rprop_step_size_bucket{table="healthy", le="1.0"}', values: 0+99999x9}
+      - {series: 'embank_rprop_step_size_count{table="healthy"}', values: 0+100000x9}
+      - {series: 'embank_rprop_min_step_size{table="healthy"}', values: 0.000001x9}
+      - {series: 'embank_rprop_max_step_size{table="healthy"}', values: 50x9}
+      - {series: 'embank_rprop_step_size_bucket{table="minibatch", le="1.0"}', values: 0x9}
+      - {series: 'embank_rprop_step_size_count{table="minibatch"}', values: 0+1000x9}
+      - {series: 'embank_rprop_min_step_size{table="minibatch"}', values: 3x9}
+      - {series: 'embank_rprop_max_step_size{table="minibatch"}', values: 10x9}
+    promql_expr_test:
+      - expr: count by (table) (ALERTS{alertname="EmbankRpropStepsExploding", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{table="exploding"}', value: 1}]
+
+  - name: a push refused lately
+    interval: 1m
+    input_series:
+      - {series: 'embank_pushes_rejected_total{table="lately"}', values: 0x7 1x2}
+      - {series: 'embank_pushes_rejected_total{table="long ago"}', values: 0 1x9}
+    promql_expr_test:
+      - expr: count by (table) (ALERTS{alertname="EmbankPushesRefused", alertstate="firing"})
+        eval_time: 9m
+        exp_samples: [{labels: '{table="lately"}', value: 1}]
+
+  - name: a stalled step, but not slow ones
+    interval: 1m
+    input_series:
+      - {series: 'embank_sync_step_wait_seconds{table="stalled"}', values: 0+60x9}
+      - {series: 'embank_sync_step_wait_seconds{table="slow"}', values: 90x9}
+    promql_expr_test:
+      - expr: count by (table) (ALERTS{alertname="EmbankSyncStepStalled", alertstate="firing"})
+        eval_time: 6m
+        exp_samples: [{labels: '{table="stalled"}', value: 1}]
+
+  - name: memory near its limit
+    interval: 1m
+    input_series:
+      - {series: 'embank_memory_used_bytes{instance="full"}', values: 95x9}
+      - {series: 'embank_memory_limit_bytes{instance="full"}', values: 100x9}
+      - {series: 'embank_memory_used_bytes{instance="roomy"}', values: 85x9}
+      - {series: 'embank_memory_limit_bytes{instance="roomy"}', values: 100x9}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="EmbankMemoryNearLimit", alertstate="firing"})
+        eval_time: 6m
+        exp_samples: [{labels: '{instance="full"}', value: 1}]
+
+  - name: unbalanced shards, unless they are nearly idle
+    interval: 1m
+    input_series:
+      - {series: 'embank_ids_looked_up_total{embank_cluster="skewed", instance="0"}', values: 0+900000x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="skewed", instance="1"}', values: 0+100000x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="even", instance="0"}', values: 0+600000x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="even", instance="1"}', values: 0+400000x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="idle", instance="0"}', values: 0+9x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="idle", instance="1"}', values: 0+1x20}
+    promql_expr_test:
+      - expr: count by (embank_cluster) (ALERTS{alertname="EmbankShardsUnbalanced", alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{embank_cluster="skewed"}', value: 1}]
+
+  - name: snapshots that fail
+    interval: 1m
+    input_series:
+      - {series: 'embank_snapshot_failures_total{instance="failing"}', values: 0+1x5}
+      - {series: 'embank_snapshot_failures_total{instance="mended"}', values: 3x5}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="EmbankSnapshotsFailing", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{instance="failing"}', value: 1}]
