@@ -11,9 +11,13 @@ import xxhash
 
 from embank import transfer
 from embank.catalog import Catalog
+from embank.checkpoint.load import load
+from embank.checkpoint.save import save
+from embank.files import PathLike
 from embank.gradient import Gradient
 from embank.lookup import Lookup, Query, check_queries, run_queries
 from embank.parameter import Parameter, parameter_spec, value_chunk
+from embank.progress import Progress
 from embank.security import TLS
 from embank.session import Session
 from embank.settings import read_settings
@@ -180,6 +184,39 @@ class Client:
     def flush(self) -> None:
         """Wait for all pushes, and raise the error of one that is unfinished."""
         self._session.sender.flush()
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        tables: Iterable[str | Table | Parameter] | None = None,
+        extra: bytes | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Write tables and parameters, all by default, to a folder on this machine's disk.
+
+        The folder's former checkpoint is replaced in one atomic step, `extra` included, and stays
+        whole if this fails. This client's pushes are flushed first. While others train, each row
+        agrees with its optimizer state, and no more is promised. `progress(activity, done, total)`
+        is told of the bytes.
+        """
+        save(self._session, path, tables, extra, progress)
+
+    def load(
+        self,
+        path: PathLike,
+        *,
+        tables: Iterable[str | Table | Parameter] | None = None,
+        allow_eviction: bool = False,
+        progress: Progress | None = None,
+    ) -> bytes | None:
+        """Replace tables and parameters with those of a checkpoint, and return its `extra`.
+
+        The files and the shards' room are checked before anything changes. After a later failure,
+        load again. Open tables go on with the loaded rows, and keep an update mode that was set.
+        `allow_eviction` accepts the loss of rows beyond a shard's share of `max_rows`.
+        """
+        return load(self._session, path, tables, allow_eviction, progress)
 
     def sparse_softmax(self, x: Any, axis: int = -1, log: bool = False) -> Coo | Csr:
         """The softmax of a sparse array's stored entries along an axis, computed on a shard."""

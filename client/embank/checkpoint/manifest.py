@@ -1,0 +1,114 @@
+"""The manifest: what a checkpoint holds, in JSON that carries its own checksum."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from google.protobuf import json_format
+
+from embank_kernels.checks import as_integer
+from embank_kernels.errors import DataLoss, InvalidArgument
+from embank_kernels.optim.rule import Hyperparameter
+from embank_protos.modes import Mode, decode_mode, encode_mode
+from embank_protos.spec import TableSpec, decode_spec, encode_spec
+from embank_protos.v1 import table_pb2 as pb
+
+VERSION = 1
+# Every file that a save makes, but for the manifest. No other name is ever opened or removed.
+FILE_NAME = re.compile(r"embank-[0-9a-f]{16}-[0-9]{6,}\.(safetensors|extra|manifest)")
+_FORMAT = "embank checkpoint"
+
+
+@dataclass(frozen=True)
+class SavedFile:
+    name: str
+    bytes: int
+    xxh3_64: str
+
+
+@dataclass(frozen=True)
+class SavedTable:
+    spec: TableSpec
+    hyperparameters: dict[str, Hyperparameter]
+    mode: Mode | None  # None if nobody chose one.
+    chunks: list[SavedFile]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tables: list[SavedTable]
+    extra: SavedFile | None
+
+
+def checksum(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def damaged(path: Path, why: object) -> DataLoss:
+    return DataLoss(f"{path} is damaged: {why}")
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    fields = {
+        "format": _FORMAT,
+        "version": VERSION,
+        "tables": [_encode_table(table) for table in manifest.tables],
+        "extra": manifest.extra and vars(manifest.extra),
+    }
+    return _sealed(json.dumps(fields, indent=1).encode().removeprefix(b"{\n") + b"\n")
+
+
+def decode_manifest(data: bytes, path: Path) -> Manifest:
+    # The checksum comes before the version, so that a flipped bit never looks like a new format.
+    if _sealed(data.partition(b"\n")[2]) != data:
+        raise damaged(path, "its checksum does not match")
+    try:
+        fields = json.loads(data)
+        if (fields["format"], version := fields["version"]) == (_FORMAT, VERSION):
+            return _decode(fields)
+    except (ValueError, KeyError, TypeError, AttributeError, json_format.ParseError) as error:
+        raise damaged(path, f"{type(error).__name__}: {error}") from None
+    raise InvalidArgument(
+        f"{path} has format version {version}, but this embank reads up to {VERSION}; upgrade it"
+    )
+
+
+def _sealed(rest: bytes) -> bytes:
+    return b'{"xxh3_64": "%s",\n%s' % (checksum(rest).encode(), rest)
+
+
+def _encode_table(table: SavedTable) -> dict[str, Any]:
+    spec, mode = encode_spec(table.spec), table.mode and encode_mode(table.mode)
+    return {
+        "spec": json_format.MessageToDict(spec, preserving_proto_field_name=True),
+        "hyperparameters": table.hyperparameters,
+        "mode": mode and json_format.MessageToDict(mode, preserving_proto_field_name=True),
+        "chunks": [vars(chunk) for chunk in table.chunks],
+    }
+
+
+def _decode(fields: dict[str, Any]) -> Manifest:
+    tables = [_decode_table(table) for table in fields["tables"]]
+    if len({table.spec.name for table in tables}) < len(tables):
+        raise InvalidArgument("two tables have one name")
+    return Manifest(tables, None if fields["extra"] is None else _decode_file(fields["extra"]))
+
+
+def _decode_table(fields: dict[str, Any]) -> SavedTable:
+    spec = decode_spec(json_format.ParseDict(fields["spec"], pb.TableSpec()))
+    rule, mode = spec.rule, fields["mode"]
+    return SavedTable(
+        spec,
+        rule.changed(rule.hyperparameters, fields["hyperparameters"]) if rule else {},
+        None if mode is None else decode_mode(json_format.ParseDict(mode, pb.UpdateMode())),
+        [_decode_file(chunk) for chunk in fields["chunks"]],
+    )
+
+
+def _decode_file(fields: dict[str, Any]) -> SavedFile:
+    if not FILE_NAME.fullmatch(name := fields["name"]):
+        raise InvalidArgument(f"{name!r} is not the name of a checkpoint's file")
+    return SavedFile(name, as_integer("bytes", fields["bytes"], 0), fields["xxh3_64"])

@@ -1,0 +1,90 @@
+"""Files on the caller's disk: written so that they last, and failing with embank's errors."""
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from embank_kernels import errors
+from embank_kernels.dtypes import UINT8, Array
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_ERRORS: dict[int | None, type[errors.Error]] = {
+    errno.ENOENT: errors.NotFound,
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), errors.ResourceExhausted),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), errors.PermissionDenied),
+    **dict.fromkeys(
+        (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP),
+        errors.InvalidArgument,
+    ),
+}
+
+
+def as_path(path: object) -> Path:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise errors.InvalidArgument(f"path is {path!r}, but must name a file or a folder")
+    if "://" in text:
+        raise errors.InvalidArgument(f"path is {text!r}, but must be on this machine's disk")
+    return Path(text)
+
+
+@contextlib.contextmanager
+def file_errors(verb: str, path: Path) -> Iterator[None]:
+    """Turn the system's errors into embank's: `cannot VERB PATH: why`."""
+    try:
+        yield
+    except OSError as error:
+        kind = _ERRORS.get(error.errno, errors.Unavailable)
+        raise kind(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+def raw_bytes(array: Array) -> memoryview:
+    """The elements in row-major order. Python's buffers know no bfloat16, hence the view."""
+    return array.ravel().view(UINT8).data
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """A file with the umask's mode, which is on the disk when the block ends."""
+    with path.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the path only once it is whole."""
+    partial = path.with_name(f".embank-{secrets.token_hex(8)}.partial")
+    try:
+        with new_file(partial) as file:
+            yield file
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    sync_folder(path.parent)
+
+
+def make_folder(path: Path) -> None:
+    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    for folder in missing:
+        sync_folder(folder.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in it last."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems.
+            raise
+    finally:
+        os.close(descriptor)
