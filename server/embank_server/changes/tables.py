@@ -44,7 +44,8 @@ class CreateTable(Change):
         lineage = message.lineage or message.table
         table = Table(message.table, lineage, spec, state.config.shard, state.config.shards)
         table.stage = message.stage
-        table.set_mode(mode)
+        if message.mode.WhichOneof("kind"):
+            table.set_mode(mode)
         self._reservation = cleanup.enter_context(contextlib.ExitStack())
         self._reservation.enter_context(state.memory.reserve(table.bytes, spec.label))
         table.allocate(state.device, state.memory.limit)
