@@ -33,6 +33,7 @@ def main() -> None:
     if unknown := set(names) - {*BENCHMARKS, "gpu"}:
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
     os.environ["OMP_NUM_THREADS"] = "1"  # Every side gets one compute thread.
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch gets huge pages, as embank does.
     for name in names:
         print(f"== {name}", flush=True)
         for result in importlib.import_module(f"benchmarks.{name}").run():

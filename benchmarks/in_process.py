@@ -1,6 +1,5 @@
 """The kernels that a shard runs, without a network: backward with the update, and pooling."""
 
-import os
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -20,7 +19,6 @@ _POOLING_TARGETS = {"sum": 1.1, "mean": 1.8, "max": 8}
 
 
 def run() -> Iterator[Result]:
-    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Huge pages. PyTorch reads it at its first tensor.
     torch.set_num_threads(1)
     yield from _beside_fbgemm(WIDE)
     yield from _beside_fbgemm(UNIFORM)

@@ -85,8 +85,8 @@ class Handle:
         for name, value in changes.items():
             if name not in rule.in_use and value != rule.hyperparameters[name]:
                 warnings.warn(
-                    f"{label}: {rule.name} used {name} only to set up its state, so changing it has "
-                    f"no effect; its updates depend on {', '.join(rule.in_use)}",
+                    f"{label}: changing {name} has no effect, because {rule.name} read it only when "
+                    f"the table was created; its updates depend on {', '.join(rule.in_use)}",
                     stacklevel=2,
                 )
 
