@@ -2,6 +2,7 @@
 
 import atexit
 import concurrent.futures
+import functools
 import os
 import threading
 import weakref
@@ -49,6 +50,7 @@ class Session:
         self.shards = self._own.cluster.size
         self._closed, self._lock = False, threading.Lock()
         _sessions.add(self)
+        _register_before_fork()
 
     @property
     def cluster(self) -> Cluster:
@@ -124,6 +126,20 @@ _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 _inherited: list[
     _Process
 ] = []  # Never freed, since that would cancel calls on the parent's sockets.
+
+
+def _before_fork() -> None:
+    # gRPC holds a fork back until its threads pause, which with a stream open takes up to a second.
+    for session in list(_sessions):
+        if own := session._own:
+            for connection in own.cluster.connections:
+                connection.close_idle_streams()
+
+
+@functools.cache
+def _register_before_fork() -> None:
+    """Hooks run last first, and gRPC adds its own with the first channel, so call this after."""
+    os.register_at_fork(before=_before_fork)
 
 
 def _after_fork() -> None:

@@ -38,9 +38,10 @@ def test_idle_streams_are_closed_so_that_they_do_not_hold_a_fork_back(client):
     before = rows_of(table)
     connections = client._session.cluster.connections
     streams = [stream for own in connections for idle in own._idle.values() for stream in idle]
+    ended = []
+    for stream in streams:
+        stream.rpc.add_callback(lambda: ended.append(True))
     if not (child := os.fork()):
-        os._exit(0)
-    os.waitpid(child, 0)
-    assert streams
-    assert all(stream.rpc.cancelled() for stream in streams)
+        os._exit(len(ended))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == len(streams) > 0
     assert_close(rows_of(table), before)
