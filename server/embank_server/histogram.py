@@ -33,5 +33,5 @@ class Histogram:
 
     def buckets(self) -> list[tuple[str, float]]:
         """As Prometheus wants them: each upper bound, and the count up to it."""
-        bounds = map(floatToGoString, (*self._bounds, math.inf))  # type: ignore[no-untyped-call]
+        bounds = map(floatToGoString, (*self._bounds, math.inf))
         return list(zip(bounds, itertools.accumulate(self._counts.copy()), strict=True))

@@ -37,7 +37,7 @@ FILES = {
 # An example, with one more recipe: Rprop's defaults on small batches.
 EXAMPLE = """
 import embank, training, {} as example
-example.RECIPES["defaults"] = training.Recipe(embank.optim.Rprop(), batch=256, epochs=12)
+example.RECIPES["defaults"] = training.Recipe(embank.optim.Rprop(), batch=256, epochs=10)
 example.main()
 """
 SCRAPE_SECONDS = 0.5

@@ -20,7 +20,7 @@ from embank.cli.options import Addresses
 from embank_kernels.checks import as_finite
 
 _BARS, _ASCII_BARS = "·▁▂▃▄▅▆▇█", ".12345678"
-_LEGEND = "Step sizes: a bar for each decade, from 1e-6 or less to over 100. Times: p50/p99."
+_LEGEND = "Times are p50/p99. Step sizes have a bar a decade, from 1e-6 to over 100."
 
 
 def top(

@@ -39,7 +39,7 @@ groups:
       - alert: EmbankRpropStepsExploding
         expr: |
           1 - sum by (embank_cluster, table) (rate(embank_rprop_step_size_bucket{le="1.0"}[5m]))
-            / sum by (embank_cluster, table) (rate(embank_rprop_step_size_count[5m])) > 0.001
+            / sum by (embank_cluster, table) (rate(embank_rprop_step_size_count[5m])) > 0.0002
           and on (embank_cluster, table) embank_rprop_max_step_size > 100 * embank_rprop_min_step_size
         for: 2m
         labels: {severity: warning}
