@@ -15,6 +15,13 @@ from embank.torch.collector import collector_of
 from embank_kernels.errors import InvalidArgument
 
 Output = TypeVar("Output")
+Method = TypeVar("Method")
+
+
+def _not_compiled(method: Method) -> Method:
+    """`torch.compile` runs it as it is, since it cannot trace a call to the shards."""
+    disable: Callable[[Method], Method] = torch.compiler.disable
+    return disable(method)
 
 
 class Need(NamedTuple):
@@ -77,7 +84,7 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
     def _plan(self, *inputs: Any, **options: Any) -> Plan[Output]:
         """Takes the arguments of `forward`, and checks them."""
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_not_compiled
     def _forward(self, first: Any, *rest: Any) -> Output:
         if not isinstance(first, Prefetched):
             needs, finish = self._plan(first, *rest)

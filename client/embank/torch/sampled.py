@@ -1,5 +1,6 @@
 """Sampled softmax over an output table."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,11 @@ from embank_kernels.checks import as_array, as_finite, as_floats, as_ids, check_
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import Error, InvalidArgument, about
 
-_REDUCTIONS = {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": torch.mean,
+    "sum": torch.sum,
+    "none": torch.clone,
+}
 
 
 class SampledSoftmaxLoss(OneTableModule):
@@ -75,7 +80,7 @@ class SampledSoftmaxLoss(OneTableModule):
         real = as_tensor(bias).dtype
 
         def loss(log_softmax: Tensor) -> Tensor:
-            return _REDUCTIONS[self.reduction](-log_softmax[:, 0].to(device, real))  # type: ignore[no-any-return,operator]
+            return _REDUCTIONS[self.reduction](-log_softmax[:, 0].to(device, real))
 
         if negatives.ndim == 2:
             ids = np.hstack([positives[:, None], negatives])

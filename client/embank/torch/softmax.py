@@ -68,7 +68,7 @@ def _arrays(x: Tensor) -> Sparse:
         return Csr(
             as_array(x.crow_indices()), as_array(x.col_indices()), as_array(x.values()), shape
         )
-    x = x if x.is_sparse else x.to_sparse_coo()  # A gradient may come in any layout.
+    x = x if x.is_sparse else x.to_sparse()  # A gradient may come in any layout.
     return Coo(as_array(x._indices()), as_array(x._values()), shape)
 
 
