@@ -34,7 +34,7 @@ CHECKOUT := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/server:$(CURDIR)/protos:$(CURD
 .PHONY: test-gpu bench-gpu
 
 test-gpu:
-	$(CHECKOUT) $(PYTHON) -m pytest --device cuda -p tests.cuda.on_device tests/kernels tests/cuda tests/cluster $(ARGS)
+	$(CHECKOUT) $(PYTHON) -m pytest --device cuda -p tests.cuda.on_device tests/kernels tests/cuda tests/cluster tests/pytorch $(ARGS)
 
 bench-gpu:
 	$(CHECKOUT) $(PYTHON) -m benchmarks gpu
