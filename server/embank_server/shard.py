@@ -45,7 +45,7 @@ class Shard:
             infos = [table.info() for table in tables if table]
         for info in infos if request.all_tables else ():
             for graph in ("nodes", "checks", "requirements") if info.spec.HasField("rule") else ():
-                info.spec.rule.ClearField(graph)  # type: ignore[arg-type]
+                info.spec.rule.ClearField(graph)
         return pb.DescribeResponse(
             shard=state.config.shard,
             shards=state.config.shards,

@@ -122,7 +122,7 @@ class Durability:
         if max(log_bytes, records * _RECORD_BYTES) >= (self._state.config.snapshot_after or usual):
             return True
         # On a disk that is filling up, a snapshot is the way to give back the space of the log.
-        gain = log_bytes + self._snapshot_bytes - room.snapshot_bytes
+        gain = log_bytes + self._snapshot_bytes - self._state.memory.used
         return gain > max(spare, _LEAST_GAIN_BYTES)
 
     def _take_snapshot(self) -> None:

@@ -10,7 +10,7 @@ from embank_server.state import State
 
 _MARGIN_BYTES = 4 << 20  # For the small changes that are never refused, and the manifest.
 _POSITION_BYTES, _CLIENT_BYTES, _TABLE_BYTES = 8, 16, 4096
-_FRESH_SECONDS = 0.1  # Adding up thousands of tables is too slow to do for every push.
+_FRESH_SECONDS_A_TABLE = 50e-6  # Thousands of tables are too many to add up for every push.
 
 
 class Room:
@@ -27,11 +27,11 @@ class Room:
             + sum(_TABLE_BYTES + _POSITION_BYTES * t.index.capacity for t in state.all_tables())
             + _CLIENT_BYTES * len(state.clients.last)
         )
-        self._measured = time.monotonic()
+        self._stale_at = time.monotonic() + _FRESH_SECONDS_A_TABLE * len(state.tables)
 
     def spare_bytes(self) -> int:
         """How much the log may still grow. Negative if there is no room for a snapshot."""
-        if time.monotonic() > self._measured + _FRESH_SECONDS:
+        if time.monotonic() > self._stale_at:
             self.measure()
         written = snapshot.size if (snapshot := self.snapshot) else 0
         return self._folder.free_bytes() - max(0, self.snapshot_bytes - written) - _MARGIN_BYTES
