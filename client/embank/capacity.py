@@ -16,7 +16,7 @@ _TIME_BYTES_A_ROW = 10  # At most, in a table that evicts.
 
 
 def rows_by_shard(ids: Array, shards: int) -> Array:
-    owners = routing.shards_of(np.require(ids, INT64, "CA"), shards)
+    owners = routing.shards_of(np.require(ids, INT64, ["C", "A"]), shards)
     return np.bincount(owners, minlength=shards)
 
 

@@ -5,10 +5,13 @@ from typing import Any
 
 from embank import transfer
 from embank.attention import Attention, Candidates
+from embank.files import PathLike
 from embank.gradient import Gradient
 from embank.handle import Handle, checked_chunk
+from embank.interchange.exporting import export
 from embank.lookup import Lookup, Query, run_queries
 from embank.pooling import Bags
+from embank.progress import Progress
 from embank_kernels.checks import as_integer
 from embank_kernels.dtypes import Array
 
@@ -122,6 +125,16 @@ class Table(Handle):
         most = as_integer("batch_rows", batch_rows, 1)
         chunks = transfer.scan(self._session, self._binding, most, with_state=False)
         return ((ids.copy(), values.copy()) for ids, values, _ in chunks if values is not None)
+
+    def export(
+        self, path: PathLike, *, dtype: Any = None, progress: Progress | None = None
+    ) -> None:
+        """Write the rows alone to a .safetensors, .npy or .npz file, for serving.
+
+        The tensors are `weight` and, for a table without `rows`, `ids`. The file appears whole or
+        not at all. `progress` is as in `client.save`.
+        """
+        export(self._session, self._binding, path, dtype, progress)
 
     def _lookup(self, query: Query) -> Lookup:
         return run_queries(self._session, [query])[0]

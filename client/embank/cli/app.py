@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+from embank.cli.checkpoints import load, save
 from embank.cli.demo import demo
+from embank.cli.interchange import export, import_
 from embank.cli.status import status
 from embank.cli.top import top
 from embank.cli.up import up
@@ -17,6 +19,10 @@ app.command()(demo)
 app.command()(up)
 app.command()(status)
 app.command()(top)
+app.command()(save)
+app.command()(load)
+app.command("import")(import_)
+app.command()(export)
 
 
 def _show_version(wanted: bool) -> None:

@@ -15,3 +15,8 @@ Addresses = Annotated[
         help="Every shard of the cluster, in any order.",
     ),
 ]
+
+Timeout = Annotated[
+    float,
+    typer.Option("--timeout", metavar="SECONDS", help="Give up on a shard that is silent so long."),
+]

@@ -1,0 +1,52 @@
+"""`embank save` and `embank load`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import embank
+from embank.checkpoint.folder import MANIFEST
+from embank.cli.bars import progress_bars
+from embank.cli.options import Addresses, Timeout
+from embank.files import file_errors
+
+_Folder = Annotated[
+    str, typer.Argument(metavar="DIR", show_default=False, help="A folder on this machine.")
+]
+_Tables = Annotated[
+    list[str] | None,
+    typer.Option("--table", metavar="NAME", help="Only this table or parameter. May be repeated."),
+]
+
+
+def save(
+    folder: _Folder, addresses: Addresses, tables: _Tables = None, timeout: Timeout = 60
+) -> None:
+    """Write a checkpoint of tables and parameters, with their optimizer state."""
+    with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
+        with file_errors("save to", Path(folder)):
+            replaces = Path(folder, MANIFEST).exists()
+        if replaces and not client._session.cluster.describe(all_tables=True)[0].tables:
+            raise embank.InvalidArgument(
+                f"the cluster has no tables, so saving would only erase the checkpoint in "
+                f"{folder}; to restore that, use embank load"
+            )
+        client.save(folder, tables=tables or None, progress=progress)
+    typer.echo(f"saved to {folder}")
+
+
+def load(
+    folder: _Folder,
+    addresses: Addresses,
+    tables: _Tables = None,
+    allow_eviction: Annotated[
+        bool,
+        typer.Option("--allow-eviction", help="Lose the rows beyond a shard's share of max_rows."),
+    ] = False,
+    timeout: Timeout = 60,
+) -> None:
+    """Replace tables and parameters with those of a checkpoint, on any number of shards."""
+    with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
+        client.load(folder, tables=tables or None, allow_eviction=allow_eviction, progress=progress)
+    typer.echo(f"loaded from {folder}")
