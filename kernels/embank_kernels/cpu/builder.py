@@ -91,13 +91,16 @@ class Pointer:
         )
 
     def prefetch(self, index: Number, count: int = 1) -> None:
-        """Start to bring `count` elements into the cache. Any address is safe."""
+        """Start to bring `count` elements into the cache. Any address is safe.
+
+        Into the second level, which can have more requests outstanding than the first.
+        """
         self.code.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
         start = self + index
         for offset in range(0, count, CACHE_LINE // self.dtype.itemsize):
             address = (start + offset).name
             self.code.lines.append(
-                f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 3, i32 1)"
+                f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)"
             )
 
     def _stored(self, value: Number) -> Value:

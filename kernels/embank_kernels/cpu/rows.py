@@ -14,7 +14,7 @@ from embank_kernels.device import NO_ENTRY
 from embank_kernels.dtypes import INT32, INT64, UINT8, DType, compute_type
 
 _BLOCK_BYTES = 256  # Eight AVX2 registers.
-_AHEAD = 32
+_AHEAD = 48
 
 
 def block_lanes(dtype: DType) -> int:

@@ -15,7 +15,7 @@ from embank_kernels.device import EVERY_ENTRY, Groups, Term
 from embank_kernels.dtypes import BOOL, FLOAT64, INT32, INT64, Array, DType
 from embank_kernels.expr.graph import GRADIENT, Kind, Program
 
-_LINES_AHEAD = 96  # Cache lines asked for before they are needed.
+_LINES_AHEAD = 192  # Cache lines asked for before they are needed.
 _MOST_PREFETCHED = 128  # Elements of a row; the processor follows a longer one by itself.
 _MOST_ON_STACK = 256  # Elements of a row that are staged on the stack.
 
@@ -130,7 +130,7 @@ def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -
     renderer, skipped = Renderer(k, program, dtypes, scalars), k.variable(0)
 
     for group in k.range(first, last):
-        ahead = positions[smaller(group + max(2, min(16, _LINES_AHEAD // lines)), last - 1)]
+        ahead = positions[smaller(group + max(2, min(32, _LINES_AHEAD // lines)), last - 1)]
         for number, array in arrays.items():
             array.prefetch(ahead * widths[number], min(widths[number], _MOST_PREFETCHED))
         position = positions[group]
