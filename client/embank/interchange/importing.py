@@ -108,7 +108,7 @@ def _check_rows(
 
 
 def _chunks(stored: StoredRows, spec: TableSpec, meter: Meter) -> Iterator[Chunk]:
-    rows, step = stored.weight.tensor.shape[0], _PIECE_ELEMENTS // (spec.dim + 2)
+    rows, step = stored.weight.tensor.shape[0], max(1, _PIECE_ELEMENTS // (spec.dim + 2))
     for start in range(0, rows, step):
         values = stored.weight.rows(start, start + step)
         ids = stored.ids.rows(start, start + step) if stored.ids else np.arange(len(values)) + start
