@@ -62,7 +62,7 @@ class Prometheus:
 
     def catch_up(self):
         """Wait until every shard has been scraped again, and return the time."""
-        query = f"count(timestamp(up == 1) > {time.time()})"
+        query = f"count(timestamp(up) > {time.time()} and up == 1)"
         eventually(lambda: self.values(query) == [2], "a scrape of both shards")
         return time.time()
 
