@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 from embank.binding import Binding
 from embank.session import Session
+from embank_kernels.dtypes import FLOAT32
 from embank_kernels.errors import AlreadyExists, DataLoss, Error, NotFound, Unavailable
+from embank_kernels.init import Constant
 from embank_protos.modes import Mode, encode_mode
 from embank_protos.spec import TableSpec, check_name, decode_spec, differences, encode_spec
 from embank_protos.v1 import shard_pb2
@@ -52,7 +54,7 @@ class Catalog:
                     self._drop(info.id)  # Its creator has died.
                     continue
                 if info is None:
-                    info, mine = self._propose(spec, mode, stage, 0)
+                    info, mine = self._propose(spec, mode, stage)
                 if mine:
                     return self._complete_or_undo(info, fill)
                 if info.stage in (pb.STAGE_CREATING, pb.STAGE_READY):
@@ -64,19 +66,27 @@ class Catalog:
 
         With `mode=None` it keeps the old table's. If `fill` raises, the new table stays unusable.
         """
-        old = next((info for info in self.describe(spec.name) if info), None)
-        if old:
-            self._drop_named(spec.name)
-        lineage, kept = (old.lineage, old.mode) if old else (0, None)
-        info, mine = self._propose(spec, mode or kept, pb.STAGE_LOADING, lineage)
-        if not mine:
-            raise AlreadyExists(f"{spec.label} was created by another client during the load")
+        olds = [info for info in self.describe(spec.name) if info]
+        lineage, replaces = (olds[0].lineage, olds[0].id) if olds else (0, 0)
+        kept = olds[0].mode if olds and olds[0].HasField("mode") else None
+        # Shard 0 never lacks the name, so handles wait and a load that dies is seen to have. A
+        # table of one element holds it, so that the old rows and the new need not fit together.
+        holder = TableSpec(spec.name, 1, 1, FLOAT32, False, Constant(0), 0, None)
+        for step in (holder, spec) if olds else (spec,):
+            info, mine = self._propose(step, mode or kept, pb.STAGE_LOADING, lineage, replaces)
+            if not mine:
+                raise AlreadyExists(f"{spec.label} was created by another client during the load")
+            replaces = info.id
+            for id in {old.id for old in olds} if step is holder else ():
+                self._drop(id)
         return self._bind(self._complete(info, fill))
 
     def drop(self, name: str) -> None:
         check_name(name)
-        if not self._drop_named(name):
+        if not (ids := {info.id for info in self.describe(name) if info}):
             raise NotFound(f'there is no table or parameter "{name}"')
+        for id in ids:
+            self._drop(id)
         for binding in list(self._session.bindings.values()):
             if binding.spec.name == name:
                 binding.dropped = True
@@ -124,12 +134,18 @@ class Catalog:
             time.sleep(_POLL_SECONDS)
 
     def _propose(
-        self, spec: TableSpec, mode: Mode | pb.UpdateMode | None, stage: pb.Stage, lineage: int
+        self,
+        spec: TableSpec,
+        mode: Mode | pb.UpdateMode | None,
+        stage: pb.Stage,
+        lineage: int = 0,
+        replaces: int = 0,
     ) -> tuple[pb.TableInfo, bool]:
         """The table that shard 0 gives the name to, and whether it is this proposal."""
         create = shard_pb2.CreateTable(
             table=secrets.randbits(64) or 1,
             lineage=lineage,
+            replaces=replaces,
             spec=encode_spec(spec),
             stage=stage,
             mode=mode if isinstance(mode, pb.UpdateMode | None) else encode_mode(mode),
@@ -170,12 +186,6 @@ class Catalog:
         self._set_stage(info.id, pb.STAGE_READY, others)
         self._set_stage(info.id, pb.STAGE_READY, range(1))
         return info
-
-    def _drop_named(self, name: str) -> bool:
-        ids = {info.id for info in self.describe(name) if info}
-        for id in ids:
-            self._drop(id)
-        return bool(ids)
 
     def _drop(self, id: int) -> None:
         with contextlib.suppress(NotFound):

@@ -36,7 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Error as error:
         if config.parent:
             print(json.dumps({"error": str(error), "code": status.code_of(error)}), flush=True)
-        sys.exit(1 if config.parent else f"embank-server: {error}")
+        else:
+            _logger.error("%s", error)
+        sys.exit(1)
 
 
 def _run(config: Config) -> None:

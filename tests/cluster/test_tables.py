@@ -1,5 +1,6 @@
 """Creating, opening, reading, writing and dropping tables."""
 
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import embank
 from embank.catalog import Catalog
 from embank.init import Constant, Normal, Uniform
 from embank.optim import SGD, Rprop
+from embank.session import Session
 
 
 def at_once(*calls):
@@ -242,3 +244,26 @@ def test_eight_threads_pushing_to_the_same_rows_lose_no_update(client, cluster):
 
     assert at_once(*[share_the_client, connect_anew] * 4) == [None] * 8
     assert (table.read(ids) == -400).all()
+
+
+@pytest.mark.parametrize("changes", range(1, 9))
+def test_a_load_that_dies_at_any_point_keeps_the_name_and_open_tables(
+    client, cluster, changes, tmp_path, monkeypatch
+):
+    table = client.create_table("t", rows=7, dim=1, optimizer=None, init=Constant(2))
+    client.save(tmp_path)
+    table.write([0], [[9]])
+    change, count = Session.change, itertools.count(1)
+
+    def change_then_die(*args):
+        responses = change(*args)
+        return die() if next(count) == changes else responses
+
+    with monkeypatch.context() as patch, embank.connect(cluster.addresses) as dying:
+        patch.setattr(Session, "change", change_then_die)
+        with pytest.raises(Died):
+            dying.load(tmp_path)
+    assert client._catalog.describe("t")[0]
+    with embank.connect(cluster.addresses) as other:
+        other.load(tmp_path)
+    assert (table.read(range(7)) == 2).all()

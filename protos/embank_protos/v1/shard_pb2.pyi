@@ -234,18 +234,20 @@ class Register(_message.Message):
     def __init__(self, cluster: _Optional[str] = ...) -> None: ...
 
 class CreateTable(_message.Message):
-    __slots__ = ("table", "lineage", "spec", "stage", "mode")
+    __slots__ = ("table", "lineage", "spec", "stage", "mode", "replaces")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
     table: int
     lineage: int
     spec: _table_pb2.TableSpec
     stage: _table_pb2.Stage
     mode: _table_pb2.UpdateMode
-    def __init__(self, table: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[_table_pb2.TableSpec, _Mapping]] = ..., stage: _Optional[_Union[_table_pb2.Stage, str]] = ..., mode: _Optional[_Union[_table_pb2.UpdateMode, _Mapping]] = ...) -> None: ...
+    replaces: int
+    def __init__(self, table: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[_table_pb2.TableSpec, _Mapping]] = ..., stage: _Optional[_Union[_table_pb2.Stage, str]] = ..., mode: _Optional[_Union[_table_pb2.UpdateMode, _Mapping]] = ..., replaces: _Optional[int] = ...) -> None: ...
 
 class SetStage(_message.Message):
     __slots__ = ("table", "stage")

@@ -36,10 +36,10 @@ class CreateTable(Change):
         # Creators take turns, so that many trainers asking for one table allocate it once.
         cleanup.enter_context(state.creating)
         self._table = None
-        if state.named(spec.name):
+        if (old := state.named(spec.name)) and old.id != message.replaces:
             return
         self._check_id()
-        if len(state.tables) >= MAX_TABLES:
+        if len(state.tables) >= MAX_TABLES and not old:
             raise ResourceExhausted(f"there are {MAX_TABLES} tables, which is the limit")
         lineage = message.lineage or message.table
         table = Table(message.table, lineage, spec, state.config.shard, state.config.shards)
@@ -59,6 +59,8 @@ class CreateTable(Change):
 
     def apply(self, now: float) -> None:
         if self._table:
+            if old := self.state.named(self._table.spec.name):
+                self.state.drop(old.id)
             self.state.tables[self._table.id] = self._table
             self._reservation.close()
             _logger.info("created %s: %s", self._table.spec.label, size_text(self._table.bytes))

@@ -116,7 +116,8 @@ def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array
     info, config = pb.TableInfo.FromString(arrays["info"].tobytes()), state.config
     table = Table(info.id, info.lineage, decode_spec(info.spec), config.shard, config.shards)
     table.stage, table.updates, table.writes = info.stage, info.updates, info.writes
-    table.set_mode(decode_mode(info.mode))
+    if info.HasField("mode"):
+        table.set_mode(decode_mode(info.mode))
     if table.spec.rule:
         table.set_hyperparameters(decode_hyperparameters(info.hyperparameters))
     state.memory.require(info.bytes, table.spec.label)
