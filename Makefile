@@ -11,6 +11,12 @@ demo: .venv/embank.done
 test: .venv/test.done
 	$(BIN)/pytest $(ARGS)
 
+# The tests that depend most on libraries, with the oldest versions allowed.
+.PHONY: test-oldest
+test-oldest: .venv-oldest/done
+	.venv-oldest/bin/pytest tests/kernels tests/protos tests/server tests/cli tests/checkpoints \
+		$(addprefix tests/cluster/test_,embedding_bag.py faults.py raw_requests.py security.py) $(ARGS)
+
 lint: .venv/lint.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -40,7 +46,7 @@ bench-gpu:
 	$(CHECKOUT) $(PYTHON) -m benchmarks gpu
 
 clean:
-	rm -rf .venv .venv-protos dist
+	rm -rf .venv .venv-oldest .venv-protos .programs dist
 
 .venv/embank.done: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -58,6 +64,11 @@ clean:
 # Without its dependencies, which would replace PyTorch.
 .venv/bench.done: .venv/test.done
 	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0
+	touch $@
+
+.venv-oldest/done: pyproject.toml requirements/oldest.txt requirements/test.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable . -r requirements/oldest.txt -r requirements/test.txt
 	touch $@
 
 .venv-protos/done: requirements/protos.txt

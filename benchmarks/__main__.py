@@ -7,7 +7,7 @@ import os
 from benchmarks.timing import Comparison, Result
 
 # Each is a module here with `run() -> Iterator[Result]`.
-BENCHMARKS = ("steps", "in_process", "expressions", "softmax", "costs", "memory", "disk")
+BENCHMARKS = ("steps", "in_process", "expressions", "softmax", "costs", "memory", "disk", "scaling")
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
 
 

@@ -10,7 +10,7 @@ from benchmarks.fbgemm_peer import FusedTables
 from benchmarks.timing import Comparison, Result, in_turns
 from benchmarks.workloads import BATCHES, LR, UNIFORM, WIDE, Workload
 from embank_kernels import optim
-from embank_kernels.device import Term, open_device
+from embank_kernels.device import Device, Term, open_device
 from embank_kernels.dtypes import FLOAT32, Array
 from embank_kernels.optim.optimizer import trace
 
@@ -32,26 +32,28 @@ def _stored(workload: Workload, values: Array | float) -> Array:
     return rows
 
 
-def _fused(workload: Workload, optimizer: str) -> tuple[Array, Callable[[int], None]]:
+def fused_update(
+    workload: Workload, optimizer: str, device: Device = _DEVICE
+) -> tuple[Array, Callable[[int], None]]:
     """A table, and the grouping and update that a shard runs on it for a push."""
     rule = trace(getattr(optim, optimizer)(lr=LR))
     weight = _stored(workload, workload.first_rows(0))
     operands = [weight, *(_stored(workload, slot.first) for slot in rule.slots)]
-    update = _DEVICE.compile_update(rule.program, [FLOAT32] * (len(operands) + 1), workload.dim)
+    update = device.compile_update(rule.program, [FLOAT32] * (len(operands) + 1), workload.dim)
     scalars = rule.scalars(rule.hyperparameters)
     batches = zip(workload.ids()[:, 0], workload.gradients()[:, 0], strict=True)
     terms = [Term(ids.ravel(), workload.offsets, gradient) for ids, gradient in batches]
 
     def push(number: int) -> None:
         term = terms[number % BATCHES]
-        groups = _DEVICE.group(term.ids, term.offsets)
+        groups = device.group(term.ids, term.offsets)
         update(operands, scalars, groups.ids, groups, term)
 
     return weight, push
 
 
 def _checked_fused(workload: Workload, optimizer: str) -> Callable[[int], None]:
-    (weight, push), ids = _fused(workload, optimizer), workload.ids()
+    (weight, push), ids = fused_update(workload, optimizer), workload.ids()
 
     def step(number: int) -> Array:
         pooled = weight[ids[number]].sum(axis=2)
@@ -87,7 +89,7 @@ def _beside_fbgemm(workload: Workload) -> Iterator[Result]:
 
 
 def _beside_dense_rprop(workload: Workload) -> Result:
-    weight, ours = _fused(workload, "Rprop")
+    weight, ours = fused_update(workload, "Rprop")
     parameter = torch.tensor(weight, requires_grad=True)
     optimizer = torch.optim.Rprop([parameter], lr=LR)
     ids = torch.from_numpy(workload.ids()[:, 0])

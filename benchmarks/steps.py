@@ -15,6 +15,7 @@ from benchmarks import grpc_floor
 from benchmarks.timing import Comparison, Result, Timing, in_turns
 from benchmarks.workloads import BATCHES, LR, WORKLOADS, Workload
 from embank_kernels.dtypes import Array
+from embank_server.sampling import FIRST_UPDATES
 
 OPTIMIZERS = ("Rprop", "Adagrad")
 PEERS = {"tuned": "FBGEMM behind tuned torch RPC", "recipe": "PyTorch's recipe"}
@@ -48,6 +49,8 @@ def measure(
                         client = stack.enter_context(one_shard())
                         steps[name] = embank_step(client, workload, name)
                         workload.check(name, steps[name], f"embank's {name}")
+                        for number in range(FIRST_UPDATES):  # Metrics sample all of these.
+                            steps[name](number)
                     elif name in PEERS:
                         steps[name] = getattr(torch_peers, name)(workload)
                         workload.check("Adagrad", steps[name], PEERS[name])
