@@ -4,10 +4,13 @@ import numpy as np
 
 from embank_kernels.cpu.builder import Builder
 from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import GOLDEN
-from embank_kernels.cpu.values import select
+from embank_kernels.cpu.functions import GOLDEN, smaller
+from embank_kernels.cpu.values import Value, select
 from embank_kernels.device import Groups
 from embank_kernels.dtypes import INT32, INT64, UINT64, Array
+
+_CACHED_BITS = 17  # A table this large stays in the second-level cache.
+_AHEAD = 16
 
 
 def distinct(ids: Array) -> tuple[Array, Array]:
@@ -16,12 +19,19 @@ def distinct(ids: Array) -> tuple[Array, Array]:
     # A table a quarter full at most: each collision is a mispredicted branch.
     bits = (4 * count + 1).bit_length()
     unique, places = np.empty(count + 1, INT64), np.empty(count, INT64)
-    found = _distinct()(ids, count, np.zeros(1 << bits, INT32), bits, unique, places)
+    find = _distinct(bits > _CACHED_BITS)
+    found = find(ids, count, np.zeros(1 << bits, INT32), bits, unique, places)
     return unique[1 : found + 1], places
 
 
+def _home(key: Value, bits: Value) -> Value:
+    hashed = key.to(UINT64) * GOLDEN
+    hashed = (hashed ^ (hashed >> 32)) * GOLDEN
+    return (hashed >> (64 - bits).to(UINT64)).to(INT64)
+
+
 @kernel
-def _distinct(k: Builder) -> None:
+def _distinct(k: Builder, prefetch: bool) -> None:
     ids, count, slots, bits = k.array(INT64), k.integer(), k.array(INT32), k.integer()
     unique, places = k.array(INT64), k.array(INT64)
     # Slots hold a place in `unique`, from 1. Place 0 stands for an empty slot, and is made to match
@@ -30,9 +40,9 @@ def _distinct(k: Builder) -> None:
     for entry in k.range(count):
         key = ids[entry]
         unique[0] = unique[found.value + 1] = key
-        hashed = key.to(UINT64) * GOLDEN
-        hashed = (hashed ^ (hashed >> 32)) * GOLDEN
-        slot = k.variable((hashed >> (64 - bits).to(UINT64)).to(INT64))
+        if prefetch:
+            slots.prefetch(_home(ids[smaller(entry + _AHEAD, count - 1)], bits))
+        slot = k.variable(_home(key, bits))
         for _ in k.repeat_while(lambda: ~unique[slots[slot.value]].equals(key)):  # noqa: B023
             slot.value = (slot.value + 1) & mask
         known = slots[slot.value]
