@@ -10,11 +10,10 @@ from embank.handle import Handle
 from embank.lookup import Lookup, Query, check_table
 from embank.split import Layout, Part
 from embank_kernels.bags import as_batch, even_offsets
-from embank_kernels.checks import as_finite, as_floats
+from embank_kernels.checks import as_finite, as_flag, as_floats
 from embank_kernels.device import Term
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import Error, about
-from embank_kernels.softmax import as_flag
 from embank_protos.messages import HOST
 from embank_protos.v1 import shard_pb2 as pb
 

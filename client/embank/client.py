@@ -23,6 +23,7 @@ from embank.session import Session
 from embank.settings import read_settings
 from embank.softmax import remote_softmax
 from embank.table import Table
+from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import float_type
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Init, Normal
@@ -112,7 +113,9 @@ class Client:
             expire_after=expire_after,
             unknown=unknown,
         )
-        return Table(self._session, self._catalog.create(spec, update, exist_ok, None))
+        return Table(
+            self._session, self._catalog.create(spec, update, as_flag("exist_ok", exist_ok), None)
+        )
 
     def create_parameter(
         self, name: str, value: Any, *, optimizer: Optimizer | None, update: Mode | None = None

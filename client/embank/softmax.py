@@ -4,8 +4,9 @@ from typing import Any
 
 from embank.cluster import Cluster
 from embank.connection import SOFTMAX
+from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import INT64
-from embank_kernels.softmax import as_axis, as_flag
+from embank_kernels.softmax import as_axis
 from embank_kernels.sparse import Coo, Csr, as_sparse, canonical, is_sparse, values_at
 from embank_protos.messages import HOST
 from embank_protos.payload import PayloadWriter

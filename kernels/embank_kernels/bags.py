@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embank_kernels.checks import as_floats, as_ids, as_integer, check_ids, first_where
+from embank_kernels.checks import as_flag, as_floats, as_ids, as_integer, check_ids, first_where
 from embank_kernels.device import Device, Survey
 from embank_kernels.dtypes import INT64, Array, DType
 from embank_kernels.errors import InvalidArgument
@@ -69,7 +69,7 @@ def as_batch(
     if given.size > MOST_ENTRIES:
         raise InvalidArgument(f"there are {given.size} ids, but one call takes {MOST_ENTRIES}")
     flat = given.reshape(-1)
-    bounds = _bounds(device, given, offsets, include_last_offset)
+    bounds = _bounds(device, given, offsets, as_flag("include_last_offset", include_last_offset))
     survey = device.survey(flat, bounds)
     check_offsets(bounds, survey, len(flat))
     check_ids(given, survey.lowest, survey.highest, rows)

@@ -1,7 +1,7 @@
 """Turn what a caller gave into what kernels trust, or say what is wrong with it."""
 
-import math
 import numbers
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -25,9 +25,16 @@ def as_integer(name: str, value: object, low: int = -(2**63), high: int = 2**63 
 def as_finite(name: str, value: Any) -> float:
     """A number, or an array or tensor of no dimensions, as a finite float."""
     number = value.item() if getattr(value, "ndim", None) == 0 else value
-    if isinstance(number, bool) or not isinstance(number, int | float) or not math.isfinite(number):
+    is_number = isinstance(number, int | float) and not isinstance(number, bool)
+    if not is_number or not abs(number) <= sys.float_info.max:
         raise InvalidArgument(f"{name} is {value!r}, but must be a finite number")
     return float(number)
+
+
+def as_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidArgument(f"{name} is {value!r}, but must be True or False")
+    return bool(value)
 
 
 def as_array(name: str, value: Any, xp: ModuleType = np) -> Array:

@@ -3,9 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from embank_kernels.checks import as_integer
+from embank_kernels.checks import as_flag, as_integer
 from embank_kernels.device import Device, device_of
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import InvalidArgument
@@ -18,6 +16,7 @@ from embank_kernels.sparse import (
     canonical,
     is_sparse,
     values_at,
+    with_own_indices,
     with_values,
 )
 
@@ -34,8 +33,21 @@ def sparse_softmax(x: Any, axis: int = -1, log: bool = False) -> Sparse:
     """The softmax along `axis`, or its logarithm, with absent entries taken as minus infinity.
 
     `x` is a `Coo`, a `Csr`, or SciPy's COO or CSR. The result is a `Coo` or a `Csr` with sorted,
-    unique indices. If those of `x` are like that already, it shares them.
+    unique indices, which shares no memory with `x`.
     """
+    return with_own_indices(forward(x, axis, log))
+
+
+def sparse_softmax_backward(y: Any, dy: Any, axis: int = -1, log: bool = False) -> Sparse:
+    """The gradient of the input, with the pattern of `y = sparse_softmax(x, axis, log)`.
+
+    `dy` is sparse with any pattern, or dense. Only its values at the entries of `y` are read.
+    """
+    return with_own_indices(backward(y, dy, axis, log))
+
+
+def forward(x: Any, axis: int, log: bool) -> Sparse:
+    """As `sparse_softmax`, sharing the indices of `x` if they are sorted and unique already."""
     x = as_sparse("x", x)
     device = device_of(*arrays_of(x))
     x = canonical(device, "x", x)
@@ -47,11 +59,8 @@ def sparse_softmax(x: Any, axis: int = -1, log: bool = False) -> Sparse:
     return with_values(x, y.reshape(x.values.shape))
 
 
-def sparse_softmax_backward(y: Any, dy: Any, axis: int = -1, log: bool = False) -> Sparse:
-    """The gradient of the input, with the pattern of `y = sparse_softmax(x, axis, log)`.
-
-    `dy` is sparse with any pattern, or dense. Only its values at the entries of `y` are read.
-    """
+def backward(y: Any, dy: Any, axis: int, log: bool) -> Sparse:
+    """As `sparse_softmax_backward`, sharing indices as `forward` does."""
     y, dy = as_sparse("y", y), as_sparse("dy", dy) if is_sparse(dy) else dy
     device = device_of(*arrays_of(y), *arrays_of(dy))
     y = canonical(device, "y", y)
@@ -73,12 +82,6 @@ def as_axis(axis: object, x: Sparse) -> int:
         has = f"axes {-dims} to {dims - 1}" if dims else "no axes"
         raise InvalidArgument(f"axis is {number}, but shape {x.shape} has {has}")
     return number % dims
-
-
-def as_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InvalidArgument(f"{name} is {value!r}, but must be True or False")
-    return bool(value)
 
 
 def grouping(device: Device, x: Sparse, axis: int) -> Grouping:

@@ -72,6 +72,12 @@ def with_values(x: Sparse, values: Array) -> Sparse:
     return replace(x, values=values)
 
 
+def with_own_indices(x: Sparse) -> Sparse:
+    if isinstance(x, Csr):
+        return replace(x, indptr=x.indptr.copy(), indices=x.indices.copy())
+    return replace(x, indices=x.indices.copy())
+
+
 def canonical(device: Device, name: str, x: Sparse) -> Sparse:
     """Checked, with sorted and unique indices, in contiguous arrays on the device.
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 
 import ml_dtypes
 
-from embank_kernels.checks import as_finite, as_integer
+from embank_kernels.checks import as_finite, as_flag, as_integer
 from embank_kernels.dtypes import FLOATS, INT64, DType, compute_type, is_float
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.expr.graph import Kind
@@ -56,7 +56,10 @@ class TableSpec:
         if not is_float(self.dtype):
             raise InvalidArgument(f"dtype is {self.dtype}, but must be one of {', '.join(FLOATS)}")
         half = self.dtype != self.compute_type
-        self._set("master_weights", bool(self.master_weights and half and self.rule))
+        self._set(
+            "master_weights",
+            as_flag("master_weights", self.master_weights) and half and bool(self.rule),
+        )
         self._check_first_values()
         self._check_rows()
 

@@ -1,7 +1,7 @@
 """Sparse softmax of a caller's array, on the shard's device."""
 
 from embank_kernels.dtypes import FLOATS
-from embank_kernels.softmax import sparse_softmax, sparse_softmax_backward
+from embank_kernels.softmax import backward, forward
 from embank_kernels.sparse import Coo, Csr, with_values
 from embank_protos.payload import INTEGERS, PayloadReader, PayloadWriter
 from embank_protos.v1 import shard_pb2 as pb
@@ -27,9 +27,9 @@ def serve_softmax(
         indptr, indices, values, dy = device.upload([indptr, indices, values, dy])
         x = Coo(indices, values, shape) if indptr is None else Csr(indptr, indices, values, shape)
         if dy is None:
-            y = sparse_softmax(x, request.axis, request.log)
+            y = forward(x, request.axis, request.log)
         else:
-            y = sparse_softmax_backward(x, with_values(x, dy), request.axis, request.log)
+            y = backward(x, with_values(x, dy), request.axis, request.log)
         results = {"values": y.values}
         if y.indices is not indices:
             results["indices"] = y.indices

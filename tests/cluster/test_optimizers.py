@@ -259,3 +259,16 @@ def test_a_bad_change_is_refused_whole(client, changes, message):
 def test_raising_a_momentum_that_has_no_slot_warns(client):
     with pytest.warns(UserWarning, match="momentum"):
         one_row(client, optim.SGD()).set_hyperparameters(momentum=0.9)
+
+
+def test_sgd_follows_pytorch_while_its_momentum_is_scheduled_to_zero(client):
+    rule, zero = embank.optim.SGD(1.0, 0.5, 0.5), embank.init.Constant(0)
+    table = client.create_table("t", rows=1, dim=1, optimizer=rule, init=zero)
+    weight = torch.zeros(1)
+    reference = torch.optim.SGD([weight], 1.0, 0.5, 0.5)
+    for step, momentum in enumerate([0, 0.5, 0, 0.5, 0.25], 1):
+        table.set_hyperparameters(momentum=momentum)
+        table.push([0], [[step]])
+        reference.param_groups[0]["momentum"], weight.grad = momentum, torch.tensor([float(step)])
+        reference.step()
+        assert table.read(0) == weight.numpy()

@@ -96,3 +96,16 @@ def test_one_index_out_of_order_or_range_is_found_wherever_it_is(device, index_t
             sorted_rows = all((np.diff(row) > 0).all() for row in np.split(changed, indptr))
             found = is_canonical_csr(device.xp, *device.upload([indptr, changed]), 50)
             assert found == (sorted_rows and 0 <= value < 50)
+
+
+def test_a_result_shares_no_memory_with_its_input():
+    indptr, indices, values = np.array([0, 2]), np.array([0, 1]), np.ones(2)
+    for x in (
+        kernels.Csr(indptr, indices, values, (1, 2)),
+        kernels.Coo(indices[None], values, (2,)),
+    ):
+        for result in (kernels.sparse_softmax(x), kernels.sparse_softmax_backward(x, x)):
+            for array in (result.values, result.indices, getattr(result, "indptr", result.values)):
+                assert not any(
+                    np.shares_memory(array, given) for given in (indptr, indices, values)
+                )

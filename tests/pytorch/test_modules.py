@@ -273,3 +273,16 @@ def test_without_pytorch_the_import_says_what_to_install():
     code = "import sys; sys.modules['torch'] = None; import embank; import embank.torch"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install 'embank[torch]'" in result.stderr
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+def test_a_module_made_in_another_mode_does_not_spoil_its_tables_training(client, mode):
+    rule, zero = embank.optim.SGD(lr=1.0), embank.init.Constant(0)
+    table = client.create_table("modes", rows=2, dim=1, optimizer=rule, init=zero)
+    with mode():
+        first = embank.torch.EmbeddingBag(table)
+    second = embank.torch.EmbeddingBag(table)
+    optimizer = embank.torch.Optimizer([first, second])
+    second(torch.tensor([[1]])).sum().backward()
+    optimizer.step()
+    assert table.read([0, 1]).tolist() == [[0], [-1]]

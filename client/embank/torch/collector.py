@@ -29,7 +29,8 @@ class Collector:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.proxy = torch.zeros((), dtype=torch.float64, requires_grad=True)
+        with torch.inference_mode(False):  # It outlives whatever mode its first module is made in.
+            self.proxy = torch.zeros((), dtype=torch.float64, device="cpu", requires_grad=True)
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         self._total: Gradient | None = None
         self.clear()
@@ -72,7 +73,8 @@ class Collector:
     @property
     def _grad(self) -> torch.Tensor:
         if self.proxy.grad is None:
-            self.proxy.grad = torch.full_like(self.proxy, _UNIT)
+            with torch.inference_mode(False):
+                self.proxy.grad = torch.full_like(self.proxy, _UNIT, device=self.proxy.device)
         return self.proxy.grad
 
     def _follow_gpu(self) -> None:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -46,6 +46,12 @@ class Optimizer(torch.optim.Optimizer):
                 for collector, start in zip(collectors, starts, strict=True)
             ],
             shared,
+        )
+
+    def __getstate__(self) -> NoReturn:
+        raise InvalidArgument(
+            "embank.torch.Optimizer cannot be copied or pickled, since it holds a connection; "
+            "save its state_dict()"
         )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -71,6 +71,7 @@ def _is_fused(group: dict[str, Any], weight: Tensor) -> bool:
     return (
         type(weight) in (Tensor, torch.nn.Parameter)
         and weight.dtype in _FUSED_TYPES
+        and not (weight.is_conj() or weight.is_neg())  # The kernel would get a copy of these.
         and weight.device.type in KERNEL_DEVICES
         and not (group["capturable"] or group["differentiable"])
     )

@@ -4,10 +4,12 @@ import copy
 import dataclasses
 import itertools
 import numbers
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
+from embank_kernels.checks import as_flag
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.expr.graph import FIRST_SLOT, GRADIENT, WEIGHT, Kind, Level, Op, Program
 from embank_kernels.expr.symbols import Expr, Numbering, Operand, as_number, clip, where
@@ -15,6 +17,11 @@ from embank_kernels.optim.clip import Clip, ClipByValue
 from embank_kernels.optim.rule import Hyperparameter, Rule, Slot, as_hyperparameter, unmet
 
 State: TypeAlias = Mapping[str, Expr]
+
+_AROUND_FLOATS = frozenset(
+    {"tuple", "Tuple", "list", "List", "Sequence", "None", "Optional", "Union", "int"}
+    | {"typing", "collections", "abc"}
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,9 @@ class Optimizer:
                 f"grad_clip is {self.grad_clip!r}, but must be None, "
                 "ClipByValue, ClipByNorm or ClipByGlobalNorm"
             )
+        for field in dataclasses.fields(self):
+            if field.init and field.type in (bool, "bool"):
+                object.__setattr__(self, field.name, as_flag(field.name, getattr(self, field.name)))
         values = _hyperparameters(self)
         for name, value in values.items():
             object.__setattr__(self, name, value)
@@ -87,7 +97,9 @@ def trace(optimizer: Optimizer) -> Rule:
             "embank.optim.Optimizer, such as embank.optim.Rprop()"
         )
     values = _hyperparameters(optimizer)
-    slots = tuple(_slot(name, first) for name, first in optimizer.init().items())
+    if not isinstance(firsts := optimizer.init(), Mapping):
+        raise InvalidArgument(f"init returns {firsts!r}, but must return a dict of slots")
+    slots = tuple(_slot(name, first) for name, first in firsts.items())
     traced, scalars = _with_scalars(optimizer, values)
     requirements = _requirements(traced)
     checks = Numbering()
@@ -166,13 +178,19 @@ def _hyperparameters(optimizer: Optimizer) -> dict[str, Hyperparameter]:
         annotation = field.type.__name__ if type(field.type) is type else str(field.type)
         if value is None and ("None" in annotation or "Optional" in annotation):
             continue
-        if _is_floats(value) or "float" in annotation:
+        if _is_floats(value) or _is_floats(field.default) or _names_floats(annotation):
             like: object = value if isinstance(value, tuple | list) else 0.0
             if _is_floats(field.default) and "..." not in annotation:
                 like = field.default
             shape = (0.0,) * len(like) if isinstance(like, tuple | list) else 0.0
             values[field.name] = as_hyperparameter(field.name, value, shape)
     return values
+
+
+def _names_floats(annotation: str) -> bool:
+    """Whether it is `float` or a sequence of floats, optional or not."""
+    words = set(re.findall(r"\w+", annotation))
+    return "float" in words and words - {"float"} <= _AROUND_FLOATS
 
 
 def _is_floats(value: object) -> bool:

@@ -97,7 +97,8 @@ def as_hyperparameter(name: str, value: object, like: Hyperparameter) -> Hyperpa
     """`value` as one finite float, or as a tuple as long as `like`."""
     if not isinstance(like, tuple):
         return as_finite(name, value)
-    if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(like):
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if not isinstance(value, tuple | list) or len(value) != len(like):
         raise InvalidArgument(f"{name} is {value!r}, but must be {len(like)} numbers")
     return tuple(as_finite(f"{name}[{place}]", item) for place, item in enumerate(value))
 

@@ -42,9 +42,12 @@ class SGD(Optimizer):
     def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
         if not state:
             return weight - self.lr * grad, {}
-        new, added = {}, grad
+        # While a schedule holds the momentum at 0, the state rests, as in PyTorch.
+        on, old, new, added = self.momentum != 0, state["momentum_buffer"], {}, grad
         if "step" in state:
-            new["step"] = state["step"] + 1
+            new["step"] = state["step"] + on
             added = where(state["step"] == 0, 1, 1 - self.dampening) * grad
-        buffer = new["momentum_buffer"] = self.momentum * state["momentum_buffer"] + added
-        return weight - self.lr * (grad + self.momentum * buffer if self.nesterov else buffer), new
+        buffer = self.momentum * old + added
+        new["momentum_buffer"] = where(on, buffer, old)
+        move = grad + self.momentum * buffer if self.nesterov else where(on, buffer, grad)
+        return weight - self.lr * move, new
