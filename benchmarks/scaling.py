@@ -1,4 +1,4 @@
-"""How a step's cost moves with threads, trainers, shards and size, and how soon a shard is ready."""
+"""A step's cost by threads, trainers, shards and size, and how soon a shard is ready."""
 
 import dataclasses
 import multiprocessing

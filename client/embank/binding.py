@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from embank_kernels.errors import NotFound
+from embank_kernels.dtypes import DType
+from embank_kernels.errors import InvalidArgument, NotFound
 from embank_protos.modes import decode_mode
 from embank_protos.spec import decode_spec
 from embank_protos.v1 import table_pb2 as pb
@@ -20,6 +21,14 @@ class Binding:
     def check_alive(self) -> None:
         if self.dropped:
             raise NotFound(f"{self.spec.label} has been dropped")
+
+    def check_suits(self, dim: int, compute_type: DType) -> None:
+        """Refuse what was made for the table that a load has since replaced by an unlike one."""
+        if dim != self.spec.dim or compute_type != self.spec.compute_type:
+            raise InvalidArgument(
+                f"this was made for rows of {dim} {compute_type}, but a load has since made them "
+                f"{self.spec.dim} {self.spec.compute_type}"
+            )
 
     def update(self, info: pb.TableInfo) -> None:
         if info.id != self.id:

@@ -116,13 +116,20 @@ class Catalog:
             "must have come back empty; load it from a checkpoint, or drop it"
         )
 
-    def _settled(self, name: str) -> pb.TableInfo | None:
+    def _successor(self, name: str) -> pb.TableInfo | None:
+        """As `find`, but it changes nothing: a push asks this while it holds up other changes."""
+        info = self._settled(name, finish_drop=False)
+        if info and info.stage in _STAGES_WITH_A_WRITER:
+            raise _incomplete(info)
+        return info if info and info.stage == pb.STAGE_READY else None
+
+    def _settled(self, name: str, finish_drop: bool = True) -> pb.TableInfo | None:
         """Shard 0's table, once no drop is under way and no writer of its rows makes progress."""
         patience = min(_STALL_SECONDS, self._session.settings.timeout / 2)
         progress, deadline = None, 0.0
         while True:
             first, *_ = infos = self.whole(name)
-            if first and first.stage == pb.STAGE_DROPPING:
+            if first and first.stage == pb.STAGE_DROPPING and finish_drop:
                 self._drop(first.id)
                 continue
             if first is None or first.stage not in _STAGES_WITH_A_WRITER:
@@ -199,7 +206,7 @@ class Catalog:
         self._session.change_each(request, shards)
 
     def _bind(self, info: pb.TableInfo) -> Binding:
-        binding = self._session.bindings.setdefault(info.lineage, Binding(info, self.find))
+        binding = self._session.bindings.setdefault(info.lineage, Binding(info, self._successor))
         binding.update(info)
         return binding
 

@@ -10,10 +10,11 @@ from embank.connection import CHANGE, Reply
 from embank_kernels import errors
 from embank_kernels.errors import Error, OutcomeUnknown
 from embank_protos.payload import PayloadWriter
+from embank_protos.status import DroppedMeanwhile
 from embank_protos.v1 import shard_pb2 as pb
 
 # After these the shard may hold the change. Any other failure is a refusal.
-_INCONCLUSIVE = (errors.Unavailable, errors.StepTimeout, errors.Internal)
+_INCONCLUSIVE = (errors.Unavailable, errors.StepTimeout, errors.Internal, DroppedMeanwhile)
 
 
 @dataclass

@@ -244,7 +244,7 @@ class Call:
             return Reply(response, PayloadReader(payload))
         if response.failure.reason == pb.REASON_UNAVAILABLE:
             raise _NotNow(response.failure.message)
-        if response.failure.reason == pb.REASON_STEP_TIMEOUT:
+        if response.failure.reason in (pb.REASON_STEP_TIMEOUT, pb.REASON_DROPPED_MEANWHILE):
             connection.note(response.mark)  # The shard holds the push.
         raise about(connection.label, status.from_failure(response.failure))
 

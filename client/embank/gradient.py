@@ -41,6 +41,9 @@ class Gradient:
                 f"a gradient of {self._table.spec.label} cannot be added to one of another table, "
                 f"{other._table.spec.label}; pass both to client.push"
             )
+        for gradient in (self, other):
+            values = gradient._terms[0].values
+            self._table.check_suits(values.shape[1], values.dtype)
         seen = {**self._seen, **other._seen}
         seen = {shard: min(count, self._seen.get(shard, count)) for shard, count in seen.items()}
         return Gradient(self._table, self._terms + other._terms, seen)

@@ -9,6 +9,7 @@ from embank import transfer
 from embank.asking import Ask, ask, entry_values
 from embank.binding import Binding
 from embank.catalog import Catalog
+from embank.changes import Delivery, to_each
 from embank.gradient import Gradient
 from embank.session import Session
 from embank.split import Layout
@@ -76,17 +77,21 @@ class Handle:
             raise about(label, error) from None
 
         def send() -> None:
+            session = self._session
             change = pb.SetHyperparameters(
                 table=self._binding.id, values=encode_hyperparameters(changes)
             )
-            self._session.change_each(pb.ChangeRequest(set_hyperparameters=change))
+            requests = to_each(range(session.shards), pb.ChangeRequest(set_hyperparameters=change))
+            with session.sender.turn() as sequence:
+                session.sender.check_no_backlog()  # It must not overtake a push on some shards.
+                Delivery(sequence, requests).send()
 
         transfer.following_loads(self._binding, send)
         for name, value in changes.items():
             if name not in rule.in_use and value != rule.hyperparameters[name]:
                 warnings.warn(
-                    f"{label}: changing {name} has no effect, because {rule.name} read it only when "
-                    f"the table was created; its updates depend on {', '.join(rule.in_use)}",
+                    f"{label}: changing {name} has no effect, because {rule.name} read it only "
+                    f"when the table was created; its updates depend on {', '.join(rule.in_use)}",
                     stacklevel=2,
                 )
 

@@ -19,6 +19,7 @@ class Lookup(abc.ABC):
     def __init__(self, table: Handle, values: Array, seen: dict[int, int]) -> None:
         self.values = values
         self._table, self._shape, self._seen = table, values.shape, seen
+        self._spec = table._spec
 
     def __repr__(self) -> str:
         return f"<Lookup of {self._table._spec.label}, shape {self._shape}>"
@@ -36,8 +37,9 @@ class Lookup(abc.ABC):
 
     def _checked(self, grad_output: Any) -> Array:
         """A copy in the compute type."""
-        spec = self._table._spec
+        spec = self._spec
         try:
+            self._table._binding.check_suits(spec.dim, spec.compute_type)
             return as_floats("grad_output", grad_output, spec.compute_type, self._shape, copy=True)
         except Error as error:
             raise about(spec.label, error) from None

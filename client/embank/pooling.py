@@ -159,6 +159,6 @@ class _Gathered(Lookup):
         self._layout = query._layout
 
     def gradient(self, grad_output: Any) -> Gradient:
-        rows = self._checked(grad_output).reshape(-1, self._table._spec.dim)
+        rows = self._checked(grad_output).reshape(-1, self._spec.dim)
         term = row_term(self._layout.ids, rows)
         return Gradient(self._table._binding, [term], self._seen, self._layout)

@@ -12,22 +12,19 @@ from embank.cluster import Cluster
 from embank.gradient import Gradient
 from embank.ranks import Ranks
 from embank.split import Layout, Part
-from embank_kernels.bags import even_offsets
 from embank_kernels.cpu.group import group_places
 from embank_kernels.cpu.scans import all_finite
 from embank_kernels.device import Term
-from embank_kernels.dtypes import FLOAT64, INT32
+from embank_kernels.dtypes import FLOAT64
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.gradient import join, row_term, summed
 from embank_kernels.optim.clip import ClipByGlobalNorm, ClipByNorm
 from embank_protos.limits import check_call_bytes
-from embank_protos.messages import HOST, WireBags, check_term, encode_term
+from embank_protos.messages import HOST, WireBags, check_term, encode_empty_term, encode_term
 from embank_protos.modes import Sync
 from embank_protos.payload import PayloadWriter
 from embank_protos.status import ModeChanged
 from embank_protos.v1 import shard_pb2 as pb
-
-_NO_BAGS = WireBags(np.empty(0, INT32), None, 1)
 
 
 class _Outgoing(NamedTuple):
@@ -93,16 +90,17 @@ class Push:
             if isinstance(table.mode, Sync):
                 step = self._ranks.step(sequence, table)
                 self._stepping.append(table.id)
-                empty = (_NO_BAGS, _empty_term(table))
-                shares = {shard: shares.get(shard, empty) for shard in range(self._cluster.size)}
-            for shard, (bags, term) in shares.items():
+            for shard in shares if step is None else range(self._cluster.size):
                 if shard not in requests:
                     requests[shard] = pb.ChangeRequest(), PayloadWriter()
                 request, payload = requests[shard]
                 message = request.push.gradients.add(
                     table=table.id, step=step, seen_updates=seen.get(shard)
                 )
-                encode_term(message, payload, bags, term)
+                if shard in shares:
+                    encode_term(message, payload, *shares[shard])
+                else:
+                    encode_empty_term(message, payload, table.spec)
                 if step is not None:
                     request.push.rank, request.push.trainer = (
                         self._ranks.rank(table),
@@ -129,6 +127,7 @@ def _checked_term(gradient: Gradient, ranks: Ranks) -> Term:
         if table.spec.rule is None:
             raise InvalidArgument("it is frozen, since it was made with optimizer=None")
         for term in gradient._terms:
+            table.check_suits(term.values.shape[1], term.values.dtype)
             check_term(term)
     except Error as error:
         raise about(table.spec.label, error) from None
@@ -181,8 +180,3 @@ def _split(gradient: Gradient, term: Term, shards: int) -> _Outgoing:
     parts = layout.parts() if parts is None else parts
     shares = {part.shard: (part.bags, part.of_term(term)) for part in parts}
     return _Outgoing(gradient._table, shares, dict(gradient._seen))
-
-
-def _empty_term(table: Binding) -> Term:
-    values = np.empty((0, table.spec.dim), table.spec.compute_type)
-    return Term(_NO_BAGS.ids, even_offsets(0, 1), values)

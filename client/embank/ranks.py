@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from embank.binding import Binding
 from embank.changes import Delivery, Sequence, to_each
 from embank_kernels.errors import InvalidArgument
+from embank_protos.messages import encode_empty_term
 from embank_protos.modes import Sync
 from embank_protos.v1 import shard_pb2 as pb
 
 
 @dataclass
 class _Place:
-    table: Binding
     round: int
     step: int
 
@@ -72,13 +72,30 @@ class Ranks:
         return self._places[table.id]
 
     def _join(self, sequence: Sequence, table: Binding) -> _Place:
+        restarted = table.id not in self._ever_joined
         places = self._send_join(sequence, table, wait=False)
         latest = max(place.round for place in places.values())
         if behind := [shard for shard, place in places.items() if place.round < latest]:
             self._send_leave(sequence, table, behind, latest - 1, None)
         if behind or any(place.waiting for place in places.values()):
             places = self._send_join(sequence, table, wait=True)
-        return _Place(table, latest, min(place.step for place in places.values()))
+        steps = {shard: place.step for shard, place in places.items()}
+        if restarted:
+            return _Place(latest, min(steps.values()))
+        # This trainer abandoned a push that some shards hold. Its next gradient is a new one, which
+        # they must not take for a repeat, so the others get an empty one in its place.
+        while lagging := {s: step for s, step in steps.items() if step < max(steps.values())}:
+            self._send_nothing(sequence, table, lagging)
+            steps |= {shard: step + 1 for shard, step in lagging.items()}
+        return _Place(latest, steps[0])
+
+    def _send_nothing(self, sequence: Sequence, table: Binding, steps: dict[int, int]) -> None:
+        push = pb.Push(rank=self.rank(table), trainer=self.trainer)
+        requests = to_each(steps, pb.ChangeRequest(push=push))
+        for shard, (request, payload) in requests.items():
+            gradient = request.push.gradients.add(table=table.id, step=steps[shard])
+            encode_empty_term(gradient, payload, table.spec)
+        Delivery(sequence, requests).send()
 
     def _send_join(self, sequence: Sequence, table: Binding, wait: bool) -> dict[int, pb.Place]:
         join = pb.JoinSteps(

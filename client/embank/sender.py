@@ -47,6 +47,7 @@ class Sender:
         self._lock = threading.Lock()
         self._backlog: _Backlog | None = None
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "embank-push")
+        self._worker_thread: threading.Thread | None = None
         self._room = threading.Semaphore(MOST_IN_FLIGHT)
         self._queued: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         self._sequence.name_cluster()
@@ -108,7 +109,8 @@ class Sender:
         self._worker.shutdown(wait=False)
 
     def _wait_for_queued(self) -> None:
-        if self._queued:
+        # A future's callback runs on the worker, which cannot wait for itself.
+        if self._queued and threading.current_thread() is not self._worker_thread:
             concurrent.futures.wait(self._queued.copy())
 
     def _dequeue(self, future: "concurrent.futures.Future[None]") -> None:
@@ -116,6 +118,7 @@ class Sender:
         self._room.release()
 
     def _deliver_queued(self, push: Push) -> None:
+        self._worker_thread = threading.current_thread()
         with self._lock:
             if backlog := self._backlog:
                 backlog.pushes.append(push)

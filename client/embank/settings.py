@@ -11,6 +11,8 @@ from embank_kernels.errors import InvalidArgument
 from embank_protos.limits import MAX_TRAINERS
 from embank_protos.transport import check_token
 
+_LONGEST_TIMEOUT = 1e8  # Three years. gRPC overflows on deadlines much further off.
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -28,6 +30,8 @@ def read_settings(
     token: str | None,
     tls: TLS | bool | None,
 ) -> Settings:
+    if isinstance(timeout, int | float):
+        timeout = min(timeout, _LONGEST_TIMEOUT)
     if as_finite("timeout", timeout) <= 0:
         raise InvalidArgument(f"timeout is {timeout}, but must be > 0")
     if rank is None and (text := os.environ.get("RANK", "").strip()):

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from embank_kernels.bags import check_offsets, even_offsets
 from embank_kernels.checks import check_finite, check_ids, first_where
 from embank_kernels.device import EVERY_ENTRY, Term, open_device
@@ -70,6 +72,11 @@ def encode_term(
         payload.add(message.weights, term.weights)
     if term.winners is not None:
         payload.add(message.winners, term.winners)
+
+
+def encode_empty_term(message: shard_pb2.Gradient, payload: PayloadWriter, spec: TableSpec) -> None:
+    payload.add(message.bags.ids, np.empty(0, INT32))
+    payload.add(message.values, np.empty((0, spec.dim), spec.compute_type))
 
 
 def decode_term(message: shard_pb2.Gradient, payload: PayloadReader, spec: TableSpec) -> Term:

@@ -11,9 +11,14 @@ class ModeChanged(errors.InvalidArgument):
     """A table's update mode is not what the request assumed."""
 
 
+class DroppedMeanwhile(errors.NotFound):
+    """A table was dropped while a change that had been accepted waited for its step."""
+
+
 # Each error with its reason and the name of its gRPC code.
 _CATALOGUE: dict[type[errors.Error], tuple[pb.Reason, str]] = {
     errors.InvalidArgument: (pb.REASON_INVALID_ARGUMENT, "INVALID_ARGUMENT"),
+    DroppedMeanwhile: (pb.REASON_DROPPED_MEANWHILE, "NOT_FOUND"),
     errors.NotFound: (pb.REASON_NOT_FOUND, "NOT_FOUND"),
     errors.AlreadyExists: (pb.REASON_ALREADY_EXISTS, "ALREADY_EXISTS"),
     errors.ResourceExhausted: (pb.REASON_RESOURCE_EXHAUSTED, "RESOURCE_EXHAUSTED"),

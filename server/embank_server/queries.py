@@ -85,7 +85,7 @@ class _Query:
 
 
 class Lookup:
-    """Making one checks the request. `size` is about what its results will take."""
+    """Making one checks the request. `size` is about the memory that it will take."""
 
     def __init__(self, state: State, request: pb.LookupRequest, payload: memoryview) -> None:
         if len(request.queries) > MAX_QUERIES:
@@ -102,6 +102,9 @@ class Lookup:
                 raise about(table.spec.label, error) from None
         self.size = sum(query.size for query in self._queries)
         check_call_bytes("the results", self.size, state.config.max_call_bytes)
+        for query in self._queries:  # Their rows may have to be copied: see `Table.rows_for`.
+            if query.table.spec.rows is None and query.kind in _KERNELS:
+                self.size += len(query.ids) * query.table.spec.dim * query.table.spec.dtype.itemsize
 
     def run(self, response: pb.LookupResponse, payload: PayloadWriter) -> None:
         with self._state.lock.shared, self._state.device.call():
@@ -112,15 +115,15 @@ class Lookup:
                     kernels.append((query, result))
                 else:
                     _run_other(query, result, payload)
-            _run_kernels(self._state.device, kernels, payload)
+            _run_kernels(self._state, kernels, payload)
 
 
 def _run_kernels(
-    device: Device, queries: list[tuple[_Query, pb.Result]], payload: PayloadWriter
+    state: State, queries: list[tuple[_Query, pb.Result]], payload: PayloadWriter
 ) -> None:
-    sources, needed = [], list[Array | None]()
+    device, sources, needed = state.device, [], list[Array | None]()
     for query, _ in queries:
-        rows, positions = query.table.rows_for(query.ids)
+        rows, positions = query.table.rows_for(query.ids, state.config.max_call_bytes)
         query.table.counts.ids_looked_up += len(positions)
         sources.append(rows)
         needed += (positions, query.offsets, query.factors)

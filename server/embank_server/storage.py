@@ -44,13 +44,13 @@ class Storage:
         for name, slot in self.slots.items():
             self.slots[name] = grow(slot, capacity)
 
-    def first_rows(self, ids: Array) -> Chunk:
+    def first_rows(self, ids: Array, with_slots: bool = True) -> Chunk:
         """What these ids hold before any update."""
         spec = self._spec
         values = first_values(spec.init, spec.seed, ids, spec.dim, spec.compute_type)
         slots = {
             name: np.full((len(ids), *spec.slots[name].shape), first, spec.slots[name].dtype)
-            for name, _, first in (spec.rule.slots if spec.rule else ())
+            for name, _, first in (spec.rule.slots if spec.rule and with_slots else ())
         }
         return Chunk(ids, values, slots)
 

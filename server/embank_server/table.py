@@ -13,6 +13,7 @@ from embank_kernels.expr.graph import GRADIENT
 from embank_kernels.optim.rule import Hyperparameter
 from embank_protos import routing
 from embank_protos.chunks import Chunk
+from embank_protos.limits import check_call_bytes
 from embank_protos.modes import Async, Mode, Sync, encode_mode
 from embank_protos.rules import encode_hyperparameters
 from embank_protos.spec import TableSpec, encode_spec
@@ -131,13 +132,17 @@ class Table:
                 f"but this is shard {self._shard} of {self._shards}"
             )
 
-    def rows_for(self, ids: Array) -> tuple[Array, Array]:
+    def rows_for(self, ids: Array, most_bytes: int) -> tuple[Array, Array]:
         """Served rows on the device, and on the host each id's position in them."""
         positions = self.index.find(ids)
         if self.spec.rows or positions.min(initial=0) >= 0:
             return self.storage.served, positions
         # An unknown id is not stored, so the kernel gets a copy of just the rows that it needs.
         unique, places = distinct(ids)
+        size = len(unique) * self.spec.dim * self.spec.compute_type.itemsize
+        check_call_bytes(
+            f"{self.spec.label}: the rows of a lookup with unknown ids", size, most_bytes
+        )
         return self._device.upload([self.read(unique, slots=False).values])[0], places
 
     def read(self, ids: Array, slots: bool) -> Chunk:
@@ -147,7 +152,7 @@ class Table:
         if known.all():
             return self.storage.read(ids, positions, False, slots)
         stored = self.storage.read(ids[known], positions[known], False, slots)
-        first = self.storage.first_rows(ids[~known])
+        first = self.storage.first_rows(ids[~known], slots)
         fresh = 0 if self.spec.unknown == "zeros" else first.values
         assert stored.values is not None
         return Chunk(

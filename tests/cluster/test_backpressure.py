@@ -91,3 +91,15 @@ def test_bytes_in_flight_stay_within_their_limit_unless_one_call_is_larger():
         list(threads.map(call, [300_000, 300_000, 2_000_000, 100_000] * 25))
     assert all(total == size if size > 1 << 20 else total <= 1 << 20 for size, total in seen)
     assert (len(seen), budget.bytes) == (100, 0)
+
+
+def test_rows_that_a_small_request_would_expand_to_count_against_the_limit(client, cluster):
+    table = client.create_table("t", **{**SPEC, "rows": None}, update=embank.Sync(1))
+    bag = np.arange(100_000)[None]
+    with pytest.raises(embank.ResourceExhausted, match=r"unknown ids.*--max-call-bytes"):
+        table.embedding_bag(bag)
+    client.create_table("dense", **{**SPEC, "rows": 8192}, update=embank.Sync(2))
+    with embank.connect(cluster.addresses, rank=0) as own:
+        gradient = own.table("dense").embedding_bag(bag[:, :8192]).gradient(ONES[:1])
+        with pytest.raises(embank.ResourceExhausted, match="held for its step"):
+            own.push(gradient)

@@ -220,3 +220,9 @@ def test_closing_a_client_ends_its_waiting_calls(client, cluster):
     assert errors
     with pytest.raises(embank.Unavailable, match="closed"):
         table.read(IDS)
+
+
+@pytest.mark.parametrize("timeout", [1e10, 10**400, float("inf")], ids=["1e10", "1e400", "inf"])
+def test_a_timeout_may_be_as_long_as_one_likes(client, cluster, timeout):
+    with embank.connect(cluster.addresses, timeout=timeout) as patient:
+        assert patient.create_table("t", **COUNTER).read(0) == 0

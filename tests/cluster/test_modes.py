@@ -192,12 +192,13 @@ def test_a_restarted_rank_fences_its_predecessor_and_goes_on_after_its_push(clie
 def test_a_leave_that_reached_one_shard_is_finished_by_the_restarted_rank(client, cluster, rank):
     client.create_table("t", **COUNTER, update=Sync(2, "sum"))
     _, other = rank(1)
-    with Proxy(cluster.addresses[1]) as proxy, pytest.raises(embank.Unavailable):  # noqa: PT012
-        with embank.connect([cluster.addresses[0], proxy.address], rank=0, timeout=2) as dying:
-            table = dying.table("t")
-            together(lambda: table.push(IDS, ONES), lambda: other.push(IDS, ONES))
-            proxy.refusing = True
-            proxy.cut()
+    with Proxy(cluster.addresses[1]) as proxy:
+        dying = embank.connect([cluster.addresses[0], proxy.address], rank=0, timeout=2)
+        table = dying.table("t")
+        together(lambda: table.push(IDS, ONES), lambda: other.push(IDS, ONES))
+        proxy.refusing = True
+        proxy.cut()
+        with pytest.raises(embank.Unavailable), dying:
             table.leave()
     back, table = rank(0)
     next_round = back.push_async(table.gradient(IDS, ONES * 100))
@@ -285,3 +286,47 @@ def test_64_clients_at_once_apply_every_push_exactly_once(client, cluster):
     expected = -trainers.CROWD_STEPS * np.array([1] * trainers.CROWD + [trainers.CROWD])
     for table in tables:
         assert (table.read(range(16)) == expected).all()
+
+
+def test_a_push_is_not_repeated_when_a_table_is_loaded_during_its_step(client, rank, tmp_path):
+    client.create_table("t", **COUNTER, update=Sync(2))
+    other = client.create_table("other", **COUNTER)
+    client.save(tmp_path, tables=["t"])
+    own, table = rank(0)
+    waiting = own.push_async(table.gradient(IDS, ONES), own.table("other").gradient(IDS, ONES))
+    wait_until(lambda: other.read(IDS).all())
+    client.load(tmp_path)
+    with pytest.raises(embank.NotFound, match="during its step") as failure:
+        waiting.result()
+    failure.value.abandon()
+    assert (other.read(IDS) == -1).all()
+
+
+@two_shards
+def test_the_push_after_an_abandoned_one_reaches_every_shard(client, cluster):
+    client.create_table("t", **COUNTER, update=Sync(1))
+    with (
+        Proxy(cluster.addresses[1]) as proxy,
+        embank.connect([cluster.addresses[0], proxy.address], rank=0, timeout=2) as lossy,
+    ):
+        table = lossy.table("t")
+        table.push(IDS, ONES)
+        proxy.refusing = True
+        proxy.cut()
+        with pytest.raises(embank.Unavailable) as failure:
+            table.push(IDS, ONES * 10)
+        with pytest.raises(embank.Unavailable, match="earlier push is unfinished"):
+            table.set_hyperparameters(lr=2)
+        failure.value.abandon()
+        proxy.refusing = False
+        table.push(IDS, ONES * 100)
+        assert sorted(table.read(IDS)[:, 0]) == [-111] * 6 + [-101] * 6
+
+
+def test_a_futures_callback_may_abandon_its_push(client, rank):
+    client.create_table("t", **COUNTER, update=Sync(2, timeout=0.3))
+    own, table = rank(0)
+    futures = [own.push_async(table.gradient(IDS, ONES)) for _ in range(2)]
+    for future in futures:
+        future.add_done_callback(lambda done: done.exception().abandon())
+    assert all(isinstance(future.exception(), embank.StepTimeout) for future in futures)

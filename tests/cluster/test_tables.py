@@ -267,3 +267,37 @@ def test_a_load_that_dies_at_any_point_keeps_the_name_and_open_tables(
     with embank.connect(cluster.addresses) as other:
         other.load(tmp_path)
     assert (table.read(range(7)) == 2).all()
+
+
+@pytest.mark.parametrize("method", ["push", "push_async"])
+def test_a_push_to_a_table_that_is_being_dropped_fails(client, cluster, method, monkeypatch):
+    gradient = client.create_table("t", rows=7, dim=1, optimizer=SGD()).gradient([1], [[1]])
+    set_stage = Catalog._set_stage
+    with monkeypatch.context() as patch, embank.connect(cluster.addresses) as dying:
+        patch.setattr(Catalog, "_set_stage", lambda *args: die(set_stage(*args)))
+        with pytest.raises(Died):
+            dying.drop_table("t")
+    gradient += embank.Table(client._session, gradient._table).gradient(range(7), np.ones((7, 1)))
+    with pytest.raises(embank.NotFound):
+        getattr(client, method)(gradient).result()
+    with pytest.raises(embank.NotFound) as failure:
+        client.flush()
+    failure.value.abandon()
+
+
+def test_what_was_made_before_a_load_of_another_width_is_refused(client, tmp_path):
+    client.create_table("t", rows=9, dim=64, optimizer=SGD())
+    client.save(tmp_path)
+    client.drop_table("t")
+    table = client.create_table("t", rows=9, dim=32, optimizer=SGD())
+    (lookup,) = client.lookup(embank.Rows(table, np.arange(4096) % 9))
+    old = lookup.gradient(lookup.values)
+    client.load(tmp_path)
+    new = table.gradient([0], np.ones((1, 64)))
+    for call in (
+        lambda: lookup.gradient(lookup.values),
+        lambda: client.push(old),
+        lambda: new + old,
+    ):
+        with pytest.raises(embank.InvalidArgument, match="a load has since made them 64"):
+            call()

@@ -13,6 +13,9 @@ from embank.progress import Progress
 def progress_bars() -> Iterator[Progress]:
     """A bar for each activity, on standard error and only if that is a terminal."""
     console, tasks = Console(stderr=True), {}
+    if not console.is_terminal:
+        yield lambda activity, done, total: None
+        return
     with rich.progress.Progress(
         rich.progress.TextColumn("{task.description}"),
         rich.progress.BarColumn(),
@@ -20,7 +23,6 @@ def progress_bars() -> Iterator[Progress]:
         rich.progress.TransferSpeedColumn(),
         rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
         console=console,
-        disable=not console.is_terminal,
     ) as bars:
 
         def report(activity: str, done: int, total: int) -> None:

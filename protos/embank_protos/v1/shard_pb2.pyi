@@ -24,6 +24,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_INTERNAL: _ClassVar[Reason]
     REASON_UNKNOWN_CLIENT: _ClassVar[Reason]
     REASON_MODE_CHANGED: _ClassVar[Reason]
+    REASON_DROPPED_MEANWHILE: _ClassVar[Reason]
 
 class QueryKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -49,6 +50,7 @@ REASON_DATA_LOSS: Reason
 REASON_INTERNAL: Reason
 REASON_UNKNOWN_CLIENT: Reason
 REASON_MODE_CHANGED: Reason
+REASON_DROPPED_MEANWHILE: Reason
 QUERY_KIND_UNSPECIFIED: QueryKind
 QUERY_KIND_ROWS: QueryKind
 QUERY_KIND_SUM: QueryKind

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from embank_kernels.errors import StepTimeout
 from embank_protos.modes import Sync
+from embank_protos.status import DroppedMeanwhile
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.budget import POLL_SECONDS
 from embank_server.state import State
@@ -53,7 +54,8 @@ class Change:
         arrived, deadline = self.state.now(), None
         while True:
             with self.state.lock.shared:
-                table = self.state.table(table_id)
+                if (table := self.state.tables.get(table_id)) is None:
+                    raise DroppedMeanwhile("a table was dropped or loaded anew during its step")
                 if table.steps is None or not blocked(table.steps):
                     return
                 assert isinstance(table.mode, Sync)

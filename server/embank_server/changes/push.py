@@ -4,6 +4,7 @@ import contextlib
 from typing import NamedTuple
 
 from embank_kernels.errors import Error, InvalidArgument, about
+from embank_protos.limits import check_call_bytes
 from embank_protos.messages import HOST, decode_term
 from embank_protos.modes import Async
 from embank_protos.payload import PayloadReader
@@ -38,6 +39,9 @@ class Push(Change):
                 raise about(table.spec.label, error) from None
             groups, held = HOST.group(term.ids, term.offsets), None
             if message.HasField("step"):
+                size = len(groups.ids) * table.spec.dim * term.values.itemsize
+                what = f"{table.spec.label}: the gradient, as rows held for its step,"
+                check_call_bytes(what, size, self.state.config.max_call_bytes)
                 held = Held(groups.ids.copy(), HOST.sum_rows(groups, term))
             self._parts[table.id] = _Part(message, Pending(table, groups, term), held)
 
