@@ -33,7 +33,8 @@ def sparse_softmax(x: Any, axis: int = -1, log: bool = False) -> Sparse:
     """The softmax along `axis`, or its logarithm, with absent entries taken as minus infinity.
 
     `x` is a `Coo`, a `Csr`, or SciPy's COO or CSR. The result is a `Coo` or a `Csr` with sorted,
-    unique indices, which shares no memory with `x`.
+    unique indices. Changing it never changes `x`. Its index arrays are copied when they are first
+    read, so read them before changing those of `x` in place.
     """
     return with_own_indices(forward(x, axis, log))
 

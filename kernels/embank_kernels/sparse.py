@@ -13,8 +13,17 @@ from embank_kernels.patterns import all_below, ascending, is_canonical_csr, line
 _MOST_DIMENSIONS = 32
 
 
+class _Borrowing:
+    """A copy of the indices costs as much as a softmax, and many callers never read a result's."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("indptr", "indices") or "_borrowed" not in vars(self):
+            raise AttributeError(name)
+        return vars(self).setdefault(name, getattr(vars(self)["_borrowed"], name).copy())
+
+
 @dataclass(frozen=True, eq=False)
-class Coo:
+class Coo(_Borrowing):
     """Entries by coordinates: `indices` is `(sparse dims, nnz)` and `values` `(nnz, *dense dims)`.
 
     Entries may come in any order, and those at one index add up. The call that takes it checks it.
@@ -26,7 +35,7 @@ class Coo:
 
 
 @dataclass(frozen=True, eq=False)
-class Csr:
+class Csr(_Borrowing):
     """A matrix by rows: row `r` holds the entries from `indptr[r]` up to `indptr[r + 1]`.
 
     `indices` are their columns, in any order; those in one column add up. The call that takes it
@@ -50,7 +59,8 @@ def is_sparse(x: object) -> bool:
 def as_sparse(name: str, x: Any) -> Sparse:
     """One of ours as it is, or SciPy's arrays in one of ours. Nothing in them is checked yet."""
     if isinstance(x, Coo | Csr):
-        return x
+        own = dict(vars(x))
+        return replace(own.pop("_borrowed"), **own) if "_borrowed" in own else x
     layout = x.format if is_sparse(x) else None
     if layout == "csr":
         return Csr(x.indptr, x.indices, x.data, x.shape)
@@ -73,9 +83,10 @@ def with_values(x: Sparse, values: Array) -> Sparse:
 
 
 def with_own_indices(x: Sparse) -> Sparse:
-    if isinstance(x, Csr):
-        return replace(x, indptr=x.indptr.copy(), indices=x.indices.copy())
-    return replace(x, indices=x.indices.copy())
+    """`x`, with index arrays that are copied when they are first read."""
+    result = object.__new__(type(x))
+    vars(result).update(values=x.values, shape=x.shape, _borrowed=x)
+    return result
 
 
 def canonical(device: Device, name: str, x: Sparse) -> Sparse:

@@ -1,6 +1,6 @@
 """Sparse softmax without a server, and the device kernels under it."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -18,7 +18,7 @@ from tests.kernels.softmax_cases import INF, SoftmaxCases, assert_close, both_fo
 def moved(move, x):
     """A dense or sparse array with its arrays moved. Lists go with any device."""
     if isinstance(x, kernels.Coo | kernels.Csr):
-        return replace(x, **{name: moved(move, field) for name, field in vars(x).items()})
+        return replace(x, **{f.name: moved(move, getattr(x, f.name)) for f in fields(x)})
     return move([x])[0] if hasattr(x, "strides") else x
 
 
