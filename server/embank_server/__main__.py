@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-import threading
+import time
 from collections.abc import Sequence
 
 from embank_kernels.device import open_device
@@ -23,7 +23,7 @@ from embank_server.shard import Shard
 from embank_server.state import State
 
 _METRICS_PORT_OFFSET = 2400  # 7070 gives 9470, and shards on one machine do not collide.
-_CHORE_SECONDS = 0.2
+_CHORE_SECONDS = 0.1
 _logger = logging.getLogger("embank_server")
 
 
@@ -42,13 +42,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(config: Config) -> None:
-    stop = threading.Event()
+    # A handler may run inside any lock, or as Python exits, so it takes none and starts no thread.
+    signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
-        # From another thread, because the signal may interrupt this one inside the event's lock.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+        signal.signal(number, lambda received, _: signals.append(received))
 
     def stopping() -> bool:
-        return stop.is_set() or config.parent not in (None, os.getppid())
+        return bool(signals) or config.parent not in (None, os.getppid())
 
     shard = Shard(State(config, open_device(config.device, config.threads)))
     metrics = Metrics(shard)
@@ -60,8 +60,9 @@ def _run(config: Config) -> None:
         shard.metrics_address = str(metrics.serve(_metrics_address(config)))
         server.accept()
         _announce(config, server.address, shard.metrics_address)
-        while not stop.wait(_CHORE_SECONDS) and not stopping():
+        while not stopping():
             shard.expire_rows()
+            time.sleep(_CHORE_SECONDS)
     except Interrupted:
         _logger.info("recovery was stopped; the next start begins it again")
     finally:

@@ -84,7 +84,7 @@ class Shard:
 
     def expire_rows(self) -> None:
         """Evict what is due. It goes through the log, because recovery reads no clock."""
-        for table in self.state.all_tables():
+        for table in (table for table in self.state.all_tables() if table.spec.expire_after):
             request = pb.ChangeRequest(expire=pb.Expire(table=table.id))
             now = self.state.now()
             with contextlib.suppress(Error):  # Dropped, or no room in the log: not urgent.
