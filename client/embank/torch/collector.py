@@ -80,9 +80,10 @@ class Collector:
     def _follow_gpu(self) -> None:
         # A GradScaler on a GPU copies its scale to a gradient on the CPU, and does not wait for it.
         if not self.proxy.is_cuda and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            grad, self.proxy.grad = self._grad, None
-            self.proxy.data = self.proxy.data.cuda()
-            self.proxy.grad = grad.to(self.proxy.device)
+            with torch.inference_mode(False):
+                grad, self.proxy.grad = self._grad, None
+                self.proxy.data = self.proxy.data.cuda()
+                self.proxy.grad = grad.to(self.proxy.device)
 
 
 _collectors: "weakref.WeakValueDictionary[Binding, Collector]" = weakref.WeakValueDictionary()

@@ -25,7 +25,8 @@ def run(gpu: Gpu, program: Program, operands: Sequence[Any], scalars: Array) -> 
     arguments = [rows, columns]
     for operand, kind in zip(operands, program.operands, strict=True):
         size, (row_stride, column_stride) = operand.itemsize, operand.strides
-        if row_stride % size or column_stride % size:
+        # The stride of an axis of length 1 is never used, and may be anything.
+        if (rows > 1 and row_stride % size) or (operand.shape[1] > 1 and column_stride % size):
             raise TypeError("an operand's strides must be whole elements")
         in_packs = column_stride == size and (rows == 1 or row_stride % (vector * size) == 0)
         if kind is Kind.ELEMENT and not in_packs:
