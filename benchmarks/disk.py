@@ -42,7 +42,7 @@ def log() -> Iterator[Result]:
             client = stack.enter_context(_shard(data_dir, _NO_SNAPSHOTS, *flags or ()))
             steps[name] = embank_step(client, WIDE, "Rprop")
             WIDE.check("Rprop", steps[name], name)
-        times = in_turns(steps)
+        times = in_turns(steps, turns=31, seconds=0.12)  # A small difference needs many turns.
     for name, limit in (("log", 25), ("log with --fsync", None)):
         pairs = zip(times[name].turns, times["memory"].turns, strict=True)
         cost = 100 * (statistics.median(logged / plain for logged, plain in pairs) - 1)

@@ -33,7 +33,7 @@ def run() -> Iterator[Result]:
 
 
 def measure(
-    workloads: Collection[Workload], contenders: Collection[str] = CONTENDERS, turns: int = 7
+    workloads: Collection[Workload], contenders: Collection[str] = CONTENDERS, turns: int = 15
 ) -> Iterator[tuple[Workload, dict[str, Timing]]]:
     """Check each contender's results, then time them in turns."""
     with contextlib.ExitStack() as peers:
