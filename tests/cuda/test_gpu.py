@@ -36,6 +36,17 @@ def test_a_gpu_that_is_not_there_is_refused():
         open_device("cuda:99")
 
 
+def test_a_gpu_too_full_to_start_on_is_refused(cupy, monkeypatch):
+    from embank_kernels.cuda.device import CudaDevice
+
+    def full(_):
+        raise cupy.cuda.runtime.CUDARuntimeError(2)
+
+    monkeypatch.setattr(cupy.cuda, "Device", full)
+    with pytest.raises(ResourceExhausted, match="cuda:0 has no memory left"):
+        CudaDevice(0)
+
+
 def test_arrays_on_the_host_and_the_gpu_do_not_mix(cupy):
     with pytest.raises(InvalidArgument, match="the arrays are on cpu and cuda:0"):
         kernels.embedding_bag(cupy.asarray(ROWS), np.array([[0]]))

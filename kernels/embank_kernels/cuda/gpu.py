@@ -82,9 +82,9 @@ class Gpu:
         self._idle: list[Queue] = []
         self._module = functools.lru_cache(maxsize=512)(self._load)
         self.kernel = functools.lru_cache(maxsize=1024)(self._kernel)
-        self._architecture = int(cupy.cuda.Device(number).compute_capability)
-        check_compiler(self._architecture)
         with self._selected():
+            self._architecture = int(cupy.cuda.Device(number).compute_capability)
+            check_compiler(self._architecture)
             self.total_memory: int = runtime.memGetInfo()[1]
             self._context = driver.ctxGetCurrent()
 
