@@ -1,5 +1,7 @@
 """The modules' backward passes are the adjoints of their forward passes."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -36,7 +38,10 @@ def shared_negatives(table):
     return module, lambda ids, query: module(query, ids[:, 0], ids[:, 1])
 
 
-@pytest.mark.parametrize("make", [attention, weighted, embedding, own_negatives, shared_negatives])
+MODULES = [attention, weighted, embedding, own_negatives, shared_negatives]
+
+
+@pytest.mark.parametrize("make", MODULES)
 def test_backward_is_the_adjoint(client, make):
     rng, sgd = np.random.default_rng(0), embank.optim.SGD(lr=1.0)
     table = client.create_table("t", rows=ROWS, dim=DIM, dtype="float64", optimizer=sgd)
@@ -59,3 +64,24 @@ def test_backward_is_the_adjoint(client, make):
 
     assert_adjoint(lambda x: forward(x, other), weight, weight_step, dy, d_weight)
     assert_adjoint(lambda x: forward(weight, x), other, other_step, dy, leaf.grad.numpy())
+
+
+@pytest.mark.parametrize("make", MODULES)
+def test_backward_takes_memory_by_the_entries_and_not_by_the_table(client, make):
+    """NumPy's memory is traced. PyTorch's is not, but nothing could be sized by such ids."""
+    table = client.create_table("t", dim=DIM, optimizer=embank.optim.SGD(lr=1.0))
+    module, call = make(table)
+    remote, ids = embank.torch.Optimizer(module), 2**62 - torch.arange(4 * DIM).reshape(4, DIM)
+
+    def step():
+        call(ids, torch.ones(4, DIM, requires_grad=True)).sum().backward()
+        remote.step()
+
+    step()  # The first compiles kernels.
+    tracemalloc.start()
+    try:
+        step()
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+    assert 4 <= table.info().rows <= ids.numel()
