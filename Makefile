@@ -40,7 +40,8 @@ CHECKOUT := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/server:$(CURDIR)/protos:$(CURD
 .PHONY: test-gpu bench-gpu
 
 test-gpu:
-	$(CHECKOUT) $(PYTHON) -m pytest --device cuda -p tests.cuda.on_device tests/kernels tests/cuda tests/cluster tests/pytorch $(ARGS)
+	$(CHECKOUT) $(PYTHON) -m pytest --device cuda -p tests.cuda.on_device \
+		tests/kernels tests/cuda tests/cluster tests/pytorch tests/disk tests/checkpoints $(ARGS)
 
 bench-gpu:
 	$(CHECKOUT) $(PYTHON) -m benchmarks gpu

@@ -13,6 +13,9 @@ from embank_server.shard import Shard
 # Forking from a process that has imported the server makes a start several times as quick.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["embank_server.__main__"])
+# Starting a process also collects the statuses of others. If another thread is reading one of
+# them at that moment, multiprocessing reports it as 255.
+_STATUSES = threading.Lock()
 
 _BEFORE = {
     "before the log write": (log.DiskLog, "append"),
@@ -44,28 +47,34 @@ class FaultyShard:
     def start(self, point=None, count=1):
         """It dies when it comes to `point` for the `count`-th time."""
         self._reports, theirs = _CONTEXT.Pipe(duplex=False)
-        self._process = _CONTEXT.Process(target=_serve, args=(self._flags, point, count, theirs))
-        self._process.start()
+        process = _CONTEXT.Process(target=_serve, args=(self._flags, point, count, theirs))
+        with _STATUSES:
+            process.start()
+        self._process = process
         theirs.close()
 
     def wait_for_fault(self, seconds=120):
         """The point at which it killed itself."""
         assert self._reports.poll(seconds), "the fault did not fire"
         point = self._reports.recv()
-        self._process.join()
-        assert self._process.exitcode == -signal.SIGKILL
+        status = self._join()
+        assert status == -signal.SIGKILL, f"it ended with {status} {point}"
         return point
 
     def stop(self):
         self._process.terminate()
-        self._process.join()
-        return self._process.exitcode
+        return self._join()
 
     def close(self):
         if self._process:
             self._process.kill()
-            self._process.join()
+            self._join()
         self._port.close()
+
+    def _join(self):
+        with _STATUSES:
+            self._process.join()
+            return self._process.exitcode
 
 
 def _serve(flags, point, count, reports):

@@ -7,7 +7,6 @@ import time
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import embank
 from embank_protos.transport import SERVICE
@@ -65,6 +64,8 @@ def recovering(start, folder):
 
 
 def test_a_shard_is_not_serving_until_it_has_recovered(recovering):
+    health_pb2 = pytest.importorskip("grpc_health.v1.health_pb2")
+    health_pb2_grpc = pytest.importorskip("grpc_health.v1.health_pb2_grpc")
     process, channel = recovering
     describe, states = channel.unary_unary(f"/{SERVICE}/Describe"), health_pb2.HealthCheckResponse
     health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=60)
