@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embank_kernels.cpu.builder import Builder, Pointer, narrow, widen
+from embank_kernels.cpu.builder import CACHE_LINE, Builder, Pointer, narrow, widen
 from embank_kernels.cpu.compile import Kernel, kernel
 from embank_kernels.cpu.functions import is_not_finite, smaller
-from embank_kernels.cpu.render import Renderer
+from embank_kernels.cpu.render import LANES, Renderer
 from embank_kernels.cpu.rows import block_lanes
 from embank_kernels.cpu.threads import Threads
 from embank_kernels.cpu.values import Number, Value, intrinsic, select
@@ -15,9 +15,10 @@ from embank_kernels.device import EVERY_ENTRY, Groups, Term
 from embank_kernels.dtypes import BOOL, FLOAT64, INT32, INT64, Array, DType
 from embank_kernels.expr.graph import GRADIENT, Kind, Program
 
-_LINES_AHEAD = 192  # Cache lines asked for before they are needed.
+_LINES_AHEAD = 96  # Cache lines of rows that are asked for before they are needed.
+_ENTRIES_AHEAD = 16
 _MOST_PREFETCHED = 128  # Elements of a row; the processor follows a longer one by itself.
-_MOST_ON_STACK = 256  # Elements of a row that are staged on the stack.
+_MOST_ON_STACK = 256  # Elements of a row that are kept on the stack.
 
 
 class _Sum:
@@ -52,7 +53,7 @@ class _Sum:
             total = k.variable(0, self._real, lanes)
             with k.when(plain):
                 for at in k.range(start, stop):
-                    ahead = self._bags[smaller(at + 8, self._count - 1)]
+                    ahead = self._bags[smaller(at + _ENTRIES_AHEAD, self._count - 1)]
                     self._values.prefetch(ahead * dim + column, lanes)
                     total.value += self._values.load(self._bags[at] * dim + column, lanes)
             with k.when(~plain):
@@ -122,40 +123,55 @@ def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -
     gradient = _Sum(k, dtypes[GRADIENT], dim)
     arrays = {number: k.array(dtype) for number, dtype in enumerate(dtypes) if number != GRADIENT}
     widths = [dim if kind is Kind.ELEMENT else 1 for kind in program.operands]
-    # The summed gradient, and new values until all of them are known to be finite.
-    staged = [
-        k.scratch(dtype, dim) if dim <= _MOST_ON_STACK else k.array(dtype) for dtype in dtypes
-    ]
-    lines = sum(-(-min(widths[n], _MOST_PREFETCHED) * dtypes[n].itemsize // 64) for n in arrays)
+    # The summed gradient, and a row's old values until its new ones are known to be finite.
+    spare = [k.scratch(dtype, dim) if dim <= _MOST_ON_STACK else k.array(dtype) for dtype in dtypes]
+    lines = sum(-(-widths[n] * dtypes[n].itemsize // CACHE_LINE) for n in arrays)
+    distance = max(1, _LINES_AHEAD // lines)
     renderer, skipped = Renderer(k, program, dtypes, scalars), k.variable(0)
 
-    for group in k.range(first, last):
-        ahead = positions[smaller(group + max(2, min(32, _LINES_AHEAD // lines)), last - 1)]
+    for group in k.range(first, smaller(first + distance, last)):
         for number, array in arrays.items():
-            array.prefetch(ahead * widths[number], min(widths[number], _MOST_PREFETCHED))
-        position = positions[group]
+            array.prefetch(positions[group] * widths[number], min(widths[number], _MOST_PREFETCHED))
+    for group in k.range(first, last):
+        position, ahead = positions[group], positions[smaller(group + distance, last - 1)]
         with k.when(position >= 0):
-            gradient.write(group, staged[GRADIENT])
+            gradient.write(group, spare[GRADIENT])
             rows = {number: array + position * widths[number] for number, array in arrays.items()}
-            wrong = _stage(k, renderer, dim, {**rows, GRADIENT: staged[GRADIENT]}, staged)
-            skipped.value += wrong.to(INT64)
-            with k.when(~wrong):
+            coming = {number: array + ahead * widths[number] for number, array in arrays.items()}
+            wrong = _run_rule(k, renderer, dim, {**rows, GRADIENT: spare[GRADIENT]}, spare, coming)
+            with k.when(wrong):
+                skipped.value += 1
                 for number, _ in program.stores:
-                    for column, lanes in k.blocks(widths[number], 64):
-                        rows[number][column] = staged[number].load(column, lanes)
+                    for column, lanes in k.blocks(widths[number], LANES):
+                        rows[number][column] = spare[number].load(column, lanes)
     k.finish(skipped.value)
 
 
-def _stage(
-    k: Builder, renderer: Renderer, dim: int, rows: dict[int, Pointer], staged: list[Pointer]
+def _run_rule(
+    k: Builder,
+    renderer: Renderer,
+    dim: int,
+    rows: dict[int, Pointer],
+    old: list[Pointer],
+    coming: dict[int, Pointer],
 ) -> Value:
-    """Write a row's new values to `staged`, and tell whether any cannot be stored."""
-    wrong = k.variable(0, BOOL)
+    """Update a row, having kept its values in `old`, and tell whether any new one is not finite.
+
+    Each store asks for the same place in a coming row. Requests in bursts would stall the rule.
+    """
+    wrong, real = k.variable(0, BOOL), rows[GRADIENT].dtype
+    # Zero times a value is zero if that is finite, and otherwise NaN, which a sum keeps.
+    zeros = {number: k.variable(0, real, LANES) for number in coming}
     for number, column, value in renderer.row(dim, lambda n, at, lanes: rows[n].load(at, lanes)):
-        dtype = staged[number].dtype
-        if dtype == INT64:
+        row = rows[number]
+        coming[number].prefetch(column, value.lanes)
+        old[number][column] = row.load(column, value.lanes)
+        row[column] = value
+        if row.dtype == INT64:
             wrong.value |= ~(intrinsic("fabs", value) < 2.0**63)
+        elif value.lanes == LANES:
+            stored = widen(narrow(value, row.dtype), row.dtype)
+            zeros[number].value = intrinsic("fmuladd", stored, 0, zeros[number].value)
         else:
-            wrong.value |= is_not_finite(widen(narrow(value, dtype), dtype)).any()
-        staged[number][column] = value
-    return wrong.value
+            wrong.value |= is_not_finite(widen(narrow(value, row.dtype), row.dtype)).any()
+    return wrong.value | is_not_finite(sum(zero.value for zero in zeros.values())).any()
