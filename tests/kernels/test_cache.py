@@ -25,12 +25,13 @@ print(a.tolist())
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    multiply(1)  # A process's first kernel brings along the code that calls them all.
     monkeypatch.setenv("EMBANK_CACHE_DIR", str(tmp_path))
     return tmp_path / "kernels"
 
 
 @pytest.fixture
-def compilations(monkeypatch):
+def compilations(folder, monkeypatch):
     calls, original = [], compile._compile
     monkeypatch.setattr(compile, "_compile", lambda *args: (calls.append(1), original(*args))[1])
     return calls
@@ -54,11 +55,11 @@ def test_a_kernel_is_compiled_once_for_each_content(folder, compilations):
     assert len(compilations) == len(list(folder.iterdir())) == 2
 
 
-def test_racing_processes_leave_one_whole_file_that_the_next_one_loads(folder):
+def test_racing_processes_leave_whole_files_that_the_next_one_loads(folder):
     command = [sys.executable, "-c", SCRIPT]
     racers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(4)]
     assert [racer.communicate()[0] for racer in racers] == ["[1.0, 3.0, 5.0]\n"] * 4
-    assert len(list(folder.iterdir())) == 1
+    assert len(list(folder.iterdir())) == 2  # The kernel, and the code that calls it.
     assert subprocess.check_output([*command, "cached"], text=True) == "[1.0, 3.0, 5.0]\n"
 
 

@@ -23,8 +23,6 @@ from embank_kernels.dtypes import (
 )
 
 CACHE_LINE = 64
-# NumPy's C interface fixes an array's data pointer as the first field after the object's header.
-_DATA_OFFSET = object.__basicsize__
 
 
 def narrow(value: Value, dtype: DType) -> Value:
@@ -146,9 +144,7 @@ class Builder(Code):
 
     def array(self, dtype: DType, layout: str = "contiguous") -> Pointer:
         """A NumPy array, as a pointer to its first element."""
-        argument = self._argument(dtype, layout)
-        field = self.assign(f"getelementptr i8, ptr {argument}, i64 {_DATA_OFFSET}")
-        return Pointer(self, self.assign(f"load ptr, ptr {field}"), dtype)
+        return Pointer(self, self._argument(dtype, layout), dtype)
 
     def integer(self) -> Value:
         return Value(self, self._argument(INT64, None), INT64)
@@ -211,17 +207,18 @@ class Builder(Code):
         self.lines.append(f"{self.fresh_name()}:")
 
     def module(self) -> str:
-        """The LLVM IR of a module with one function, `kernel`."""
-        arguments = ", ".join(
-            f"{'ptr' if layout else type_name(dtype)} %a{number}"
-            for number, (dtype, layout) in enumerate(self.arguments)
-        )
-        head = f'define i64 @kernel({arguments}) nounwind "min-legal-vector-width"="512" {{'
+        """The LLVM IR of one function, `kernel`, whose arguments come as words of 8 bytes."""
+        head = 'define i64 @kernel(ptr %words) nounwind "min-legal-vector-width"="512" {'
         return "\n".join([*self.declarations, head, *self._entry, *self.lines, "ret i64 0", "}"])
 
     def _argument(self, dtype: DType, layout: str | None) -> str:
+        name, kind = f"%a{len(self.arguments)}", "ptr" if layout else type_name(dtype)
+        self._entry.append(
+            f"{name}.word = getelementptr i64, ptr %words, i64 {len(self.arguments)}"
+        )
+        self._entry.append(f"{name} = load {kind}, ptr {name}.word")
         self.arguments.append((dtype, layout))
-        return f"%a{len(self.arguments) - 1}"
+        return name
 
     def _reserve(self, kind: str) -> str:
         name = f"%{self.fresh_name()}"

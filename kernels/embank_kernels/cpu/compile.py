@@ -1,16 +1,14 @@
 """From a kernel's builder function to machine code that runs without the GIL."""
 
-import ctypes
 import functools
 import hashlib
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, cast
+from typing import Any, Concatenate, ParamSpec, TypeAlias, cast
 
-from embank_kernels.cpu import cache
+from embank_kernels.cpu import cache, entry
 from embank_kernels.cpu.builder import Builder
-from embank_kernels.dtypes import FLOAT64
 from embank_kernels.errors import Unavailable
 
 P = ParamSpec("P")
@@ -22,30 +20,8 @@ os.register_at_fork(
 )
 
 
-class Kernel:
-    """A compiled function. It checks each array's type and layout, but not its length."""
-
-    def __init__(self, builder: Builder) -> None:
-        with _lock:
-            self._engine = _load(builder.module())
-            address = self._engine.get_function_address("kernel")
-        types = [
-            ctypes.py_object if layout else ctypes.c_double if dtype == FLOAT64 else ctypes.c_int64
-            for dtype, layout in builder.arguments
-        ]
-        self._function = ctypes.CFUNCTYPE(ctypes.c_int64, *types)(address)
-        self._arrays = [
-            (number, dtype, layout == "any")
-            for number, (dtype, layout) in enumerate(builder.arguments)
-            if layout
-        ]
-
-    def __call__(self, *args: Any) -> int:
-        for number, dtype, strided in self._arrays:
-            array = args[number]
-            if array.dtype != dtype or not (array.flags.c_contiguous or strided):
-                raise TypeError(f"argument {number} of a kernel must be a C array of {dtype}")
-        return self._function(*args)  # type: ignore[no-any-return]
+# A compiled function. It checks each array's type and layout, but not its length.
+Kernel: TypeAlias = Callable[..., int]
 
 
 def kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel]:
@@ -55,9 +31,17 @@ def kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel
     def compiled(*args: Any, **kwargs: Any) -> Kernel:
         builder = Builder()
         build(builder, *args, **kwargs)
-        return Kernel(builder)
+        with _lock:
+            return entry.function(_entry(), _load(builder.module()), builder.arguments)
 
     return cast(Callable[P, Kernel], compiled)
+
+
+@functools.cache
+def _entry() -> Any:
+    for name, address in entry.symbols().items():
+        _host()[0].add_symbol(name, address)
+    return _load(entry.SOURCE)
 
 
 @functools.cache

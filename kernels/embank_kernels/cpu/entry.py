@@ -1,0 +1,161 @@
+"""A kernel as a built-in Python function.
+
+A call through ctypes, with its arrays checked in Python, takes longer than most kernels run on a
+small batch. So one piece of machine code serves all kernels: it checks the arguments against a
+description, lays them out as words, and calls the kernel without the GIL.
+"""
+
+import ctypes
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from embank_kernels.dtypes import FLOAT64, DType
+
+_INTEGER, _REAL, _ANY_ARRAY, _C_ARRAY = range(4)
+_FASTCALL = 0x80  # METH_FASTCALL
+_WRONG_COUNT = "a kernel takes %zd arguments, not %zd"
+_WRONG_ARRAY = "argument %zd of a kernel must be a C array of %S"
+
+# `Array` is PyArrayObject_fields, which NumPy's C interface fixes. Bit 0 of its flags is
+# C_CONTIGUOUS. `Description` is what `function` makes.
+SOURCE = f"""
+%Array = type {{[{object.__basicsize__} x i8], ptr, i32, ptr, ptr, ptr, ptr, i32}}
+%Description = type {{ptr, ptr, ptr, i64, [0 x {{i64, ptr}}]}}
+
+@wrong_count = private constant [{len(_WRONG_COUNT) + 1} x i8] c"{_WRONG_COUNT}\\00"
+@wrong_array = private constant [{len(_WRONG_ARRAY) + 1} x i8] c"{_WRONG_ARRAY}\\00"
+
+declare ptr @PyTuple_GetItem(ptr, i64)
+declare ptr @PyBytes_AsString(ptr)
+declare i32 @PyObject_IsInstance(ptr, ptr)
+declare i32 @PyObject_RichCompareBool(ptr, ptr, i32)
+declare i64 @PyLong_AsUnsignedLongLongMask(ptr)
+declare double @PyFloat_AsDouble(ptr)
+declare ptr @PyLong_FromLongLong(i64)
+declare ptr @PyErr_Occurred()
+declare ptr @PyErr_Format(ptr, ptr, ...)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+
+define ptr @entry(ptr %self, ptr %arguments, i64 %given) nounwind {{
+start:
+  %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
+  %description = call ptr @PyBytes_AsString(ptr %bytes)
+  %head = load {{ptr, ptr, ptr, i64}}, ptr %description, align 1
+  %kernel = extractvalue {{ptr, ptr, ptr, i64}} %head, 0
+  %ndarray = extractvalue {{ptr, ptr, ptr, i64}} %head, 1
+  %error = extractvalue {{ptr, ptr, ptr, i64}} %head, 2
+  %count = extractvalue {{ptr, ptr, ptr, i64}} %head, 3
+  %words = alloca i64, i64 %count
+  %counted = icmp eq i64 %given, %count
+  br i1 %counted, label %loop, label %refuse_count
+
+loop:
+  %n = phi i64 [0, %start], [%next, %converted], [%next, %accept]
+  %next = add i64 %n, 1
+  %done = icmp eq i64 %n, %count
+  br i1 %done, label %run, label %convert
+
+convert:
+  %place = getelementptr ptr, ptr %arguments, i64 %n
+  %argument = load ptr, ptr %place
+  %word = getelementptr i64, ptr %words, i64 %n
+  %pair_at = getelementptr %Description, ptr %description, i64 0, i32 4, i64 %n
+  %pair = load {{i64, ptr}}, ptr %pair_at, align 1
+  %kind = extractvalue {{i64, ptr}} %pair, 0
+  %wanted = extractvalue {{i64, ptr}} %pair, 1
+  switch i64 %kind, label %array [i64 {_INTEGER}, label %integer i64 {_REAL}, label %real]
+
+integer:
+  %whole = call i64 @PyLong_AsUnsignedLongLongMask(ptr %argument)
+  store i64 %whole, ptr %word
+  br label %converted
+
+real:
+  %number = call double @PyFloat_AsDouble(ptr %argument)
+  store double %number, ptr %word
+  br label %converted
+
+converted:
+  %raised = call ptr @PyErr_Occurred()
+  %fine = icmp eq ptr %raised, null
+  br i1 %fine, label %loop, label %fail
+
+array:
+  %instance = call i32 @PyObject_IsInstance(ptr %argument, ptr %ndarray)
+  %is_array = icmp eq i32 %instance, 1
+  br i1 %is_array, label %inspect, label %refuse_array
+
+inspect:
+  %dtype_at = getelementptr %Array, ptr %argument, i64 0, i32 6
+  %dtype = load ptr, ptr %dtype_at
+  %equal = call i32 @PyObject_RichCompareBool(ptr %dtype, ptr %wanted, i32 2)
+  %typed = icmp eq i32 %equal, 1
+  %flags_at = getelementptr %Array, ptr %argument, i64 0, i32 7
+  %flags = load i32, ptr %flags_at
+  %contiguous = trunc i32 %flags to i1
+  %any_layout = icmp eq i64 %kind, {_ANY_ARRAY}
+  %laid_out = or i1 %contiguous, %any_layout
+  %suits = and i1 %typed, %laid_out
+  br i1 %suits, label %accept, label %refuse_array
+
+accept:
+  %data_at = getelementptr %Array, ptr %argument, i64 0, i32 1
+  %data = load ptr, ptr %data_at
+  store ptr %data, ptr %word
+  br label %loop
+
+run:
+  %thread = call ptr @PyEval_SaveThread()
+  %result = call i64 %kernel(ptr %words)
+  call void @PyEval_RestoreThread(ptr %thread)
+  %boxed = call ptr @PyLong_FromLongLong(i64 %result)
+  ret ptr %boxed
+
+refuse_count:
+  call ptr (ptr, ptr, ...) @PyErr_Format(ptr %error, ptr @wrong_count, i64 %count, i64 %given)
+  br label %fail
+
+refuse_array:
+  call ptr (ptr, ptr, ...) @PyErr_Format(ptr %error, ptr @wrong_array, i64 %n, ptr %wanted)
+  br label %fail
+
+fail:
+  ret ptr null
+}}
+"""
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.POINTER(_MethodDefinition), ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+def symbols() -> dict[str, int | None]:
+    """The addresses of the interpreter's functions that `SOURCE` calls."""
+    names = re.findall(r"declare \w+ @(\w+)", SOURCE)
+    return {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value for name in names}
+
+
+def function(entry: Any, kernel: Any, arguments: Sequence[tuple[DType, str | None]]) -> Any:
+    """From the engines that hold `SOURCE` and a kernel, and that kernel's `Builder.arguments`."""
+    words = [kernel.get_function_address("kernel"), id(np.ndarray), id(TypeError), len(arguments)]
+    for dtype, layout in arguments:
+        number = _REAL if dtype == FLOAT64 else _INTEGER
+        words += ({None: number, "any": _ANY_ARRAY, "contiguous": _C_ARRAY}[layout], id(dtype))
+    definition = _MethodDefinition(b"kernel", entry.get_function_address("entry"), _FASTCALL, None)
+    # After the description comes all that the function refers to by address, to keep it alive.
+    own = (np.array(words, np.uint64).tobytes(), definition, entry, kernel, tuple(arguments))
+    return _new_function(definition, own, None)

@@ -1,0 +1,76 @@
+"""Calling a compiled kernel from Python."""
+
+import gc
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from embank_kernels.cpu.compile import kernel
+from embank_kernels.dtypes import FLOAT64, INT64
+
+
+@kernel
+def scale(k):
+    source, target = k.array(FLOAT64, "any"), k.array(FLOAT64)
+    factor, result = k.real(), k.integer()
+    target[0] = source[0] * factor
+    k.finish(result)
+
+
+@pytest.mark.parametrize(
+    ("given", "returned"), [(-5, -5), (np.int32(7), 7), (True, 1), (2**64 - 1, -1)]
+)
+def test_numbers_and_arrays_arrive(given, returned):
+    source, target = np.arange(6.0)[::-2], pickle.loads(pickle.dumps(np.zeros(1)))
+    assert scale()(source, target, 3, given) == returned
+    assert target[0] == 15
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((np.ones(1), np.ones(1), 1.0), "takes 4 arguments, not 3"),
+        (([1.0], np.ones(1), 1.0, 0), "argument 0 .* float64"),
+        ((np.ones(1), None, 1.0, 0), "argument 1 .* float64"),
+        ((np.ones(1), np.float64(1), 1.0, 0), "argument 1 .* float64"),
+        ((np.ones(1, ">f8"), np.ones(1), 1.0, 0), "argument 0 .* float64"),
+        ((np.ones(1), np.ones(1, np.float32), 1.0, 0), "argument 1 .* float64"),
+        ((np.ones(1), np.ones(4)[::2], 1.0, 0), "argument 1 .* C array"),
+        ((np.ones(1), np.ones(1), "1", 0), "real number"),
+        ((np.ones(1), np.ones(1), 1.0, 0.5), "integer"),
+    ],
+)
+def test_a_wrong_argument_is_refused_before_the_kernel_runs(arguments, message):
+    with pytest.raises(TypeError, match=message):
+        scale()(*arguments)
+
+
+def test_a_kernel_outlives_its_cache_and_keeps_no_argument():
+    function, array = scale(), np.ones(1)
+    scale.cache_clear()
+    gc.collect()
+    references = sys.getrefcount(array), sys.getrefcount(FLOAT64)
+    for _ in range(10):
+        function(array, array, 2.0, 0)
+    assert array[0] == 1024
+    assert (sys.getrefcount(array), sys.getrefcount(FLOAT64)) == references
+
+
+def test_other_threads_run_during_a_kernel():
+    @kernel
+    def wait(k):
+        flag, turns = k.array(INT64), k.array(INT64)
+        for _ in k.repeat_while(lambda: flag[0].equals(0) & (turns[0] < 2**34)):
+            turns[0] += 1
+        k.finish(flag[0])
+
+    flag, turns = np.zeros(1, INT64), np.zeros(1, INT64)
+    with ThreadPoolExecutor(1) as pool:
+        seen = pool.submit(wait(), flag, turns)
+        while not turns[0]:
+            pass
+        flag[0] = 1
+    assert seen.result() == 1
