@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from embank.binding import Binding
+from embank.call import LOOKUP
 from embank.cluster import Cluster
-from embank.connection import LOOKUP
 from embank.split import Part
 from embank_kernels.cpu.rows import add_rows
 from embank_kernels.dtypes import Array, DType

@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from embank.call import CHANGE, Reply
 from embank.cluster import Cluster, Requests
-from embank.connection import CHANGE, Reply
 from embank_kernels import errors
 from embank_kernels.errors import Error, OutcomeUnknown
 from embank_protos.payload import PayloadWriter

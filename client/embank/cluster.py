@@ -5,7 +5,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from embank.connection import Call, Connection, Method, Reply
+from embank.call import Call, Method, Reply
+from embank.connection import Connection
 from embank.settings import Settings
 from embank.watchdog import Watchdog
 from embank_kernels.errors import Error, InvalidArgument, OutcomeUnknown, Unavailable
@@ -54,7 +55,7 @@ class Cluster:
         for _, payload in requests.values():
             check_call_bytes("the request", payload.size, self.max_call_bytes)
         return {
-            shard: self.connections[shard].start(method, *requests[shard])
+            shard: Call(self.connections[shard], method, *requests[shard])
             for shard in sorted(requests)
         }
 

@@ -123,17 +123,15 @@ class Session:
 
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
-_inherited: list[
-    _Process
-] = []  # Never freed, since that would cancel calls on the parent's sockets.
+# Never freed, since that would cancel calls on the parent's sockets.
+_inherited: list[_Process] = []
 
 
 def _before_fork() -> None:
-    # gRPC holds a fork back until its threads pause, which with a stream open takes up to a second.
     for session in list(_sessions):
         if own := session._own:
             for connection in own.cluster.connections:
-                connection.close_idle_streams()
+                connection.streams.prepare_fork()
 
 
 @functools.cache

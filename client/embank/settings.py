@@ -21,6 +21,7 @@ class Settings:
     rank: int | None
     token: str | None = field(repr=False)
     tls: TLS | None
+    direct_streams: bool
 
 
 def read_settings(
@@ -45,7 +46,15 @@ def read_settings(
         None if rank is None else as_integer("rank", rank, 0, MAX_TRAINERS - 1),
         check_token("the token", token) if token else None,
         read_tls(tls),
+        _direct_streams(),
     )
+
+
+def _direct_streams() -> bool:
+    text = os.environ.get("EMBANK_DIRECT_STREAMS") or "1"
+    if text not in ("0", "1"):
+        raise InvalidArgument(f"$EMBANK_DIRECT_STREAMS is {text!r}, but must be 0 or 1")
+    return text == "1"
 
 
 def _addresses(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from embank.call import SOFTMAX
 from embank.cluster import Cluster
-from embank.connection import SOFTMAX
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import INT64
 from embank_kernels.softmax import as_axis

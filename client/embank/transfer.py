@@ -7,7 +7,7 @@ import numpy as np
 
 from embank.asking import Answer, Ask, ask, entry_values, merge_entries
 from embank.binding import Binding
-from embank.connection import LOOKUP
+from embank.call import LOOKUP
 from embank.session import Session
 from embank.split import split_rows
 from embank_kernels.dtypes import UINT8, Array

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from typing import Protocol
 
 
@@ -12,13 +13,21 @@ class Watched(Protocol):
 class Watchdog:
     def __init__(self, timeout: float) -> None:
         self.watched: set[Watched] = set()
+        self._lasting: list[weakref.ref[Watched]] = []
         self._period, self._stopped = min(0.25, timeout / 10), threading.Event()
         threading.Thread(target=self._run, name="embank-watchdog", daemon=True).start()
+
+    def watch_while_alive(self, watched: Watched) -> None:
+        self._lasting.append(weakref.ref(watched))
 
     def stop(self) -> None:
         self._stopped.set()
 
     def _run(self) -> None:
         while not self._stopped.wait(self._period):
-            for watched in self.watched.copy():
+            self._tick()
+
+    def _tick(self) -> None:
+        for watched in (*self.watched.copy(), *(reference() for reference in self._lasting)):
+            if watched:
                 watched.tick(time.monotonic())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from embank_kernels import dtypes
 from embank_kernels.dtypes import UINT8, Array, DType
 from embank_kernels.errors import InvalidArgument
+from embank_protos.buffers import Buffer, Buffers
 from embank_protos.limits import FRAME_BYTES, MAX_ARRAY_DIMENSIONS, check_call_bytes
 from embank_protos.v1 import arrays_pb2 as pb
 
@@ -27,8 +28,6 @@ INTEGERS = (dtypes.INT32, dtypes.INT64)
 
 _ALIGNMENT = 16
 _PADDING_TAG, _PAYLOAD_TAG = 0x0A, 0x12  # Fields 1 and 2, of bytes.
-
-Buffer: TypeAlias = bytes | memoryview | Array
 
 
 class Envelope(Protocol):
@@ -51,59 +50,66 @@ class PayloadWriter:
     """Collects arrays without copying them: they must stay unchanged until they are sent."""
 
     def __init__(self) -> None:
-        self.parts: list[Buffer] = []
+        self._parts: list[Buffer] = []
         self.size = 0
 
     def add(self, field: pb.Array, array: Array) -> None:
         """Append `array`, and describe it in `field`."""
         field.dtype, field.offset = CODES[array.dtype], self.size
         field.shape.extend(array.shape)
-        self.parts.append(array if array.flags.c_contiguous else np.ascontiguousarray(array))
+        self._parts.append(array if array.flags.c_contiguous else np.ascontiguousarray(array))
         if gap := -array.nbytes % _ALIGNMENT:
-            self.parts.append(bytes(gap))
+            self._parts.append(bytes(gap))
         self.size += array.nbytes + gap
 
-    def frames(self, message: Envelope) -> Iterator[bytes]:
+    def messages(self, message: Envelope) -> list[Buffers]:
         """The serialized messages that carry `message` and this payload on a stream."""
         if self.size <= FRAME_BYTES:
-            return iter((self.whole(message),))
+            return [_framed(self._parts, self.size, message.SerializeToString())]
         message.payload_size = self.size
-        return self._split(message.SerializeToString())
+        rest, fields, messages = (
+            Buffers(self._parts.copy(), self.size),
+            message.SerializeToString(),
+            [],
+        )
+        while size := min(rest.size, FRAME_BYTES):
+            messages.append(_framed(rest.take(size), size, fields))
+            fields = b""
+        return messages
+
+    def frames(self, message: Envelope) -> Iterator[bytes]:
+        """As `messages`, each copied into one piece when its turn comes."""
+        return map(Buffers.joined, self.messages(message))
 
     def whole(self, message: Envelope) -> bytes:
         """As one serialized message, whatever the size."""
-        fields = message.SerializeToString()
-        return _frame(self.parts, self.size, fields) if self.size else fields
-
-    def _split(self, fields: bytes) -> Iterator[bytes]:
-        pieces: list[Buffer] = []
-        filled = 0
-        for part in self.parts:
-            rest = part.reshape(-1).view(UINT8) if isinstance(part, np.ndarray) else part
-            while len(rest):
-                piece, rest = rest[: FRAME_BYTES - filled], rest[FRAME_BYTES - filled :]
-                pieces.append(piece)
-                filled += len(piece)
-                if filled == FRAME_BYTES:
-                    yield _frame(pieces, filled, fields)
-                    pieces, filled, fields = [], 0, b""
-        if filled:
-            yield _frame(pieces, filled, fields)
+        return _framed(self._parts, self.size, message.SerializeToString()).joined()
 
 
-def _frame(parts: list[Buffer], size: int, fields: bytes) -> bytes:
+def _framed(parts: list[Buffer], size: int, fields: bytes) -> Buffers:
     """Valid protobuf that starts with the padding and the payload, so that it starts aligned."""
-    length = bytearray()
-    while size > 0x7F:
-        length.append(size & 0x7F | 0x80)
-        size >>= 7
-    length.append(size)
+    if not size:
+        return Buffers([fields], len(fields))
+    return Buffers([_head(size), *parts, fields], _ALIGNMENT + size + len(fields))
+
+
+def _head(size: int) -> bytes:
+    length = varint(size)
     padding = _ALIGNMENT - 3 - len(length)
-    head = bytes((_PADDING_TAG, padding, *bytes(padding), _PAYLOAD_TAG, *length))
-    return b"".join((head, *parts, fields))  # type: ignore[arg-type]
+    return b"%c%c%b%c%b" % (_PADDING_TAG, padding, bytes(padding), _PAYLOAD_TAG, length)
 
 
-def parse(kind: type[E], frame: bytes) -> tuple[E, memoryview]:
+def varint(number: int) -> bytes:
+    """Seven bits a byte, the lowest first."""
+    digits = bytearray()
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    digits.append(number)
+    return bytes(digits)
+
+
+def parse(kind: type[E], frame: bytes | memoryview) -> tuple[E, memoryview]:
     """A message without its payload, and that payload. One from `PayloadWriter` is not copied."""
     message, payload, fields = kind(), memoryview(b""), frame
     if len(frame) > _ALIGNMENT and frame[0] == _PADDING_TAG and frame[1] < _ALIGNMENT - 3:
@@ -116,7 +122,7 @@ def parse(kind: type[E], frame: bytes) -> tuple[E, memoryview]:
             payload = memoryview(frame)[_ALIGNMENT : _ALIGNMENT + size]
             fields = frame[_ALIGNMENT + size :]
     try:
-        message.ParseFromString(fields)
+        message.ParseFromString(bytes(fields))
     except DecodeError:
         raise InvalidArgument(f"the message is not a valid {kind.__name__}") from None
     if ordinary := message.payload:
@@ -125,7 +131,9 @@ def parse(kind: type[E], frame: bytes) -> tuple[E, memoryview]:
     return message, payload
 
 
-def assemble(message: Envelope, start: memoryview, next_frame: Callable[[], bytes]) -> memoryview:
+def assemble(
+    message: Envelope, start: memoryview, next_frame: Callable[[], bytes | memoryview]
+) -> memoryview:
     """The whole payload that `start` begins. The caller has approved of `payload_size`."""
     size = message.payload_size
     if size in (0, len(start)):

@@ -7,7 +7,8 @@ from embank_protos.limits import MAX_MESSAGE_BYTES
 
 SERVICE = "embank.v1.ShardService"
 
-_PING_MS = 10_000
+PING_SECONDS = 10
+_PING_MS = 1000 * PING_SECONDS
 _BOTH = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -4,9 +4,8 @@ import json
 import os
 import subprocess
 import sys
-import urllib.request
 
-from prometheus_client.parser import text_string_to_metric_families
+from embank.cli.scrape import scrape
 
 
 class Shards:
@@ -66,11 +65,4 @@ class Shards:
 
 def metric(urls, name, **labels):
     """The sum over these shards of the samples that have this name and these labels."""
-    opener, total = urllib.request.build_opener(urllib.request.ProxyHandler({})), 0
-    for url in urls:
-        with opener.open(url, timeout=30) as response:
-            families = text_string_to_metric_families(response.read().decode())
-        for sample in (sample for family in families for sample in family.samples):
-            if sample.name == name and labels.items() <= sample.labels.items():
-                total += sample.value
-    return total
+    return sum(scrape(url).total(name, **labels) or 0 for url in urls)

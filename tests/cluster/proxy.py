@@ -67,6 +67,8 @@ class Proxy:
                 if self._dropping and header[3] == _DATA_FRAME and len(body) > 7:
                     self._dropping, self.refusing = False, self._then_refuse
                     self.dropped_answers += 1
+                    if self.refusing:
+                        self.cut()
                     break
                 client.sendall(header + body)
         _shut(client)

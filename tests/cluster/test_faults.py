@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 
 import embank
+from tests.cluster.counter import COUNTER, IDS, ONES
 from tests.cluster.processes import Shards, metric
 from tests.cluster.proxy import Proxy
 
-IDS, ONES = np.arange(12), np.ones((12, 1))
-COUNTER = {
-    "rows": 12,
-    "dim": 1,
-    "optimizer": embank.optim.SGD(1.0),
-    "init": embank.init.Constant(0),
-}
+
+@pytest.fixture(autouse=True, scope="module", params=["1", "0"], ids=["direct", "channel"])
+def streams(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EMBANK_DIRECT_STREAMS", request.param)
+        yield
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def proxy(cluster):
 
 
 @pytest.fixture(scope="module")
-def pair():
+def pair(streams):
     with Shards(2, ["--max-clients=4"]) as shards:
         yield shards
 

@@ -10,16 +10,10 @@ import pytest
 import embank
 from embank import Async, Sync
 from tests.cluster import trainers
+from tests.cluster.counter import COUNTER, IDS, ONES
 from tests.cluster.processes import metric
 from tests.cluster.proxy import Proxy
 
-IDS, ONES = np.arange(12), np.ones((12, 1))
-COUNTER = {
-    "rows": 12,
-    "dim": 1,
-    "optimizer": embank.optim.SGD(1.0),
-    "init": embank.init.Constant(0),
-}
 two_shards = pytest.mark.parametrize("cluster", [2], indirect=True)
 
 

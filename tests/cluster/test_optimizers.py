@@ -1,7 +1,5 @@
 """Updates on real shards against PyTorch, where each row is its own parameter."""
 
-from urllib.request import ProxyHandler, build_opener
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ import torch
 import embank
 from embank import optim
 from embank.init import Constant, Normal
+from tests.cluster.processes import metric
 from tests.cluster.reference_optimizers import OPTIMIZERS, RowByRow, exact_gradient
 
 ROWS, DIM = 12, 19
@@ -185,13 +184,7 @@ def test_a_write_too_large_for_float16_is_refused(client):
 
 
 def rows_skipped(cluster):
-    total = 0
-    for url in cluster.metrics_urls:
-        with build_opener(ProxyHandler({})).open(url) as page:
-            lines = page.read().splitlines()
-        samples = [line for line in lines if line.startswith(b"embank_rows_skipped_total")]
-        total += sum(float(sample.split()[-1]) for sample in samples)
-    return total
+    return metric(cluster.metrics_urls, "embank_rows_skipped_total")
 
 
 @pytest.mark.parametrize(

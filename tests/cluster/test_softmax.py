@@ -1,18 +1,14 @@
 """Sparse softmax served by real shards."""
 
-import urllib.request
-
 import grpc
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import embank
 from embank_protos.payload import DTYPES, PayloadReader, PayloadWriter
 from embank_protos.v1 import shard_pb2 as pb
+from tests.cluster.processes import metric
 from tests.kernels.softmax_cases import SoftmaxCases, assert_close, one_row
-
-NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class TestOnShards(SoftmaxCases):
@@ -22,15 +18,7 @@ class TestOnShards(SoftmaxCases):
 
 
 def softmax_calls(url):
-    with NO_PROXY.open(url) as page:
-        families = text_string_to_metric_families(page.read().decode())
-    return sum(
-        sample.value
-        for family in families
-        for sample in family.samples
-        if sample.name == "embank_rpc_duration_seconds_count"
-        and sample.labels["method"] == "Softmax"
-    )
+    return metric([url], "embank_rpc_duration_seconds_count", method="Softmax")
 
 
 def test_shards_serve_in_turn(cluster, client):

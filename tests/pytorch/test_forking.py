@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import embank.torch as remote
+from embank.call import LOOKUP
 from tests.pytorch.tables import ROWS, new_table, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
@@ -36,11 +37,13 @@ def test_forked_workers_look_rows_up_while_the_parent_trains(client):
 def test_idle_streams_are_closed_so_that_they_do_not_hold_a_fork_back(client):
     table = new_table(client)
     before = rows_of(table)
-    connections = client._session.cluster.connections
-    streams = [stream for own in connections for idle in own._idle.values() for stream in idle]
+    streams = []
+    for connection in client._session.cluster.connections:
+        streams.append(connection.take_stream(LOOKUP.path, direct=False))
+        connection.streams.keep(LOOKUP.path, streams[-1])
     ended = []
     for stream in streams:
-        stream.rpc.add_callback(lambda: ended.append(True))
+        stream._rpc.add_callback(lambda: ended.append(True))
     if not (child := os.fork()):
         os._exit(len(ended))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == len(streams) > 0

@@ -5,10 +5,11 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeAlias, cast
+from typing import Any, Concatenate, ParamSpec, cast
 
 from embank_kernels.cpu import cache, entry
 from embank_kernels.cpu.builder import Builder
+from embank_kernels.cpu.entry import Kernel
 from embank_kernels.errors import Unavailable
 
 P = ParamSpec("P")
@@ -18,10 +19,6 @@ _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
-
-
-# A compiled function. It checks each array's type and layout, but not its length.
-Kernel: TypeAlias = Callable[..., int]
 
 
 def kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from embank_kernels.cpu.builder import Builder, Pointer
-from embank_kernels.cpu.compile import Kernel, kernel
+from embank_kernels.cpu.compile import kernel
+from embank_kernels.cpu.entry import Kernel
 from embank_kernels.cpu.render import LANES, Renderer
 from embank_kernels.cpu.threads import Threads
 from embank_kernels.cpu.values import Number, Value

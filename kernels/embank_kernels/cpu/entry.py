@@ -7,12 +7,15 @@ description, lays them out as words, and calls the kernel without the GIL.
 
 import ctypes
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from embank_kernels.dtypes import FLOAT64, DType
+
+# A compiled function. It checks each array's type and layout, but not its length.
+Kernel: TypeAlias = Callable[..., int]
 
 _INTEGER, _REAL, _ANY_ARRAY, _C_ARRAY = range(4)
 _FASTCALL = 0x80  # METH_FASTCALL
@@ -149,7 +152,7 @@ def symbols() -> dict[str, int | None]:
     return {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value for name in names}
 
 
-def function(entry: Any, kernel: Any, arguments: Sequence[tuple[DType, str | None]]) -> Any:
+def function(entry: Any, kernel: Any, arguments: Sequence[tuple[DType, str | None]]) -> Kernel:
     """From the engines that hold `SOURCE` and a kernel, and that kernel's `Builder.arguments`."""
     words = [kernel.get_function_address("kernel"), id(np.ndarray), id(TypeError), len(arguments)]
     for dtype, layout in arguments:
@@ -158,4 +161,5 @@ def function(entry: Any, kernel: Any, arguments: Sequence[tuple[DType, str | Non
     definition = _MethodDefinition(b"kernel", entry.get_function_address("entry"), _FASTCALL, None)
     # After the description comes all that the function refers to by address, to keep it alive.
     own = (np.array(words, np.uint64).tobytes(), definition, entry, kernel, tuple(arguments))
-    return _new_function(definition, own, None)
+    compiled: Kernel = _new_function(definition, own, None)
+    return compiled

@@ -1,11 +1,14 @@
 """The sparse update: sum a row's gradient from its bags and run the rule on it, in one pass."""
 
+import functools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from embank_kernels.cpu.builder import CACHE_LINE, Builder, Pointer, narrow, widen
-from embank_kernels.cpu.compile import Kernel, kernel
+from embank_kernels.cpu.compile import kernel
+from embank_kernels.cpu.entry import Kernel
 from embank_kernels.cpu.functions import is_not_finite, smaller
 from embank_kernels.cpu.render import LANES, Renderer
 from embank_kernels.cpu.rows import block_lanes
@@ -174,4 +177,5 @@ def _run_rule(
             zeros[number].value = intrinsic("fmuladd", stored, 0, zeros[number].value)
         else:
             wrong.value |= is_not_finite(widen(narrow(value, row.dtype), row.dtype)).any()
-    return wrong.value | is_not_finite(sum(zero.value for zero in zeros.values())).any()
+    total = functools.reduce(operator.add, (zero.value for zero in zeros.values()))
+    return wrong.value | is_not_finite(total).any()

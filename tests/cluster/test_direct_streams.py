@@ -1,0 +1,258 @@
+"""The client's own HTTP/2, against grpcio's server and real shards."""
+
+import contextlib
+import gc
+import os
+import socket
+import struct
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+
+import embank
+from embank import direct, http2
+from embank.call import CHANGE, LOOKUP
+from embank.direct import DirectStream
+from embank.streams import ChannelStream
+from embank_protos.buffers import Buffers
+from embank_protos.limits import MAX_MESSAGE_BYTES
+from embank_protos.transport import SERVER_OPTIONS
+from tests.cluster.counter import COUNTER, IDS, ONES
+from tests.cluster.processes import Shards, metric
+from tests.cluster.proxy import Proxy
+
+NARROW = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1000),
+    ("grpc.http2.max_frame_size", 16384),
+]
+
+
+@contextlib.contextmanager
+def served(handler, options=(), metadata=()):
+    methods = {"Call": grpc.stream_stream_rpc_method_handler(handler)}
+    handlers = [grpc.method_handlers_generic_handler("Test", methods)]
+    options = list({**dict(SERVER_OPTIONS), **dict(options)}.items())
+    server = grpc.server(ThreadPoolExecutor(2), handlers, options=options)
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        with contextlib.closing(DirectStream(address, "/Test/Call", metadata)) as stream:
+            yield stream
+    finally:
+        server.stop(0).wait()
+
+
+def echo(requests, _):
+    yield from requests
+
+
+def message(*parts):
+    return Buffers(list(parts), len(b"".join(parts)))
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize("options", [(), NARROW], ids=["usual", "narrow"])
+def test_messages_of_any_size_and_number_of_parts_come_back(options, monkeypatch):
+    rng = np.random.default_rng(0)
+    # Less than the test moves, so that it hangs unless the windows are opened again.
+    monkeypatch.setattr(http2, "_LARGEST_WINDOW", 1 << 20)
+    monkeypatch.setattr(http2, "_WINDOW_STEP", 1 << 19)
+    with served(echo, options) as stream:
+        for size in (0, 1, 9, 16379, 16380, 32768, 65536, 300_000, 5_000_000, 3):
+            data = rng.integers(0, 256, size, np.uint8)
+            for parts in (1, 3, 2000):
+                pieces = np.split(data, np.sort(rng.integers(0, size + 1, parts - 1)))
+                stream.send([message(*pieces), message(b"", b"next")])
+                assert bytes(stream.receive()) == data.tobytes()
+                assert bytes(stream.receive()) == b"next"
+                assert stream.usable()
+
+
+def test_a_long_request_leaves_while_its_caller_is_elsewhere():
+    arrived = threading.Event()
+
+    def note(requests, _):
+        for number, request in enumerate(requests):
+            if number == 3:
+                arrived.set()
+                yield request[:3]
+
+    with served(note, NARROW) as stream:
+        stream.send([message(bytes([n]) * (4 << 20)) for n in range(4)])
+        assert arrived.wait(60)
+        assert bytes(stream.receive()) == b"\3\3\3"
+
+
+@pytest.mark.parametrize("length", [1, 126, 127, 128, 254, 255, 4103])
+def test_metadata_of_any_length_arrives(length):
+    def tell(requests, context):
+        yield dict(context.invocation_metadata())["authorization"].encode()
+        yield from requests
+
+    with served(tell, metadata=[("authorization", "x" * length)]) as stream:
+        assert bytes(stream.receive()) == b"x" * length
+
+
+def test_an_answer_is_read_though_the_stream_has_ended():
+    with served(lambda requests, _: iter([next(requests)])) as stream:
+        stream.send([message(b"last")])
+        until(lambda: stream.tick(time.monotonic()) or stream._broken)
+        assert bytes(stream.receive()) == b"last"
+        with pytest.raises(OSError, match=r"closed|ended|pipe"):
+            stream.receive()
+        assert not stream.usable()
+
+
+def test_a_refusal_breaks_the_stream():
+    with served(lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "no")) as stream:
+        stream.send([message(b"request")])
+        with pytest.raises(ConnectionError):
+            stream.receive()
+
+
+def test_ticks_answer_pings_and_give_up_a_silent_peer():
+    pings = [("grpc.keepalive_time_ms", 50)]
+    with served(echo, pings) as stream:
+        stream.send([message(b"first")])
+        stream.receive()
+        for _ in range(4):  # A server sends no ping while its last is unanswered.
+            heard = stream._heard
+            until(lambda: stream.tick(time.monotonic()) or stream._heard > heard)  # noqa: B023
+        assert stream.usable()
+        stream.tick(time.monotonic() + 2 * direct._SILENT_SECONDS)
+        assert not stream.usable()
+
+
+def frame(kind, flags, stream, body):
+    return struct.pack(">IBI", len(body) << 8 | kind, flags, stream) + body
+
+
+def read(data, step):
+    exchange = http2.Exchange("host:1", "/Test/Call", ())
+    for start in range(0, len(data), step):
+        exchange.received(0, memoryview(data[start : start + step]))
+    return [bytes(whole) for whole in exchange.messages]
+
+
+@pytest.mark.parametrize("step", [1, 2, 7, 100])
+def test_messages_may_share_and_span_frames_that_arrive_in_pieces(step):
+    stream = b"".join(struct.pack(">BI", 0, len(text)) + text for text in (b"one", b"", b"three"))
+    frames = [frame(0, 0, 1, stream[a:b]) for a, b in ((0, 2), (2, 2), (2, 15), (15, 99))]
+    unknown = frame(99, 0, 0, b"to be ignored")
+    assert read(frame(1, 4, 1, b"\x88") + unknown.join(frames), step) == [b"one", b"", b"three"]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        frame(0, 8, 1, bytes(6)),
+        frame(0, 1, 1, bytes(5)),
+        frame(0, 0, 3, bytes(5)),
+        frame(0, 0, 1, struct.pack(">BI", 1, 0)),
+        frame(0, 0, 1, struct.pack(">BI", 0, MAX_MESSAGE_BYTES + 1)),
+        frame(1, 5, 1, b"\x88"),
+        frame(3, 0, 1, bytes(4)),
+        frame(4, 0, 0, bytes(5)),
+        frame(7, 0, 0, bytes(8)),
+    ],
+    ids="padded last foreign compressed long trailers reset settings goaway".split(),  # noqa: SIM905
+)
+def test_anything_unusual_breaks_the_stream(data):
+    with pytest.raises(ConnectionError):
+        read(data, 100)
+
+
+def go_direct(client, table):
+    """Make calls until each shard has direct streams for the next ones."""
+    for connection in client._session.cluster.connections:
+        idle = connection.streams._direct
+        while not (idle[LOOKUP.path] and idle[CHANGE.path]):
+            table.write(IDS, table.read(IDS))
+
+
+def test_calls_leave_the_channel_and_return_to_it_for_a_lost_answer(tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("secret")
+    with (
+        Shards(1, [f"--token-file={tmp_path / 'token'}"]) as shards,
+        Proxy(shards.addresses[0]) as proxy,
+        embank.connect(proxy.address, token="secret") as client,
+    ):
+        table = client.create_table("t", **COUNTER)
+        go_direct(client, table)
+        sent, send = [], ChannelStream.send
+        monkeypatch.setattr(ChannelStream, "send", lambda *args: sent.append(send(*args)))
+        table.push(IDS, ONES)
+        assert (table.read(IDS) == -1).all()
+        assert not sent
+        proxy.drop_next_answer()
+        table.push(IDS, ONES)
+        assert (len(sent), proxy.dropped_answers) == (1, 1)
+        assert (table.read(IDS) == -2).all()
+        assert metric(shards.metrics_urls, "embank_pushes_repeated_total", table="t") == 1
+
+
+def test_calls_go_on_where_no_direct_stream_can_be_opened(client, cluster, monkeypatch):
+    refused = []
+
+    def refuse(address, _):
+        refused.append(address)
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(socket, "create_connection", refuse)
+    with embank.connect(cluster.addresses) as other:
+        table = other.create_table("t", **COUNTER)
+        until(lambda: refused)
+        table.push(IDS, ONES)
+        assert (table.read(IDS) == -1).all()
+
+
+def test_the_environment_turns_direct_streams_off(client, cluster, monkeypatch):
+    monkeypatch.setenv("EMBANK_DIRECT_STREAMS", "0")
+    with embank.connect(cluster.addresses) as other:
+        other.create_table("t", **COUNTER).push(IDS, ONES)
+        assert not any(c.streams._next_opening for c in other._session.cluster.connections)
+    monkeypatch.setenv("EMBANK_DIRECT_STREAMS", "off")
+    with pytest.raises(embank.InvalidArgument, match="'off', but must be 0 or 1"):
+        embank.connect(cluster.addresses)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("closed", [True, False], ids=["closed", "forgotten"])
+def test_a_client_leaves_no_socket(client, cluster, closed):
+    other = embank.connect(cluster.addresses)
+    go_direct(other, other.create_table("t", **COUNTER))
+    connections = other._session.cluster.connections
+    sockets = [weakref.ref(s._socket) for c in connections for s in c.streams._all_direct()]
+    if closed:
+        other.close()
+    else:
+        del other, connections
+    until(lambda: gc.collect() >= 0 and all(not s() or s().fileno() < 0 for s in sockets))
+    assert len(sockets) >= 2 * len(cluster.addresses)
+
+
+def test_a_forked_child_leaves_its_parents_streams_alone(client):
+    table = client.create_table("t", **COUNTER)
+    go_direct(client, table)
+    streams = [s for c in client._session.cluster.connections for s in c.streams._all_direct()]
+    if not (child := os.fork()):
+        try:
+            table.push(IDS, ONES)
+            client.close()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert all(stream.usable() for stream in streams)
+    assert (table.read(IDS) == -1).all()
