@@ -1,7 +1,7 @@
 """One push: its gradients summed, checked, clipped and split, and then delivered."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +12,8 @@ from embank.cluster import Cluster
 from embank.gradient import Gradient
 from embank.ranks import Ranks
 from embank.split import Layout, Part
-from embank_kernels.cpu.group import group_places
 from embank_kernels.cpu.scans import all_finite
+from embank_kernels.cpu.sums import sum_places
 from embank_kernels.device import Term
 from embank_kernels.dtypes import FLOAT64
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
@@ -22,9 +22,11 @@ from embank_kernels.optim.clip import ClipByGlobalNorm, ClipByNorm
 from embank_protos.limits import check_call_bytes
 from embank_protos.messages import HOST, WireBags, check_term, encode_empty_term, encode_term
 from embank_protos.modes import Sync
-from embank_protos.payload import PayloadWriter
+from embank_protos.payload import ALIGNMENT, PayloadWriter
 from embank_protos.status import ModeChanged
 from embank_protos.v1 import shard_pb2 as pb
+
+_CLIPS_BY_NORM = (ClipByNorm, ClipByGlobalNorm)
 
 
 class _Outgoing(NamedTuple):
@@ -32,7 +34,7 @@ class _Outgoing(NamedTuple):
 
     table: Binding
     shares: dict[int, tuple[WireBags, Term]]  # By shard.
-    seen: dict[int, int]
+    seen: Mapping[int, int]
 
 
 class Push:
@@ -109,13 +111,13 @@ class Push:
         return requests
 
     def _check_size(self) -> None:
-        sizes: dict[int, int] = {}
+        sizes = [0] * self._cluster.size
         for item in self._outgoing:
             for shard, (bags, term) in item.shares.items():
-                arrays = (bags.ids, bags.offsets, term.values, term.weights, term.winners)
-                size = sum(array.nbytes + 16 for array in arrays if array is not None)
-                sizes[shard] = sizes.get(shard, 0) + size
-        check_call_bytes("the push", max(sizes.values(), default=0), self._cluster.max_call_bytes)
+                for array in (bags.ids, bags.offsets, term.values, term.weights, term.winners):
+                    if array is not None:
+                        sizes[shard] += array.nbytes + ALIGNMENT
+        check_call_bytes("the push", max(sizes), self._cluster.max_call_bytes)
 
 
 def _checked_term(gradient: Gradient, ranks: Ranks) -> Term:
@@ -139,15 +141,15 @@ def _clipped(terms: dict[Gradient, Term]) -> dict[Gradient, Term]:
     clips = {
         gradient: rule.clip
         for gradient in terms
-        if (rule := gradient._table.spec.rule)
-        and isinstance(rule.clip, ClipByNorm | ClipByGlobalNorm)
+        if (rule := gradient._table.spec.rule) and isinstance(rule.clip, _CLIPS_BY_NORM)
     }
+    if not clips:
+        return terms
     sums = {gradient: summed(HOST, terms[gradient]) for gradient in clips}
     norms = {}
     for gradient, (_, rows) in sums.items():
-        largest = (
-            float(np.abs(rows).max(initial=0)) or 1.0
-        )  # Scaled, so that squares do not overflow.
+        # Scaled by this, so that squares do not overflow.
+        largest = float(np.abs(rows).max(initial=0)) or 1.0
         if not math.isfinite(largest):
             raise InvalidArgument(
                 f"{gradient._table.spec.label}: the gradient's norm is not finite"
@@ -174,9 +176,9 @@ def _split(gradient: Gradient, term: Term, shards: int) -> _Outgoing:
     # Decided as for one shard, so that a row's sum is taken in one way on any number of them.
     if layout.rows_are_fewer(gradient._table.spec.dim, 1):
         unique, places = layout.distinct()
-        rows = HOST.sum_rows(group_places(unique, places, term.offsets), term)
+        rows = sum_places(places, len(unique), term)
         if all_finite(rows):  # Otherwise the shard must see the overflow, and skip that row.
             parts, term = layout.row_parts(), row_term(unique, rows)
     parts = layout.parts() if parts is None else parts
     shares = {part.shard: (part.bags, part.of_term(term)) for part in parts}
-    return _Outgoing(gradient._table, shares, dict(gradient._seen))
+    return _Outgoing(gradient._table, shares, gradient._seen)

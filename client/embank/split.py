@@ -46,12 +46,13 @@ class Part(NamedTuple):
         return Term(term.ids, term.offsets, self.of_bags(term.values), weights, winners)
 
 
-def split(ids: Array, offsets: Array, shards: int) -> list[Part]:
-    """A part for each shard that owns any of the ids."""
+def split(ids: Array, offsets: Array | None, shards: int) -> list[Part]:
+    """A part for each shard that owns any of the ids. `offsets=None` stands for bags of one."""
     if not len(ids):
         return []
     if shards == 1:
         return [Part(0, shorten(ids, offsets), None, None)]
+    offsets = even_offsets(len(ids), 1) if offsets is None else offsets
     owners = shards_of(ids, shards)
     counts = np.bincount(owners, minlength=shards)
     # Each shard has a stretch of each output, one place longer than its entries for the offsets.
@@ -84,7 +85,7 @@ def _place(k: Builder) -> None:
 
 def split_rows(ids: Array, shards: int) -> list[Part]:
     """For ids that are each a bag of their own."""
-    return split(ids, even_offsets(len(ids), 1), shards)
+    return split(ids, None, shards)
 
 
 class Layout:

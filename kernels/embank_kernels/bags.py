@@ -12,6 +12,7 @@ from embank_kernels.errors import InvalidArgument
 
 MODES = ("sum", "mean", "max")
 MOST_ENTRIES = 2**31 - 1  # Winners are int32.
+_MOST_REMEMBERED = 1 << 16  # bags
 
 
 class Batch(NamedTuple):
@@ -42,7 +43,10 @@ class Batch(NamedTuple):
 
 def even_offsets(bags: int, size: int) -> Array:
     """The offsets of bags of one size, on the host. Callers must not write to them."""
-    return (_remembered_offsets if bags <= 1 << 16 else _offsets)(bags, size)
+    if bags > _MOST_REMEMBERED:
+        return _offsets(bags, size)
+    # Rows are bags of one, and their number differs from call to call.
+    return _COUNTING[: bags + 1] if size == 1 else _remembered_offsets(bags, size)
 
 
 def _offsets(bags: int, size: int) -> Array:
@@ -51,6 +55,7 @@ def _offsets(bags: int, size: int) -> Array:
     return offsets
 
 
+_COUNTING = _offsets(_MOST_REMEMBERED, 1)
 _remembered_offsets = functools.lru_cache(maxsize=32)(_offsets)
 
 

@@ -109,9 +109,13 @@ def check_finite(name: str, array: Array) -> None:
 def check_ids(ids: Array, lowest: int, highest: int, rows: int | None) -> None:
     """Refuse ids outside a table, given their extremes. A table without `rows` takes any."""
     if rows is not None and (lowest < 0 or highest >= rows):
-        has = f"rows 0 to {rows - 1}" if rows else "no rows"
-        wrong = (ids < 0) | (ids >= rows)
-        raise InvalidArgument(f"{first_where('ids', ids, wrong)}, but the table has {has}")
+        raise outside_table(ids, rows)
+
+
+def outside_table(ids: Array, rows: int) -> InvalidArgument:
+    has = f"rows 0 to {rows - 1}" if rows else "no rows"
+    wrong = (ids < 0) | (ids >= rows)
+    return InvalidArgument(f"{first_where('ids', ids, wrong)}, but the table has {has}")
 
 
 def first_where(name: str, array: Array, wrong: Array) -> str:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from embank_kernels.bags import check_offsets, even_offsets
-from embank_kernels.checks import check_finite, check_ids, first_where
+from embank_kernels.checks import check_finite, first_where, outside_table
+from embank_kernels.cpu import scans
 from embank_kernels.device import EVERY_ENTRY, Term, open_device
 from embank_kernels.dtypes import INT32, INT64, Array
 from embank_kernels.errors import InvalidArgument
@@ -14,6 +15,7 @@ from embank_protos.spec import TableSpec
 from embank_protos.v1 import arrays_pb2, shard_pb2
 
 HOST = open_device("cpu")
+_NO_IDS = np.empty(0, INT64)
 
 
 class WireBags(NamedTuple):
@@ -24,13 +26,14 @@ class WireBags(NamedTuple):
     size: int  # of every bag, if there are no offsets
 
 
-def shorten(ids: Array, offsets: Array) -> WireBags:
-    survey = HOST.survey(ids, offsets)
-    if survey.lowest >= -(2**31) and survey.highest < 2**31:
-        ids = ids.astype(INT32)
-    if survey.shortest == survey.longest > 0:
-        return WireBags(ids, None, survey.longest)
-    return WireBags(ids, offsets.astype(INT32), 0)
+def shorten(ids: Array, offsets: Array | None) -> WireBags:
+    """`offsets=None` stands for bags of one."""
+    if (narrow := scans.converted(ids, INT32, -(2**31), 2**31 - 1)) is not None:
+        ids = narrow
+    if offsets is None:
+        return WireBags(ids, None, 1)
+    size = scans.common_size(offsets)
+    return WireBags(ids, None if size else offsets.astype(INT32), size)
 
 
 def encode_bags(message: arrays_pb2.Bags, payload: PayloadWriter, bags: WireBags) -> None:
@@ -45,22 +48,24 @@ def decode_bags(
     message: arrays_pb2.Bags, payload: PayloadReader, spec: TableSpec
 ) -> tuple[Array, Array]:
     """Ids and offsets as int64."""
-    ids = payload.take("ids", message.ids, INTEGERS, (None,)).astype(INT64, copy=False)
+    ids = payload.take("ids", message.ids, INTEGERS, (None,))
     if len(ids) >= 2**31:
         raise InvalidArgument(f"there are {len(ids)} ids, but there must be fewer than 2**31")
     if message.HasField("offsets"):
         offsets = payload.take("offsets", message.offsets, INTEGERS, (None,)).astype(INT64)
         if not len(offsets):
             raise InvalidArgument("offsets is empty, but must have one more element than bags")
+        check_offsets(offsets, HOST.survey(_NO_IDS, offsets), len(ids))
     else:
         size = message.bag_size or 1
         if len(ids) % size:
             raise InvalidArgument(f"there are {len(ids)} ids, which do not make bags of {size}")
         offsets = even_offsets(len(ids) // size, size)
-    survey = HOST.survey(ids, offsets)
-    check_offsets(offsets, survey, len(ids))
-    check_ids(ids, survey.lowest, survey.highest, spec.rows)
-    return ids, offsets
+    if spec.rows is None:
+        return ids.astype(INT64, copy=False), offsets
+    if (wide := scans.converted(ids, INT64, 0, spec.rows - 1)) is None:
+        raise outside_table(ids, spec.rows)
+    return wide, offsets
 
 
 def encode_term(

@@ -26,7 +26,7 @@ DTYPES: dict[int, DType] = {
 CODES: dict[DType, pb.DType] = {dtype: code for code, dtype in DTYPES.items()}  # type: ignore[misc]
 INTEGERS = (dtypes.INT32, dtypes.INT64)
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _PADDING_TAG, _PAYLOAD_TAG = 0x0A, 0x12  # Fields 1 and 2, of bytes.
 
 
@@ -58,7 +58,7 @@ class PayloadWriter:
         field.dtype, field.offset = CODES[array.dtype], self.size
         field.shape.extend(array.shape)
         self._parts.append(array if array.flags.c_contiguous else np.ascontiguousarray(array))
-        if gap := -array.nbytes % _ALIGNMENT:
+        if gap := -array.nbytes % ALIGNMENT:
             self._parts.append(bytes(gap))
         self.size += array.nbytes + gap
 
@@ -90,12 +90,12 @@ def _framed(parts: list[Buffer], size: int, fields: bytes) -> Buffers:
     """Valid protobuf that starts with the padding and the payload, so that it starts aligned."""
     if not size:
         return Buffers([fields], len(fields))
-    return Buffers([_head(size), *parts, fields], _ALIGNMENT + size + len(fields))
+    return Buffers([_head(size), *parts, fields], ALIGNMENT + size + len(fields))
 
 
 def _head(size: int) -> bytes:
     length = varint(size)
-    padding = _ALIGNMENT - 3 - len(length)
+    padding = ALIGNMENT - 3 - len(length)
     return b"%c%c%b%c%b" % (_PADDING_TAG, padding, bytes(padding), _PAYLOAD_TAG, length)
 
 
@@ -112,15 +112,15 @@ def varint(number: int) -> bytes:
 def parse(kind: type[E], frame: bytes | memoryview) -> tuple[E, memoryview]:
     """A message without its payload, and that payload. One from `PayloadWriter` is not copied."""
     message, payload, fields = kind(), memoryview(b""), frame
-    if len(frame) > _ALIGNMENT and frame[0] == _PADDING_TAG and frame[1] < _ALIGNMENT - 3:
-        tag, length = frame[2 + frame[1]], frame[3 + frame[1] : _ALIGNMENT]
+    if len(frame) > ALIGNMENT and frame[0] == _PADDING_TAG and frame[1] < ALIGNMENT - 3:
+        tag, length = frame[2 + frame[1]], frame[3 + frame[1] : ALIGNMENT]
         size = 0
         for byte in reversed(length):
             size = size << 7 | byte & 0x7F
         one_number = length[-1] < 0x80 and min(length[:-1], default=0x80) >= 0x80
-        if tag == _PAYLOAD_TAG and one_number and _ALIGNMENT + size <= len(frame):
-            payload = memoryview(frame)[_ALIGNMENT : _ALIGNMENT + size]
-            fields = frame[_ALIGNMENT + size :]
+        if tag == _PAYLOAD_TAG and one_number and ALIGNMENT + size <= len(frame):
+            payload = memoryview(frame)[ALIGNMENT : ALIGNMENT + size]
+            fields = frame[ALIGNMENT + size :]
     try:
         message.ParseFromString(bytes(fields))
     except DecodeError:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from embank_kernels.cpu import dense, group, memory, scans, softmax, update
+from embank_kernels.cpu import dense, group, memory, scans, softmax, sums, update
 from embank_kernels.cpu import rows as row_kernels
 from embank_kernels.cpu.threads import Threads
 from embank_kernels.device import Groups, Survey, Term, Update
@@ -116,7 +116,7 @@ class CpuDevice:
         return group.group(ids, offsets)
 
     def sum_rows(self, groups: Groups, term: Term) -> Array:
-        return update.sum_rows(self._threads, groups, term)
+        return sums.sum_groups(self._threads, groups, term)
 
     def compile_update(self, program: Program, dtypes: Sequence[DType], dim: int) -> Update:
         return update.CpuUpdate(self._threads, program, dtypes, dim)

@@ -53,11 +53,7 @@ def _distinct(k: Builder, prefetch: bool) -> None:
 
 
 def group(ids: Array, offsets: Array) -> Groups:
-    return group_places(*distinct(ids), offsets)
-
-
-def group_places(unique: Array, places: Array, offsets: Array) -> Groups:
-    """As `group`, from what `distinct` has found."""
+    unique, places = distinct(ids)
     starts = np.zeros(len(unique) + 2, INT64)
     entries, bags = np.empty(len(places), INT64), np.empty(len(places), INT64)
     _gather()(places, len(unique), offsets, len(offsets) - 1, starts, entries, bags)

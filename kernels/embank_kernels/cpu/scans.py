@@ -1,12 +1,14 @@
 """Single passes over arrays, for the checks that every request goes through."""
 
+import operator
+
 import numpy as np
 
 from embank_kernels.cpu.builder import Builder
 from embank_kernels.cpu.compile import kernel
 from embank_kernels.cpu.functions import is_not_finite, larger, smaller
 from embank_kernels.cpu.values import select
-from embank_kernels.dtypes import BOOL, INT64, Array, DType
+from embank_kernels.dtypes import BOOL, INT64, UINT64, Array, DType
 
 _LANES = 16
 _MOST = 2**63 - 1
@@ -23,6 +25,37 @@ def _any_not_finite(k: Builder, dtype: DType) -> None:
     for index, lanes in k.blocks(count, _LANES):
         found.value |= is_not_finite(array.load(index, lanes))
     k.finish(found.value.any())
+
+
+def converted(ids: Array, dtype: DType, lowest: int, highest: int) -> Array | None:
+    """1-D integers as a new array of `dtype`, or `None` if any lies outside these bounds."""
+    out = np.empty(len(ids), dtype)
+    return None if _convert(ids.dtype, dtype)(ids, out, len(ids), lowest, highest) else out
+
+
+@kernel
+def _convert(k: Builder, given: DType, wanted: DType) -> None:
+    ids, out, count = k.array(given), k.array(wanted), k.integer()
+    lowest, highest = k.integer(), k.integer()
+    span, outside = (highest - lowest).to(UINT64), k.variable(0, BOOL, _LANES)
+    for index, lanes in k.blocks(count, _LANES):
+        out[index] = block = ids.load(index, lanes).to(INT64)
+        outside.value |= (block - lowest).to(UINT64) > span
+    k.finish(outside.value.any())
+
+
+def common_size(offsets: Array) -> int:
+    """The size of every bag, or 0 if they differ or there are none."""
+    return _common_size()(offsets, len(offsets) - 1)
+
+
+@kernel
+def _common_size(k: Builder) -> None:
+    offsets, bags = k.array(INT64), k.integer()
+    size, differences = offsets[smaller(bags, 1)] - offsets[0], k.variable(0, INT64, _LANES)
+    for bag, lanes in k.blocks(bags, _LANES):
+        differences.value |= (offsets.load(bag + 1, lanes) - offsets.load(bag, lanes)) ^ size
+    k.finish(select(differences.value.reduce(operator.or_).equals(0), size, 0))
 
 
 def survey(ids: Array, offsets: Array) -> list[int]:

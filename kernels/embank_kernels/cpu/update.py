@@ -11,87 +11,16 @@ from embank_kernels.cpu.compile import kernel
 from embank_kernels.cpu.entry import Kernel
 from embank_kernels.cpu.functions import is_not_finite, smaller
 from embank_kernels.cpu.render import LANES, Renderer
-from embank_kernels.cpu.rows import block_lanes
+from embank_kernels.cpu.sums import GroupSum
 from embank_kernels.cpu.threads import Threads
-from embank_kernels.cpu.values import Number, Value, intrinsic, select
-from embank_kernels.device import EVERY_ENTRY, Groups, Term
-from embank_kernels.dtypes import BOOL, FLOAT64, INT32, INT64, Array, DType
+from embank_kernels.cpu.values import Value, intrinsic
+from embank_kernels.device import Groups, Term
+from embank_kernels.dtypes import BOOL, FLOAT64, INT64, Array, DType
 from embank_kernels.expr.graph import GRADIENT, Kind, Program
 
 _LINES_AHEAD = 96  # Cache lines of rows that are asked for before they are needed.
-_ENTRIES_AHEAD = 16
 _MOST_PREFETCHED = 128  # Elements of a row; the processor follows a longer one by itself.
 _MOST_ON_STACK = 256  # Elements of a row that are kept on the stack.
-
-
-class _Sum:
-    """The arguments that describe a grouped gradient, and the code that sums one group."""
-
-    def __init__(self, k: Builder, real: DType, dim: int) -> None:
-        self._k, self._real, self._dim = k, real, dim
-        self._starts, self._entries, self._bags = (k.array(INT64) for _ in range(3))
-        self._values, self._weights, self._winners = k.array(real), k.array(real), k.array(INT32)
-        self._weighted, self._contested = k.integer() > 0, k.integer() > 0
-        self._count = k.integer()
-
-    @staticmethod
-    def arguments(groups: Groups, term: Term) -> tuple[object, ...]:
-        return (
-            groups.starts,
-            groups.entries,
-            groups.bags,
-            term.values,
-            term.values if term.weights is None else term.weights,
-            _NO_WINNERS if term.winners is None else term.winners,
-            term.weights is not None,
-            term.winners is not None,
-            len(groups.bags),
-        )
-
-    def write(self, group: Value, out: Pointer) -> None:
-        k, dim = self._k, self._dim
-        start, stop = self._starts[group], self._starts[group + 1]
-        plain = ~(self._weighted | self._contested)
-        for column, lanes in k.blocks(dim, block_lanes(self._real)):
-            total = k.variable(0, self._real, lanes)
-            with k.when(plain):
-                for at in k.range(start, stop):
-                    ahead = self._bags[smaller(at + _ENTRIES_AHEAD, self._count - 1)]
-                    self._values.prefetch(ahead * dim + column, lanes)
-                    total.value += self._values.load(self._bags[at] * dim + column, lanes)
-            with k.when(~plain):
-                for at in k.range(start, stop):
-                    total.value += self._share(at, column, lanes)
-            out[column] = total.value
-
-    def _share(self, at: Value, column: Number, lanes: int) -> Value:
-        k, entry, index = self._k, self._entries[at], self._bags[at] * self._dim + column
-        share = k.variable(self._values.load(index, lanes))
-        with k.when(self._weighted):
-            share.value *= self._weights[entry]
-        with k.when(self._contested):
-            winners = self._winners.load(index, lanes)
-            won = winners.equals(entry.to(INT32)) | winners.equals(EVERY_ENTRY)
-            share.value = select(won, share.value, 0)
-        return share.value
-
-
-_NO_WINNERS = np.empty(0, INT32)
-
-
-def sum_rows(threads: Threads, groups: Groups, term: Term) -> Array:
-    count, dim = len(groups.starts) - 1, term.values.shape[1]
-    out = np.empty((count, dim), term.values.dtype)
-    work = len(groups.bags) * dim
-    threads.split(_sum_rows(out.dtype, dim), count, work, out, *_Sum.arguments(groups, term))
-    return out
-
-
-@kernel
-def _sum_rows(k: Builder, real: DType, dim: int) -> None:
-    first, last, out, gradient = k.integer(), k.integer(), k.array(real), _Sum(k, real, dim)
-    for group in k.range(first, last):
-        gradient.write(group, out + group * dim)
 
 
 class CpuUpdate:
@@ -113,7 +42,7 @@ class CpuUpdate:
     ) -> int:
         run = self._kernel if self._dim <= _MOST_ON_STACK else self._run_wide
         work = len(positions) * self._dim * 2 * len(operands)
-        arguments = (scalars, positions, *_Sum.arguments(groups, term), *operands)
+        arguments = (scalars, positions, *GroupSum.arguments(groups, term), *operands)
         return self._threads.split(run, len(positions), work, *arguments)
 
     def _run_wide(self, *arguments: object) -> int:
@@ -123,7 +52,7 @@ class CpuUpdate:
 @kernel
 def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -> None:
     first, last, scalars, positions = k.integer(), k.integer(), k.array(FLOAT64), k.array(INT64)
-    gradient = _Sum(k, dtypes[GRADIENT], dim)
+    gradient = GroupSum(k, dtypes[GRADIENT], dim)
     arrays = {number: k.array(dtype) for number, dtype in enumerate(dtypes) if number != GRADIENT}
     widths = [dim if kind is Kind.ELEMENT else 1 for kind in program.operands]
     # The summed gradient, and a row's old values until its new ones are known to be finite.
