@@ -29,7 +29,7 @@ class Ask(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """One shard's. Its arrays are read-only views of the message."""
+    """One shard's. Its arrays are views of the message."""
 
     part: Part
     result: pb.Result
@@ -113,4 +113,6 @@ def add_bags(pieces: list[tuple[Part, Array]], shape: tuple[int, int], dtype: DT
 
 
 def bag_sums(answers: list[Answer], shape: tuple[int, int], dtype: DType) -> Array:
+    if len(answers) == 1 and answers[0].part.bag_numbers is None:
+        return answers[0].payload.owned(answers[0].values)
     return add_bags([(answer.part, answer.values) for answer in answers], shape, dtype)

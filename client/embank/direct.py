@@ -5,6 +5,7 @@ it goes between the arrays and the socket directly. The shard sees an ordinary g
 """
 
 import contextlib
+import select
 import socket
 import threading
 import time
@@ -30,6 +31,8 @@ class DirectStream:
         self._socket = socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS)
         self._socket.settimeout(None)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._arrivals = select.poll()
+        self._arrivals.register(self._socket, select.POLLIN)
         self._exchange = Exchange(address, path, metadata)
         self._ahead = memoryview(bytearray(_READ_AHEAD))
         self._using = threading.Lock()  # Held by whoever reads or writes.
@@ -104,9 +107,9 @@ class DirectStream:
         """Read and write what can be without waiting."""
         try:
             # A long answer is left to its caller, so that flow control holds the shard back.
-            while len(self._exchange.messages) < 2:
-                self._write(_DONT_WAIT)
+            while self._arrivals.poll(0) and len(self._exchange.messages) < 2:
                 self._read(_DONT_WAIT)
+            self._write(_DONT_WAIT)
         except BlockingIOError:
             pass
         except Exception:  # Whatever it is, the watchdog must go on.

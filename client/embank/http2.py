@@ -121,7 +121,8 @@ class Exchange:
             self._add(_PING, _ACK, _CONNECTION, body)
         elif kind == _SETTINGS and not flags & _ACK:
             self._settle(body)
-        self._release()
+        if self.held.size:
+            self._release()
 
     def _settle(self, body: bytes) -> None:
         if len(body) % _SETTING.size:

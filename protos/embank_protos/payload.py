@@ -1,5 +1,6 @@
 """Arrays in one aligned payload, and messages around it, copied as rarely as gRPC allows."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Protocol, TypeVar
@@ -28,6 +29,7 @@ INTEGERS = (dtypes.INT32, dtypes.INT64)
 
 ALIGNMENT = 16
 _PADDING_TAG, _PAYLOAD_TAG = 0x0A, 0x12  # Fields 1 and 2, of bytes.
+_NOTHING = memoryview(b"")
 
 
 class Envelope(Protocol):
@@ -93,10 +95,22 @@ def _framed(parts: list[Buffer], size: int, fields: bytes) -> Buffers:
     return Buffers([_head(size), *parts, fields], ALIGNMENT + size + len(fields))
 
 
+@functools.lru_cache(maxsize=256)
 def _head(size: int) -> bytes:
     length = varint(size)
     padding = ALIGNMENT - 3 - len(length)
     return b"%c%c%b%c%b" % (_PADDING_TAG, padding, bytes(padding), _PAYLOAD_TAG, length)
+
+
+@functools.lru_cache(maxsize=256)
+def _size_in(head: bytes) -> int:
+    """The reverse of `_head`, or -1 for what that does not make."""
+    if len(head) < ALIGNMENT or head[0] != _PADDING_TAG:
+        return -1
+    size = 0
+    for byte in reversed(head[3 + head[1] :]):
+        size = size << 7 | byte & 0x7F
+    return size if size < 2**32 and head == _head(size) else -1
 
 
 def varint(number: int) -> bytes:
@@ -111,16 +125,9 @@ def varint(number: int) -> bytes:
 
 def parse(kind: type[E], frame: bytes | memoryview) -> tuple[E, memoryview]:
     """A message without its payload, and that payload. One from `PayloadWriter` is not copied."""
-    message, payload, fields = kind(), memoryview(b""), frame
-    if len(frame) > ALIGNMENT and frame[0] == _PADDING_TAG and frame[1] < ALIGNMENT - 3:
-        tag, length = frame[2 + frame[1]], frame[3 + frame[1] : ALIGNMENT]
-        size = 0
-        for byte in reversed(length):
-            size = size << 7 | byte & 0x7F
-        one_number = length[-1] < 0x80 and min(length[:-1], default=0x80) >= 0x80
-        if tag == _PAYLOAD_TAG and one_number and ALIGNMENT + size <= len(frame):
-            payload = memoryview(frame)[ALIGNMENT : ALIGNMENT + size]
-            fields = frame[ALIGNMENT + size :]
+    message, payload, fields = kind(), _NOTHING, frame
+    if 0 <= (size := _size_in(bytes(frame[:ALIGNMENT]))) <= len(frame) - ALIGNMENT:
+        payload, fields = memoryview(frame)[ALIGNMENT : ALIGNMENT + size], frame[ALIGNMENT + size :]
     try:
         message.ParseFromString(bytes(fields))
     except DecodeError:
@@ -158,6 +165,14 @@ class PayloadReader:
     def __init__(self, payload: memoryview, limit: int = 2**63) -> None:
         self._payload, self._limit = payload, limit
         self._taken = 0  # Arrays may overlap, so they could describe far more than the payload.
+
+    def owned(self, array: Array) -> Array:
+        """An array from `take`, fit to be a caller's: writable, and keeping little else alive."""
+        return (
+            array
+            if array.flags.writeable and 2 * array.nbytes > len(self._payload)
+            else array.copy()
+        )
 
     def take(
         self,

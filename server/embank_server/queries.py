@@ -48,6 +48,7 @@ _KERNELS: dict[int, tuple[Callable[..., tuple[Array, ...]], tuple[str, ...]]] = 
     pb.QUERY_KIND_ATTENTION: (_attention, ("values", "log_sum_exp")),
 }
 _OTHERS = (pb.QUERY_KIND_CONTAINS, pb.QUERY_KIND_STATE, pb.QUERY_KIND_SCAN)
+_PUSHED_AS_ASKED = (pb.QUERY_KIND_ROWS, pb.QUERY_KIND_SUM, pb.QUERY_KIND_MAX, pb.QUERY_KIND_DOT)
 
 
 class _Query:
@@ -116,6 +117,14 @@ class Lookup:
                 else:
                     _run_other(query, result, payload)
             _run_kernels(self._state, kernels, payload)
+
+    def foresee_push(self) -> None:
+        """For when the answer has left."""
+        self._state.foresight.expect(
+            (query.table.id, query.ids, query.offsets)
+            for query in self._queries
+            if query.kind in _PUSHED_AS_ASKED and query.table.spec.rule
+        )
 
 
 def _run_kernels(

@@ -10,6 +10,7 @@ from embank_protos.v1 import table_pb2 as pb
 from embank_server.budget import Memory
 from embank_server.clients import Clients
 from embank_server.config import Config, Share
+from embank_server.foresight import Foresight
 from embank_server.history import History
 from embank_server.locks import SharedLock
 from embank_server.sampling import Sampler
@@ -26,7 +27,7 @@ class State:
         self.tables: dict[int, Table] = {}  # By id.
         self.dropped: dict[int, None] = {}  # Ids that are never to be created, oldest first.
         self.clients, self.history = Clients(config.max_clients), History()
-        self.lock = SharedLock()
+        self.lock, self.foresight = SharedLock(), Foresight()
         self.creating = threading.Lock()  # Held, before `lock`, while a new table is allocated.
         limit = config.memory_limit
         self.memory = Memory(

@@ -58,6 +58,20 @@ def _common_size(k: Builder) -> None:
     k.finish(select(differences.value.reduce(operator.or_).equals(0), size, 0))
 
 
+def equal(a: Array, b: Array) -> bool:
+    """For 1-D arrays of int64."""
+    return len(a) == len(b) and not _differ()(a, b, len(a))
+
+
+@kernel
+def _differ(k: Builder) -> None:
+    a, b, count = k.array(INT64), k.array(INT64), k.integer()
+    differences = k.variable(0, INT64, _LANES)
+    for index, lanes in k.blocks(count, _LANES):
+        differences.value |= a.load(index, lanes) ^ b.load(index, lanes)
+    k.finish(~differences.value.reduce(operator.or_).equals(0))
+
+
 def survey(ids: Array, offsets: Array) -> list[int]:
     """The fields of a `Survey`."""
     result = np.empty(6, INT64)

@@ -19,7 +19,7 @@ from embank_kernels.dtypes import BOOL, FLOAT64, INT64, Array, DType
 from embank_kernels.expr.graph import GRADIENT, Kind, Program
 
 _LINES_AHEAD = 96  # Cache lines of rows that are asked for before they are needed.
-_MOST_PREFETCHED = 128  # Elements of a row; the processor follows a longer one by itself.
+_BURST = 8  # rows
 _MOST_ON_STACK = 256  # Elements of a row that are kept on the stack.
 
 
@@ -58,13 +58,20 @@ def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -
     # The summed gradient, and a row's old values until its new ones are known to be finite.
     spare = [k.scratch(dtype, dim) if dim <= _MOST_ON_STACK else k.array(dtype) for dtype in dtypes]
     lines = sum(-(-widths[n] * dtypes[n].itemsize // CACHE_LINE) for n in arrays)
-    distance = max(1, _LINES_AHEAD // lines)
+    distance = max(1, min(_BURST, _LINES_AHEAD // lines))
     renderer, skipped = Renderer(k, program, dtypes, scalars), k.variable(0)
 
-    for group in k.range(first, smaller(first + distance, last)):
-        for number, array in arrays.items():
-            array.prefetch(positions[group] * widths[number], min(widths[number], _MOST_PREFETCHED))
+    # A row's first line waits for its address to be translated, and the processor looks too little
+    # ahead to overlap that wait between rows. So first lines are asked for in bursts.
+    def ask_for_first_lines(start: Value, count: int) -> None:
+        for group in k.range(start, smaller(start + count, last)):
+            for number, array in arrays.items():
+                array.prefetch(positions[group] * widths[number])
+
+    ask_for_first_lines(first, 2 * _BURST)
     for group in k.range(first, last):
+        with k.when(((group - first) % _BURST).equals(0)):
+            ask_for_first_lines(group + 2 * _BURST, _BURST)
         position, ahead = positions[group], positions[smaller(group + distance, last - 1)]
         with k.when(position >= 0):
             gradient.write(group, spare[GRADIENT])
@@ -89,14 +96,15 @@ def _run_rule(
 ) -> Value:
     """Update a row, having kept its values in `old`, and tell whether any new one is not finite.
 
-    Each store asks for the same place in a coming row. Requests in bursts would stall the rule.
+    Each store asks for the same place in a coming row. Whole rows at once would stall the rule.
     """
     wrong, real = k.variable(0, BOOL), rows[GRADIENT].dtype
     # Zero times a value is zero if that is finite, and otherwise NaN, which a sum keeps.
     zeros = {number: k.variable(0, real, LANES) for number in coming}
     for number, column, value in renderer.row(dim, lambda n, at, lanes: rows[n].load(at, lanes)):
         row = rows[number]
-        coming[number].prefetch(column, value.lanes)
+        if isinstance(column, Value) or column:
+            coming[number].prefetch(column, value.lanes)
         old[number][column] = row.load(column, value.lanes)
         row[column] = value
         if row.dtype == INT64:

@@ -37,7 +37,7 @@ class Push(Change):
                 table.check_owned(term.ids)
             except Error as error:
                 raise about(table.spec.label, error) from None
-            groups, held = HOST.group(term.ids, term.offsets), None
+            groups, held = self.state.foresight.group(table.id, term.ids, term.offsets), None
             if message.HasField("step"):
                 size = len(groups.ids) * table.spec.dim * term.values.itemsize
                 what = f"{table.spec.label}: the gradient, as rows held for its step,"

@@ -33,6 +33,7 @@ class _Call:
     def __init__(self, service: "Service", context: grpc.ServicerContext) -> None:
         self._service, self._context = service, context
         self.payload, self.output = memoryview(b""), PayloadWriter()
+        self.afterwards: Callable[[], None] | None = None  # For when the answer has left.
         self._inbound = self._outbound = 0
 
     def still_wanted(self) -> None:
@@ -119,6 +120,7 @@ class Service:
         lookup = Lookup(self._state, request, call.payload)
         call.take_outbound(lookup.size)
         lookup.run(response, call.output)
+        call.afterwards = lookup.foresee_push
 
     def _change(self, request: pb.ChangeRequest, response: pb.ChangeResponse, call: _Call) -> None:
         change, response.repeated = self._shard.change(request, call.payload)
@@ -163,6 +165,8 @@ class Service:
                         yield from call.output.frames(response)
                     finally:
                         self._finish(call)
+                    if call.afterwards:
+                        call.afterwards()
                     del call, response, error
 
         return handler
