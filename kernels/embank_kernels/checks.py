@@ -38,6 +38,8 @@ def as_flag(name: str, value: object) -> bool:
 
 
 def as_array(name: str, value: Any, xp: ModuleType = np) -> Array:
+    if type(value) is xp.ndarray:  # CuPy takes microseconds to find that out.
+        return value  # type: ignore[no-any-return]
     try:
         array: Array = xp.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -48,6 +50,8 @@ def as_array(name: str, value: Any, xp: ModuleType = np) -> Array:
 def as_ids(name: str, value: Any, xp: ModuleType = np, copy: bool = False) -> Array:
     """Integers of any type and shape as contiguous int64. Nothing is truncated or wrapped."""
     array = as_array(name, value, xp)
+    if array.dtype is INT64 and array.flags.c_contiguous:
+        return array.copy() if copy else array
     if array.dtype.kind != "i" and array.size:
         if array.dtype.kind != "u":
             # NumPy reads a list of large and negative integers as floats, so look at the list.

@@ -119,6 +119,23 @@ class Device(Protocol):
     ) -> Array:
         """Each bag's sum or mean, `(bags, dim)` in the compute type. An empty bag gives zeros."""
 
+    def check_and_pool(
+        self,
+        rows: Array,
+        ids: Array,
+        offsets: Array | None,
+        bags: int,
+        mode: str,
+        weights: Array | None,
+        padding: int | None,
+    ) -> Array | None:
+        """Pool at least one bag that nobody has checked, in the type of `rows`, and in one pass.
+
+        Ids and offsets are any int64 values. `offsets` may lack the end of the last bag, or be
+        `None` for 2-D ids. Returns `None` if one is wrong, or if the device has no such pass for
+        this mode or for padding.
+        """
+
     def pool_max(self, rows: Array, positions: Array, offsets: Array) -> tuple[Array, Array]:
         """Each bag's maximum in the compute type, and the earliest entry that has it, as int32.
 
@@ -161,26 +178,6 @@ class Device(Protocol):
 
         Operands of kind `ELEMENT` are `(rows, columns)` and the others `(rows, 1)`. An operand that
         is stored to overlaps no other, nor itself. `scalars` is a float64 array on the host.
-        """
-
-
-class CheckAndPool(Protocol):
-    """`check_and_pool`, of a device where waiting for `survey` takes longer than pooling."""
-
-    def __call__(
-        self,
-        rows: Array,
-        ids: Array,
-        offsets: Array | None,
-        bags: int,
-        mode: str,
-        weights: Array | None,
-        padding: int | None,
-    ) -> Array | None:
-        """Pool at least one bag, in the type of `rows`. `None` if an id or an offset is wrong.
-
-        Ids and offsets are any int64 values. `offsets` may lack the end of the last bag, or be
-        `None` for bags of one size.
         """
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from embank_kernels.bags import MOST_ENTRIES, as_batch, check_mode, entry_weights, padding_id
-from embank_kernels.checks import as_array, as_floats, as_ids
-from embank_kernels.device import CheckAndPool, Device, device_of
+from embank_kernels.checks import as_array, as_flag, as_floats, as_ids
+from embank_kernels.device import Device, device_of
 from embank_kernels.dtypes import FLOATS, Array, compute_type, is_float
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.gradient import pooling_term, sorted_rows
@@ -93,19 +93,16 @@ def _in_one_pass(
 
     Everything else is left to `as_batch`, which also says what is wrong.
     """
-    check_and_pool: CheckAndPool | None = getattr(device, "check_and_pool", None)
-    if check_and_pool is None:
-        return None
-    xp = device.xp
+    xp, last_given = device.xp, as_flag("include_last_offset", include_last_offset)
     ids = as_ids("ids", ids, xp)
     if offsets is None:
         bags = len(ids) if ids.ndim == 2 else 0
     else:
         offsets = as_ids("offsets", offsets, xp)
-        bags = len(offsets) - bool(include_last_offset) if ids.ndim == offsets.ndim == 1 else 0
+        bags = len(offsets) - last_given if ids.ndim == offsets.ndim == 1 else 0
     if bags < 1 or ids.size > MOST_ENTRIES:
         return None
     if weights is not None:
         weights = as_floats("per_sample_weights", weights, compute_type(rows.dtype), ids.shape, xp)
     padding = None if padding_idx is None else padding_id(padding_idx, len(rows))
-    return check_and_pool(rows, ids, offsets, bags, mode, weights, padding)
+    return device.check_and_pool(rows, ids, offsets, bags, mode, weights, padding)

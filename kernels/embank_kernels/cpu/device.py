@@ -70,12 +70,40 @@ class CpuDevice:
         weights: Array | None = None,
         mean: bool = False,
     ) -> Array:
-        bags, dim = len(offsets) - 1, rows.shape[1]
+        pooled = self._pool(rows, positions, offsets, weights, mean)
+        assert pooled is not None
+        return pooled
+
+    def check_and_pool(
+        self,
+        rows: Array,
+        ids: Array,
+        offsets: Array | None,
+        bags: int,
+        mode: str,
+        weights: Array | None,
+        padding: int | None,
+    ) -> Array | None:
+        if mode == "max" or padding is not None:
+            return None
+        if offsets is None:
+            offsets = np.arange(bags + 1) * ids.shape[1]
+        elif len(offsets) == bags:
+            offsets = np.concatenate((offsets, (ids.size,)))
+        survey = self.survey(offsets[:0], offsets)
+        if survey.first_offset or survey.shortest < 0 or survey.last_offset != ids.size:
+            return None
+        pooled = self._pool(rows, ids.reshape(-1), offsets, weights, mode == "mean")
+        return None if pooled is None else self.cast(pooled, rows.dtype)
+
+    def _pool(
+        self, rows: Array, positions: Array, offsets: Array, weights: Array | None, mean: bool
+    ) -> Array | None:
+        bags, (count, dim) = len(offsets) - 1, rows.shape
         out = np.empty((bags, dim), compute_type(rows.dtype))
         kernel = row_kernels.pool(rows.dtype, dim, weights is not None, mean)
-        arguments = (out, rows, positions, offsets) + (() if weights is None else (weights,))
-        self._threads.split(kernel, bags, len(positions) * dim, *arguments)
-        return out
+        arguments = (out, rows, count, positions, offsets) + (() if weights is None else (weights,))
+        return None if self._threads.split(kernel, bags, len(positions) * dim, *arguments) else out
 
     def pool_max(self, rows: Array, positions: Array, offsets: Array) -> tuple[Array, Array]:
         bags, dim = len(offsets) - 1, rows.shape[1]

@@ -11,10 +11,10 @@ from embank_kernels.cpu.compile import kernel
 from embank_kernels.cpu.functions import larger, smaller
 from embank_kernels.cpu.values import Number, Value, intrinsic, select
 from embank_kernels.device import NO_ENTRY
-from embank_kernels.dtypes import INT32, INT64, UINT8, DType, compute_type
+from embank_kernels.dtypes import INT32, INT64, UINT8, UINT64, DType, compute_type
 
 _BLOCK_BYTES = 256  # Eight AVX2 registers.
-_AHEAD = 48
+_AHEAD = 32
 
 
 def block_lanes(dtype: DType) -> int:
@@ -51,9 +51,10 @@ def add_rows(k: Builder, dtype: DType, dim: int) -> None:
 
 @kernel
 def pool(k: Builder, dtype: DType, dim: int, weighted: bool, mean: bool) -> None:
+    """Gives up at a position outside the rows, and then returns 1."""
     real = compute_type(dtype)
     first, last, out, rows = k.integer(), k.integer(), k.array(real), k.array(dtype)
-    positions, offsets = k.array(INT64), k.array(INT64)
+    row_count, positions, offsets = k.integer().to(UINT64), k.array(INT64), k.array(INT64)
     weights = k.array(real) if weighted else None
     count = offsets[last]
     for bag in k.range(first, last):
@@ -62,7 +63,10 @@ def pool(k: Builder, dtype: DType, dim: int, weighted: bool, mean: bool) -> None
             total = k.variable(0, real, lanes)
             for entry in k.range(start, stop):
                 _prefetch(rows, positions, entry, count, dim, column, lanes)
-                row = rows.load(positions[entry] * dim + column, lanes)
+                position = positions[entry]
+                with k.when(position.to(UINT64) >= row_count):
+                    k.finish(1)
+                row = rows.load(position * dim + column, lanes)
                 total.value += row if weights is None else row * weights[entry]
             if mean:
                 total.value /= larger(stop - start, 1).to(real)

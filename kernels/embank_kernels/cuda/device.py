@@ -78,7 +78,6 @@ class CudaDevice:
         weights: Array | None,
         padding: int | None,
     ) -> Any:
-        """See `embank_kernels.device.CheckAndPool`."""
         work = row_kernels.check_and_pool
         return self._gpu.do(work, rows, ids, offsets, bags, mode, weights, padding)
 
