@@ -5,6 +5,8 @@ it goes between the arrays and the socket directly. The shard sees an ordinary g
 """
 
 import contextlib
+import errno
+import resource
 import select
 import socket
 import threading
@@ -29,8 +31,6 @@ class DirectStream:
     def __init__(self, address: str, path: str, metadata: Iterable[tuple[str, str]]) -> None:
         host, _, port = address.rpartition(":")
         self._socket = socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS)
-        self._socket.settimeout(None)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._arrivals = select.poll()
         self._arrivals.register(self._socket, select.POLLIN)
         self._exchange = Exchange(address, path, metadata)
@@ -38,6 +38,11 @@ class DirectStream:
         self._using = threading.Lock()  # Held by whoever reads or writes.
         self._closing = threading.Lock()  # Or `cancel` could hit a file number that is used anew.
         self._broken, self._heard = False, time.monotonic()
+        try:
+            self._greet()
+        except OSError:
+            self.close()
+            raise
 
     def usable(self) -> bool:
         with self._using:
@@ -92,6 +97,17 @@ class DirectStream:
                 self._using.release()
         if now - self._heard > _SILENT_SECONDS:
             self.cancel()
+
+    def _greet(self) -> None:
+        """The system also accepts connections for a server that cannot take them."""
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if 0 < most_files < 2 * self._socket.fileno():  # The other half is left to the trainer.
+            raise OSError(errno.EMFILE, "few files may still be opened")
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while not self._exchange.greeted:
+            self._write(_WAIT)
+            self._read(_WAIT)
+        self._socket.settimeout(None)
 
     def _send_rest(self) -> None:
         try:

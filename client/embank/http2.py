@@ -38,6 +38,7 @@ class Exchange:
         self.outgoing = Buffers([_PREFACE], len(_PREFACE))
         self.held = Buffers([], 0)  # Bytes of messages that flow control keeps back.
         self.messages: collections.deque[memoryview] = collections.deque()
+        self.greeted = False  # Whether the server has sent its settings.
         self._windows = [_FIRST_WINDOW, _FIRST_WINDOW]  # The connection's and the stream's.
         self._first_window, self._most_in_frame, self._received = _FIRST_WINDOW, _FIRST_FRAME, 0
         self._reader = self._read_frames()
@@ -134,6 +135,7 @@ class Exchange:
             elif setting == _MAX_FRAME:
                 self._most_in_frame = min(max(value, _FIRST_FRAME), _LARGEST_FRAME)
         self._add(_SETTINGS, _ACK, _CONNECTION, b"")
+        self.greeted = True
 
 
 def _read_messages(whole: collections.deque[memoryview]) -> Iterator[memoryview]:

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from embank_kernels.device import open_device
 from embank_kernels.errors import Error
 from embank_protos import status
-from embank_server.allocator import keep_freed_buffers
 from embank_server.config import Address, Config, parse_config
 from embank_server.disk.durability import Durability
 from embank_server.disk.recovery import Interrupted
 from embank_server.events import configure_events
 from embank_server.metrics import Metrics
+from embank_server.process import allow_many_connections, keep_freed_buffers
 from embank_server.rpc.server import Server
 from embank_server.rpc.service import Service
 from embank_server.shard import Shard
@@ -31,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     config = parse_config(arguments, os.environ)
     configure_events(config)
     keep_freed_buffers()
+    allow_many_connections()
     try:
         _run(config)
     except Error as error:

@@ -3,8 +3,10 @@
 import contextlib
 import gc
 import os
+import resource
 import socket
 import struct
+import sys
 import threading
 import time
 import weakref
@@ -133,6 +135,25 @@ def test_ticks_answer_pings_and_give_up_a_silent_peer():
         assert stream.usable()
         stream.tick(time.monotonic() + 2 * direct._SILENT_SECONDS)
         assert not stream.usable()
+
+
+def test_a_server_that_never_greets_gets_no_stream(monkeypatch):
+    monkeypatch.setattr(direct, "_CONNECT_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(TimeoutError):
+        DirectStream(f"127.0.0.1:{silent.getsockname()[1]}", "/Test/Call", ())
+
+
+def test_half_of_the_open_files_are_left_to_the_trainer(monkeypatch):
+    monkeypatch.setattr(direct.resource, "getrlimit", lambda _: (5, 5))
+    with pytest.raises(OSError, match="few files"), served(echo):
+        pass
+
+
+def test_a_shard_may_open_as_many_files_as_the_system_lets_it():
+    command = ["sh", "-c", 'ulimit -S -n 200; exec "$0" -m embank_server "$@"', sys.executable]
+    with Shards(command=command) as shards:
+        soft, hard = resource.prlimit(shards.processes[0].pid, resource.RLIMIT_NOFILE)
+    assert soft == hard > 200
 
 
 def frame(kind, flags, stream, body):

@@ -1,6 +1,8 @@
-"""Settings for the C allocator of a shard's own process."""
+"""Settings of a shard's own process, which a library would have no right to change."""
 
+import contextlib
 import ctypes
+import resource
 import sys
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
@@ -12,3 +14,10 @@ def keep_freed_buffers() -> None:
         mallopt(_MMAP_THRESHOLD, 32 << 20)
         mallopt(_TRIM_THRESHOLD, 128 << 20)
         mallopt(_ARENA_MAX, 1)
+
+
+def allow_many_connections() -> None:
+    """Each trainer has several, and the usual soft limit is 1,024 open files."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
