@@ -6,7 +6,7 @@ import numpy as np
 
 from embank_kernels.cpu.hashmap import BYTES_A_POSITION
 from embank_kernels.dtypes import INT64, Array
-from embank_kernels.errors import InvalidArgument, ResourceExhausted
+from embank_kernels.errors import ResourceExhausted
 from embank_protos import routing
 from embank_protos.limits import size_text
 from embank_protos.spec import TableSpec
@@ -30,14 +30,8 @@ def bytes_by_shard(spec: TableSpec, rows: Array) -> list[int]:
 
 def shares_of_max_rows(spec: TableSpec, shards: int) -> Array:
     """The most rows that each shard keeps."""
-    if spec.max_rows is None:
-        return np.full(shards, np.iinfo(INT64).max)
-    if spec.max_rows < shards:
-        raise InvalidArgument(
-            f"{spec.label}: max_rows is {spec.max_rows}, which cannot be divided among "
-            f"{shards} shards; use at most {spec.max_rows}"
-        )
-    return spec.max_rows // shards + (np.arange(shards) < spec.max_rows % shards)
+    unlimited = np.iinfo(INT64).max
+    return np.array([spec.share_of_max_rows(n, shards) or unlimited for n in range(shards)])
 
 
 def check_max_rows(spec: TableSpec, rows: Array, advice: str) -> None:

@@ -69,16 +69,21 @@ class Catalog:
         olds = [info for info in self.describe(spec.name) if info]
         lineage, replaces = (olds[0].lineage, olds[0].id) if olds else (0, 0)
         kept = olds[0].mode if olds and olds[0].HasField("mode") else None
-        # Shard 0 never lacks the name, so handles wait and a load that dies is seen to have. A
-        # table of one element holds it, so that the old rows and the new need not fit together.
-        holder = TableSpec(spec.name, 1, 1, FLOAT32, False, Constant(0), 0, None)
-        for step in (holder, spec) if olds else (spec,):
-            info, mine = self._propose(step, mode or kept, pb.STAGE_LOADING, lineage, replaces)
+
+        def take_name(new: TableSpec, replaces: int) -> pb.TableInfo:
+            info, mine = self._propose(new, mode or kept, pb.STAGE_LOADING, lineage, replaces)
             if not mine:
                 raise AlreadyExists(f"{spec.label} was created by another client during the load")
-            replaces = info.id
-            for id in {old.id for old in olds} if step is holder else ():
+            return info
+
+        # Shard 0 never lacks the name, so handles wait and a load that dies is seen to have. A
+        # table of one element holds it, so that the old rows and the new need not fit together.
+        if olds:
+            holder = TableSpec(spec.name, 1, 1, FLOAT32, False, Constant(0), 0, None)
+            replaces = take_name(holder, replaces).id
+            for id in {old.id for old in olds}:
                 self._drop(id)
+        info = take_name(spec, replaces)
         return self._bind(self._complete(info, fill))
 
     def drop(self, name: str) -> None:
@@ -206,7 +211,10 @@ class Catalog:
         self._session.change_each(request, shards)
 
     def _bind(self, info: pb.TableInfo) -> Binding:
-        binding = self._session.bindings.setdefault(info.lineage, Binding(info, self._successor))
+        bindings, lineage = self._session.bindings, info.lineage
+        binding = bindings.get(lineage) or bindings.setdefault(
+            lineage, Binding(info, self._successor)
+        )
         binding.update(info)
         return binding
 

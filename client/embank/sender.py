@@ -13,7 +13,6 @@ from embank.push import Push
 from embank.ranks import Ranks
 from embank_kernels import errors
 from embank_kernels.errors import Error, InvalidArgument, Unavailable
-from embank_protos.status import ModeChanged
 
 MOST_IN_FLIGHT = 4
 _LEAVE_SECONDS = 10.0
@@ -96,7 +95,7 @@ class Sender:
             return
         try:
             timeout = min(self._sequence.cluster.settings.timeout, _LEAVE_SECONDS)
-            gone = (errors.NotFound, errors.PermissionDenied, ModeChanged, InvalidArgument)
+            gone = (errors.NotFound, errors.PermissionDenied, InvalidArgument)
             for table in self.ranks.tables_to_leave():
                 with contextlib.suppress(*gone):
                     self.ranks.leave(self._sequence, table, timeout)

@@ -93,6 +93,17 @@ class TableSpec:
         """How messages name it."""
         return f'{"table" if self.parameter_shape is None else "parameter"} "{self.name}"'
 
+    def share_of_max_rows(self, shard: int, shards: int) -> int | None:
+        """The most rows that a shard keeps."""
+        if self.max_rows is None:
+            return None
+        if self.max_rows < shards:
+            raise InvalidArgument(
+                f"{self.label}: max_rows is {self.max_rows}, but it is divided among {shards} "
+                f"shards, so it must be at least {shards}"
+            )
+        return self.max_rows // shards + (shard < self.max_rows % shards)
+
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from embank_kernels.cpu import hashmap, memory
 from embank_kernels.dtypes import FLOAT64, INT64, Array
-from embank_kernels.errors import InvalidArgument, ResourceExhausted
+from embank_kernels.errors import ResourceExhausted
 from embank_protos.spec import TableSpec
 from embank_server import admission
 from embank_server.eviction import FREE, UpdateTimes
@@ -22,7 +22,7 @@ class HashIndex:
 
     def __init__(self, spec: TableSpec, shard: int, shards: int) -> None:
         self.count = self.capacity = 0
-        self._spec, self._share = spec, _share_of_rows(spec, shard, shards)
+        self._spec, self._share = spec, spec.share_of_max_rows(shard, shards)
         fitting = memory.total_memory() // hashmap.BYTES_A_POSITION
         most = min(self._share or fitting, fitting, hashmap.MOST_POSITIONS)
         self._map = hashmap.HashMap(most)
@@ -169,14 +169,3 @@ class HashIndex:
         self._map.remove(positions)
         times.set(positions, FREE)
         self.count -= len(positions)
-
-
-def _share_of_rows(spec: TableSpec, shard: int, shards: int) -> int | None:
-    if spec.max_rows is None:
-        return None
-    if spec.max_rows < shards:
-        raise InvalidArgument(
-            f"{spec.label}: max_rows is {spec.max_rows}, but it is divided among {shards} shards, "
-            f"so it must be at least {shards}"
-        )
-    return spec.max_rows // shards + (shard < spec.max_rows % shards)

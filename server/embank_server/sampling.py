@@ -1,20 +1,22 @@
 """Statistics of recent updates, from a sample of their rows."""
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from embank_kernels.device import Groups, Term
 from embank_kernels.dtypes import Array
 from embank_kernels.optim.rprop import Rprop
-from embank_kernels.optim.rule import Rule
+from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.chunks import Chunk
 from embank_protos.messages import HOST
 from embank_protos.spec import TableSpec
 from embank_server.histogram import Histogram
 from embank_server.storage import Storage
+
+Hyperparameters: TypeAlias = Mapping[str, Hyperparameter]
 
 FIRST_UPDATES = 32  # All of these are sampled, so that short runs have exact figures.
 _RECENT_SAMPLES = 8
@@ -59,22 +61,26 @@ class Sampler:
     """Is written to under the shard's exclusive lock, and read without a lock."""
 
     def __init__(self, spec: TableSpec) -> None:
-        self._spec = spec
         self._most_rows = max(_FEWEST_ROWS, _SAMPLE_ELEMENTS // spec.dim)
         self._taken, self._due = 0, 0.0
         self._recent: tuple[Sums, ...] = ()
-        self._rprop = _RpropScalars(spec.rule) if spec.rule and _is_rprop(spec) else None
+        self._rprop = _is_rprop(spec)
         self.staleness = Histogram(_STALENESS_BUCKETS)
         self.step_sizes = Histogram(_STEP_SIZE_BUCKETS) if self._rprop else None
 
     def before(
-        self, storage: Storage, scalars: Array, positions: Array, groups: Groups, term: Term
+        self,
+        storage: Storage,
+        values: Hyperparameters,
+        positions: Array,
+        groups: Groups,
+        term: Term,
     ) -> Callable[[], None] | None:
         """Look at an update that is about to run. If it is sampled, returns what to call after."""
         start = time.perf_counter()
         if start < self._due or not len(chosen := self._choose(positions)):
             return None
-        ids, where, slots = groups.ids[chosen], positions[chosen], self._rprop is not None
+        ids, where, slots = groups.ids[chosen], positions[chosen], self._rprop
         gradient = HOST.sum_rows(_subset(groups, chosen), term)
         old = storage.read(ids, where, True, slots)
         spent = time.perf_counter() - start
@@ -82,7 +88,7 @@ class Sampler:
         def after() -> None:
             resumed = time.perf_counter()
             with np.errstate(all="ignore"):
-                sums = self._measure(gradient, old, storage.read(ids, where, True, slots), scalars)
+                sums = self._measure(gradient, old, storage.read(ids, where, True, slots), values)
             self._recent = (*self._recent, sums)[-_RECENT_SAMPLES:]
             self._taken += 1
             if self._taken >= FIRST_UPDATES:
@@ -99,9 +105,9 @@ class Sampler:
         samples = self._recent
         return Sums._make(map(sum, zip(*samples, strict=True))) if samples else None
 
-    def step_size_bounds(self, scalars: Array) -> tuple[float, float] | None:
+    def step_size_bounds(self, values: Hyperparameters) -> tuple[float, float] | None:
         """`None` unless the rule is Rprop."""
-        return self._rprop.bounds(scalars) if self._rprop else None
+        return _bounds(values) if self._rprop else None
 
     def _choose(self, positions: Array) -> Array:
         """Evenly spaced groups, from a start that moves so that a repeated batch is seen whole."""
@@ -109,21 +115,21 @@ class Sampler:
         chosen = np.arange(self._taken % stride, len(positions), stride)
         return chosen[positions[chosen] >= 0]
 
-    def _measure(self, gradient: Array, old: Chunk, new: Chunk, scalars: Array) -> Sums:
+    def _measure(self, gradient: Array, old: Chunk, new: Chunk, values: Hyperparameters) -> Sums:
         assert old.values is not None
         assert new.values is not None
         move = new.values.astype(np.float64) - old.values.astype(np.float64)
         # A sum that overflowed is counted as a skipped row, and would hide all the others here.
         finite = gradient[np.isfinite(gradient)].astype(np.float64)
         sums = Sums(gradient.size, float(np.square(finite).sum()), float(np.square(move).sum()))
-        if self._rprop is None or self.step_sizes is None:
+        if self.step_sizes is None:
             return sums
         # A flip clears `prev`. So does a gradient of zero, once weight decay has been added.
         pushed = gradient != 0
-        if self._rprop.decays(scalars):
+        if values.get("weight_decay"):
             pushed |= old.values != 0
         flipped = pushed & (old.slots["prev"] != 0) & (new.slots["prev"] == 0)
-        steps, (low, high) = np.sort(new.slots["step_size"], None), self._rprop.bounds(scalars)
+        steps, (low, high) = np.sort(new.slots["step_size"], None), _bounds(values)
         self.step_sizes.observe_sorted(steps)
         return sums._replace(
             flips=int(np.count_nonzero(flipped)),
@@ -132,26 +138,14 @@ class Sampler:
         )
 
 
-class _RpropScalars:
-    """Finds Rprop's hyperparameters among a rule's scalars."""
-
-    def __init__(self, rule: Rule) -> None:
-        self._names = [
-            name for name, value in rule.hyperparameters.items() for _ in range(np.size(value))
-        ]
-
-    def bounds(self, scalars: Array) -> tuple[float, float]:
-        if len(given := self._values("step_sizes", scalars)) == 2:
-            return given[0], given[1]
-        if lr := self._values("lr", scalars):
-            return _MINIBATCH_BOUNDS[0] * lr[0], _MINIBATCH_BOUNDS[1] * lr[0]
-        return 0.0, np.inf
-
-    def decays(self, scalars: Array) -> bool:
-        return any(self._values("weight_decay", scalars))
-
-    def _values(self, wanted: str, scalars: Array) -> list[float]:
-        return [float(scalars[place]) for place, name in enumerate(self._names) if name == wanted]
+def _bounds(hyperparameters: Hyperparameters) -> tuple[float, float]:
+    """A user's rule may be called Rprop too, and have other fields."""
+    given, lr = hyperparameters.get("step_sizes"), hyperparameters.get("lr")
+    if isinstance(given, tuple) and len(given) == 2:
+        return given[0], given[1]
+    if isinstance(lr, float):
+        return _MINIBATCH_BOUNDS[0] * lr, _MINIBATCH_BOUNDS[1] * lr
+    return 0.0, np.inf
 
 
 def _is_rprop(spec: TableSpec) -> bool:

@@ -66,7 +66,7 @@ def table_metrics(state: State) -> Iterator[Metric]:
 def _gauges(table: Table, state: State) -> Iterator[tuple[str, float]]:
     yield "table_rows", table.index.count
     yield "table_bytes", table.bytes
-    if bounds := table.sampler.step_size_bounds(table.scalars):
+    if bounds := table.sampler.step_size_bounds(table.hyperparameters):
         yield "rprop_min_step_size", bounds[0]
         yield "rprop_max_step_size", bounds[1]
     if recent := table.sampler.recent():
