@@ -26,14 +26,18 @@ def describe(result: Result) -> str:
     return f"{result.work}: {', '.join(filter(None, parts))}"
 
 
+def set_peer_environment() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # Every side gets one compute thread.
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch gets huge pages, as embank does.
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} or gpu")
     names = parser.parse_args().names or BENCHMARKS
     if unknown := set(names) - {*BENCHMARKS, "gpu"}:
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
-    os.environ["OMP_NUM_THREADS"] = "1"  # Every side gets one compute thread.
-    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch gets huge pages, as embank does.
+    set_peer_environment()
     for name in names:
         print(f"== {name}", flush=True)
         for result in importlib.import_module(f"benchmarks.{name}").run():

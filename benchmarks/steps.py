@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import os
 from collections.abc import Callable, Collection, Iterator
+from unittest import mock
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from embank_server.sampling import FIRST_UPDATES
 
 OPTIMIZERS = ("Rprop", "Adagrad")
 PEERS = {"tuned": "FBGEMM behind tuned torch RPC", "recipe": "PyTorch's recipe"}
-CONTENDERS = (*OPTIMIZERS, *PEERS, "floor")
+THROUGH_GRPCIO = "grpcio"  # Rprop with direct streams off, as they are under TLS.
+CONTENDERS = (*OPTIMIZERS, THROUGH_GRPCIO, *PEERS, "floor")
 TARGETS = {
     "wide": {"tuned": 2, "recipe": 5},
     "many": {"tuned": 1.4, "recipe": 4},
@@ -45,10 +47,12 @@ def measure(
             with contextlib.ExitStack() as stack:
                 steps: dict[str, Callable[[int], object]] = {}
                 for name in contenders:
-                    if name in OPTIMIZERS:
-                        client = stack.enter_context(one_shard())
-                        steps[name] = embank_step(client, workload, name)
-                        workload.check(name, steps[name], f"embank's {name}")
+                    if name in (*OPTIMIZERS, THROUGH_GRPCIO):
+                        direct = name != THROUGH_GRPCIO
+                        client = stack.enter_context(one_shard(direct))
+                        optimizer = name if direct else "Rprop"
+                        steps[name] = embank_step(client, workload, optimizer)
+                        workload.check(optimizer, steps[name], f"embank's {name}")
                         for number in range(FIRST_UPDATES):  # Metrics sample all of these.
                             steps[name](number)
                     elif name in PEERS:
@@ -61,13 +65,13 @@ def measure(
 
 
 @contextlib.contextmanager
-def one_shard() -> Iterator[embank.Client]:
+def one_shard(direct: bool = True) -> Iterator[embank.Client]:
     """With one compute thread, metrics on and no data folder."""
-    with (
-        embank.LocalCluster(1, options=["--threads", "1"]) as cluster,
-        embank.connect(cluster.addresses) as client,
-    ):
-        yield client
+    with embank.LocalCluster(1, options=["--threads", "1"]) as cluster:
+        with mock.patch.dict(os.environ, EMBANK_DIRECT_STREAMS=str(int(direct))):
+            client = embank.connect(cluster.addresses)
+        with client:
+            yield client
 
 
 def embank_step(
@@ -99,17 +103,20 @@ def _comparisons(workload: Workload, times: dict[str, Timing]) -> Iterator[Resul
             yield Comparison(
                 work, PEERS[peer], times[name], times[peer], target, times.get("floor")
             )
+    if {THROUGH_GRPCIO, "tuned"} <= times.keys():
+        work = f"step, {workload.name}, Rprop, without direct streams"
+        yield Comparison(work, PEERS["tuned"], times[THROUGH_GRPCIO], times["tuned"])
 
 
 def main() -> None:
-    from benchmarks.__main__ import describe
+    from benchmarks.__main__ import describe, set_peer_environment
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=TARGETS)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
+    set_peer_environment()
     workloads = [WORKLOADS[name] for name in arguments.workloads]
     for workload, times in measure(workloads, arguments.only, arguments.turns):
         medians = ", ".join(f"{name} {timing.median:.3f}" for name, timing in times.items())
