@@ -1,6 +1,7 @@
 """What the modules on tables have in common: one round trip, at once or ahead of time."""
 
 import abc
+import functools
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from embank.lookup import Lookup, Query, check_queries, run_queries
+from embank.session import Session
 from embank.table import Table
 from embank.torch.autograd import tracked
 from embank.torch.collector import collector_of
@@ -65,10 +67,9 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
 
         It may miss the updates of steps that are made in between.
         """
-        plan = self._plan(*inputs, **options)
-        queries, session = [need.query for need in plan[0]], self._collectors[0].table._session
-        check_queries(session, queries)
-        return Prefetched(self, plan, session.in_background(lambda: run_queries(session, queries)))
+        needs, finish = self._plan(*inputs, **options)
+        future = self._session.in_background(self._round_trip(needs))
+        return Prefetched(self, (needs, finish), future)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or thaw this module. Weights and queries get their gradients either way."""
@@ -80,6 +81,10 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
         for collector in self._collectors:
             collector.clear()
 
+    @property
+    def _session(self) -> Session:
+        return self._collectors[0].table._session
+
     @abc.abstractmethod
     def _plan(self, *inputs: Any, **options: Any) -> Plan[Output]:
         """Takes the arguments of `forward`, and checks them."""
@@ -88,14 +93,18 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
     def _forward(self, first: Any, *rest: Any) -> Output:
         if not isinstance(first, Prefetched):
             needs, finish = self._plan(first, *rest)
-            queries, session = [need.query for need in needs], self._collectors[0].table._session
-            check_queries(session, queries)
-            lookups = run_queries(session, queries)
+            lookups = self._round_trip(needs)()
         elif all(other is None for other in rest):
             (needs, finish), lookups = first._take(self)
         else:
             raise InvalidArgument("a prefetched lookup goes alone: give prefetch all the arguments")
         return finish(*map(self._tensor, needs, lookups))
+
+    def _round_trip(self, needs: list[Need]) -> Callable[[], list[Lookup]]:
+        """Checks the queries now, so that a prefetch raises at once, and runs them when called."""
+        queries = [need.query for need in needs]
+        check_queries(self._session, queries)
+        return functools.partial(run_queries, self._session, queries)
 
     def _tensor(self, need: Need, lookup: Lookup) -> Tensor:
         binding = need.query._table._binding
