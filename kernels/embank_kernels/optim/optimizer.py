@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import itertools
 import numbers
-import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
@@ -14,14 +13,10 @@ from embank_kernels.errors import InvalidArgument
 from embank_kernels.expr.graph import FIRST_SLOT, GRADIENT, WEIGHT, Kind, Level, Op, Program
 from embank_kernels.expr.symbols import Expr, Numbering, Operand, as_number, clip, where
 from embank_kernels.optim.clip import Clip, ClipByValue
-from embank_kernels.optim.rule import Hyperparameter, Rule, Slot, as_hyperparameter, unmet
+from embank_kernels.optim.fields import hyperparameters_of
+from embank_kernels.optim.rule import Hyperparameter, Rule, Slot, unmet
 
 State: TypeAlias = Mapping[str, Expr]
-
-_AROUND_FLOATS = frozenset(
-    {"tuple", "Tuple", "list", "List", "Sequence", "None", "Optional", "Union", "int"}
-    | {"typing", "collections", "abc"}
-)
 
 
 @dataclass(frozen=True)
@@ -57,7 +52,7 @@ class Optimizer:
         for field in dataclasses.fields(self):
             if field.init and field.type in (bool, "bool"):
                 object.__setattr__(self, field.name, as_flag(field.name, getattr(self, field.name)))
-        values = _hyperparameters(self)
+        values = hyperparameters_of(self)
         for name, value in values.items():
             object.__setattr__(self, name, value)
         for requirement, holds in _requirements(self).items():
@@ -96,7 +91,7 @@ def trace(optimizer: Optimizer) -> Rule:
             f"optimizer is {optimizer!r}, but must be an instance of a subclass of "
             "embank.optim.Optimizer, such as embank.optim.Rprop()"
         )
-    values = _hyperparameters(optimizer)
+    values = hyperparameters_of(optimizer)
     if not isinstance(firsts := optimizer.init(), Mapping):
         raise InvalidArgument(f"init returns {firsts!r}, but must return a dict of slots")
     slots = tuple(_slot(name, first) for name, first in firsts.items())
@@ -166,36 +161,6 @@ def _name(optimizer: Optimizer) -> str:
 
 def _requirements(optimizer: Optimizer) -> dict[str, Any]:
     return {"weight_decay >= 0": optimizer.weight_decay >= 0, **optimizer.requirements()}
-
-
-def _hyperparameters(optimizer: Optimizer) -> dict[str, Hyperparameter]:
-    """By the field's annotation or its value, so that `lr=1` is a float as `lr=1.0` is."""
-    values: dict[str, Hyperparameter] = {}
-    for field in sorted(dataclasses.fields(optimizer), key=lambda field: field.kw_only is True):
-        if not field.init:
-            continue
-        value = getattr(optimizer, field.name)
-        annotation = field.type.__name__ if type(field.type) is type else str(field.type)
-        if value is None and ("None" in annotation or "Optional" in annotation):
-            continue
-        if _is_floats(value) or _is_floats(field.default) or _names_floats(annotation):
-            like: object = value if isinstance(value, tuple | list) else 0.0
-            if _is_floats(field.default) and "..." not in annotation:
-                like = field.default
-            shape = (0.0,) * len(like) if isinstance(like, tuple | list) else 0.0
-            values[field.name] = as_hyperparameter(field.name, value, shape)
-    return values
-
-
-def _names_floats(annotation: str) -> bool:
-    """Whether it is `float` or a sequence of floats, optional or not."""
-    words = set(re.findall(r"\w+", annotation))
-    return "float" in words and words - {"float"} <= _AROUND_FLOATS
-
-
-def _is_floats(value: object) -> bool:
-    items = value if isinstance(value, tuple) else (value,)
-    return bool(items) and all(isinstance(item, float) for item in items)
 
 
 def _with_scalars(optimizer: Optimizer, values: dict[str, Hyperparameter]) -> tuple[Optimizer, int]:
