@@ -38,8 +38,11 @@ class LocalCluster:
     ) -> None:
         shards = as_integer("shards", shards, 1, _MOST_SHARDS)
         flags = [
-            *(f"--shards={shards}", f"--device={device}", f"--parent={os.getpid()}"),
-            *("--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"),
+            f"--shards={shards}",
+            f"--device={device}",
+            f"--parent={os.getpid()}",
+            "--listen=127.0.0.1:0",
+            "--metrics-listen=127.0.0.1:0",
             f"--memory-limit={_MEMORY_PERCENT / shards:f}%",
             # Stored shards keep the name that their first client gave them.
             f"--cluster={secrets.token_hex(8) if data_dir is None else ''}",
@@ -48,10 +51,10 @@ class LocalCluster:
         self._finalizer = weakref.finalize(self, _stop, self._processes, os.getpid())
         try:
             for shard in range(shards):
-                folder = (
-                    [] if data_dir is None else [f"--data-dir={Path(data_dir, f'shard-{shard}')}"]
-                )
-                self._processes.append(_start([*flags, f"--shard={shard}", *folder, *options]))
+                own = [f"--shard={shard}"]
+                if data_dir is not None:
+                    own.append(f"--data-dir={Path(data_dir, f'shard-{shard}')}")
+                self._processes.append(_start([*flags, *own, *options]))
             reports = [_report(shard, process) for shard, process in enumerate(self._processes)]
         except BaseException:
             self.close()

@@ -39,8 +39,9 @@ def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
     """The tensors' bytes follow it in this order. Put the widest types first, to align them all."""
     fields, start = {}, 0
     for name, tensor in tensors.items():
-        span = [start, start := start + tensor.bytes]
+        span = [start, start + tensor.bytes]
         fields[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        start += tensor.bytes
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

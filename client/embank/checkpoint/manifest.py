@@ -67,7 +67,8 @@ def decode_manifest(data: bytes, path: Path) -> Manifest:
         raise damaged(path, "its checksum does not match")
     try:
         fields = json.loads(data)
-        if (fields["format"], version := fields["version"]) == (_FORMAT, VERSION):
+        kind, version = fields["format"], fields["version"]
+        if kind == _FORMAT and version == VERSION:
             return _decode(fields)
     except (ValueError, KeyError, TypeError, AttributeError, json_format.ParseError) as error:
         raise damaged(path, f"{type(error).__name__}: {error}") from None

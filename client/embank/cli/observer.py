@@ -69,16 +69,16 @@ class Observer:
             fault = f"no answer in {timeout:g} s: it is down, or still recovering"
             return Observation(address, time.monotonic(), fault=fault)
         seen = Observation(address, time.monotonic(), described)
+        if not metrics:
+            return seen
         try:
-            return (
-                seen._replace(metrics=scrape(metrics_url(address, described))) if metrics else seen
-            )
+            return seen._replace(metrics=scrape(metrics_url(address, described)))
         except Unavailable as error:
             return seen._replace(fault=f"{error}; see --metrics-listen")
 
 
 def metrics_url(address: str, described: pb.DescribeResponse) -> str:
     host, _, port = described.metrics_address.rpartition(":")
-    return (
-        f"http://{address.rpartition(':')[0] if host in _RELATIVE_HOSTS else host}:{port}/metrics"
-    )
+    if host in _RELATIVE_HOSTS:
+        host = address.rpartition(":")[0]
+    return f"http://{host}:{port}/metrics"

@@ -30,7 +30,7 @@ def export(
     session.sender.flush()
     table.check_alive()
     table.refresh()
-    spec, id = table.spec, table.id
+    spec, id_at_start = table.spec, table.id
     if spec.rows is None and suffix == ".npy":
         raise InvalidArgument(
             f"{spec.label} has no `rows`, so its ids must go with it, but a .npy file holds "
@@ -48,7 +48,7 @@ def export(
         else:
             pieces = _in_order(session, table, wanted, meter)
             write_arrays(file, suffix, {WEIGHT: Stream(Tensor(wanted, (rows, spec.dim)), pieces)})
-        if table.id != id:
+        if table.id != id_at_start:
             raise Unavailable(f"{spec.label} was replaced by a load meanwhile; export it again")
         meter.finish()
 

@@ -32,7 +32,8 @@ def import_rows(
     with open_rows(as_path(path), key) as stored:
         catalog, dtype = Catalog(session), _table_type(stored)
         # What an import that was cut short has left is made anew.
-        half_made = (first := catalog.describe(name)[0]) and first.stage == pb.STAGE_FILLING
+        first = catalog.describe(name)[0]
+        half_made = first is not None and first.stage == pb.STAGE_FILLING
         info = None if half_made else catalog.find(name)
         table = Binding(info, lambda _: None) if info else None
         spec = table.spec if table else _frozen_spec(name, stored, dtype)
@@ -69,9 +70,17 @@ def _table_type(stored: StoredRows) -> DType:
 def _frozen_spec(name: str, stored: StoredRows, dtype: DType) -> TableSpec:
     """As `create_table` would make it, so that a trainer's call of that opens it."""
     rows, dim = stored.weight.tensor.shape
-    seed = xxhash.xxh64_intdigest(name.encode())
     try:
-        return TableSpec(name, dim, None if stored.ids else rows, dtype, True, Normal(), seed, None)
+        return TableSpec(
+            name=name,
+            dim=dim,
+            rows=None if stored.ids else rows,
+            dtype=dtype,
+            master_weights=True,
+            init=Normal(),
+            seed=xxhash.xxh64_intdigest(name.encode()),
+            rule=None,
+        )
     except InvalidArgument as error:
         raise about(str(stored.weight.path), error) from None
 
@@ -79,8 +88,10 @@ def _frozen_spec(name: str, stored: StoredRows, dtype: DType) -> TableSpec:
 def _check_shape(stored: StoredRows, spec: TableSpec) -> None:
     if spec.parameter_shape is not None:
         raise InvalidArgument(f'"{spec.name}" is a parameter, but only tables are imported')
-    rows, _ = shape = stored.weight.tensor.shape
-    if shape != (wanted := (rows if stored.ids else spec.rows or rows, spec.dim)):
+    shape = stored.weight.tensor.shape
+    any_count = stored.ids is not None or spec.rows is None
+    wanted = (shape[0] if any_count else spec.rows, spec.dim)
+    if shape != wanted:
         raise InvalidArgument(
             f"{stored.weight.path}: the tensor has shape {shape}, but {spec.label} needs {wanted}"
         )

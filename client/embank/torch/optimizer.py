@@ -112,12 +112,14 @@ class Optimizer(torch.optim.Optimizer):
         self.zero_grad()
 
     def _gradients(self) -> list[Gradient]:
-        overflowed, scale = getattr(self, "found_inf", False), getattr(self, "grad_scale", None)
-        skip, divisor = bool(overflowed), 1.0 if scale is None else float(scale)
+        # A GradScaler sets these two for the length of a step.
+        overflowed = bool(getattr(self, "found_inf", False))
+        scale = getattr(self, "grad_scale", None)
+        divisor = 1.0 if scale is None else float(scale)
         gradients = []
         for group in self._groups:
             table = group.table
-            if not skip and (gradient := group.collector.total(divisor)):
+            if not overflowed and (gradient := group.collector.total(divisor)):
                 gradients.append(gradient)
             elif isinstance(table._binding.mode, Sync):
                 gradients.append(table.gradient(np.empty(0, INT64), np.empty((0, table.dim))))

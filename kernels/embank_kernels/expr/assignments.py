@@ -112,7 +112,7 @@ def evaluate(*assignments: Assignment) -> None:
         arrays = [_spread(device.xp, *pair) for pair in zip(arrays, wanted, strict=True)]
     if 0 not in shape[:-1]:
         scalars = np.array([number for each in assignments for number in each._numbers], FLOAT64)
-        by_row = bool(shape) and (program.reduces or True in narrow)
+        by_row = bool(shape) and (program.reduces or any(narrow))
         views.run_on_views(device, program, arrays, scalars, by_row)
 
 
@@ -174,14 +174,16 @@ def _program(
         nodes: list[int] = []
         wide: list[bool] = []  # Whether NumPy would give the step a whole row.
         for op, args in steps:
-            node, is_wide = Node(op, tuple(nodes[arg] for arg in args)), any(wide[a] for a in args)
+            node = Node(op, tuple(nodes[arg] for arg in args))
+            is_wide = any(wide[arg] for arg in args)
             if op is Op.OPERAND:
                 operand = next(uses)
                 node, is_wide = Node(op, (), operand), not narrow[operand]
                 if operand in stores:
                     node = Node(Op.STORED, (stores[operand],), operand)
             elif op is Op.CONSTANT:
-                node, scalars = Node(Op.SCALAR, (), scalars), scalars + 1
+                node = Node(Op.SCALAR, (), scalars)
+                scalars += 1
             reduces_one_value = op in REDUCTIONS and not is_wide
             nodes.append(nodes[args[0]] if reduces_one_value else graph.add_node(node))
             wide.append(is_wide and op not in REDUCTIONS)

@@ -140,7 +140,7 @@ class Program:
 
     def _check_node(self, number: int, node: Node, traits: list[Trait]) -> None:
         name = f"node {number} ({node.op.value})"
-        count = 0 if node.op in LEAVES else 1 if node.op in _UNARY else 2 + (node.op is Op.WHERE)
+        count = _arity(node.op)
         if len(node.args) != count:
             raise InvalidArgument(f"{name} has {len(node.args)} arguments, but takes {count}")
         for place, arg in enumerate(node.args):
@@ -172,6 +172,14 @@ class Program:
         real = level is Level.ELEMENT or node.op is Op.STORED
         number = Type.REAL if real or any(arg.type is Type.REAL for arg in args) else Type.WIDE
         return Trait(level, Type.TRUTH if node.op in COMPARISONS | LOGIC else number, number)
+
+
+def _arity(op: Op) -> int:
+    if op in LEAVES:
+        return 0
+    if op in _UNARY:
+        return 1
+    return 3 if op is Op.WHERE else 2
 
 
 def _check_number(what: str, value: float, count: int) -> None:

@@ -12,12 +12,8 @@ from embank_kernels.expr.graph import COMPARISONS, LOGIC, Node, Op
 Operand: TypeAlias = Union["Expr", float]
 
 _TRUTHS = COMPARISONS | LOGIC
-_NUMBERS = (
-    float,
-    int,
-    np.bool_,
-    numbers.Real,
-)  # The abstract class is slow to test, so it is last.
+# The abstract class is slow to test, so it is last.
+_NUMBERS = (float, int, np.bool_, numbers.Real)
 
 
 def _arithmetic(op: Op, swap: bool = False) -> Callable[["Expr", Operand], "Expr"]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from embank_kernels.expr.symbols import Expr, sqrt
+from embank_kernels.expr.symbols import Expr, Operand, sqrt
 from embank_kernels.optim.optimizer import Optimizer, PerRow, State
 
 
@@ -41,7 +41,8 @@ class Adagrad(Optimizer):
 
     def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
         new = {"sum": state["sum"] + grad**2}
+        lr: Operand = self.lr
         if "step" in state:
             new["step"] = state["step"] + 1
-        lr = self.lr / (1 + state["step"] * self.lr_decay) if "step" in state else self.lr
+            lr = self.lr / (1 + state["step"] * self.lr_decay)
         return weight - lr * grad / (sqrt(new["sum"]) + self.eps), new

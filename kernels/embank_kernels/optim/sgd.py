@@ -43,7 +43,9 @@ class SGD(Optimizer):
         if not state:
             return weight - self.lr * grad, {}
         # While a schedule holds the momentum at 0, the state rests, as in PyTorch.
-        on, old, new, added = self.momentum != 0, state["momentum_buffer"], {}, grad
+        on = self.momentum != 0
+        old, added = state["momentum_buffer"], grad
+        new = {}
         if "step" in state:
             new["step"] = state["step"] + on
             added = where(state["step"] == 0, 1, 1 - self.dampening) * grad
