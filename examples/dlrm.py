@@ -11,11 +11,14 @@ import contextlib
 import io
 import os
 import zlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 import embank
 import embank.torch
@@ -28,23 +31,25 @@ RECIPES = {
     "rprop": training.Recipe(embank.optim.Rprop.minibatch(), batch=8192, epochs=4),
     "adagrad": training.Recipe(embank.optim.Adagrad(lr=0.05), batch=1024, epochs=2),
 }
+Bags = dict[str, list[list[int]]]
+Features = dict[str, tuple[Tensor, Tensor]]  # The ids and offsets of a batch.
 
 
 class ClickModel(nn.Module):
-    def __init__(self, tables):
+    def __init__(self, tables: dict[str, embank.Table]) -> None:
         super().__init__()
         self.bags = embank.torch.EmbeddingBagCollection(tables, mode="mean")
         self.pairs = torch.triu_indices(len(tables), len(tables), 1).tolist()
         width = len(tables) * DIM + len(self.pairs[0])
         self.top = nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 1))
 
-    def forward(self, features):
+    def forward(self, features: Features) -> Tensor:
         vectors = torch.stack(list(self.bags(features).values()), dim=1)
         products = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
         return self.top(torch.cat([vectors.flatten(1), products], dim=1))[:, 0]
 
 
-def read_examples(ratings_path, movies_path):
+def read_examples(ratings_path: str, movies_path: str | None) -> tuple[Bags, Tensor]:
     """For each feature, every rating's bag of raw ids; and whether each rating is a click."""
     data = read_ratings(ratings_path)
     single = {"user": data.users, "movie": data.movies}
@@ -62,7 +67,7 @@ def read_examples(ratings_path, movies_path):
     return bags, torch.from_numpy(data.ratings >= 4).float()
 
 
-def batch_of(bags, chosen):
+def batch_of(bags: Bags, chosen: NDArray[np.int64]) -> Features:
     features = {}
     for name, every in bags.items():
         picked = [every[place] for place in chosen.tolist()]
@@ -72,21 +77,21 @@ def batch_of(bags, chosen):
     return features
 
 
-def area_under_curve(scores, clicks):
+def area_under_curve(scores: NDArray[np.float32], clicks: NDArray[np.float32]) -> float:
     """The chance that a click is scored above another rating, with a tie counted as a half."""
     others, hits = np.sort(scores[clicks == 0]), scores[clicks == 1]
     below = np.searchsorted(others, hits, "left") + np.searchsorted(others, hits, "right")
-    return below.mean() / 2 / len(others)
+    return float(below.mean()) / 2 / len(others)
 
 
-def from_rank_0(make):
+def from_rank_0(make: Callable[[], Any]) -> Any:
     """The other ranks wait for the result."""
     box = [make() if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(box)
     return box[0]
 
 
-def train(client, arguments, recipe):
+def train(client: embank.Client, arguments: argparse.Namespace, recipe: training.Recipe) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     bags, clicks = read_examples(arguments.ratings, arguments.movies)
     order = np.random.RandomState(0).permutation(len(clicks))
@@ -97,14 +102,14 @@ def train(client, arguments, recipe):
         )
     names = {feature: f"{arguments.name}/{feature}" for feature in bags}
 
-    def create_tables(exist_ok):
+    def create_tables(exist_ok: bool) -> dict[str, embank.Table]:
         options = {"dim": DIM, "optimizer": recipe.optimizer, "update": embank.Sync(ranks)}
         return {
             feature: client.create_table(name, seed=seed, exist_ok=exist_ok, **options)
             for seed, (feature, name) in enumerate(names.items())
         }
 
-    def load_or_create():
+    def load_or_create() -> bytes | None:
         if arguments.checkpoint:
             with contextlib.suppress(embank.NotFound):
                 if extra := client.load(arguments.checkpoint):
@@ -120,14 +125,14 @@ def train(client, arguments, recipe):
     schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(o, recipe.epochs) for o in optimizers]
     stateful, done = [model, *optimizers, *schedules], 0
 
-    def save(epoch):
+    def save(epoch: int) -> None:
         if arguments.checkpoint:
             extra = io.BytesIO()
             torch.save((names, epoch, [part.state_dict() for part in stateful]), extra)
             client.save(arguments.checkpoint, tables=list(names.values()), extra=extra.getvalue())
 
     @torch.no_grad()
-    def evaluate(epoch):
+    def evaluate(epoch: int) -> None:
         scores = model(batch_of(bags, held_out))
         auc = area_under_curve(scores.numpy(), clicks[held_out].numpy())
         print(f"epoch {epoch}: held-out AUC {auc:.6f}", flush=True)
@@ -166,7 +171,7 @@ def train(client, arguments, recipe):
         dist.barrier()  # No rank updates the tables meanwhile, so the checkpoint is exact.
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ratings", help="a CSV file with the columns userId, movieId and rating")
     parser.add_argument("--movies", help="a CSV file with the columns movieId and genres, as A|B")

@@ -7,6 +7,7 @@ factors. A tenth of the ratings is held out to measure the error.
 import argparse
 
 import numpy as np
+from numpy.typing import NDArray
 
 import embank
 import training
@@ -22,11 +23,17 @@ RECIPES = {
     "rprop-minibatch": Recipe(optim.Rprop.minibatch(), batch=8192, epochs=30),
     "adagrad": Recipe(optim.Adagrad(lr=0.1), batch=1024, epochs=10),
 }
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float32]
 
 
 class Model:
-    def __init__(self, client, name, users, movies, optimizer):
-        def create(part, rows, dim, first):
+    def __init__(
+        self, client: embank.Client, name: str, users: int, movies: int, optimizer: optim.Optimizer
+    ) -> None:
+        def create(
+            part: str, rows: int, dim: int, first: init.Normal | init.Constant
+        ) -> embank.Table:
             return client.create_table(
                 f"{name}/{part}",
                 rows=rows,
@@ -44,13 +51,13 @@ class Model:
             create("movie_biases", movies, 1, init.Constant(0.0)),
         ]
 
-    def forward(self, users, movies):
+    def forward(self, users: Integers, movies: Integers) -> tuple[Floats, list[embank.Lookup]]:
         """The predictions less the mean, and the four lookups, made in one round trip."""
         lookups = self.client.lookup(*map(embank.Rows, self.tables, [users, movies, users, movies]))
         user, movie, user_bias, movie_bias = (lookup.values for lookup in lookups)
         return (user * movie).sum(axis=1) + user_bias[:, 0] + movie_bias[:, 0], lookups
 
-    def step(self, users, movies, targets):
+    def step(self, users: Integers, movies: Integers, targets: Floats) -> None:
         """One update on half the squared error, summed over the batch."""
         predictions, (user, movie, user_bias, movie_bias) = self.forward(users, movies)
         error = (predictions - targets)[:, None]
@@ -62,7 +69,7 @@ class Model:
         )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings", help="a CSV file with the columns userId, movieId and rating")
     arguments, recipe = training.parse_arguments(parser, "movielens", RECIPES)

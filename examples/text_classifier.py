@@ -10,7 +10,9 @@ import re
 import unicodedata
 
 import numpy as np
+from numpy.typing import NDArray
 
+import embank
 import training
 from delimited import BadFile, Column, read_columns
 from embank import init, optim
@@ -23,9 +25,10 @@ RECIPES = {
     "rprop-minibatch": Recipe(optim.Rprop.minibatch(), batch=1024, epochs=20),
     "adagrad": Recipe(optim.Adagrad(lr=0.1), batch=256, epochs=10),
 }
+Integers = NDArray[np.int64]
 
 
-def features(text):
+def features(text: str) -> list[str]:
     text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
     # Chinese and Japanese put no spaces between words, so each character counts as one.
     text = re.sub(r"[\u3040-\u30ff\u4e00-\u9fff]", r" \g<0> ", text)
@@ -33,7 +36,9 @@ def features(text):
     return words + [" ".join(pair) for pair in itertools.pairwise(words)]
 
 
-def read_examples(path, arguments):
+def read_examples(
+    path: str, arguments: argparse.Namespace
+) -> tuple[list[list[str]], NDArray[np.str_]]:
     """Each text's features, and its class."""
     columns = {
         "text": Column((arguments.text_column,), features),
@@ -43,14 +48,22 @@ def read_examples(path, arguments):
     return values["text"], np.array(values["class"])
 
 
-def as_bags(texts):
+def as_bags(texts: list[Integers]) -> tuple[Integers, Integers]:
     """The ids and offsets that `embedding_bag` takes."""
     sizes = np.array([len(ids) for ids in texts])
     return np.concatenate(texts), np.cumsum(sizes) - sizes
 
 
 class Model:
-    def __init__(self, client, name, rows, classes, optimizer, rng):
+    def __init__(
+        self,
+        client: embank.Client,
+        name: str,
+        rows: int,
+        classes: int,
+        optimizer: optim.Optimizer,
+        rng: np.random.Generator,
+    ) -> None:
         self.client = client
         self.words = client.create_table(
             f"{name}/words",
@@ -63,11 +76,11 @@ class Model:
         first = rng.normal(0, 0.1, (DIM, classes)).astype(np.float32)
         self.linear = client.create_parameter(f"{name}/linear", first, optimizer=optimizer)
 
-    def predict(self, texts):
+    def predict(self, texts: list[Integers]) -> Integers:
         bags = self.words.embedding_bag(*as_bags(texts), mode="mean")
         return (bags.values @ self.linear.read()).argmax(axis=1)
 
-    def step(self, texts, labels):
+    def step(self, texts: list[Integers], labels: Integers) -> None:
         """One update on the cross-entropy, summed over the batch."""
         bags, weight = self.words.embedding_bag(*as_bags(texts), mode="mean"), self.linear.read()
         scores = bags.values @ weight
@@ -79,7 +92,7 @@ class Model:
         )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", help="a CSV file with a column of texts and one of classes")
     parser.add_argument("test", help="another, to measure the accuracy on")
@@ -89,17 +102,18 @@ def main():
     )
     arguments, recipe = training.parse_arguments(parser, "text_classifier", RECIPES)
 
-    train, train_classes = read_examples(arguments.train, arguments)
-    test, test_classes = read_examples(arguments.test, arguments)
+    train_texts, train_classes = read_examples(arguments.train, arguments)
+    test_texts, test_classes = read_examples(arguments.test, arguments)
     classes, labels = np.unique(train_classes, return_inverse=True)
     if unseen := sorted(set(test_classes.tolist()) - set(classes.tolist())):
         raise BadFile(f"{arguments.test}: class {unseen[0]!r} has no example in {arguments.train}")
-    ids = {feature: i for i, feature in enumerate(dict.fromkeys(itertools.chain(*train)))}
+    vocabulary = dict.fromkeys(itertools.chain(*train_texts))
+    ids = {feature: i for i, feature in enumerate(vocabulary)}
     if not ids:
         raise BadFile(f"{arguments.train}: the column {arguments.text_column} holds no words")
     train, test = (
         [np.array([ids[feature] for feature in text if feature in ids], np.int64) for text in texts]
-        for texts in (train, test)
+        for texts in (train_texts, test_texts)
     )
     print(f"{len(train):,} texts in {len(classes):,} classes, with {len(ids):,} words and pairs")
 
