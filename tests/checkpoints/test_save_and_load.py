@@ -1,5 +1,4 @@
 import concurrent.futures
-import tracemalloc
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +8,7 @@ import embank
 from embank import expr, optim, transfer
 from embank_protos.routing import shards_of
 from tests.checkpoints.contents import contents, files
+from tests.memory import peak_bytes
 
 
 @dataclass(frozen=True)
@@ -200,12 +200,7 @@ def test_the_client_holds_a_few_pieces_and_never_the_table(client, command, tmp_
         lambda: table.export(tmp_path / "t.npz"),
         lambda: command(client, "import", "t", tmp_path / "t.npz"),
     ):
-        tracemalloc.start()
-        try:
-            move()
-            assert tracemalloc.get_traced_memory()[1] < table.info().bytes / 3
-        finally:
-            tracemalloc.stop()
+        assert peak_bytes(move) < table.info().bytes / 3
 
 
 def test_progress_rises_to_its_total(client, table, tmp_path):

@@ -3,12 +3,12 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import numpy as np
 import pytest
 
 import embank
 from embank_server.budget import InFlight
+from tests.loopback import channel_to
 
 SPEC = {
     "rows": 4096,
@@ -36,16 +36,14 @@ def test_under_overload_trainers_wait_and_health_checks_answer(client, cluster, 
             for _ in range(4):
                 own.push(own.lookup(embank.Rows(own.table("t"), IDS))[0].gradient(ONES))
 
-    options = [("grpc.enable_http_proxy", 0)]
     with (
         ThreadPoolExecutor(8) as threads,
-        grpc.insecure_channel(cluster.addresses[0], options) as channel,
+        channel_to(cluster.addresses[0]) as channel,
     ):
         futures = [threads.submit(train, rank) for rank in range(8)]
         while not all(future.done() for future in futures):
-            assert (
-                channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60) == b"\x08\x01"
-            )
+            answer = channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60)
+            assert answer == b"\x08\x01"  # SERVING
     assert [future.result() for future in futures] == [None] * 8
     assert (table.read(IDS) == -32).all()
 

@@ -3,7 +3,6 @@
 The adjoint identity of sparse softmax is in `tests.kernels.softmax_cases`.
 """
 
-import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 import embank
 import embank_kernels as kernels
 from tests.kernels.softmax_cases import as_csr, assert_adjoint
+from tests.memory import warm_peak_bytes
 
 ROWS, DIM, BAGS, BAG_SIZE = 12, 3, 4, 5
 MODES = ["sum", "mean", "max"]
@@ -101,20 +101,10 @@ def test_the_pooling_kernels_backward_is_its_adjoint(mode, weighted):
     assert_adjoint(lambda x: kernels.embedding_bag(x, ids, **options), weight, step, dy, transposed)
 
 
-def peak_bytes(work):
-    work()  # Compiling takes memory too.
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def assert_memory_follows_entries(backward, sizes, bytes_per_entry):
     """`backward(entries, size)` makes the work, for an array or table of that size."""
     for entries in (5_000, 20_000):
-        small, large = (peak_bytes(backward(entries, size)) for size in sizes)
+        small, large = (warm_peak_bytes(backward(entries, size)) for size in sizes)
         assert 4 * entries < large < bytes_per_entry * entries
         assert large < 1.5 * small
 
@@ -170,4 +160,4 @@ def test_sparse_softmax_backward_takes_memory_by_the_entry(client, kind, axis, w
         return lambda: api.sparse_softmax_backward(y, dy, axis)
 
     assert_memory_follows_entries(backward, (2**20, 2**30), 200)
-    assert peak_bytes(backward(5_000, 2**62)) < 200 * 5_000
+    assert warm_peak_bytes(backward(5_000, 2**62)) < 200 * 5_000

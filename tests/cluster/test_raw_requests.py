@@ -11,6 +11,7 @@ from embank_protos.payload import CODES
 from embank_protos.routing import shards_of
 from embank_protos.v1 import arrays_pb2, rule_pb2, table_pb2
 from embank_protos.v1 import shard_pb2 as pb
+from tests.loopback import channel_to
 
 ROWS, DIM = 30, 2
 OWN = np.flatnonzero(shards_of(np.arange(ROWS), 3) == 0)[:2]
@@ -102,7 +103,7 @@ def raw(client, cluster):
     table = client.create_table(
         "t", rows=ROWS, dim=DIM, optimizer=embank.optim.SGD(1.0), init=embank.init.Constant(0)
     )
-    with grpc.insecure_channel(cluster.addresses[0], [("grpc.enable_http_proxy", 0)]) as channel:
+    with channel_to(cluster.addresses[0]) as channel:
         yield Raw(channel, table)
 
 

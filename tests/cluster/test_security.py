@@ -1,6 +1,5 @@
 """Tokens, TLS, and the refusal to listen in the open."""
 
-import socket
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ from embank_protos.v1 import shard_pb2
 from embank_server.config import parse_config
 from embank_server.rpc.auth import check_exposure
 from tests.cluster.processes import Shards, metric
+from tests.loopback import channel_to, free_port
 
 trustme = pytest.importorskip("trustme")
 health_pb2 = pytest.importorskip("grpc_health.v1.health_pb2")
@@ -46,8 +46,7 @@ def guarded(files):
 
 @pytest.fixture(scope="module")
 def mutual(files):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        health = f"127.0.0.1:{free.getsockname()[1]}"
+    health = f"127.0.0.1:{free_port()}"
     flags = [f"--tls-cert={files / 'shard.crt'}", f"--tls-key={files / 'shard.key'}"]
     flags += [f"--tls-client-ca={files / 'ca'}", f"--health-listen={health}"]
     with Shards(1, flags) as shards:
@@ -58,7 +57,7 @@ def mutual(files):
 def status_of(address, path, token=None):
     """Of one empty request. On the wire, a stream of one message is also a unary call."""
     metadata = [("authorization", f"Bearer {token}")] if token else []
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with channel_to(address) as channel:
         try:
             list(channel.stream_stream(path)(iter([b""]), metadata=metadata, timeout=60))
         except grpc.RpcError as error:
@@ -67,7 +66,7 @@ def status_of(address, path, token=None):
 
 
 def is_healthy(address):
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with channel_to(address) as channel:
         answer = channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60)
     return health_pb2.HealthCheckResponse.FromString(answer).status == 1
 

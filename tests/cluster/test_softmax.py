@@ -9,6 +9,7 @@ from embank_protos.payload import DTYPES, PayloadReader, PayloadWriter
 from embank_protos.v1 import shard_pb2 as pb
 from tests.cluster.processes import metric
 from tests.kernels.softmax_cases import SoftmaxCases, assert_close, one_row
+from tests.loopback import channel_to
 
 
 class TestOnShards(SoftmaxCases):
@@ -47,9 +48,7 @@ def test_the_caller_owns_the_result(client):
 @pytest.fixture
 def raw(clusters):
     """The unary call, as a client in another language would make it."""
-    with grpc.insecure_channel(
-        clusters(1).addresses[0], [("grpc.enable_http_proxy", 0)]
-    ) as channel:
+    with channel_to(clusters(1).addresses[0]) as channel:
         call = channel.unary_unary(
             "/embank.v1.ShardService/Softmax", response_deserializer=pb.SoftmaxResponse.FromString
         )

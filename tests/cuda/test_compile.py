@@ -14,7 +14,7 @@ from embank_kernels.dtypes import FLOAT32, FLOATS, INT32, INT64, UINT16, compute
 from embank_kernels.errors import Internal, Unavailable
 from embank_kernels.expr.graph import Kind
 from embank_kernels.optim.optimizer import trace
-from tests.cuda.needs import need
+from tests.needs import need
 
 # Each built-in optimizer, with the options that give it the most to do.
 OPTIMIZERS = [

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cuda.needs import need
+from tests.needs import need
 
 ROOT = Path(__file__).parents[2]
 SUITES = {

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.cuda.needs import need
+from tests.needs import need
 
 WITHOUT_CUPY = "import sys; sys.modules['cupy'] = None\n"
 OPEN = "from embank_kernels.device import open_device; open_device('cuda:0')"

@@ -1,5 +1,6 @@
 """A shard that kills itself at a named point. The points wrap the product, which has no hooks."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -87,7 +88,7 @@ def _serve(flags, point, count, reports):
             reports.send(point)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    arrivals = iter(range(1, 2**62))
+    arrivals = itertools.count(1)
     threading.Thread(target=end_with_the_test, daemon=True).start()
     snapshot._PIECE_BYTES = 2048  # So that pushes come between the pieces of small tables.
     if point in _BEFORE:
@@ -131,7 +132,7 @@ def _tick(arrive):
 
 
 def _tear_a_record(arrive, count):
-    append, numbers = log.DiskLog.append, iter(range(1, 2**62))
+    append, numbers = log.DiskLog.append, itertools.count(1)
 
     def torn(self, record):
         start = self.file.size

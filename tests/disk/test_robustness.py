@@ -111,7 +111,12 @@ def agreement_to_stop(done):
     """A function that gives every rank the same answer in a step."""
     answers = []
     barrier = threading.Barrier(TRAINERS, lambda: answers.append(done.is_set()), timeout=90)
-    return lambda: (barrier.wait(), answers[-1])[1]
+
+    def last_step():
+        barrier.wait()
+        return answers[-1]
+
+    return last_step
 
 
 def plan_faults():

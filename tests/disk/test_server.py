@@ -12,6 +12,7 @@ import embank
 from embank_protos.transport import SERVICE
 from embank_server.config import parse_config
 from embank_server.disk import frames
+from tests.loopback import channel_to
 
 # Recovers one record at a time, each when a line comes on its standard input.
 SLOW_SERVER = """
@@ -57,7 +58,7 @@ def recovering(start, folder):
         with subprocess.Popen([sys.executable, "-c", SLOW_SERVER, *flags], **pipes) as process:
             try:
                 assert process.stdout.readline() == "replaying\n"
-                with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+                with channel_to(address) as channel:
                     yield process, channel
             finally:
                 process.kill()

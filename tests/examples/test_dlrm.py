@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,14 +10,13 @@ import numpy as np
 
 import embank
 from dlrm import area_under_curve
-from tests.examples.test_training import REPOSITORY, real
+from tests.loopback import free_port
+from tests.needs import REPOSITORY, data_file
 
 
 def start(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    loopback = ["--master-addr", "127.0.0.1", "--master-port", port]
+    loopback = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     command = [*launcher, *loopback, "--", REPOSITORY / "examples" / "dlrm.py", *arguments]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.Popen(
@@ -44,7 +42,7 @@ def test_the_area_counts_pairs_in_order_and_ties_as_halves():
 
 
 def test_it_learns_movielens_on_a_cluster_of_its_own():
-    files = real("movielens/ratings.csv"), "--movies", real("movielens/movies.csv")
+    files = data_file("movielens/ratings.csv"), "--movies", data_file("movielens/movies.csv")
     assert float(finish(start(*files))[-1].split()[-1]) > 0.77
 
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from ratings import Ratings
 from retrieval import RECENT, in_time_order
-from tests.examples.test_training import real, run
+from tests.examples.running import run
+from tests.needs import data_file
 
 
 def recalls(result):
@@ -14,7 +15,7 @@ def recalls(result):
 
 
 def test_it_beats_popularity_on_movielens():
-    model, popularity = recalls(run("retrieval", real("movielens/ratings.csv")))
+    model, popularity = recalls(run("retrieval", data_file("movielens/ratings.csv")))
     assert model > popularity > 0
 
 

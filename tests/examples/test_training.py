@@ -1,36 +1,17 @@
 """The examples as users run them, against real shards."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import embank
+from tests.examples.running import run
+from tests.needs import data_file
 from text_classifier import features
-
-REPOSITORY = Path(__file__).parents[2]
-DATA = REPOSITORY.parent / "shared" / "data"
-
-
-def run(example, *arguments):
-    command = [sys.executable, REPOSITORY / "examples" / f"{example}.py", *map(str, arguments)]
-    # The matrices are small, and BLAS threads would only spin on the shards' cores.
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
 def last_score(result):
     assert result.returncode == 0, result.stderr
     return float(result.stdout.split()[-1])
-
-
-def real(name):
-    if not (DATA / name).exists():
-        pytest.skip(f"needs {DATA / name}, which is not part of the repository")
-    return DATA / name
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +24,7 @@ def addresses(device_name):
     ("optimizer", "least"), [("rprop", 0.885), ("rprop-minibatch", 0.89), ("adagrad", 0.89)]
 )
 def test_recipes_learn_banking77(addresses, optimizer, least):
-    files = real("banking77/train.csv"), real("banking77/test.csv")
+    files = data_file("banking77/train.csv"), data_file("banking77/test.csv")
     flags = "--optimizer", optimizer, "--addresses", addresses, "--name", optimizer
     assert last_score(run("text_classifier", *files, *flags)) >= least
 
@@ -51,7 +32,7 @@ def test_recipes_learn_banking77(addresses, optimizer, least):
 @pytest.mark.parametrize("optimizer", ["rprop", "rprop-minibatch", "adagrad"])
 def test_recipes_learn_movielens(addresses, optimizer):
     flags = "--optimizer", optimizer, "--addresses", addresses, "--name", optimizer
-    assert last_score(run("movielens", real("movielens/ratings.csv"), *flags)) <= 0.872
+    assert last_score(run("movielens", data_file("movielens/ratings.csv"), *flags)) <= 0.872
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """`expr.lazy`, `assign` and `evaluate` against the same statements in NumPy."""
 
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from embank_kernels import InvalidArgument, expr
 from embank_kernels.dtypes import FLOATS
 from embank_kernels.expr import evaluate, lazy
+from tests.memory import warm_peak_bytes
 
 
 def numbers(*shape, dtype=np.float32):
@@ -167,12 +167,7 @@ def test_no_temporary_array_is_made():
     a, b = np.ones((2, 512, 1024))
     A, B = lazy(a), lazy(b[:, ::-1])
     assignments = A.assign(expr.sqrt(A * B + 3) / expr.row_mean(B)), B.assign(A + B)
-    evaluate(*assignments)
-    tracemalloc.start()
-    evaluate(*assignments)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < a.nbytes / 20
+    assert warm_peak_bytes(lambda: evaluate(*assignments)) < a.nbytes / 20
 
 
 def test_a_chain_may_be_deeper_than_pythons_stack():

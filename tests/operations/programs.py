@@ -1,16 +1,14 @@
 """The programs that `.ci/install-programs` provides, and running them on loopback."""
 
 import contextlib
-import os
 import shutil
-import socket
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
-REPOSITORY = Path(__file__).parents[2]
+from tests.needs import REPOSITORY, need
+
 DEPLOY = REPOSITORY / "deploy"
 
 
@@ -18,8 +16,7 @@ def program(name):
     """Its path. The test is skipped if it is missing, unless $REQUIRE_PROGRAMS is set."""
     path = shutil.which(name, path=REPOSITORY / ".programs" / "bin") or shutil.which(name)
     if path is None:
-        end = pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip
-        end(f"needs {name}; .ci/install-programs installs it")
+        need(f"{name}; .ci/install-programs installs it")
     return path
 
 
@@ -42,11 +39,6 @@ def running(command, log, **options):
             yield process
         finally:
             process.kill()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def eventually(check, what, seconds=90):

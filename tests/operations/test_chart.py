@@ -10,8 +10,9 @@ import trustme
 import yaml
 
 from embank_server.config import parse_config
+from tests.loopback import free_port
 from tests.operations.containers import render_chart
-from tests.operations.programs import DEPLOY, eventually, free_port, output, program, running
+from tests.operations.programs import DEPLOY, eventually, output, program, running
 
 CHART = DEPLOY / "chart"
 MONITORING = [f"monitoring.{part}=true" for part in ("serviceMonitor", "rules", "dashboard")]
@@ -67,11 +68,9 @@ def kubernetes(tmp_path_factory):
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own)
     authority.cert_pem.write_to_path(ca)
     (folder / "tokens").write_text("admin,admin,1,system:masters\n")
-    store, peers, port = (free_port() for _ in range(3))
-    store, peers, url = (
-        *(f"http://127.0.0.1:{p}" for p in (store, peers)),
-        f"https://127.0.0.1:{port}",
-    )
+    store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    port = free_port()
+    url = f"https://127.0.0.1:{port}"
     config = {
         "clusters": [{"name": "c", "cluster": {"server": url, "certificate-authority": str(ca)}}],
         "users": [{"name": "u", "user": {"token": "admin"}}],

@@ -7,7 +7,6 @@ import os
 import re
 import subprocess
 
-import grpc
 import numpy as np
 import pytest
 import trustme
@@ -18,8 +17,9 @@ import embank
 from embank.cli.scrape import scrape
 from embank_server.config import parse_config
 from embank_server.rpc.auth import check_exposure
+from tests.loopback import channel_to, free_port
 from tests.operations.containers import Container, loopback_hosts, pod_container, render_chart
-from tests.operations.programs import DEPLOY, eventually, free_port, output
+from tests.operations.programs import DEPLOY, eventually, output
 
 POD_INDEX = "metadata.labels['apps.kubernetes.io/pod-index']"
 JOB_INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
@@ -78,7 +78,7 @@ class Release:
         (container,) = self._workload["spec"]["template"]["spec"]["containers"]
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             target = f"{self.hosts[shard]}:{container[probe]['grpc']['port']}"
-            with grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel:
+            with channel_to(target) as channel:
                 check = health_pb2_grpc.HealthStub(channel).Check
                 answer = check.future(health_pb2.HealthCheckRequest(), timeout=5)
                 if answer.exception() or answer.result().status != answer.result().SERVING:

@@ -17,22 +17,15 @@ import yaml
 
 import embank
 from embank import optim
-from tests.operations.programs import (
-    DEPLOY,
-    REPOSITORY,
-    eventually,
-    free_port,
-    output,
-    program,
-    running,
-)
+from tests.loopback import free_port
+from tests.needs import REPOSITORY, data_file
+from tests.operations.programs import DEPLOY, eventually, output, program, running
 
 ALERTS = DEPLOY / "chart" / "files" / "alerts.yml"
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
-DATA = REPOSITORY.parent / "shared" / "data"
 FILES = {
-    "movielens": [DATA / "movielens" / "ratings.csv"],
-    "text_classifier": [DATA / "banking77" / "train.csv", DATA / "banking77" / "test.csv"],
+    "movielens": ["movielens/ratings.csv"],
+    "text_classifier": ["banking77/train.csv", "banking77/test.csv"],
 }
 # An example, with one more recipe: Rprop's defaults on small batches.
 EXAMPLE = """
@@ -150,10 +143,9 @@ def alerts_of(cluster, client, prometheus):
     """Runs an example, and gives the Rprop alerts whose expressions became true meanwhile."""
 
     def run(example, *flags):
-        if missing := [file for file in FILES[example] if not file.exists()]:
-            pytest.skip(f"needs {missing[0]}, which is not part of the repository")
+        files = [data_file(name) for name in FILES[example]]
         name, start = secrets.token_hex(4), time.time()
-        command = [sys.executable, "-c", EXAMPLE.format(example), *FILES[example], *flags]
+        command = [sys.executable, "-c", EXAMPLE.format(example), *files, *flags]
         command += [f"--addresses={','.join(cluster.addresses)}", f"--name={name}"]
         # The matrices are small, and BLAS threads would only spin on the shards' cores.
         environment = os.environ | {"OMP_NUM_THREADS": "1"}

@@ -8,7 +8,7 @@ from embank_server.config import Address, Config
 from embank_server.metrics import Metrics
 from embank_server.shard import Shard
 from embank_server.state import State
-from tests.operations.programs import REPOSITORY
+from tests.needs import REPOSITORY
 
 
 def test_a_scrape_is_answered_while_an_update_holds_the_locks():

@@ -1,7 +1,5 @@
 """The modules' backward passes are the adjoints of their forward passes."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ import torch
 import embank
 import embank.torch
 from tests.kernels.softmax_cases import assert_adjoint
+from tests.memory import warm_peak_bytes
 
 ROWS, DIM = 9, 3  # Bags have DIM ids too, so that one input serves as weights and as queries.
 
@@ -77,11 +76,5 @@ def test_backward_takes_memory_by_the_entries_and_not_by_the_table(client, make)
         call(ids, torch.ones(4, DIM, requires_grad=True)).sum().backward()
         remote.step()
 
-    step()  # The first compiles kernels.
-    tracemalloc.start()
-    try:
-        step()
-        assert tracemalloc.get_traced_memory()[1] < 1 << 20
-    finally:
-        tracemalloc.stop()
+    assert warm_peak_bytes(step) < 1 << 20
     assert 4 <= table.info().rows <= ids.numel()
