@@ -10,7 +10,8 @@ from embank.connection import RETRY_SECONDS, Connection, NotNow
 from embank.streams import Stream
 from embank_kernels.errors import Error, about
 from embank_protos import status
-from embank_protos.payload import PayloadReader, PayloadWriter, assemble, parse
+from embank_protos.framing import assemble, parse
+from embank_protos.payload import PayloadReader, PayloadWriter
 from embank_protos.transport import SERVICE
 from embank_protos.v1 import shard_pb2 as pb
 

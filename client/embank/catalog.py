@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from embank.binding import Binding
 from embank.session import Session
+from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import FLOAT32
 from embank_kernels.errors import AlreadyExists, DataLoss, Error, NotFound, Unavailable
 from embank_kernels.init import Constant
@@ -44,6 +45,9 @@ class Catalog:
         self, spec: TableSpec, mode: Mode | None, exist_ok: bool, fill: Fill | None
     ) -> Binding:
         """`fill` writes the first rows, and is called by one creator only."""
+        if mode is not None:
+            encode_mode(mode)  # Which refuses a wrong one before anything is made.
+        exist_ok = as_flag("exist_ok", exist_ok)
         stage = pb.STAGE_FILLING if fill else pb.STAGE_CREATING
         while True:
             info, mine = self._settled(spec.name), False

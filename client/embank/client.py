@@ -7,15 +7,13 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Self
 
-import xxhash
-
 from embank import transfer
 from embank.catalog import Catalog
 from embank.checkpoint.load import load
 from embank.checkpoint.save import save
 from embank.files import PathLike
 from embank.gradient import Gradient
-from embank.lookup import Lookup, Query, check_queries, run_queries
+from embank.lookup import Lookup, Query, round_trip
 from embank.parameter import Parameter, parameter_spec, value_chunk
 from embank.progress import Progress
 from embank.security import TLS
@@ -29,8 +27,8 @@ from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Init, Normal
 from embank_kernels.optim.optimizer import Optimizer, trace
 from embank_kernels.sparse import Coo, Csr
-from embank_protos.modes import Mode, encode_mode
-from embank_protos.spec import TableSpec, check_name
+from embank_protos.modes import Mode
+from embank_protos.spec import TableSpec, default_seed
 
 _NORMAL = Normal()
 
@@ -97,8 +95,6 @@ class Client:
         leaves it, which for a new one is `Async()`. With `rows=None` any int64 is an id, and the
         last four arguments apply.
         """
-        check_name(name)
-        _check_mode(update)
         spec = TableSpec(
             name=name,
             dim=dim,
@@ -106,16 +102,14 @@ class Client:
             dtype=float_type(dtype),
             master_weights=master_weights,
             init=init,
-            seed=xxhash.xxh64_intdigest(name.encode()) if seed is None else seed,
+            seed=default_seed(name) if seed is None else seed,
             rule=None if optimizer is None else trace(optimizer),
             admit_after=admit_after,
             max_rows=max_rows,
             expire_after=expire_after,
             unknown=unknown,
         )
-        return Table(
-            self._session, self._catalog.create(spec, update, as_flag("exist_ok", exist_ok), None)
-        )
+        return Table(self._session, self._catalog.create(spec, update, exist_ok, None))
 
     def create_parameter(
         self, name: str, value: Any, *, optimizer: Optimizer | None, update: Mode | None = None
@@ -124,7 +118,6 @@ class Client:
 
         Every trainer may call this at once, and the first one's `value` wins.
         """
-        _check_mode(update)
         spec = parameter_spec(name, value, None if optimizer is None else trace(optimizer))
         chunk = value_chunk(spec, value)
         binding = self._catalog.create(
@@ -160,13 +153,11 @@ class Client:
 
     def lookup(self, *queries: Query) -> list[Lookup]:
         """Many lookups in one round trip. They see every push that has returned."""
-        check_queries(self._session, queries)
-        return run_queries(self._session, queries)
+        return round_trip(self._session, queries)()
 
     def lookup_async(self, *queries: Query) -> Future[list[Lookup]]:
         """As `lookup`, in the background. With too many in flight, it waits for one to finish."""
-        check_queries(self._session, queries)
-        return self._session.in_background(lambda: run_queries(self._session, queries))
+        return self._session.in_background(round_trip(self._session, queries))
 
     def push(self, *gradients: Gradient) -> None:
         """Make one update of each table, on the sum of its gradients, and wait until it is applied.
@@ -219,7 +210,9 @@ class Client:
         load again. Open tables go on with the loaded rows, and keep an update mode that was set.
         `allow_eviction` accepts the loss of rows beyond a shard's share of `max_rows`.
         """
-        return load(self._session, path, tables, allow_eviction, progress)
+        return load(
+            self._session, path, tables, as_flag("allow_eviction", allow_eviction), progress
+        )
 
     def sparse_softmax(self, x: Any, axis: int = -1, log: bool = False) -> Coo | Csr:
         """The softmax of a sparse array's stored entries along an axis, computed on a shard."""
@@ -232,8 +225,3 @@ class Client:
         if dy is None:
             raise InvalidArgument("dy is None, but must be a sparse or a dense array")
         return remote_softmax(self._session.cluster, next(self._turns), y, dy, axis, log)
-
-
-def _check_mode(update: Mode | None) -> None:
-    if update is not None:
-        encode_mode(update)

@@ -1,7 +1,7 @@
 """What all queries and their results have in common."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from embank.asking import Answer, Ask, ask
@@ -62,7 +62,8 @@ def check_table(table: object) -> None:
         raise InvalidArgument(f"table is {table!r}, but must be a Table")
 
 
-def check_queries(session: Session, queries: Sequence[Query]) -> None:
+def round_trip(session: Session, queries: Sequence[Query]) -> Callable[[], list[Lookup]]:
+    """Checks the queries now, and runs them when called."""
     for query in queries:
         if not isinstance(query, Query):
             raise InvalidArgument(
@@ -70,6 +71,7 @@ def check_queries(session: Session, queries: Sequence[Query]) -> None:
                 f"not {type(query).__name__}"
             )
         session.check_own(query._table._binding)
+    return lambda: run_queries(session, queries)
 
 
 def run_queries(session: Session, queries: Sequence[Query]) -> list[Lookup]:

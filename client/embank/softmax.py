@@ -4,10 +4,12 @@ from typing import Any
 
 from embank.call import SOFTMAX
 from embank.cluster import Cluster
+from embank_kernels.canonical import canonical
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import INT64
+from embank_kernels.matching import values_at
 from embank_kernels.softmax import as_axis
-from embank_kernels.sparse import Coo, Csr, as_sparse, canonical, is_sparse, values_at
+from embank_kernels.sparse import Coo, Csr, as_sparse, is_sparse
 from embank_protos.messages import HOST
 from embank_protos.payload import PayloadWriter
 from embank_protos.v1 import shard_pb2 as pb

@@ -3,19 +3,19 @@
 import math
 from typing import Any, NamedTuple
 
+from embank_kernels.canonical import canonical
 from embank_kernels.checks import as_flag, as_integer
 from embank_kernels.device import Device, device_of
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.matching import values_at
 from embank_kernels.patterns import equal_keys, linear_keys, run_offsets
 from embank_kernels.sparse import (
     Csr,
     Sparse,
     arrays_of,
     as_sparse,
-    canonical,
     is_sparse,
-    values_at,
     with_own_indices,
     with_values,
 )

@@ -1,17 +1,15 @@
-"""Arrays in one aligned payload, and messages around it, copied as rarely as gRPC allows."""
+"""Arrays in one aligned payload, which neither the writer nor the reader copies."""
 
-import functools
 import math
-from collections.abc import Callable, Collection, Iterator
-from typing import Protocol, TypeVar
+from collections.abc import Collection, Iterator
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from embank_kernels import dtypes
-from embank_kernels.dtypes import UINT8, Array, DType
+from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import InvalidArgument
 from embank_protos.buffers import Buffer, Buffers
+from embank_protos.framing import ALIGNMENT, Envelope, framed
 from embank_protos.limits import FRAME_BYTES, MAX_ARRAY_DIMENSIONS, check_call_bytes
 from embank_protos.v1 import arrays_pb2 as pb
 
@@ -26,26 +24,6 @@ DTYPES: dict[int, DType] = {
 }
 CODES: dict[DType, pb.DType] = {dtype: code for code, dtype in DTYPES.items()}  # type: ignore[misc]
 INTEGERS = (dtypes.INT32, dtypes.INT64)
-
-ALIGNMENT = 16
-_PADDING_TAG, _PAYLOAD_TAG = 0x0A, 0x12  # Fields 1 and 2, of bytes.
-_NOTHING = memoryview(b"")
-
-
-class Envelope(Protocol):
-    """A request or response of a stream."""
-
-    payload: bytes
-    payload_size: int
-
-    def SerializeToString(self) -> bytes: ...
-
-    def ParseFromString(self, serialized: bytes, /) -> int: ...
-
-    def ClearField(self, field_name: str, /) -> None: ...
-
-
-E = TypeVar("E", bound=Envelope)
 
 
 class PayloadWriter:
@@ -67,7 +45,7 @@ class PayloadWriter:
     def messages(self, message: Envelope) -> list[Buffers]:
         """The serialized messages that carry `message` and this payload on a stream."""
         if self.size <= FRAME_BYTES:
-            return [_framed(self._parts, self.size, message.SerializeToString())]
+            return [framed(self._parts, self.size, message.SerializeToString())]
         message.payload_size = self.size
         rest, fields, messages = (
             Buffers(self._parts.copy(), self.size),
@@ -75,7 +53,7 @@ class PayloadWriter:
             [],
         )
         while size := min(rest.size, FRAME_BYTES):
-            messages.append(_framed(rest.take(size), size, fields))
+            messages.append(framed(rest.take(size), size, fields))
             fields = b""
         return messages
 
@@ -85,78 +63,7 @@ class PayloadWriter:
 
     def whole(self, message: Envelope) -> bytes:
         """As one serialized message, whatever the size."""
-        return _framed(self._parts, self.size, message.SerializeToString()).joined()
-
-
-def _framed(parts: list[Buffer], size: int, fields: bytes) -> Buffers:
-    """Valid protobuf that starts with the padding and the payload, so that it starts aligned."""
-    if not size:
-        return Buffers([fields], len(fields))
-    return Buffers([_head(size), *parts, fields], ALIGNMENT + size + len(fields))
-
-
-@functools.lru_cache(maxsize=256)
-def _head(size: int) -> bytes:
-    length = varint(size)
-    padding = ALIGNMENT - 3 - len(length)
-    return b"%c%c%b%c%b" % (_PADDING_TAG, padding, bytes(padding), _PAYLOAD_TAG, length)
-
-
-@functools.lru_cache(maxsize=256)
-def _size_in(head: bytes) -> int:
-    """The reverse of `_head`, or -1 for what that does not make."""
-    if len(head) < ALIGNMENT or head[0] != _PADDING_TAG:
-        return -1
-    size = 0
-    for byte in reversed(head[3 + head[1] :]):
-        size = size << 7 | byte & 0x7F
-    return size if size < 2**32 and head == _head(size) else -1
-
-
-def varint(number: int) -> bytes:
-    """Seven bits a byte, the lowest first."""
-    digits = bytearray()
-    while number > 0x7F:
-        digits.append(number & 0x7F | 0x80)
-        number >>= 7
-    digits.append(number)
-    return bytes(digits)
-
-
-def parse(kind: type[E], frame: bytes | memoryview) -> tuple[E, memoryview]:
-    """A message without its payload, and that payload. One from `PayloadWriter` is not copied."""
-    message, payload, fields = kind(), _NOTHING, frame
-    if 0 <= (size := _size_in(bytes(frame[:ALIGNMENT]))) <= len(frame) - ALIGNMENT:
-        payload, fields = memoryview(frame)[ALIGNMENT : ALIGNMENT + size], frame[ALIGNMENT + size :]
-    try:
-        message.ParseFromString(bytes(fields))
-    except DecodeError:
-        raise InvalidArgument(f"the message is not a valid {kind.__name__}") from None
-    if ordinary := message.payload:
-        message.ClearField("payload")
-        payload = memoryview(ordinary)
-    return message, payload
-
-
-def assemble(
-    message: Envelope, start: memoryview, next_frame: Callable[[], bytes | memoryview]
-) -> memoryview:
-    """The whole payload that `start` begins. The caller has approved of `payload_size`."""
-    size = message.payload_size
-    if size in (0, len(start)):
-        return start
-    whole, filled, piece = np.empty(size, UINT8).data, 0, start
-    while filled + len(piece) <= size:
-        whole[filled : filled + len(piece)] = piece
-        filled += len(piece)
-        if filled == size:
-            return whole
-        piece = parse(type(message), next_frame())[1]
-        if not piece:
-            break
-    raise InvalidArgument(
-        f"payload_size is {size}, but the payload has {filled + len(piece)} bytes"
-    )
+        return framed(self._parts, self.size, message.SerializeToString()).joined()
 
 
 class PayloadReader:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, fields
 
 import ml_dtypes
+import xxhash
 
 from embank_kernels.checks import as_finite, as_flag, as_integer
 from embank_kernels.dtypes import FLOATS, INT64, DType, compute_type, is_float
@@ -152,6 +153,11 @@ def check_name(name: object) -> None:
             f"the name is {repr(name)[: limits.MAX_NAME + 8]}, "
             f"but must be 1 to {limits.MAX_NAME} letters, digits and _ . - /"
         )
+
+
+def default_seed(name: str) -> int:
+    check_name(name)
+    return xxhash.xxh64_intdigest(name.encode())
 
 
 def differences(existing: TableSpec, wanted: TableSpec) -> list[str]:

@@ -153,6 +153,8 @@ def test_rows_beyond_max_rows_are_lost_only_on_request(client, small, tmp_path):
     client.save(tmp_path)
     with pytest.raises(embank.ResourceExhausted, match=r"30 rows on shard 1 .* max_rows=60 is 20"):
         small.load(tmp_path)
+    with pytest.raises(embank.InvalidArgument, match="allow_eviction is 'no'"):
+        small.load(tmp_path, allow_eviction="no")
     assert small.tables() == []
     small.load(tmp_path, allow_eviction=True)
     ((kept, values),) = small.table("t").scan()

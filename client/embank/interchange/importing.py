@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import xxhash
 
 from embank import capacity, transfer
 from embank.binding import Binding
@@ -18,7 +17,7 @@ from embank_kernels.dtypes import FLOAT16, FLOAT64, FLOATS, INT64, DType
 from embank_kernels.errors import InvalidArgument, about
 from embank_kernels.init import Normal
 from embank_protos.chunks import Chunk
-from embank_protos.spec import TableSpec, check_name
+from embank_protos.spec import TableSpec, check_name, default_seed
 from embank_protos.v1 import table_pb2 as pb
 
 _PIECE_ELEMENTS = 1 << 22
@@ -78,7 +77,7 @@ def _frozen_spec(name: str, stored: StoredRows, dtype: DType) -> TableSpec:
             dtype=dtype,
             master_weights=True,
             init=Normal(),
-            seed=xxhash.xxh64_intdigest(name.encode()),
+            seed=default_seed(name),
             rule=None,
         )
     except InvalidArgument as error:

@@ -1,7 +1,6 @@
 """What the modules on tables have in common: one round trip, at once or ahead of time."""
 
 import abc
-import functools
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -9,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from embank.lookup import Lookup, Query, check_queries, run_queries
+from embank.lookup import Lookup, Query, round_trip
 from embank.session import Session
 from embank.table import Table
 from embank.torch.autograd import tracked
@@ -101,10 +100,7 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
         return finish(*map(self._tensor, needs, lookups))
 
     def _round_trip(self, needs: list[Need]) -> Callable[[], list[Lookup]]:
-        """Checks the queries now, so that a prefetch raises at once, and runs them when called."""
-        queries = [need.query for need in needs]
-        check_queries(self._session, queries)
-        return functools.partial(run_queries, self._session, queries)
+        return round_trip(self._session, [need.query for need in needs])
 
     def _tensor(self, need: Need, lookup: Lookup) -> Tensor:
         binding = need.query._table._binding

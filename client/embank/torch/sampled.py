@@ -12,7 +12,7 @@ from embank.pooling import Rows
 from embank.table import Table
 from embank.torch.arrays import as_tensor, device_of, to_host
 from embank.torch.module import Need, OneTableModule, Plan, Prefetched
-from embank_kernels.checks import as_array, as_finite, as_floats, as_ids, check_finite
+from embank_kernels.checks import as_array, as_finite, as_flag, as_floats, as_ids, check_finite
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import Error, InvalidArgument, about
 
@@ -48,7 +48,7 @@ class SampledSoftmaxLoss(OneTableModule):
                 f"reduction is {reduction!r}, but must be one of {', '.join(_REDUCTIONS)}"
             )
         self.scale, self.reduction = as_finite("scale", scale), reduction
-        self.remove_accidental_hits = remove_accidental_hits
+        self.remove_accidental_hits = as_flag("remove_accidental_hits", remove_accidental_hits)
 
     def forward(
         self,

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-import xxhash
 
 from embank import transfer
 from embank.client import Client
@@ -13,8 +12,8 @@ from embank_kernels.dtypes import INT64, float_type
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Normal
 from embank_kernels.optim.optimizer import Optimizer, trace
-from embank_protos.modes import Mode, encode_mode
-from embank_protos.spec import TableSpec, check_name
+from embank_protos.modes import Mode
+from embank_protos.spec import TableSpec, default_seed
 
 Local = torch.nn.Embedding | torch.nn.EmbeddingBag
 
@@ -38,9 +37,6 @@ def table_of(
             f"the module has max_norm={module.max_norm} and scale_grad_by_freq="
             f"{module.scale_grad_by_freq}, but a table has neither: set them to None and False"
         )
-    check_name(name)
-    if update is not None:
-        encode_mode(update)
     rows, dim = module.weight.shape
     spec = TableSpec(
         name=name,
@@ -49,7 +45,7 @@ def table_of(
         dtype=float_type(module.weight.dtype),
         master_weights=True,
         init=Normal(),
-        seed=xxhash.xxh64_intdigest(name.encode()),
+        seed=default_seed(name),
         rule=None if optimizer is None else trace(optimizer),
     )
     chunk = checked_chunk(spec, np.arange(rows, dtype=INT64), to_host(module.weight), None)

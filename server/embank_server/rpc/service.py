@@ -11,8 +11,9 @@ import grpc
 
 from embank_kernels.errors import Error, Internal, ResourceExhausted, Unavailable
 from embank_protos import status
+from embank_protos.framing import assemble, parse
 from embank_protos.limits import MAX_MESSAGE_BYTES, check_call_bytes, size_text
-from embank_protos.payload import PayloadWriter, assemble, parse
+from embank_protos.payload import PayloadWriter
 from embank_protos.transport import SERVICE
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.budget import InFlight
