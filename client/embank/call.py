@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from embank.connection import RETRY_SECONDS, Connection, NotNow
+from embank.http2 import Broken
 from embank.streams import Stream
 from embank_kernels.errors import Error, about
 from embank_protos import status
@@ -45,7 +46,11 @@ class Call:
         self._probe: Any = None
         self._deadline = self._next_probe = 0.0
         self.sends = 0
-        self._send()
+        try:
+            self._send()
+        except BaseException:
+            self.cancel()
+            raise
 
     def reply(self, patience: float) -> Reply:
         """Wait for the answer, through at most `patience` seconds without word from the shard."""
@@ -56,7 +61,7 @@ class Call:
             while True:
                 try:
                     return self._receive()
-                except (grpc.RpcError, OSError, NotNow) as failure:
+                except (grpc.RpcError, Broken, NotNow) as failure:
                     self.cancel()
                     connection.pause_or_raise(failure, self._deadline)
                     self._send()

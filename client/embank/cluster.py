@@ -54,10 +54,15 @@ class Cluster:
         """Send to all the shards at once."""
         for _, payload in requests.values():
             check_call_bytes("the request", payload.size, self.max_call_bytes)
-        return {
-            shard: Call(self.connections[shard], method, *requests[shard])
-            for shard in sorted(requests)
-        }
+        calls = {}
+        try:
+            for shard in sorted(requests):
+                calls[shard] = Call(self.connections[shard], method, *requests[shard])
+        except BaseException:
+            for call in calls.values():
+                call.cancel()
+            raise
+        return calls
 
     def call(self, method: Method, requests: Requests) -> dict[int, Reply]:
         """Every shard's reply, or the first error."""

@@ -1,6 +1,6 @@
 """One gRPC stream on an HTTP/2 connection of its own (RFC 9113), as bytes in and bytes out.
 
-It knows only a healthy stream, and raises `ConnectionError` at anything else. So it decodes no
+It knows only a healthy stream, and raises `Broken` at anything else. So it decodes no
 header: why a stream ended is left for grpcio to find out, when the call is sent again.
 """
 
@@ -31,6 +31,10 @@ _SETTING = struct.Struct(">HI")
 _PREFIX = struct.Struct(">BI")  # Of a gRPC message: whether it is compressed, and its length.
 
 
+class Broken(Exception):
+    """A stream has ended, or has met with something unusual."""
+
+
 class Exchange:
     """The caller sends `outgoing`, fills `wanted` with what arrives, and collects `messages`."""
 
@@ -39,6 +43,7 @@ class Exchange:
         self.held = Buffers([], 0)  # Bytes of messages that flow control keeps back.
         self.messages: collections.deque[memoryview] = collections.deque()
         self.greeted = False  # Whether the server has sent its settings.
+        self.retiring = False  # Whether it wants no further call, though it finishes this one.
         self._windows = [_FIRST_WINDOW, _FIRST_WINDOW]  # The connection's and the stream's.
         self._first_window, self._most_in_frame, self._received = _FIRST_WINDOW, _FIRST_FRAME, 0
         self._reader = self._read_frames()
@@ -96,7 +101,7 @@ class Exchange:
                 self._control(kind, flags, stream, bytes(body))
                 continue
             if flags & (_END_STREAM | _PADDED) or stream != _STREAM:
-                raise ConnectionError("an unusual frame of data")
+                raise Broken("an unusual frame of data")
             self._count(size)
             while size:
                 piece, place = place[:size], place[size:]
@@ -114,9 +119,11 @@ class Exchange:
             self._received = 0
 
     def _control(self, kind: int, flags: int, stream: int, body: bytes) -> None:
-        if kind in (_RESET, _GO_AWAY) or (kind == _HEADERS and flags & _END_STREAM):
-            raise ConnectionError("the stream has ended")
-        if kind == _WINDOW_UPDATE and stream <= _STREAM:
+        if kind == _GO_AWAY and any(body[:4]) and not any(body[4:8]):  # The last stream; an error.
+            self.retiring = True
+        elif kind in (_RESET, _GO_AWAY) or (kind == _HEADERS and flags & _END_STREAM):
+            raise Broken("the stream has ended")
+        elif kind == _WINDOW_UPDATE and stream <= _STREAM:
             self._windows[stream] += int.from_bytes(body) % 2**31
         elif kind == _PING and not flags & _ACK:
             self._add(_PING, _ACK, _CONNECTION, body)
@@ -127,7 +134,7 @@ class Exchange:
 
     def _settle(self, body: bytes) -> None:
         if len(body) % _SETTING.size:
-            raise ConnectionError("settings of a wrong length")
+            raise Broken("settings of a wrong length")
         for setting, value in _SETTING.iter_unpack(body):
             if setting == _INITIAL_WINDOW:
                 self._windows[_STREAM] += value - self._first_window
@@ -145,7 +152,7 @@ def _read_messages(whole: collections.deque[memoryview]) -> Iterator[memoryview]
         yield prefix
         compressed, size = _PREFIX.unpack(prefix)
         if compressed or size > MAX_MESSAGE_BYTES:
-            raise ConnectionError("an unusual message")
+            raise Broken("an unusual message")
         message = np.empty(size, UINT8).data
         yield message
         whole.append(message)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import math
 import queue
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Any, Protocol, TypeVar
 import grpc
 
 from embank.direct import DirectStream
+from embank.http2 import Broken
 from embank.security import token_metadata
 from embank.settings import Settings
 from embank.watchdog import Watchdog
@@ -33,7 +35,7 @@ class Stream(Protocol):
         """Neither waits nor fails."""
 
     def receive(self) -> bytes | memoryview:
-        """The next message. A broken stream raises `grpc.RpcError` or `OSError`."""
+        """The next message. A broken stream raises `grpc.RpcError` or `Broken`."""
 
     def cancel(self) -> None:
         """Break the stream."""
@@ -60,7 +62,7 @@ class ChannelStream:
     def receive(self) -> bytes:
         message: bytes | None = next(self._rpc, None)
         if message is None:
-            raise ConnectionError("the stream has ended")
+            raise Broken
         return message
 
     def cancel(self) -> None:
@@ -92,7 +94,7 @@ class Streams:
         self._of_channel: dict[str, list[ChannelStream]] = collections.defaultdict(list)
         self._next_opening: dict[str, float] = {}
         self._opened: weakref.WeakSet[DirectStream] = weakref.WeakSet()
-        self._lock, self._closed = threading.Lock(), False
+        self._lock, self._closed = threading.RLock(), False
         watchdog.watch_while_alive(self)
 
     def take(self, path: str, direct: bool) -> Stream:
@@ -107,13 +109,12 @@ class Streams:
             self._direct[path].append(stream)
         elif isinstance(stream, ChannelStream):
             self._of_channel[path].append(stream)
-            if self._goes_direct and (now := time.monotonic()) >= self._next_opening.get(path, now):
-                self._next_opening[path] = now + _SECONDS_BETWEEN_OPENINGS
-                threading.Thread(None, self._open, "embank-connect", (path,), daemon=True).start()
+            if self._goes_direct and not self._direct[path]:
+                self._start_opening(path)
 
     def tick(self, now: float) -> None:
         for stream in self._all_direct():
-            stream.tick(now)
+            stream.tick()
 
     def prepare_fork(self) -> None:
         """A fork waits for gRPC's threads to pause, which an idle stream delays by a second."""
@@ -131,8 +132,14 @@ class Streams:
         with self._lock:
             return list(self._opened)
 
+    def _start_opening(self, path: str) -> None:
+        if time.monotonic() >= self._next_opening.get(path, 0):
+            self._next_opening[path] = math.inf
+            with contextlib.suppress(RuntimeError):  # No thread can be started.
+                threading.Thread(None, self._open, "embank-connect", (path,), daemon=True).start()
+
     def _open(self, path: str) -> None:
-        with contextlib.suppress(OSError):  # The channel's streams go on.
+        with contextlib.suppress(OSError, Broken):  # The channel's streams go on.
             stream = DirectStream(self._address, path, self._metadata)
             with self._lock:
                 if self._closed:
@@ -140,6 +147,7 @@ class Streams:
                 else:
                     self._opened.add(stream)
                     self._direct[path].append(stream)
+        self._next_opening[path] = time.monotonic() + _SECONDS_BETWEEN_OPENINGS
 
 
 def _pop(idle: list[S]) -> S | None:

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import math
 import os
 import resource
+import signal
 import socket
 import struct
 import sys
@@ -17,9 +19,10 @@ import numpy as np
 import pytest
 
 import embank
-from embank import direct, http2
+from embank import direct, http2, streams
 from embank.call import CHANGE, LOOKUP
 from embank.direct import DirectStream
+from embank.http2 import Broken
 from embank.streams import ChannelStream
 from embank_protos.buffers import Buffers
 from embank_protos.limits import MAX_MESSAGE_BYTES
@@ -110,9 +113,9 @@ def test_metadata_of_any_length_arrives(length):
 def test_an_answer_is_read_though_the_stream_has_ended():
     with served(lambda requests, _: iter([next(requests)])) as stream:
         stream.send([message(b"last")])
-        until(lambda: stream.tick(time.monotonic()) or stream._broken)
+        until(lambda: stream.tick() or stream._broken)
         assert bytes(stream.receive()) == b"last"
-        with pytest.raises(OSError, match=r"closed|ended|pipe"):
+        with pytest.raises(Broken):
             stream.receive()
         assert not stream.usable()
 
@@ -120,21 +123,75 @@ def test_an_answer_is_read_though_the_stream_has_ended():
 def test_a_refusal_breaks_the_stream():
     with served(lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "no")) as stream:
         stream.send([message(b"request")])
-        with pytest.raises(ConnectionError):
+        with pytest.raises(Broken):
             stream.receive()
 
 
-def test_ticks_answer_pings_and_give_up_a_silent_peer():
-    pings = [("grpc.keepalive_time_ms", 50)]
-    with served(echo, pings) as stream:
-        stream.send([message(b"first")])
-        stream.receive()
-        for _ in range(4):  # A server sends no ping while its last is unanswered.
-            heard = stream._heard
-            until(lambda: stream.tick(time.monotonic()) or stream._heard > heard)  # noqa: B023
+def test_ticks_answer_pings(monkeypatch):
+    pings, control = [], http2.Exchange._control
+
+    def note(self, kind, *rest):
+        pings.extend([1] * (kind == http2._PING))
+        control(self, kind, *rest)
+
+    monkeypatch.setattr(http2.Exchange, "_control", note)
+    with served(echo, [("grpc.keepalive_time_ms", 50)]) as stream:
+        # A server sends no ping while its last is unanswered.
+        until(lambda: stream.tick() or len(pings) > 4)
         assert stream.usable()
-        stream.tick(time.monotonic() + 2 * direct._SILENT_SECONDS)
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, TimeoutError])
+@pytest.mark.parametrize("step", ["take", "received"])
+def test_an_interruption_after_a_system_call_breaks_the_stream(monkeypatch, step, interruption):
+    def interrupt(*_):
+        raise interruption
+
+    arrived = []
+    with served(lambda requests, _: (arrived.append(r) or r for r in requests)) as stream:
+        exchange = stream._exchange
+        assert stream.usable()
+        if step == "take":
+            exchange.outgoing = type("Stuck", (Buffers,), {"take": interrupt})([], 0)
+        else:
+            monkeypatch.setattr(exchange, "received", interrupt)
+        with pytest.raises(interruption):
+            stream.send([message(b"once")]) or stream.receive()
+        until(lambda: arrived)
+        stream.tick()
         assert not stream.usable()
+    assert arrived == [b"once"]
+
+
+def test_a_signal_handler_may_close_the_stream_that_it_interrupts():
+    def hold(requests, _):
+        next(requests)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        yield from requests
+
+    with served(hold) as stream:
+        usual = signal.signal(signal.SIGUSR1, lambda *_: stream.close())
+        try:
+            stream.send([message(b"request")])
+            with pytest.raises(Broken):
+                stream.receive()
+        finally:
+            signal.signal(signal.SIGUSR1, usual)
+        assert stream._socket.fileno() < 0
+
+
+def test_a_long_request_leaves_though_no_thread_can_be_started(monkeypatch):
+    start = threading.Thread.start
+
+    def refuse(thread):
+        if thread.name == "embank-send":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with served(echo, NARROW) as stream:
+        stream.send([message(bytes(1 << 20))])
+        assert len(stream.receive()) == 1 << 20
 
 
 def test_a_server_that_never_greets_gets_no_stream(monkeypatch):
@@ -187,12 +244,20 @@ def test_messages_may_share_and_span_frames_that_arrive_in_pieces(step):
         frame(3, 0, 1, bytes(4)),
         frame(4, 0, 0, bytes(5)),
         frame(7, 0, 0, bytes(8)),
+        frame(7, 0, 0, struct.pack(">II", 1, 2)),
     ],
-    ids="padded last foreign compressed long trailers reset settings goaway".split(),  # noqa: SIM905
+    ids="padded last foreign compressed long trailers reset settings goaway error".split(),  # noqa: SIM905
 )
 def test_anything_unusual_breaks_the_stream(data):
-    with pytest.raises(ConnectionError):
+    with pytest.raises(Broken):
         read(data, 100)
+
+
+def test_a_peer_that_goes_away_gracefully_may_still_answer():
+    exchange = http2.Exchange("host:1", "/Test/Call", ())
+    data = frame(7, 0, 0, struct.pack(">II", 1, 0)) + frame(0, 0, 1, b"\0\0\0\0\2ok")
+    exchange.received(0, memoryview(data))
+    assert (exchange.retiring, bytes(exchange.messages[0])) == (True, b"ok")
 
 
 def go_direct(client, table):
@@ -222,6 +287,17 @@ def test_calls_leave_the_channel_and_return_to_it_for_a_lost_answer(tmp_path, mo
         assert (len(sent), proxy.dropped_answers) == (1, 1)
         assert (table.read(IDS) == -2).all()
         assert metric(shards.metrics_urls, "embank_pushes_repeated_total", table="t") == 1
+
+
+def test_calls_that_are_sent_again_and_again_open_no_further_streams(client, monkeypatch):
+    monkeypatch.setattr(streams, "_SECONDS_BETWEEN_OPENINGS", 0)
+    go_direct(client, client.create_table("t", **COUNTER))
+    own = client._session.cluster.connections[0].streams
+    until(lambda: math.inf not in own._next_opening.values())
+    before = dict(own._next_opening)
+    for _ in range(5):
+        own.keep(LOOKUP.path, own.take(LOOKUP.path, direct=False))
+    assert own._next_opening == before
 
 
 def test_calls_go_on_where_no_direct_stream_can_be_opened(client, cluster, monkeypatch):
@@ -267,7 +343,8 @@ def test_a_client_leaves_no_socket(client, cluster, closed):
 def test_a_forked_child_leaves_its_parents_streams_alone(client):
     table = client.create_table("t", **COUNTER)
     go_direct(client, table)
-    streams = [s for c in client._session.cluster.connections for s in c.streams._all_direct()]
+    connections = client._session.cluster.connections
+    own = [stream for c in connections for stream in c.streams._direct[CHANGE.path]]
     if not (child := os.fork()):
         try:
             table.push(IDS, ONES)
@@ -275,5 +352,5 @@ def test_a_forked_child_leaves_its_parents_streams_alone(client):
         finally:
             os._exit(0)
     os.waitpid(child, 0)
-    assert all(stream.usable() for stream in streams)
+    assert all(stream.usable() for stream in own)
     assert (table.read(IDS) == -1).all()

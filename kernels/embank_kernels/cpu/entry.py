@@ -6,6 +6,7 @@ description, lays them out as words, and calls the kernel without the GIL.
 """
 
 import ctypes
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -146,6 +147,13 @@ _new_function = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
+@functools.cache
+def _definition(address: int) -> _MethodDefinition:
+    definition = _MethodDefinition(b"kernel", address, _FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # Functions read it as they are freed.
+    return definition
+
+
 def symbols() -> dict[str, int | None]:
     """The addresses of the interpreter's functions that `SOURCE` calls."""
     names = re.findall(r"declare \w+ @(\w+)", SOURCE)
@@ -158,8 +166,7 @@ def function(entry: Any, kernel: Any, arguments: Sequence[tuple[DType, str | Non
     for dtype, layout in arguments:
         number = _REAL if dtype == FLOAT64 else _INTEGER
         words += ({None: number, "any": _ANY_ARRAY, "contiguous": _C_ARRAY}[layout], id(dtype))
-    definition = _MethodDefinition(b"kernel", entry.get_function_address("entry"), _FASTCALL, None)
     # After the description comes all that the function refers to by address, to keep it alive.
-    own = (np.array(words, np.uint64).tobytes(), definition, entry, kernel, tuple(arguments))
-    compiled: Kernel = _new_function(definition, own, None)
+    own = (np.array(words, np.uint64).tobytes(), entry, kernel, tuple(arguments))
+    compiled: Kernel = _new_function(_definition(entry.get_function_address("entry")), own, None)
     return compiled
