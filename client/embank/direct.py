@@ -138,20 +138,24 @@ class DirectStream:
         self._socket.settimeout(None)
 
     def _start_sending(self, messages: Iterable[Buffers]) -> None:
+        exchange = self._exchange
         for message in messages:
-            self._exchange.send(message)
-        self._write(_DONT_WAIT)
+            exchange.send(message)
+        while exchange.held.size and exchange.release():
+            self._write(_DONT_WAIT)
 
     def _send_rest(self) -> None:
         self._write(_WAIT)
         while self._exchange.held.size:
-            self._read(_WAIT)
+            if self._arrivals.poll(0) or not self._exchange.release():
+                self._read(_WAIT)
             self._write(_WAIT)
 
     def _await_message(self) -> None:
         while not self._exchange.messages:
-            self._write(_WAIT)
-            self._read(_WAIT)
+            self._send_rest()
+            if not self._exchange.messages:
+                self._read(_WAIT)
 
     def _catch_up(self) -> None:
         """Read and write what can be without waiting. A long answer is left to its caller."""

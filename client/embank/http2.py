@@ -24,6 +24,7 @@ _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _FIRST_WINDOW, _LARGEST_WINDOW = 2**16 - 1, 2**31 - 1
 _FIRST_FRAME, _LARGEST_FRAME = 2**14, 2**24 - 1
 _WINDOW_STEP = 2**30  # Bytes received, after which the windows are opened again.
+_PORTION = 2 << 20  # The answer to a ping waits behind no more, which counts on a slow link.
 _NEVER_INDEXED = b"\x10"
 
 _FRAME = struct.Struct(">IBI")  # the length and the type, flags, the stream
@@ -40,7 +41,7 @@ class Exchange:
 
     def __init__(self, authority: str, path: str, metadata: Iterable[tuple[str, str]]) -> None:
         self.outgoing = Buffers([_PREFACE], len(_PREFACE))
-        self.held = Buffers([], 0)  # Bytes of messages that flow control keeps back.
+        self.held = Buffers([], 0)  # Bytes of messages that are not yet in frames.
         self.messages: collections.deque[memoryview] = collections.deque()
         self.greeted = False  # Whether the server has sent its settings.
         self.retiring = False  # Whether it wants no further call, though it finishes this one.
@@ -59,7 +60,19 @@ class Exchange:
 
     def send(self, message: Buffers) -> None:
         self.held.add([_PREFIX.pack(0, message.size), *message.parts], _PREFIX.size + message.size)
-        self._release()
+
+    def release(self) -> bool:
+        """Move a portion of `held` to `outgoing`, and say whether flow control allowed any."""
+        held, windows = self.held, self._windows
+        portion = left = min(held.size, _PORTION, *windows)
+        while left > 0:
+            size = min(left, self._most_in_frame)
+            head = _FRAME.pack(size << 8 | _DATA, 0, _STREAM)
+            self.outgoing.add([head, *held.take(size)], len(head) + size)
+            windows[_CONNECTION] -= size
+            windows[_STREAM] -= size
+            left -= size
+        return portion > 0
 
     def received(self, filled: int, more: memoryview) -> None:
         """So many bytes have been put into `wanted`, and `more` came after them."""
@@ -78,14 +91,6 @@ class Exchange:
     def _add(self, kind: int, flags: int, stream: int, body: bytes) -> None:
         frame = _FRAME.pack(len(body) << 8 | kind, flags, stream) + body
         self.outgoing.add([frame], len(frame))
-
-    def _release(self) -> None:
-        held, windows = self.held, self._windows
-        while (size := min(held.size, self._most_in_frame, *windows)) > 0:
-            head = _FRAME.pack(size << 8 | _DATA, 0, _STREAM)
-            self.outgoing.add([head, *held.take(size)], len(head) + size)
-            windows[_CONNECTION] -= size
-            windows[_STREAM] -= size
 
     def _read_frames(self) -> Generator[memoryview, None, None]:
         """Yields each place that the next bytes go to, and goes on when that is full."""
@@ -129,8 +134,6 @@ class Exchange:
             self._add(_PING, _ACK, _CONNECTION, body)
         elif kind == _SETTINGS and not flags & _ACK:
             self._settle(body)
-        if self.held.size:
-            self._release()
 
     def _settle(self, body: bytes) -> None:
         if len(body) % _SETTING.size:
