@@ -8,7 +8,7 @@ from embank_kernels.dtypes import DType
 WARP = 32
 _BLOCK = 128
 _MOST_SPREAD = 65535  # CUDA's limit on gridDim.y. Kernels loop over what lies beyond.
-VECTOR_BYTES = 16
+_VECTOR_BYTES = 16
 
 # gridDim and blockDim.
 Grid: TypeAlias = tuple[int, int, int, int, int, int]
@@ -33,7 +33,7 @@ def by_columns(items: int, packs: int) -> Grid:
 
 def vector_for(columns: int, dtype: DType) -> int:
     """The most elements in one load that divide a row evenly."""
-    most = VECTOR_BYTES // dtype.itemsize
+    most = _VECTOR_BYTES // dtype.itemsize
     return min(most, columns & -columns) or 1
 
 
@@ -41,7 +41,7 @@ def aligned(vector: int, arrays: Iterable[Any]) -> int:
     """`vector` if the arrays start where such loads may, and 1 if any is an odd view."""
     for array in arrays:
         if array is not None:
-            excess = array.data.ptr % VECTOR_BYTES
+            excess = array.data.ptr % _VECTOR_BYTES
             if excess and excess % (vector * array.itemsize):
                 return 1
     return vector
