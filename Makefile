@@ -15,7 +15,7 @@ test: .venv/test.done
 .PHONY: test-oldest
 test-oldest: .venv-oldest/done
 	.venv-oldest/bin/pytest tests/kernels tests/protos tests/server tests/cli tests/checkpoints \
-		$(addprefix tests/cluster/test_,embedding_bag.py faults.py raw_requests.py security.py) $(ARGS)
+		$(addprefix tests/cluster/test_,direct_streams.py embedding_bag.py faults.py raw_requests.py security.py) $(ARGS)
 
 lint: .venv/lint.done
 	$(BIN)/ruff check .

@@ -4,9 +4,11 @@ import contextlib
 import threading
 from collections.abc import Iterable
 
+import numpy as np
+
 from embank_kernels.cpu.scans import equal
 from embank_kernels.device import Groups
-from embank_kernels.dtypes import Array
+from embank_kernels.dtypes import INT64, Array
 from embank_protos.messages import HOST
 
 _MOST_ENTRIES = 1 << 20  # With offsets. They take up to 40 bytes each.
@@ -23,6 +25,7 @@ class Foresight:
         self._lock = threading.Lock()
         self._expected: dict[int, tuple[Array, Array, Groups]] = {}  # By table.
         self._used, self._pause, self._sat_out = True, 0, 0
+        equal(np.empty(0, INT64), np.empty(0, INT64))  # Compiled now, and not during some push.
 
     def expect(self, batches: Iterable[tuple[int, Array, Array]]) -> None:
         """Each is a table's id, and ids and offsets that a push may bring."""

@@ -34,6 +34,11 @@ def kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel
     return cast(Callable[P, Kernel], compiled)
 
 
+def register_bytes() -> int:
+    """Of the processor's widest vectors, or at least 32."""
+    return 64 if "+avx512f" in _host()[2] else 32
+
+
 @functools.cache
 def _entry() -> Any:
     for name, address in entry.symbols().items():

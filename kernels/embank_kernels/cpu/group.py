@@ -16,8 +16,8 @@ _AHEAD = 16
 def distinct(ids: Array) -> tuple[Array, Array]:
     """The distinct ids in order of first appearance, and each entry's place among them."""
     count = len(ids)
-    # A table a quarter full at most: each collision is a mispredicted branch.
-    bits = (4 * count + 1).bit_length()
+    # Each collision is a mispredicted branch, so the table is sparse while that fits the cache.
+    bits = max((2 * count + 1).bit_length(), min((4 * count + 1).bit_length(), _CACHED_BITS))
     unique, places = np.empty(count + 1, INT64), np.empty(count, INT64)
     find = _distinct(bits > _CACHED_BITS)
     found = find(ids, count, np.zeros(1 << bits, INT32), bits, unique, places)

@@ -54,8 +54,13 @@ class Renderer:
         for number in self._at(Level.SCALAR, self._needed):
             self._compute(number)
 
-    def row(self, width: Value | int, load: Load) -> Iterator[tuple[int, Number, Value]]:
-        """Yields (operand, column, new value), at the point in the code where it can be stored."""
+    def row(
+        self, width: Value | int, load: Load, step: int = LANES
+    ) -> Iterator[tuple[int, Number, Value]]:
+        """Yields (operand, column, new value), at the point in the code where it can be stored.
+
+        `step` is the columns in a block. Reductions keep `LANES`, since their rounding follows it.
+        """
         program = self._program
         for number in self._at(Level.ROW, self._needed):
             if program.nodes[number].op in REDUCTIONS:
@@ -63,7 +68,7 @@ class Renderer:
             else:
                 self._compute(number, load)
         wide = [store for store in program.stores if program.operands[store[0]] is Kind.ELEMENT]
-        for column, lanes in self._k.blocks(width, LANES):
+        for column, lanes in self._k.blocks(width, step):
             self._block([node for _, node in wide], load, column, lanes)
             for operand, node in wide:
                 yield operand, column, self._values[node].spread(lanes)

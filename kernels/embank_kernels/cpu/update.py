@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from embank_kernels.cpu.builder import CACHE_LINE, Builder, Pointer, narrow, widen
-from embank_kernels.cpu.compile import kernel
+from embank_kernels.cpu.compile import kernel, register_bytes
 from embank_kernels.cpu.entry import Kernel
 from embank_kernels.cpu.functions import is_not_finite, smaller
 from embank_kernels.cpu.render import LANES, Renderer
@@ -15,7 +15,7 @@ from embank_kernels.cpu.sums import GroupSum
 from embank_kernels.cpu.threads import Threads
 from embank_kernels.cpu.values import Value, intrinsic
 from embank_kernels.device import Groups, Term
-from embank_kernels.dtypes import BOOL, FLOAT64, INT64, Array, DType
+from embank_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType
 from embank_kernels.expr.graph import GRADIENT, Kind, Program
 
 _LINES_AHEAD = 96  # Cache lines of rows that are asked for before they are needed.
@@ -99,9 +99,12 @@ def _run_rule(
     Each store asks for the same place in a coming row. Whole rows at once would stall the rule.
     """
     wrong, real = k.variable(0, BOOL), rows[GRADIENT].dtype
+    step = register_bytes() // FLOAT32.itemsize  # With more, a rule runs out of registers.
     # Zero times a value is zero if that is finite, and otherwise NaN, which a sum keeps.
-    zeros = {number: k.variable(0, real, LANES) for number in coming}
-    for number, column, value in renderer.row(dim, lambda n, at, lanes: rows[n].load(at, lanes)):
+    zeros = {number: k.variable(0, real, step) for number in coming}
+    for number, column, value in renderer.row(
+        dim, lambda n, at, lanes: rows[n].load(at, lanes), step
+    ):
         row = rows[number]
         if isinstance(column, Value) or column:
             coming[number].prefetch(column, value.lanes)
@@ -109,7 +112,7 @@ def _run_rule(
         row[column] = value
         if row.dtype == INT64:
             wrong.value |= ~(intrinsic("fabs", value) < 2.0**63)
-        elif value.lanes == LANES:
+        elif value.lanes == step:
             stored = widen(narrow(value, row.dtype), row.dtype)
             zeros[number].value = intrinsic("fmuladd", stored, 0, zeros[number].value)
         else:
