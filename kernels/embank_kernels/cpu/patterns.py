@@ -11,6 +11,7 @@ from embank_kernels.dtypes import BOOL, INT64, Array, DType
 
 _LANES = 16
 _AHEAD = 32
+_STREAM_AHEAD = 512  # The processor's own prefetching starts anew on each page.
 
 
 def rows_ascend_within(indptr: Array, indices: Array, columns: int) -> bool:
@@ -36,6 +37,7 @@ def _rows_ascend_within(k: Builder, indptr_type: DType, index_type: DType) -> No
             with k.when(start > 0):
                 others.value -= (indices[start] <= indices[start - 1]).to(INT64)
         for _ in k.repeat_while(lambda: done.value + _LANES < stop):  # noqa: B023
+            indices.prefetch(done.value + _STREAM_AHEAD, _LANES)
             before, after = (indices.load(done.value + step, _LANES) for step in (0, 1))
             falls.value += (after <= before).to(INT64)
             done.value += _LANES

@@ -22,6 +22,7 @@ from embank_kernels.dtypes import INT32, INT64, Array, DType, compute_type
 _VECTOR_BYTES = 64
 _MOST_SPILL = 32  # Values: two vectors.
 _TILE = 64  # Groups.
+_AHEAD = 512  # Values.
 _EXP_COST = 4  # In units of one element added to another.
 
 
@@ -237,6 +238,8 @@ def _backward(k: Builder, dtype: DType, tail: int | None, log: bool) -> None:
         for walk, _ in tile.walks():
             sums = k.variable(0, compute_type(dtype), walk.lanes)
             for place in walk:
+                for array in (ys, dys, out):
+                    array.prefetch(place + _AHEAD, walk.lanes)
                 dy = walk.load(dys, place)
                 sums.value += walk.inside(place, dy if log else dy * walk.load(ys, place), 0)
             total = walk.combined(sums.value, operator.add)
