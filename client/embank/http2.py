@@ -1,7 +1,7 @@
 """One gRPC stream on an HTTP/2 connection of its own (RFC 9113), as bytes in and bytes out.
 
-It knows only a healthy stream, and raises `Broken` at anything else. So it decodes no
-header: why a stream ended is left for grpcio to find out, when the call is sent again.
+It knows only a healthy stream, and raises `Broken` at anything else. So it decodes no header:
+why a stream ended is left for grpcio to find out, when the call is sent again.
 """
 
 import collections

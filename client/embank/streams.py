@@ -123,7 +123,7 @@ class Streams:
                 stream.close_and_wait()
 
     def close(self) -> None:
-        """Break those in use too. The channel's end with the channel."""
+        """Close the direct streams, in use or not. Closing the channel ends the others."""
         self._closed = True
         for stream in self._all_direct():
             stream.close()

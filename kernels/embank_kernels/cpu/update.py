@@ -102,9 +102,8 @@ def _run_rule(
     step = register_bytes() // FLOAT32.itemsize  # With more, a rule runs out of registers.
     # Zero times a value is zero if that is finite, and otherwise NaN, which a sum keeps.
     zeros = {number: k.variable(0, real, step) for number in coming}
-    for number, column, value in renderer.row(
-        dim, lambda n, at, lanes: rows[n].load(at, lanes), step
-    ):
+    stores = renderer.row(dim, lambda number, at, lanes: rows[number].load(at, lanes), step)
+    for number, column, value in stores:
         row = rows[number]
         if isinstance(column, Value) or column:
             coming[number].prefetch(column, value.lanes)
