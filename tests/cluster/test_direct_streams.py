@@ -121,7 +121,11 @@ def test_an_answer_is_read_though_the_stream_has_ended():
 
 
 def test_a_refusal_breaks_the_stream():
-    with served(lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "no")) as stream:
+    def refuse(requests, context):
+        next(requests)
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, "no")
+
+    with served(refuse) as stream:
         stream.send([message(b"request")])
         with pytest.raises(Broken):
             stream.receive()
