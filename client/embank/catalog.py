@@ -215,10 +215,9 @@ class Catalog:
         self._session.change_each(request, shards)
 
     def _bind(self, info: pb.TableInfo) -> Binding:
-        bindings, lineage = self._session.bindings, info.lineage
-        binding = bindings.get(lineage) or bindings.setdefault(
-            lineage, Binding(info, self._successor)
-        )
+        bindings = self._session.bindings
+        if (binding := bindings.get(info.lineage)) is None:
+            binding = bindings.setdefault(info.lineage, Binding(info, self._successor))
         binding.update(info)
         return binding
 

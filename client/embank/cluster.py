@@ -59,8 +59,7 @@ class Cluster:
             for shard in sorted(requests):
                 calls[shard] = Call(self.connections[shard], method, *requests[shard])
         except BaseException:
-            for call in calls.values():
-                call.cancel()
+            _cancel(calls)
             raise
         return calls
 
@@ -70,8 +69,7 @@ class Cluster:
         try:
             return {shard: call.reply(self.settings.timeout) for shard, call in calls.items()}
         finally:
-            for call in calls.values():
-                call.cancel()
+            _cancel(calls)
 
     def outcomes(self, calls: Mapping[int, Call], timeout: float) -> dict[int, Reply | Error]:
         """What became of each call. Shards that are silent together cost one timeout."""
@@ -85,9 +83,13 @@ class Cluster:
                     if isinstance(error, Unavailable) and not isinstance(error, OutcomeUnknown):
                         timeout = min(timeout, _SECONDS_AFTER_A_TIMEOUT)
         finally:
-            for call in calls.values():
-                call.cancel()
+            _cancel(calls)
         return outcomes
+
+
+def _cancel(calls: Mapping[int, Call]) -> None:
+    for call in calls.values():
+        call.cancel()
 
 
 def _in_order(connections: list[Connection], found: list[pb.DescribeResponse]) -> list[Connection]:

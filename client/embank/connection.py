@@ -79,11 +79,8 @@ class Connection:
             self.seen = (mark.position, mark.epoch)
 
     def take_stream(self, path: str, direct: bool) -> Stream:
-        try:
+        with self._while_open():
             return self.streams.take(path, direct)
-        except ValueError:
-            with self._while_open():
-                raise
 
     def probe(self, call: int) -> Any:
         """A future of the shard's `ProbeResponse`."""

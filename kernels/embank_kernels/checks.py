@@ -38,7 +38,7 @@ def as_flag(name: str, value: object) -> bool:
 
 
 def as_array(name: str, value: Any, xp: ModuleType = np) -> Array:
-    if type(value) is xp.ndarray:  # CuPy takes microseconds to find that out.
+    if type(value) is xp.ndarray:
         return value  # type: ignore[no-any-return]
     try:
         array: Array = xp.asarray(value)

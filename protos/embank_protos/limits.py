@@ -19,7 +19,6 @@ MAX_RULE_BYTES = 128 << 10
 MAX_MESSAGE_BYTES = 16 << 20
 # Of payload in one message: with its other fields it then fits gRPC's default limit of 4 MiB.
 FRAME_BYTES = (4 << 20) - (256 << 10)
-DEFAULT_MAX_CALL_BYTES = 2 << 30
 MAX_FAILURE_TEXT = 2_000  # gRPC turns a much longer status into another error.
 
 

@@ -64,9 +64,8 @@ class Sampler:
         self._most_rows = max(_FEWEST_ROWS, _SAMPLE_ELEMENTS // spec.dim)
         self._taken, self._due = 0, 0.0
         self._recent: tuple[Sums, ...] = ()
-        self._rprop = _is_rprop(spec)
         self.staleness = Histogram(_STALENESS_BUCKETS)
-        self.step_sizes = Histogram(_STEP_SIZE_BUCKETS) if self._rprop else None
+        self.step_sizes = Histogram(_STEP_SIZE_BUCKETS) if _is_rprop(spec) else None
 
     def before(
         self,
@@ -80,7 +79,7 @@ class Sampler:
         start = time.perf_counter()
         if start < self._due or not len(chosen := self._choose(positions)):
             return None
-        ids, where, slots = groups.ids[chosen], positions[chosen], self._rprop
+        ids, where, slots = groups.ids[chosen], positions[chosen], self.step_sizes is not None
         gradient = HOST.sum_rows(_subset(groups, chosen), term)
         old = storage.read(ids, where, True, slots)
         spent = time.perf_counter() - start
@@ -107,7 +106,7 @@ class Sampler:
 
     def step_size_bounds(self, values: Hyperparameters) -> tuple[float, float] | None:
         """`None` unless the rule is Rprop."""
-        return _bounds(values) if self._rprop else None
+        return None if self.step_sizes is None else _bounds(values)
 
     def _choose(self, positions: Array) -> Array:
         """Evenly spaced groups, from a start that moves so that a repeated batch is seen whole."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from embank_kernels.bags import even_offsets
 from embank_kernels.cpu import dense, group, memory, scans, softmax, sums, update
 from embank_kernels.cpu import rows as row_kernels
 from embank_kernels.cpu.threads import Threads
@@ -87,7 +88,7 @@ class CpuDevice:
         if mode == "max" or padding is not None:
             return None
         if offsets is None:
-            offsets = np.arange(bags + 1) * ids.shape[1]
+            offsets = even_offsets(*ids.shape)
         elif len(offsets) == bags:
             offsets = np.concatenate((offsets, (ids.size,)))
         survey = self.survey(offsets[:0], offsets)
