@@ -8,16 +8,16 @@ from embank import forking  # noqa: F401  It must come before anything that impo
 # isort: split
 
 from embank import expr, init, optim
-from embank.attention import Attention, Candidates
+from embank.changes.gradient import Gradient
 from embank.client import Client, connect
-from embank.gradient import Gradient
-from embank.handle import TableInfo
 from embank.local import LocalCluster
-from embank.lookup import Lookup
+from embank.lookups.attention import Attention, Candidates
+from embank.lookups.pooling import Bags, Rows
+from embank.lookups.query import Lookup
 from embank.parameter import Parameter
-from embank.pooling import Bags, Rows
-from embank.security import TLS
+from embank.rpc.tls import TLS
 from embank.table import Table
+from embank.tables.handle import TableInfo
 from embank_kernels.errors import (
     AlreadyExists,
     DataLoss,

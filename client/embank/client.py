@@ -7,20 +7,20 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Self
 
-from embank import transfer
-from embank.catalog import Catalog
-from embank.checkpoint.load import load
-from embank.checkpoint.save import save
-from embank.files import PathLike
-from embank.gradient import Gradient
-from embank.lookup import Lookup, Query, round_trip
+from embank.changes.gradient import Gradient
+from embank.files.atomic import PathLike
+from embank.files.checkpoint.load import load
+from embank.files.checkpoint.save import save
+from embank.files.progress import Progress
+from embank.lookups.query import Lookup, Query, round_trip
+from embank.lookups.sparse_softmax import remote_softmax
 from embank.parameter import Parameter, parameter_spec, value_chunk
-from embank.progress import Progress
-from embank.security import TLS
+from embank.rpc.settings import read_settings
+from embank.rpc.tls import TLS
 from embank.session import Session
-from embank.settings import read_settings
-from embank.softmax import remote_softmax
 from embank.table import Table
+from embank.tables import bulk
+from embank.tables.catalog import Catalog
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import float_type
 from embank_kernels.errors import InvalidArgument
@@ -121,7 +121,7 @@ class Client:
         spec = parameter_spec(name, value, None if optimizer is None else trace(optimizer))
         chunk = value_chunk(spec, value)
         binding = self._catalog.create(
-            spec, update, True, lambda new: transfer.write(self._session, new, chunk)
+            spec, update, True, lambda new: bulk.write(self._session, new, chunk)
         )
         return Parameter(self._session, binding)
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from embank import transfer
-from embank.gradient import Gradient
-from embank.handle import Handle, checked_chunk
+from embank.changes.gradient import Gradient
+from embank.tables import bulk
+from embank.tables.handle import Handle, checked_chunk
 from embank_kernels.checks import as_array, as_floats, check_finite
 from embank_kernels.dtypes import FLOAT32, INT64, Array, is_float
 from embank_kernels.errors import Error, InvalidArgument, about
@@ -27,17 +27,15 @@ class Parameter(Handle):
         return self._spec.parameter_shape or ()
 
     def read(self) -> Array:
-        return transfer.read_values(self._session, self._binding, _ids(self._spec)).reshape(
-            self.shape
-        )
+        return bulk.read_values(self._session, self._binding, _ids(self._spec)).reshape(self.shape)
 
     def write(self, value: Any) -> None:
         """Set the value. The optimizer's state is kept."""
-        transfer.write(self._session, self._binding, value_chunk(self._spec, value))
+        bulk.write(self._session, self._binding, value_chunk(self._spec, value))
 
     def state(self) -> dict[str, Array]:
         """The optimizer's slots by name, each shaped as the parameter."""
-        slots = transfer.read_state(self._session, self._binding, _ids(self._spec))
+        slots = bulk.read_state(self._session, self._binding, _ids(self._spec))
         return {
             name: (slot if slot.ndim == 2 else slot.repeat(self._spec.dim)).reshape(self.shape)
             for name, slot in slots.items()

@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from embank.binding import Binding
-from embank.changes import Delivery, to_each
-from embank.cluster import Cluster, Requests
-from embank.gradient import Gradient
-from embank.push import Push
-from embank.sender import MOST_IN_FLIGHT, Sender
-from embank.settings import Settings
+from embank.changes.delivery import Delivery, to_each
+from embank.changes.gradient import Gradient
+from embank.changes.push import Push
+from embank.changes.queue import MOST_IN_FLIGHT, Sender
+from embank.rpc.settings import Settings
+from embank.rpc.shards import Cluster, Requests
+from embank.sharding.table_ref import Binding
 from embank_kernels.errors import InvalidArgument, Unavailable
 from embank_protos.v1 import shard_pb2 as pb
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from embank import transfer
-from embank.attention import Attention, Candidates
-from embank.files import PathLike
-from embank.gradient import Gradient
-from embank.handle import Handle, checked_chunk
-from embank.interchange.exporting import export
-from embank.lookup import Lookup, Query, run_queries
-from embank.pooling import Bags
-from embank.progress import Progress
+from embank.changes.gradient import Gradient
+from embank.files.atomic import PathLike
+from embank.files.interchange.exporting import export
+from embank.files.progress import Progress
+from embank.lookups.attention import Attention, Candidates
+from embank.lookups.pooling import Bags
+from embank.lookups.query import Lookup, Query, run_queries
+from embank.tables import bulk
+from embank.tables.handle import Handle, checked_chunk
 from embank_kernels.checks import as_integer
 from embank_kernels.dtypes import Array
 
@@ -94,13 +94,13 @@ class Table(Handle):
     def read(self, ids: Any) -> Array:
         """The rows, shaped `ids.shape + (dim,)`."""
         checked = self._checked_ids(ids)
-        rows = transfer.read_values(self._session, self._binding, checked.reshape(-1))
+        rows = bulk.read_values(self._session, self._binding, checked.reshape(-1))
         return rows.reshape(*checked.shape, self.dim)
 
     def state(self, ids: Any) -> dict[str, Array]:
         """The optimizer's slots by name: shaped as the rows, or as `ids` for one value a row."""
         checked = self._checked_ids(ids)
-        slots = transfer.read_state(self._session, self._binding, checked.reshape(-1))
+        slots = bulk.read_state(self._session, self._binding, checked.reshape(-1))
         return {name: slot.reshape(checked.shape + slot.shape[1:]) for name, slot in slots.items()}
 
     def write(
@@ -112,18 +112,18 @@ class Table(Handle):
         shard's failure some may be set: write again.
         """
         chunk = checked_chunk(self._spec, self._checked_ids(ids), values, state)
-        transfer.write(self._session, self._binding, chunk)
+        bulk.write(self._session, self._binding, chunk)
 
     def contains(self, ids: Any) -> Array:
         """Whether each id has a stored row."""
         checked = self._checked_ids(ids)
-        found = transfer.contains(self._session, self._binding, checked.reshape(-1))
+        found = bulk.contains(self._session, self._binding, checked.reshape(-1))
         return found.reshape(checked.shape)
 
     def scan(self, batch_rows: int = 65536) -> Iterator[tuple[Array, Array]]:
         """`(ids, values)` of all stored rows, in no order and at most `batch_rows` at a time."""
         most = as_integer("batch_rows", batch_rows, 1)
-        chunks = transfer.scan(self._session, self._binding, most, with_state=False)
+        chunks = bulk.scan(self._session, self._binding, most, with_state=False)
         return ((ids.copy(), values.copy()) for ids, values, _ in chunks if values is not None)
 
     def export(

@@ -14,8 +14,8 @@ import pytest
 import xxhash
 
 import embank
-from embank.checkpoint.folder import MANIFEST
-from embank.checkpoint.manifest import decode_manifest
+from embank.files.checkpoint.folder import MANIFEST
+from embank.files.checkpoint.manifest import decode_manifest
 from embank_protos.v1 import shard_pb2
 from tests.checkpoints.contents import contents, files
 

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 import embank
-from embank.interchange.importing import import_rows
+from embank.files.interchange.importing import import_rows
 from tests.checkpoints.contents import contents, files
 
 ROWS = np.random.default_rng(0).integers(-64, 64, (11, 3)) / 16  # Exact in every float type.
@@ -17,7 +17,7 @@ FLOATS = ["float16", "bfloat16", "float32", "float64"]
 @pytest.fixture(autouse=True)
 def _files_take_several_pieces(monkeypatch, request):
     if "minilm" not in request.node.name:
-        monkeypatch.setattr("embank.interchange.importing._PIECE_ELEMENTS", 24)
+        monkeypatch.setattr("embank.files.interchange.importing._PIECE_ELEMENTS", 24)
 
 
 def write(path, **arrays):

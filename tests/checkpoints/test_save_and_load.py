@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import embank
-from embank import expr, optim, transfer
+from embank import expr, optim
+from embank.tables import bulk
 from embank_protos.routing import shards_of
 from tests.checkpoints.contents import contents, files
 from tests.memory import peak_bytes
@@ -193,8 +194,8 @@ def test_a_row_that_is_scanned_twice_counts_once_as_it_was_last(small, tmp_path)
 
 
 def test_the_client_holds_a_few_pieces_and_never_the_table(client, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "_PIECE_BYTES", 1 << 19)
-    monkeypatch.setattr("embank.interchange.importing._PIECE_ELEMENTS", 1 << 17)
+    monkeypatch.setattr(bulk, "_PIECE_BYTES", 1 << 19)
+    monkeypatch.setattr("embank.files.interchange.importing._PIECE_ELEMENTS", 1 << 17)
     table = client.create_table("t", rows=32_768, dim=256, optimizer=None)
     for move in (
         lambda: client.save(tmp_path),

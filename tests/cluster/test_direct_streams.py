@@ -19,11 +19,11 @@ import numpy as np
 import pytest
 
 import embank
-from embank import direct, http2, streams
-from embank.call import CHANGE, LOOKUP
-from embank.direct import DirectStream
-from embank.http2 import Broken
-from embank.streams import ChannelStream
+from embank.rpc import direct, http2, streams
+from embank.rpc.call import CHANGE, LOOKUP
+from embank.rpc.direct import DirectStream
+from embank.rpc.http2 import Broken
+from embank.rpc.streams import ChannelStream
 from embank_protos.buffers import Buffers
 from embank_protos.limits import MAX_MESSAGE_BYTES
 from embank_protos.transport import SERVER_OPTIONS

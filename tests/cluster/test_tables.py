@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import embank
-from embank.catalog import Catalog
 from embank.init import Constant, Normal, Uniform
 from embank.optim import SGD, Rprop
 from embank.session import Session
+from embank.tables.catalog import Catalog
 
 
 def at_once(*calls):

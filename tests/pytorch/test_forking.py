@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import embank.torch as remote
-from embank.call import LOOKUP
+from embank.rpc.call import LOOKUP
 from tests.pytorch.tables import ROWS, new_table, rows_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import rich.progress
 from rich.console import Console
 
-from embank.progress import Progress
+from embank.files.progress import Progress
 
 
 @contextlib.contextmanager

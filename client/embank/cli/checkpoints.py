@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import embank
-from embank.checkpoint.folder import MANIFEST
 from embank.cli.bars import progress_bars
 from embank.cli.options import Addresses, Timeout
-from embank.files import file_errors
+from embank.files.atomic import file_errors
+from embank.files.checkpoint.folder import MANIFEST
 
 _Folder = Annotated[
     str, typer.Argument(metavar="DIR", show_default=False, help="A folder on this machine.")

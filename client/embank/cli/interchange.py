@@ -7,7 +7,7 @@ import typer
 import embank
 from embank.cli.bars import progress_bars
 from embank.cli.options import Addresses, Timeout
-from embank.interchange.importing import import_rows
+from embank.files.interchange.importing import import_rows
 
 _Table = Annotated[str, typer.Argument(metavar="TABLE", show_default=False, help="Its name.")]
 _File = Annotated[

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self
 
 from embank.cli.scrape import Scrape, scrape
-from embank.cluster import Cluster
-from embank.connection import Connection
-from embank.settings import read_settings
-from embank.watchdog import Watchdog
+from embank.rpc.connection import Connection
+from embank.rpc.settings import read_settings
+from embank.rpc.shards import Cluster
+from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Unavailable
 from embank_protos.v1 import shard_pb2 as pb
 

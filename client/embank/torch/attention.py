@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from embank.attention import Attention
+from embank.lookups.attention import Attention
 from embank.table import Table
 from embank.torch.arrays import device_of, to_host
 from embank.torch.module import Need, OneTableModule, Plan, Prefetched

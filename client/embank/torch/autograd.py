@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from embank.lookup import Lookup
+from embank.lookups.query import Lookup
 from embank.torch.arrays import as_tensor, to_host
 from embank.torch.collector import Collector
 

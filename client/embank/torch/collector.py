@@ -7,9 +7,9 @@ from typing import NoReturn, Self
 
 import torch
 
-from embank.binding import Binding
-from embank.gradient import Gradient
-from embank.lookup import check_table
+from embank.changes.gradient import Gradient
+from embank.lookups.query import check_table
+from embank.sharding.table_ref import Binding
 from embank.table import Table
 from embank_kernels.cpu.scans import all_finite
 from embank_kernels.errors import InvalidArgument

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from embank.client import Client
-from embank.pooling import Bags, Rows
+from embank.lookups.pooling import Bags, Rows
 from embank.table import Table
 from embank.torch.arrays import device_of, to_host
 from embank.torch.module import Need, OneTableModule, Plan, Prefetched, TableModule

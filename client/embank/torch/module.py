@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from embank.lookup import Lookup, Query, round_trip
+from embank.lookups.query import Lookup, Query, round_trip
 from embank.session import Session
 from embank.table import Table
 from embank.torch.autograd import tracked

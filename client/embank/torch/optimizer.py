@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from embank.catalog import Catalog
-from embank.gradient import Gradient
+from embank.changes.gradient import Gradient
 from embank.table import Table
+from embank.tables.catalog import Catalog
 from embank.torch.collector import Collector
 from embank.torch.module import TableModule
 from embank_kernels.dtypes import INT64

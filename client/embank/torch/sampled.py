@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank.attention import Candidates
-from embank.pooling import Rows
+from embank.lookups.attention import Candidates
+from embank.lookups.pooling import Rows
 from embank.table import Table
 from embank.torch.arrays import as_tensor, device_of, to_host
 from embank.torch.module import Need, OneTableModule, Plan, Prefetched

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from embank import transfer
 from embank.client import Client
-from embank.handle import checked_chunk
 from embank.table import Table
+from embank.tables import bulk
+from embank.tables.handle import checked_chunk
 from embank.torch.arrays import as_tensor, to_host
 from embank_kernels.dtypes import INT64, float_type
 from embank_kernels.errors import InvalidArgument
@@ -51,7 +51,7 @@ def table_of(
     chunk = checked_chunk(spec, np.arange(rows, dtype=INT64), to_host(module.weight), None)
     session = client._session
     binding = client._catalog.create(
-        spec, update, exist_ok, lambda new: transfer.write(session, new, chunk)
+        spec, update, exist_ok, lambda new: bulk.write(session, new, chunk)
     )
     return Table(session, binding)
 

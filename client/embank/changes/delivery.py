@@ -1,0 +1,120 @@
+"""Changes, numbered for each shard so that one sent again is applied once."""
+
+import contextlib
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from embank.rpc.call import CHANGE, Reply
+from embank.rpc.shards import Cluster, Requests
+from embank_kernels import errors
+from embank_kernels.errors import Error, OutcomeUnknown
+from embank_protos.payload import PayloadWriter
+from embank_protos.status import DroppedMeanwhile
+from embank_protos.v1 import shard_pb2 as pb
+
+# After these the shard may hold the change. Any other failure is a refusal.
+_INCONCLUSIVE = (errors.Unavailable, errors.StepTimeout, errors.Internal, DroppedMeanwhile)
+
+
+@dataclass
+class _Registration:
+    client: int
+    number: int = 0
+
+
+class Sequence:
+    """One order of changes. Its owner sends one at a time."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self._registrations: dict[int, _Registration] = {}
+
+    def name_cluster(self) -> None:
+        """Give new shards the cluster's name. Shard 0 goes first, so clients that race agree."""
+        cluster = self.cluster
+        with contextlib.suppress(errors.PermissionDenied):  # A reader leaves this to a writer.
+            if not cluster.name:
+                cluster.name = secrets.token_hex(8)
+                with contextlib.suppress(errors.InvalidArgument):
+                    self._register([0], cluster.settings.timeout)
+                cluster.name = cluster.describe()[0].cluster
+            self._register(cluster.unnamed, cluster.settings.timeout)
+
+    def number(self, requests: Requests, timeout: float) -> None:
+        """Give a number to each request that has none."""
+        self._register(requests, timeout)
+        for shard, (request, _) in requests.items():
+            if not request.number:
+                registration = self._registrations[shard]
+                registration.number += 1
+                request.client, request.number = registration.client, registration.number
+
+    def forget(self, shard: int) -> None:
+        self._registrations.pop(shard, None)
+
+    def _register(self, shards: Iterable[int], timeout: float) -> None:
+        if not (new := [shard for shard in shards if shard not in self._registrations]):
+            return
+        request = pb.ChangeRequest(register=pb.Register(cluster=self.cluster.name))
+        calls = self.cluster.start(CHANGE, to_each(new, request))
+        for shard, outcome in self.cluster.outcomes(calls, timeout).items():
+            if isinstance(outcome, Error):
+                raise outcome
+            self._registrations[shard] = _Registration(outcome.response.client)
+
+
+class Delivery:
+    """One change on its way to its shards. `send` may be called again until it returns."""
+
+    def __init__(self, sequence: Sequence, requests: Requests) -> None:
+        self._sequence, self._requests = sequence, requests
+        self.responses: dict[int, pb.ChangeResponse] = {}
+        self._unsure: set[int] = set()  # Shards that may hold it, though they have not said so.
+
+    @property
+    def untouched(self) -> bool:
+        """Whether it is certain that no shard holds it."""
+        return not self.responses and not self._unsure
+
+    def send(self, timeout: float | None = None) -> dict[int, pb.ChangeResponse]:
+        cluster = self._sequence.cluster
+        timeout = timeout or cluster.settings.timeout
+        failures: dict[int, Error] = {}
+        while waiting := {
+            shard: request
+            for shard, request in self._requests.items()
+            if shard not in self.responses and shard not in failures
+        }:
+            self._sequence.number(waiting, timeout)
+            calls, first_time = cluster.start(CHANGE, waiting), waiting.keys() - self._unsure
+            self._unsure.update(waiting)
+            for shard, outcome in cluster.outcomes(calls, timeout).items():
+                sent_once = shard in first_time and calls[shard].sends == 1
+                if isinstance(outcome, Reply):
+                    self.responses[shard] = outcome.response
+                elif isinstance(outcome, OutcomeUnknown):
+                    self._forgotten(shard, sent_once, outcome, failures)
+                else:
+                    failures[shard] = outcome
+                    if sent_once and not isinstance(outcome, _INCONCLUSIVE):
+                        self._unsure.discard(shard)
+        if failures:
+            raise failures[min(failures)]
+        return self.responses
+
+    def _forgotten(
+        self, shard: int, sent_once: bool, error: Error, failures: dict[int, Error]
+    ) -> None:
+        self._sequence.forget(shard)
+        if sent_once:  # This client was only idle, so the change is new under any name.
+            self._unsure.discard(shard)
+            self._requests[shard][0].number = 0
+        else:
+            failures[shard] = error
+
+
+def to_each(shards: Iterable[int], request: pb.ChangeRequest) -> Requests:
+    """A copy of a request without arrays for each of the shards."""
+    data = request.SerializeToString()
+    return {shard: (pb.ChangeRequest.FromString(data), PayloadWriter()) for shard in shards}

@@ -1,0 +1,122 @@
+"""This client's place in the steps of its Sync tables. Used under the lock that orders changes."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from embank.changes.delivery import Delivery, Sequence, to_each
+from embank.sharding.table_ref import Binding
+from embank_kernels.errors import InvalidArgument
+from embank_protos.messages import encode_empty_term
+from embank_protos.modes import Sync
+from embank_protos.v1 import shard_pb2 as pb
+
+
+@dataclass
+class _Place:
+    round: int
+    step: int
+
+
+class Ranks:
+    def __init__(self, rank: int | None) -> None:
+        self.trainer = secrets.randbits(64)
+        self._rank = rank
+        self._places: dict[int, _Place] = {}  # By table id, while this rank is a member.
+        # A rank is taken from another trainer only once, or a fenced one could take it back.
+        self._ever_joined: set[int] = set()
+        self._members: dict[int, Binding] = {}  # Tables to leave on a clean close.
+
+    def rank(self, table: Binding) -> int:
+        mode, label = table.mode, table.spec.label
+        if not isinstance(mode, Sync):
+            raise InvalidArgument(f"{label}: its update mode is {mode}, but only Sync has ranks")
+        if self._rank is None:
+            raise InvalidArgument(
+                f"{label} is Sync({mode.trainers}), so this client needs a rank: "
+                "pass connect(rank=...) or set $RANK"
+            )
+        if self._rank >= mode.trainers:
+            raise InvalidArgument(
+                f"{label}: rank is {self._rank}, "
+                f"but Sync({mode.trainers}) has ranks 0 to {mode.trainers - 1}"
+            )
+        return self._rank
+
+    def step(self, sequence: Sequence, table: Binding) -> int:
+        """The step that the next push fills. After leaving, this waits for the next round."""
+        return self._place(sequence, table).step
+
+    def advance(self, table_id: int) -> None:
+        self._places[table_id].step += 1
+
+    def forget(self, table_id: int) -> None:
+        """Have the next push ask the shards where this rank stands."""
+        self._places.pop(table_id, None)
+
+    def leave(self, sequence: Sequence, table: Binding, timeout: float | None = None) -> None:
+        place = self._place(sequence, table)
+        self.forget(table.id)
+        self._send_leave(sequence, table, range(sequence.cluster.size), place.round, timeout)
+        self._members.pop(table.id, None)
+
+    def tables_to_leave(self) -> list[Binding]:
+        return [
+            table for id, table in self._members.items() if table.id == id and not table.dropped
+        ]
+
+    def _place(self, sequence: Sequence, table: Binding) -> _Place:
+        if table.id not in self._places:
+            self._places[table.id] = self._join(sequence, table)
+            self._members[table.id] = table
+        return self._places[table.id]
+
+    def _join(self, sequence: Sequence, table: Binding) -> _Place:
+        restarted = table.id not in self._ever_joined
+        places = self._send_join(sequence, table, wait=False)
+        latest = max(place.round for place in places.values())
+        if behind := [shard for shard, place in places.items() if place.round < latest]:
+            self._send_leave(sequence, table, behind, latest - 1, None)
+        if behind or any(place.waiting for place in places.values()):
+            places = self._send_join(sequence, table, wait=True)
+        steps = {shard: place.step for shard, place in places.items()}
+        if restarted:
+            return _Place(latest, min(steps.values()))
+        # This trainer abandoned a push that some shards hold. Its next gradient is a new one, which
+        # they must not take for a repeat, so the others get an empty one in its place.
+        while lagging := {s: step for s, step in steps.items() if step < max(steps.values())}:
+            self._send_nothing(sequence, table, lagging)
+            steps |= {shard: step + 1 for shard, step in lagging.items()}
+        return _Place(latest, steps[0])
+
+    def _send_nothing(self, sequence: Sequence, table: Binding, steps: dict[int, int]) -> None:
+        push = pb.Push(rank=self.rank(table), trainer=self.trainer)
+        requests = to_each(steps, pb.ChangeRequest(push=push))
+        for shard, (request, payload) in requests.items():
+            gradient = request.push.gradients.add(table=table.id, step=steps[shard])
+            encode_empty_term(gradient, payload, table.spec)
+        Delivery(sequence, requests).send()
+
+    def _send_join(self, sequence: Sequence, table: Binding, wait: bool) -> dict[int, pb.Place]:
+        join = pb.JoinSteps(
+            table=table.id,
+            rank=self.rank(table),
+            trainer=self.trainer,
+            take_over=table.id not in self._ever_joined,
+            wait=wait,
+        )
+        requests = to_each(range(sequence.cluster.size), pb.ChangeRequest(join_steps=join))
+        responses = Delivery(sequence, requests).send()
+        self._ever_joined.add(table.id)
+        return {shard: response.place for shard, response in responses.items()}
+
+    def _send_leave(
+        self,
+        sequence: Sequence,
+        table: Binding,
+        shards: Iterable[int],
+        round: int,
+        timeout: float | None,
+    ) -> None:
+        leave = pb.Leave(table=table.id, rank=self.rank(table), trainer=self.trainer, round=round)
+        Delivery(sequence, to_each(shards, pb.ChangeRequest(leave=leave))).send(timeout)

@@ -1,0 +1,76 @@
+"""`client.save`: rows stream from the shards into new files, a chunk at a time."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from embank.files.atomic import PathLike, as_path
+from embank.files.checkpoint.chunks import check_chunk, encode_chunk_file, saved_row_bytes
+from embank.files.checkpoint.folder import Draft, drafting
+from embank.files.checkpoint.manifest import Manifest, SavedFile, SavedTable
+from embank.files.checkpoint.selection import chosen_names
+from embank.files.progress import Meter, Progress
+from embank.session import Session
+from embank.sharding.table_ref import Binding
+from embank.tables import bulk
+from embank.tables.catalog import Catalog
+from embank.tables.handle import Handle
+from embank_kernels.errors import InvalidArgument, NotFound, about
+from embank_protos.rules import decode_hyperparameters
+from embank_protos.spec import decode_spec
+from embank_protos.v1 import table_pb2 as pb
+
+
+def save(
+    session: Session,
+    path: PathLike,
+    tables: Iterable[str | Handle] | None,
+    extra: bytes | None,
+    progress: Progress | None,
+) -> None:
+    folder, names = as_path(path), None if tables is None else chosen_names(tables)
+    if not isinstance(extra, bytes | bytearray | memoryview | None):
+        raise InvalidArgument(f"extra is {type(extra).__name__}, but must be bytes or None")
+    extra = None if extra is None else bytes(extra)
+    session.sender.flush()
+    with drafting(folder) as draft:
+        found = list(_find(session, names))
+        total = sum(rows * saved_row_bytes(decode_spec(info.spec)) for info, rows in found)
+        meter = Meter(progress, "saving", total)
+        saved = [_save_table(session, info, draft, meter) for info, _ in found]
+        meter.finish()
+        draft.publish(Manifest(saved, None if extra is None else draft.add("extra", extra)))
+
+
+def _find(session: Session, names: list[str] | None) -> Iterator[tuple[pb.TableInfo, int]]:
+    """Each table with its number of rows. One that is incomplete or lost raises."""
+    rows: dict[str, int] = {}
+    for shard in session.cluster.describe(all_tables=True):  # Even one that shard 0 has lost.
+        for part in shard.tables:
+            rows[part.spec.name] = rows.get(part.spec.name, 0) + part.rows
+    for name in sorted(rows) if names is None else names:
+        if info := Catalog(session).find(name):
+            yield info, rows.get(name, 0)
+        elif names is not None:
+            raise NotFound(f'there is no table or parameter "{name}" to save')
+
+
+def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter) -> SavedTable:
+    table = Binding(info, lambda _: None)  # It follows no load, so the rows are of this spec.
+    files: list[Future[SavedFile]] = []
+    with ThreadPoolExecutor(1, "embank-save") as disk:  # Writes a chunk while the next one comes.
+        for chunk in bulk.scan(session, table, sys.maxsize, with_state=True):
+            try:
+                check_chunk(chunk, table.spec)
+            except InvalidArgument as error:
+                raise about(f"{table.spec.label} could not be loaded again", error) from None
+            if files:
+                files[-1].result()
+            files.append(disk.submit(draft.add, "safetensors", *encode_chunk_file(chunk)))
+            meter.advance(len(chunk.ids) * saved_row_bytes(table.spec))
+    return SavedTable(
+        table.spec,
+        decode_hyperparameters(info.hyperparameters),
+        table.mode if info.mode.WhichOneof("kind") else None,
+        [file.result() for file in files],
+    )

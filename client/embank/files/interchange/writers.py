@@ -1,0 +1,48 @@
+"""Arrays written to .safetensors, .npy and .npz files, some rows at a time."""
+
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from numpy.lib import format as npy
+
+from embank.files.atomic import raw_bytes
+from embank.files.safetensors_header import Tensor, encode_header
+from embank_kernels.dtypes import Array
+from embank_kernels.errors import InvalidArgument
+
+WEIGHT, IDS = "weight", "ids"
+_SUFFIXES = (".safetensors", ".npy", ".npz")
+
+
+class Stream(NamedTuple):
+    tensor: Tensor
+    pieces: Iterable[Array]  # Its rows, in order.
+
+
+def suffix_of(path: Path) -> str:
+    if (suffix := path.suffix.lower()) not in _SUFFIXES:
+        raise InvalidArgument(f"the file is {path}, but must end in one of {', '.join(_SUFFIXES)}")
+    return suffix
+
+
+def write_arrays(file: IO[bytes], suffix: str, arrays: Mapping[str, Stream]) -> None:
+    if suffix == ".safetensors":
+        file.write(encode_header({name: array.tensor for name, array in arrays.items()}))
+        for array in arrays.values():
+            file.writelines(map(raw_bytes, array.pieces))
+    elif suffix == ".npy":
+        (array,) = arrays.values()
+        _write_npy(file, array)
+    else:
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    _write_npy(member, array)
+
+
+def _write_npy(file: IO[bytes], array: Stream) -> None:
+    dtype, shape = array.tensor
+    npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    file.writelines(map(raw_bytes, array.pieces))

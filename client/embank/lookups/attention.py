@@ -1,0 +1,187 @@
+"""Lookups that score rows against a query: attention pooling, and softmax over candidates."""
+
+from typing import Any
+
+import numpy as np
+
+from embank.changes.gradient import Gradient
+from embank.lookups.query import Lookup, Query, check_table
+from embank.sharding.scatter_gather import (
+    Answer,
+    Ask,
+    add_bags,
+    ask,
+    bag_sums,
+    entry_values,
+    seen_updates,
+)
+from embank.sharding.split import Layout, Part
+from embank.tables.handle import Handle
+from embank_kernels.bags import as_batch, even_offsets
+from embank_kernels.checks import as_finite, as_flag, as_floats
+from embank_kernels.device import Term
+from embank_kernels.dtypes import Array, DType
+from embank_kernels.errors import Error, about
+from embank_protos.messages import HOST
+from embank_protos.v1 import shard_pb2 as pb
+
+
+class _Scored(Query):
+    def __init__(
+        self,
+        table: Handle,
+        query: Any,
+        ids: Any,
+        offsets: Any,
+        scale: float,
+        padding_idx: int | None,
+    ) -> None:
+        spec = table._spec
+        try:
+            self._scale = as_finite("scale", scale)
+            batch = as_batch(HOST, ids, offsets, spec.rows, padding_idx, copy=True)
+            queries = as_floats("query", query, spec.compute_type, (batch.bags, spec.dim))
+        except Error as error:
+            raise about(spec.label, error) from None
+        self._table, self._batch, self._scaled = table, batch, self._times_scale(queries)
+        self._layout = Layout(batch.ids, batch.offsets, table._session.shards)
+
+    def _query_gradient(self, of_scores: Array) -> Array:
+        table = self._table
+        weighted = Ask(table._binding, pb.QUERY_KIND_SUM, self._layout.parts(), of_scores)
+        (answers,) = ask(table._session.cluster, [weighted])
+        shape = (self._batch.bags, table._spec.dim)
+        return self._times_scale(bag_sums(answers, shape, self._scaled.dtype))
+
+    def _times_scale(self, array: Array) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return array * self._scale
+
+    def _term(self, values: Array, weights: Array) -> Term:
+        return Term(self._batch.ids, self._batch.offsets, values, weights)
+
+
+class Attention(_Scored):
+    """Rows pooled by attention, with the arguments of `Table.attention_bag`."""
+
+    def __init__(
+        self,
+        table: Handle,
+        query: Any,
+        ids: Any,
+        offsets: Any = None,
+        *,
+        scale: float | None = None,
+        padding_idx: int | None = None,
+    ) -> None:
+        check_table(table)
+        scale = table._spec.dim**-0.5 if scale is None else scale
+        super().__init__(table, query, ids, offsets, scale, padding_idx)
+
+    def _ask(self) -> Ask:
+        parts = self._layout.parts()
+        return Ask(self._table._binding, pb.QUERY_KIND_ATTENTION, parts, queries=self._scaled)
+
+    def _finish(self, answers: list[Answer]) -> Lookup:
+        spec, pieces = self._table._spec, [(answer.part, answer.values) for answer in answers]
+        if len(answers) > 1:
+            pieces = _weighted_parts(answers, self._batch.bags, spec.compute_type)
+        values = add_bags(pieces, (self._batch.bags, spec.dim), spec.compute_type)
+        return _Attended(self, HOST.cast(values, spec.dtype), seen_updates(answers))
+
+
+def _weighted_parts(answers: list[Answer], bags: int, real: DType) -> list[tuple[Part, Array]]:
+    """Each shard's pooled rows, times its share of the bag: the softmax of the log-sum-exps."""
+    log_sums = np.full((bags, len(answers)), -np.inf, real)
+    for column, answer in enumerate(answers):
+        log_sums[answer.part.bag_numbers, column] = answer.array(answer.result.log_sum_exp)
+    shares, _ = HOST.softmax(log_sums.reshape(-1, 1), even_offsets(bags, len(answers)))
+    pieces = []
+    for answer, of_bags in zip(answers, shares.reshape(log_sums.shape).T, strict=True):
+        share = of_bags[answer.part.bag_numbers]
+        values = answer.values * share[:, None]
+        values[share == 0] = 0  # A shard whose scores are all minus infinity sends NaN.
+        pieces.append((answer.part, values))
+    return pieces
+
+
+class _Attended(Lookup):
+    def __init__(self, query: Attention, values: Array, seen: dict[int, int]) -> None:
+        super().__init__(query._table, values, seen)
+        self._query = query
+
+    def gradient(self, grad_output: Any) -> Gradient:
+        query, grad = self._query, self._checked(grad_output)
+        weights, of_scores = self._backward(grad)
+        terms = [query._term(grad, weights), query._term(query._scaled, of_scores)]
+        return Gradient(self._table._binding, terms, self._seen)
+
+    def input_gradient(self, grad_output: Any) -> Array:
+        return self._query._query_gradient(self._backward(self._checked(grad_output))[1])
+
+    def _backward(self, grad: Array) -> tuple[Array, Array]:
+        """Each entry's weight, and the gradient of its score."""
+        query = self._query
+        scores, of_weights = self._table._dots(query._layout, query._scaled, grad)
+        weights, _ = HOST.softmax(scores[:, None], query._batch.offsets)
+        of_scores = HOST.softmax_backward(weights, of_weights[:, None], query._batch.offsets)
+        return weights.reshape(-1), of_scores.reshape(-1)
+
+
+class Candidates(_Scored):
+    """A softmax within each bag, with the arguments of `Table.candidate_softmax`.
+
+    The shards send one score for each candidate. A bag spans shards, so it is normalised here.
+    """
+
+    def __init__(
+        self,
+        table: Handle,
+        query: Any,
+        ids: Any,
+        offsets: Any = None,
+        *,
+        log: bool = False,
+        scale: float = 1.0,
+        bias: Any = None,
+    ) -> None:
+        check_table(table)
+        super().__init__(table, query, ids, offsets, scale, None)
+        spec, shape = table._spec, self._batch.shape
+        try:
+            self._log, self._bias = as_flag("log", log), None
+            if bias is not None:
+                self._bias = as_floats("bias", bias, spec.compute_type, shape, copy=True)
+        except Error as error:
+            raise about(spec.label, error) from None
+
+    def _ask(self) -> Ask:
+        parts = self._layout.parts()
+        return Ask(self._table._binding, pb.QUERY_KIND_DOT, parts, queries=self._scaled)
+
+    def _finish(self, answers: list[Answer]) -> Lookup:
+        scores = entry_values(answers, self._batch.ids.shape, self._scaled.dtype)
+        if self._bias is not None:
+            with np.errstate(over="ignore", invalid="ignore"):
+                scores += self._bias.reshape(-1)
+        y, _ = HOST.softmax(scores[:, None], self._batch.offsets, log=self._log)
+        return _Normalised(self, y, seen_updates(answers))
+
+
+class _Normalised(Lookup):
+    def __init__(self, query: Candidates, y: Array, seen: dict[int, int]) -> None:
+        values = HOST.cast(y.copy(), query._table._spec.dtype).reshape(query._batch.shape)
+        super().__init__(query._table, values, seen)
+        self._query, self._y = query, y
+
+    def gradient(self, grad_output: Any) -> Gradient:
+        query = self._query
+        term = query._term(query._scaled, self._of_scores(grad_output))
+        return Gradient(self._table._binding, [term], self._seen, query._layout)
+
+    def input_gradient(self, grad_output: Any) -> Array:
+        return self._query._query_gradient(self._of_scores(grad_output))
+
+    def _of_scores(self, grad_output: Any) -> Array:
+        dy, query = self._checked(grad_output).reshape(-1, 1), self._query
+        return HOST.softmax_backward(self._y, dy, query._batch.offsets, log=query._log).reshape(-1)

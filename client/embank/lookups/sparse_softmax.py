@@ -1,0 +1,37 @@
+"""Sparse softmax as a call, served by the shards in turn."""
+
+from typing import Any
+
+from embank.rpc.call import SOFTMAX
+from embank.rpc.shards import Cluster
+from embank_kernels.canonical import canonical
+from embank_kernels.checks import as_flag
+from embank_kernels.dtypes import INT64
+from embank_kernels.matching import values_at
+from embank_kernels.softmax import as_axis
+from embank_kernels.sparse import Coo, Csr, as_sparse, is_sparse
+from embank_protos.messages import HOST
+from embank_protos.payload import PayloadWriter
+from embank_protos.v1 import shard_pb2 as pb
+
+
+def remote_softmax(cluster: Cluster, turn: int, x: Any, dy: Any, axis: int, log: bool) -> Coo | Csr:
+    """The forward pass if `dy` is None. The pattern is canonical when sent, so it stays here."""
+    name = "x" if dy is None else "y"
+    x = canonical(HOST, name, as_sparse(name, x))
+    request = pb.SoftmaxRequest(axis=as_axis(axis, x), log=as_flag("log", log))
+    request.input.shape.extend(x.shape)
+    payload = PayloadWriter()
+    payload.add(request.input.indices, x.indices)
+    payload.add(request.input.values, x.values)
+    if isinstance(x, Csr):
+        payload.add(request.input.indptr, x.indptr)
+    if dy is not None:
+        dy = as_sparse("dy", dy) if is_sparse(dy) else dy
+        payload.add(request.gradient, values_at(HOST, "dy", dy, x))
+    shard = turn % cluster.size
+    response, reader = cluster.call(SOFTMAX, {shard: (request, payload)})[shard]
+    values = reader.take("the answer", response.output.values, [x.values.dtype], x.values.shape)
+    if isinstance(x, Csr):
+        return Csr(x.indptr.astype(INT64), x.indices.astype(INT64), values.copy(), x.shape)
+    return Coo(x.indices.astype(INT64), values.copy(), x.shape)

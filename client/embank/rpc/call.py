@@ -1,0 +1,118 @@
+"""A call on a stream, which survives a broken connection."""
+
+import contextlib
+import time
+from typing import Any, NamedTuple
+
+import grpc
+
+from embank.rpc.connection import RETRY_SECONDS, Connection, NotNow
+from embank.rpc.http2 import Broken
+from embank.rpc.streams import Stream
+from embank_kernels.errors import Error, about
+from embank_protos import status
+from embank_protos.framing import assemble, parse
+from embank_protos.payload import PayloadReader, PayloadWriter
+from embank_protos.transport import SERVICE
+from embank_protos.v1 import shard_pb2 as pb
+
+
+class Method(NamedTuple):
+    path: str
+    response: Any
+
+
+LOOKUP = Method(f"/{SERVICE}/LookupStream", pb.LookupResponse)
+CHANGE = Method(f"/{SERVICE}/ChangeStream", pb.ChangeResponse)
+SOFTMAX = Method(f"/{SERVICE}/SoftmaxStream", pb.SoftmaxResponse)
+
+
+class Reply(NamedTuple):
+    response: Any
+    payload: PayloadReader
+
+
+class Call:
+    """A request that has been sent. It is sent again, unchanged, whenever its stream breaks."""
+
+    def __init__(
+        self, connection: Connection, method: Method, request: Any, payload: PayloadWriter
+    ) -> None:
+        request.call = connection.next_call()
+        request.seen.position, request.seen.epoch = connection.seen
+        self._connection, self._method = connection, method
+        self._request, self._payload = request, payload
+        self._stream: Stream | None = None
+        self._probe: Any = None
+        self._deadline = self._next_probe = 0.0
+        self.sends = 0
+        try:
+            self._send()
+        except BaseException:
+            self.cancel()
+            raise
+
+    def reply(self, patience: float) -> Reply:
+        """Wait for the answer, through at most `patience` seconds without word from the shard."""
+        connection = self._connection
+        self._heard(time.monotonic(), patience)
+        connection.watchdog.watched.add(self)
+        try:
+            while True:
+                try:
+                    return self._receive()
+                except (grpc.RpcError, Broken, NotNow) as failure:
+                    self.cancel()
+                    connection.pause_or_raise(failure, self._deadline)
+                    self._send()
+        finally:
+            connection.watchdog.watched.discard(self)
+            self.cancel()
+
+    def cancel(self) -> None:
+        """Does nothing once the answer has been read."""
+        stream, self._stream = self._stream, None
+        if stream:
+            stream.close()
+
+    def tick(self, now: float) -> None:
+        """On the watchdog's thread."""
+        if self._probe and self._probe.done():
+            probe, self._probe = self._probe, None
+            if probe.code() is grpc.StatusCode.OK and probe.result().working:
+                self._heard(now, self._connection.timeout)
+        if now >= self._deadline:
+            if stream := self._stream:
+                stream.cancel()
+        elif now >= self._next_probe and not self._probe:
+            self._next_probe = now + RETRY_SECONDS
+            with contextlib.suppress(Error):
+                self._probe = self._connection.probe(self._request.call)
+
+    def _heard(self, now: float, patience: float) -> None:
+        self._deadline, self._next_probe = now + patience, now + patience / 5
+
+    def _send(self) -> None:
+        self._stream = self._connection.take_stream(self._method.path, direct=not self.sends)
+        self.sends += 1
+        self._stream.send(self._payload.messages(self._request))
+
+    def _receive(self) -> Reply:
+        connection, stream = self._connection, self._stream
+        assert stream
+        response, first = parse(self._method.response, stream.receive())
+        payload = assemble(response, first, lambda: self._next_frame(stream))
+        self._stream = None
+        connection.streams.keep(self._method.path, stream)
+        if not response.HasField("failure"):
+            connection.note(response.mark)
+            return Reply(response, PayloadReader(payload))
+        if response.failure.reason == pb.REASON_UNAVAILABLE:
+            raise NotNow(response.failure.message)
+        if response.failure.reason in (pb.REASON_STEP_TIMEOUT, pb.REASON_DROPPED_MEANWHILE):
+            connection.note(response.mark)  # The shard holds the push.
+        raise about(connection.label, status.from_failure(response.failure))
+
+    def _next_frame(self, stream: Stream) -> bytes | memoryview:
+        self._heard(time.monotonic(), self._connection.timeout)
+        return stream.receive()

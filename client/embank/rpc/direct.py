@@ -1,0 +1,177 @@
+"""A gRPC stream that the calling thread reads and writes itself, on a socket of its own.
+
+In grpcio a message passes through several threads and is copied three times on the client's side.
+Here it goes between the arrays and the socket directly. The shard sees an ordinary gRPC client.
+"""
+
+import contextlib
+import errno
+import resource
+import select
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from embank.rpc.http2 import Broken, Exchange
+from embank_protos.buffers import Buffers
+from embank_protos.transport import PING_SECONDS
+
+_CONNECT_SECONDS = 5.0
+_READ_AHEAD = 32 << 10
+_MOST_PARTS = 1024  # In one system call: IOV_MAX.
+_WAIT, _DONT_WAIT = 0, int(socket.MSG_DONTWAIT)
+_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
+# So that the system gives up a machine that has vanished as soon as gRPC's pings would.
+_TCP_OPTIONS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPIDLE": PING_SECONDS,
+    "TCP_KEEPINTVL": PING_SECONDS // 2,
+    "TCP_USER_TIMEOUT": 3000 * PING_SECONDS,
+}
+
+
+class DirectStream:
+    """A `Stream` without TLS. Making one connects, or raises `OSError` or `Broken`."""
+
+    def __init__(self, address: str, path: str, metadata: Iterable[tuple[str, str]]) -> None:
+        host, _, port = address.rpartition(":")
+        self._socket = socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS)
+        self._arrivals = select.poll()
+        self._arrivals.register(self._socket, select.POLLIN)
+        self._exchange = Exchange(address, path, metadata)
+        self._ahead = memoryview(bytearray(_READ_AHEAD))
+        self._using = threading.Lock()  # Held by whoever reads or writes.
+        # Or `cancel` could hit a file number that is used anew. A signal's handler may re-enter.
+        self._closing = threading.RLock()
+        self._midway = self._broken = self._closed = False
+        try:
+            self._greet()
+        except BaseException:
+            self.close()
+            raise
+
+    def usable(self) -> bool:
+        self._use(self._catch_up)
+        return not (self._broken or self._exchange.messages or self._exchange.retiring)
+
+    def send(self, messages: Iterable[Buffers]) -> None:
+        self._use(self._start_sending, messages)
+        if (self._exchange.outgoing.size or self._exchange.held.size) and not self._broken:
+            # The caller has other shards to send to. Without a thread, `receive` sends the rest.
+            rest = threading.Thread(None, self._use, "embank-send", (self._send_rest,), daemon=True)
+            with contextlib.suppress(RuntimeError):
+                rest.start()
+
+    def receive(self) -> memoryview:
+        self._use(self._await_message)
+        if not self._exchange.messages:  # An answer counts even if the stream's end came with it.
+            raise Broken
+        return self._exchange.messages.popleft()
+
+    def cancel(self) -> None:
+        self._broken = True
+        with self._closing, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Never waits for a reader, which a signal's handler may have interrupted."""
+        self._closed = True
+        self.cancel()
+        if self._using.acquire(blocking=False):  # Otherwise its holder comes back here.
+            try:
+                with self._closing:
+                    self._socket.close()
+                    self._exchange.close()
+            finally:
+                self._using.release()
+
+    def tick(self) -> None:
+        """On the watchdog's thread: answer the shard's pings while no caller reads."""
+        if self._using.acquire(blocking=False):
+            try:
+                self._attempt(self._catch_up)
+            finally:
+                self._using.release()
+            if self._closed:
+                self.close()
+
+    def _use(self, work: Callable[..., None], *arguments: Any) -> None:
+        try:
+            with self._using:
+                self._attempt(work, *arguments)
+        finally:
+            if self._closed:
+                self.close()
+
+    def _attempt(self, work: Callable[..., None], *arguments: Any) -> None:
+        # Ctrl-C can fall between a system call and the note of what it moved. Going on would send
+        # some bytes twice, so work that did not come to its end breaks the stream.
+        if self._midway:
+            self.cancel()
+        if self._broken:
+            return
+        self._midway = True
+        try:
+            work(*arguments)
+        except BlockingIOError:
+            pass
+        except (Broken, MemoryError):
+            self.cancel()
+        except OSError as error:
+            if error.errno is None:  # Such as a TimeoutError from a signal's handler.
+                raise
+            self.cancel()
+        self._midway = False
+
+    def _greet(self) -> None:
+        """The system also accepts connections for a server that cannot take them."""
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if 0 < most_files < 2 * self._socket.fileno():  # The other half is left to the trainer.
+            raise OSError(errno.EMFILE, "few files may still be opened")
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name in _TCP_OPTIONS.keys() & vars(socket):
+            self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_OPTIONS[name])
+        while not self._exchange.greeted:
+            self._write(_WAIT)
+            self._read(_WAIT)
+        self._socket.settimeout(None)
+
+    def _start_sending(self, messages: Iterable[Buffers]) -> None:
+        exchange = self._exchange
+        for message in messages:
+            exchange.send(message)
+        while exchange.held.size and exchange.release():
+            self._write(_DONT_WAIT)
+
+    def _send_rest(self) -> None:
+        self._write(_WAIT)
+        while self._exchange.held.size:
+            if self._arrivals.poll(0) or not self._exchange.release():
+                self._read(_WAIT)
+            self._write(_WAIT)
+
+    def _await_message(self) -> None:
+        while not self._exchange.messages:
+            self._send_rest()
+            if not self._exchange.messages:
+                self._read(_WAIT)
+
+    def _catch_up(self) -> None:
+        """Read and write what can be without waiting. A long answer is left to its caller."""
+        while self._arrivals.poll(0) and len(self._exchange.messages) < 2:
+            self._read(_DONT_WAIT)
+        self._write(_DONT_WAIT)
+
+    def _write(self, flags: int) -> None:
+        outgoing = self._exchange.outgoing
+        while outgoing.size:
+            parts: list[Any] = outgoing.parts[:_MOST_PARTS]
+            outgoing.take(self._socket.sendmsg(parts, (), flags | _NO_SIGNAL))
+
+    def _read(self, flags: int) -> None:
+        wanted = self._exchange.wanted
+        if not (size := self._socket.recvmsg_into((wanted, self._ahead), 0, flags)[0]):
+            raise Broken("the connection is closed")
+        filled = min(size, len(wanted))
+        self._exchange.received(filled, self._ahead[: size - filled])

@@ -1,0 +1,124 @@
+"""The shards as one whole: who they are, and calls to several at once."""
+
+import collections
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from embank.rpc.call import Call, Method, Reply
+from embank.rpc.connection import Connection
+from embank.rpc.settings import Settings
+from embank.rpc.watchdog import Watchdog
+from embank_kernels.errors import Error, InvalidArgument, OutcomeUnknown, Unavailable
+from embank_protos.limits import check_call_bytes
+from embank_protos.payload import PayloadWriter
+from embank_protos.v1 import shard_pb2 as pb
+
+Requests = Mapping[int, tuple[Any, PayloadWriter]]  # By shard.
+_SECONDS_AFTER_A_TIMEOUT = 0.5
+
+
+class Cluster:
+    """Making one waits for the shards, and checks that they are one whole cluster."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._watchdog = Watchdog(settings.timeout)
+        self.connections: list[Connection] = []
+        try:
+            for address in settings.addresses:
+                self.connections.append(Connection(address, settings, self._watchdog))
+            found = self.describe()
+            self.connections = _in_order(self.connections, found)
+        except BaseException:
+            self.close()
+            raise
+        self.size = len(found)
+        self.max_call_bytes = min(shard.max_call_bytes for shard in found)
+        self.name = next((shard.cluster for shard in found if shard.cluster), "")
+        self.unnamed = sorted(shard.shard for shard in found if not shard.cluster)
+
+    def close(self) -> None:
+        self._watchdog.stop()
+        for connection in self.connections:
+            connection.close()
+
+    def describe(self, name: str = "", all_tables: bool = False) -> list[pb.DescribeResponse]:
+        deadline = time.monotonic() + self.settings.timeout
+        return [
+            connection.describe(pb.DescribeRequest(name=name, all_tables=all_tables), deadline)
+            for connection in self.connections
+        ]
+
+    def start(self, method: Method, requests: Requests) -> dict[int, Call]:
+        """Send to all the shards at once."""
+        for _, payload in requests.values():
+            check_call_bytes("the request", payload.size, self.max_call_bytes)
+        calls = {}
+        try:
+            for shard in sorted(requests):
+                calls[shard] = Call(self.connections[shard], method, *requests[shard])
+        except BaseException:
+            _cancel(calls)
+            raise
+        return calls
+
+    def call(self, method: Method, requests: Requests) -> dict[int, Reply]:
+        """Every shard's reply, or the first error."""
+        calls = self.start(method, requests)
+        try:
+            return {shard: call.reply(self.settings.timeout) for shard, call in calls.items()}
+        finally:
+            _cancel(calls)
+
+    def outcomes(self, calls: Mapping[int, Call], timeout: float) -> dict[int, Reply | Error]:
+        """What became of each call. Shards that are silent together cost one timeout."""
+        outcomes: dict[int, Reply | Error] = {}
+        try:
+            for shard, call in calls.items():
+                try:
+                    outcomes[shard] = call.reply(timeout)
+                except Error as error:
+                    outcomes[shard] = error
+                    if isinstance(error, Unavailable) and not isinstance(error, OutcomeUnknown):
+                        timeout = min(timeout, _SECONDS_AFTER_A_TIMEOUT)
+        finally:
+            _cancel(calls)
+        return outcomes
+
+
+def _cancel(calls: Mapping[int, Call]) -> None:
+    for call in calls.values():
+        call.cancel()
+
+
+def _in_order(connections: list[Connection], found: list[pb.DescribeResponse]) -> list[Connection]:
+    pairs = sorted(zip(connections, found, strict=True), key=lambda pair: pair[1].shard)
+    counts = collections.Counter(shard.shards for _, shard in pairs)
+    names = collections.Counter(shard.cluster for _, shard in pairs if shard.cluster)
+    size = max(counts, key=lambda count: (counts[count], count == len(pairs)))
+    name = max(names, key=names.__getitem__, default="")
+    members = [
+        connection.address
+        for connection, shard in pairs
+        if shard.shards == size and shard.cluster in ("", name)
+    ]
+    by_number: dict[int, Connection] = {}
+    for connection, shard in pairs:
+        connection.label = f"shard {shard.shard} of {shard.shards} ({connection.address})"
+        if connection.address not in members:
+            raise InvalidArgument(
+                f"{connection.label} is foreign: it belongs to another cluster "
+                f"than {', '.join(members) or 'the other addresses'}"
+            )
+        if shard.shard in by_number:
+            raise InvalidArgument(
+                f"shard {shard.shard} of {size} is listed twice, "
+                f"as {by_number[shard.shard].address} and as {connection.address}"
+            )
+        by_number[shard.shard] = connection
+    if missing := [f"shard {number}" for number in range(size) if number not in by_number]:
+        raise InvalidArgument(
+            f"the cluster has {size} shards, but the list is missing {', '.join(missing[:16])}"
+        )
+    return list(by_number.values())

@@ -1,0 +1,162 @@
+"""The streams to one shard, each kept for the next call when its own has ended."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import math
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import grpc
+
+from embank.rpc.direct import DirectStream
+from embank.rpc.http2 import Broken
+from embank.rpc.settings import Settings
+from embank.rpc.tls import token_metadata
+from embank.rpc.watchdog import Watchdog
+from embank_protos.buffers import Buffers
+
+S = TypeVar("S", bound="Stream")
+_SECONDS_BETWEEN_OPENINGS = 1.0
+
+
+class Stream(Protocol):
+    """Carries one call at a time. Only `cancel` is for other threads than the call's."""
+
+    def usable(self) -> bool:
+        """Whether an idle stream is whole, as far as is known."""
+
+    def send(self, messages: Iterable[Buffers]) -> None:
+        """Neither waits nor fails."""
+
+    def receive(self) -> bytes | memoryview:
+        """The next message. A broken stream raises `grpc.RpcError` or `Broken`."""
+
+    def cancel(self) -> None:
+        """Break the stream."""
+
+    def close(self) -> None: ...
+
+
+class ChannelStream:
+    """A `Stream` on grpcio's channel. It waits for a shard that is down."""
+
+    def __init__(self, channel: grpc.Channel, path: str, metadata: Any) -> None:
+        self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
+        frames = itertools.chain.from_iterable(iter(self._outbox.get, None))
+        start: Any = channel.stream_stream(path)
+        self._rpc = start(frames, wait_for_ready=True, metadata=metadata)
+        self._rpc.add_callback(functools.partial(self._outbox.put, None))  # Ends gRPC's sender.
+
+    def usable(self) -> bool:
+        return not self._rpc.done()
+
+    def send(self, messages: Iterable[Buffers]) -> None:
+        self._outbox.put(map(Buffers.joined, messages))
+
+    def receive(self) -> bytes:
+        message: bytes | None = next(self._rpc, None)
+        if message is None:
+            raise Broken
+        return message
+
+    def cancel(self) -> None:
+        self._rpc.cancel()
+        self._outbox.put(None)
+
+    close = cancel
+
+    def close_and_wait(self) -> None:
+        """Returns when gRPC's threads are done with it."""
+        ended = threading.Event()
+        running = self._rpc.add_callback(ended.set)
+        self.close()
+        if running:
+            ended.wait(1.0)
+
+
+class Streams:
+    """Thread-safe. A channel's stream that has had an answer is replaced by a direct one."""
+
+    def __init__(
+        self, address: str, channel: grpc.Channel, settings: Settings, watchdog: Watchdog
+    ) -> None:
+        self._address, self._channel = address, channel
+        self._metadata = token_metadata(settings.token)
+        self._goes_direct = settings.direct_streams and settings.tls is None
+        # The idle ones, and when the next direct one may be opened, by the method's path.
+        self._direct: dict[str, list[DirectStream]] = collections.defaultdict(list)
+        self._of_channel: dict[str, list[ChannelStream]] = collections.defaultdict(list)
+        self._next_opening: dict[str, float] = {}
+        self._opened: weakref.WeakSet[DirectStream] = weakref.WeakSet()
+        self._lock, self._closed = threading.RLock(), False
+        watchdog.watch_while_alive(self)
+
+    def take(self, path: str, direct: bool) -> Stream:
+        """Without `direct`, one that can tell why it fails. A closed channel raises ValueError."""
+        stream, of_channel = direct and _pop(self._direct[path]), _pop(self._of_channel[path])
+        if stream and of_channel:
+            of_channel.close()  # It holds one of the shard's threads.
+        return stream or of_channel or ChannelStream(self._channel, path, self._metadata)
+
+    def keep(self, path: str, stream: Stream) -> None:
+        if isinstance(stream, DirectStream):
+            self._direct[path].append(stream)
+        elif isinstance(stream, ChannelStream):
+            self._of_channel[path].append(stream)
+            if self._goes_direct and not self._direct[path]:
+                self._start_opening(path)
+
+    def tick(self, now: float) -> None:
+        for stream in self._all_direct():
+            stream.tick()
+
+    def prepare_fork(self) -> None:
+        """A fork waits for gRPC's threads to pause, which an idle stream delays by a second."""
+        for idle in list(self._of_channel.values()):
+            while stream := _pop(idle):
+                stream.close_and_wait()
+
+    def close(self) -> None:
+        """Close the direct streams, in use or not. Closing the channel ends the others."""
+        self._closed = True
+        for stream in self._all_direct():
+            stream.close()
+
+    def _all_direct(self) -> list[DirectStream]:
+        with self._lock:
+            return list(self._opened)
+
+    def _start_opening(self, path: str) -> None:
+        if time.monotonic() >= self._next_opening.get(path, 0):
+            self._next_opening[path] = math.inf
+            with contextlib.suppress(RuntimeError):  # No thread can be started.
+                threading.Thread(None, self._open, "embank-connect", (path,), daemon=True).start()
+
+    def _open(self, path: str) -> None:
+        with contextlib.suppress(OSError, Broken):  # The channel's streams go on.
+            stream = DirectStream(self._address, path, self._metadata)
+            with self._lock:
+                if self._closed:
+                    stream.close()
+                else:
+                    self._opened.add(stream)
+                    self._direct[path].append(stream)
+        self._next_opening[path] = time.monotonic() + _SECONDS_BETWEEN_OPENINGS
+
+
+def _pop(idle: list[S]) -> S | None:
+    while idle:
+        try:
+            stream = idle.pop()
+        except IndexError:  # Another thread was quicker.
+            break
+        if stream.usable():
+            return stream
+        stream.close()
+    return None

@@ -1,0 +1,125 @@
+"""Rows read, written and scanned in pieces, so that no size is too large for a call."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from embank.rpc.call import LOOKUP
+from embank.session import Session
+from embank.sharding.scatter_gather import Answer, Ask, ask, entry_values, merge_entries
+from embank.sharding.split import split_rows
+from embank.sharding.table_ref import Binding
+from embank_kernels.dtypes import UINT8, Array
+from embank_kernels.errors import NotFound
+from embank_protos.chunks import Chunk, decode_chunk, encode_chunk
+from embank_protos.payload import PayloadWriter
+from embank_protos.status import ModeChanged
+from embank_protos.v1 import shard_pb2 as pb
+
+T = TypeVar("T")
+_PIECE_BYTES = 16 << 20
+
+
+def following_loads(table: Binding, call: Callable[[], T]) -> T:
+    """Make a call that is safe to repeat, again if a load has replaced the table meanwhile."""
+    table.check_alive()
+    try:
+        return call()
+    except (NotFound, ModeChanged):
+        if not table.refresh():
+            raise
+    return call()
+
+
+def rows_in_a_piece(session: Session, table: Binding) -> int:
+    size = min(_PIECE_BYTES, session.cluster.max_call_bytes // 2)
+    return max(1, size // (table.spec.row_bytes + 8))
+
+
+def read_values(session: Session, table: Binding, ids: Array) -> Array:
+    spec = table.spec
+    values = np.empty((len(ids), spec.dim), spec.dtype)
+    for piece, answers in _ask_in_pieces(session, table, pb.QUERY_KIND_ROWS, ids):
+        values[piece] = entry_values(answers, values[piece].shape, spec.dtype)
+    return values
+
+
+def read_state(session: Session, table: Binding, ids: Array) -> dict[str, Array]:
+    state = {
+        name: np.empty((len(ids), *column.shape), column.dtype)
+        for name, column in table.spec.slots.items()
+    }
+    for piece, answers in _ask_in_pieces(session, table, pb.QUERY_KIND_STATE, ids):
+        for name, slot in state.items():
+            own = [
+                (answer.part, answer.array(answer.result.rows.slots[name])) for answer in answers
+            ]
+            slot[piece] = merge_entries(own, slot[piece].shape, slot.dtype)
+    return state
+
+
+def contains(session: Session, table: Binding, ids: Array) -> Array:
+    found = np.empty(len(ids), bool)
+    for piece, answers in _ask_in_pieces(session, table, pb.QUERY_KIND_CONTAINS, ids):
+        found[piece] = entry_values(answers, found[piece].shape, UINT8)
+    return found
+
+
+def write(session: Session, table: Binding, chunk: Chunk) -> None:
+    """The chunk has been checked. Each piece is atomic on each shard."""
+
+    def send(piece: Chunk) -> None:
+        requests = {}
+        for part in split_rows(piece.ids, session.shards):
+            request, payload = requests[part.shard] = pb.ChangeRequest(), PayloadWriter()
+            request.write.table = table.id
+            own = piece if part.entries is None else piece.take(part.entries)
+            encode_chunk(request.write.rows, payload, own)
+        session.change(requests)
+
+    step = rows_in_a_piece(session, table)
+    for start in range(0, len(chunk.ids), step):
+        piece = chunk.take(slice(start, start + step))
+        following_loads(table, lambda: send(piece))  # noqa: B023
+
+
+def scan(session: Session, table: Binding, most_rows: int, with_state: bool) -> Iterator[Chunk]:
+    """Every stored row, shard by shard, in read-only chunks that are never empty.
+
+    `with_state` adds the slots, and gives the master copy of the values if there is one.
+    """
+    count, scanned = min(most_rows, rows_in_a_piece(session, table)), None
+
+    def fetch(shard: int, start: int) -> tuple[Chunk, int]:
+        query = pb.Query(
+            table=scanned or table.id,
+            kind=pb.QUERY_KIND_SCAN,
+            start=start,
+            count=count,
+            with_state=with_state,
+        )
+        requests = {shard: (pb.LookupRequest(queries=[query]), PayloadWriter())}
+        response, payload = session.cluster.call(LOOKUP, requests)[shard]
+        return decode_chunk(response.results[0].rows, payload, table.spec), response.results[0].next
+
+    for shard in range(session.shards):
+        start: int | None = 0
+        while start is not None:
+            # Only the first call may follow a load: one scan never mixes two tables.
+            chunk, after = (
+                fetch(shard, start) if scanned else following_loads(table, lambda: fetch(0, 0))
+            )
+            scanned, start = scanned or table.id, after or None
+            if len(chunk.ids):
+                yield chunk
+
+
+def _ask_in_pieces(
+    session: Session, table: Binding, kind: pb.QueryKind, ids: Array
+) -> Iterator[tuple[slice, list[Answer]]]:
+    table.check_alive()
+    step = rows_in_a_piece(session, table)
+    for start in range(0, len(ids), step):
+        parts = split_rows(ids[start : start + step], session.shards)
+        yield slice(start, start + step), ask(session.cluster, [Ask(table, kind, parts)])[0]

@@ -1,0 +1,235 @@
+"""Creating, finding and dropping tables, in the order that table.proto lays down."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable
+
+from embank.session import Session
+from embank.sharding.table_ref import Binding
+from embank_kernels.checks import as_flag
+from embank_kernels.dtypes import FLOAT32
+from embank_kernels.errors import AlreadyExists, DataLoss, Error, NotFound, Unavailable
+from embank_kernels.init import Constant
+from embank_protos.modes import Mode, encode_mode
+from embank_protos.spec import TableSpec, check_name, decode_spec, differences, encode_spec
+from embank_protos.v1 import shard_pb2
+from embank_protos.v1 import table_pb2 as pb
+
+_STALL_SECONDS, _POLL_SECONDS = 10.0, 0.05
+_STAGES_WITH_A_WRITER = (pb.STAGE_FILLING, pb.STAGE_LOADING)
+
+Fill = Callable[[Binding], None]
+
+
+class Catalog:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def open(self, name: str) -> Binding:
+        check_name(name)
+        if (info := self.find(name)) is None:
+            raise NotFound(f'there is no table or parameter "{name}"')
+        return self._bind(info)
+
+    def find(self, name: str) -> pb.TableInfo | None:
+        """The table of that name once it is ready, finishing what another client left half done."""
+        while (info := self._settled(name)) and info.stage != pb.STAGE_READY:
+            if info.stage != pb.STAGE_CREATING:
+                raise _incomplete(info)
+            with contextlib.suppress(NotFound):
+                self._complete(info, None)
+        return info
+
+    def create(
+        self, spec: TableSpec, mode: Mode | None, exist_ok: bool, fill: Fill | None
+    ) -> Binding:
+        """`fill` writes the first rows, and is called by one creator only."""
+        if mode is not None:
+            encode_mode(mode)  # Which refuses a wrong one before anything is made.
+        exist_ok = as_flag("exist_ok", exist_ok)
+        stage = pb.STAGE_FILLING if fill else pb.STAGE_CREATING
+        while True:
+            info, mine = self._settled(spec.name), False
+            if info and info.stage == pb.STAGE_LOADING:
+                raise _incomplete(info)
+            with contextlib.suppress(NotFound):  # Dropped meanwhile, so start again.
+                if info and info.stage == pb.STAGE_FILLING:
+                    self._drop(info.id)  # Its creator has died.
+                    continue
+                if info is None:
+                    info, mine = self._propose(spec, mode, stage)
+                if mine:
+                    return self._complete_or_undo(info, fill)
+                if info.stage in (pb.STAGE_CREATING, pb.STAGE_READY):
+                    _check_equal(info, spec, exist_ok)
+                    return self._adopt(info, mode)
+
+    def replace(self, spec: TableSpec, mode: Mode | None, fill: Fill) -> Binding:
+        """Drop the table of that name, if any, and fill a new one that open handles go on with.
+
+        With `mode=None` it keeps the old table's. If `fill` raises, the new table stays unusable.
+        """
+        olds = [info for info in self.describe(spec.name) if info]
+        lineage, replaces = (olds[0].lineage, olds[0].id) if olds else (0, 0)
+        kept = olds[0].mode if olds and olds[0].HasField("mode") else None
+
+        def take_name(new: TableSpec, replaces: int) -> pb.TableInfo:
+            info, mine = self._propose(new, mode or kept, pb.STAGE_LOADING, lineage, replaces)
+            if not mine:
+                raise AlreadyExists(f"{spec.label} was created by another client during the load")
+            return info
+
+        # Shard 0 never lacks the name, so handles wait and a load that dies is seen to have. A
+        # table of one element holds it, so that the old rows and the new need not fit together.
+        if olds:
+            holder = TableSpec(spec.name, 1, 1, FLOAT32, False, Constant(0), 0, None)
+            replaces = take_name(holder, replaces).id
+            for id in {old.id for old in olds}:
+                self._drop(id)
+        info = take_name(spec, replaces)
+        return self._bind(self._complete(info, fill))
+
+    def drop(self, name: str) -> None:
+        check_name(name)
+        if not (ids := {info.id for info in self.describe(name) if info}):
+            raise NotFound(f'there is no table or parameter "{name}"')
+        for id in ids:
+            self._drop(id)
+        for binding in list(self._session.bindings.values()):
+            if binding.spec.name == name:
+                binding.dropped = True
+                del self._session.bindings[binding.lineage]
+
+    def names(self, parameters: bool) -> list[str]:
+        infos = self._session.cluster.describe(all_tables=True)[0].tables
+        ready = (info.spec for info in infos if info.stage == pb.STAGE_READY)
+        return sorted(spec.name for spec in ready if spec.HasField("parameter") == parameters)
+
+    def describe(self, name: str) -> list[pb.TableInfo | None]:
+        """What each shard has under that name."""
+        return [next(iter(shard.tables), None) for shard in self._session.cluster.describe(name)]
+
+    def whole(self, name: str) -> list[pb.TableInfo | None]:
+        """As `describe`, refusing a table that a shard has lost."""
+        # The shards are not asked at one instant, so a create or a drop can look like a loss. Seen
+        # three times it is one, for then the middle round lies within the other two.
+        for _ in range(3):
+            first, *_ = infos = self.describe(name)
+            ids = [info.id if info else None for info in infos]
+            if len(set(ids)) == 1 or (first and first.stage != pb.STAGE_READY):
+                return infos
+        lost = ids.index(None) if None in ids else 0
+        raise DataLoss(
+            f'table "{name}" is missing on {self._session.cluster.connections[lost].label}, which '
+            "must have come back empty; load it from a checkpoint, or drop it"
+        )
+
+    def _successor(self, name: str) -> pb.TableInfo | None:
+        """As `find`, but it changes nothing: a push asks this while it holds up other changes."""
+        info = self._settled(name, finish_drop=False)
+        if info and info.stage in _STAGES_WITH_A_WRITER:
+            raise _incomplete(info)
+        return info if info and info.stage == pb.STAGE_READY else None
+
+    def _settled(self, name: str, finish_drop: bool = True) -> pb.TableInfo | None:
+        """Shard 0's table, once no drop is under way and no writer of its rows makes progress."""
+        patience = min(_STALL_SECONDS, self._session.settings.timeout / 2)
+        progress, deadline = None, 0.0
+        while True:
+            first, *_ = infos = self.whole(name)
+            if first and first.stage == pb.STAGE_DROPPING and finish_drop:
+                self._drop(first.id)
+                continue
+            if first is None or first.stage not in _STAGES_WITH_A_WRITER:
+                return first
+            if (now := [info and (info.id, info.writes) for info in infos]) != progress:
+                progress, deadline = now, time.monotonic() + patience
+            elif time.monotonic() > deadline:
+                return first
+            time.sleep(_POLL_SECONDS)
+
+    def _propose(
+        self,
+        spec: TableSpec,
+        mode: Mode | pb.UpdateMode | None,
+        stage: pb.Stage,
+        lineage: int = 0,
+        replaces: int = 0,
+    ) -> tuple[pb.TableInfo, bool]:
+        """The table that shard 0 gives the name to, and whether it is this proposal."""
+        create = shard_pb2.CreateTable(
+            table=secrets.randbits(64) or 1,
+            lineage=lineage,
+            replaces=replaces,
+            spec=encode_spec(spec),
+            stage=stage,
+            mode=mode if isinstance(mode, pb.UpdateMode | None) else encode_mode(mode),
+        )
+        info = self._session.change_each(shard_pb2.ChangeRequest(create_table=create), [0])[0].table
+        return info, info.id == create.table
+
+    def _adopt(self, info: pb.TableInfo, mode: Mode | None) -> Binding:
+        if info.stage == pb.STAGE_CREATING:
+            self._complete(info, None)
+        if mode is not None:
+            info.mode.CopyFrom(encode_mode(mode))
+            set_mode = shard_pb2.SetMode(table=info.id, mode=info.mode)
+            self._session.change_each(shard_pb2.ChangeRequest(set_mode=set_mode))
+        return self._bind(info)
+
+    def _complete_or_undo(self, info: pb.TableInfo, fill: Fill | None) -> Binding:
+        try:
+            return self._bind(self._complete(info, fill))
+        except Error as error:
+            if not isinstance(error, Unavailable):
+                self._drop(info.id)
+            raise
+
+    def _complete(self, info: pb.TableInfo, fill: Fill | None) -> pb.TableInfo:
+        others = range(1, self._session.shards)
+        create = shard_pb2.CreateTable(
+            table=info.id, lineage=info.lineage, spec=info.spec, stage=info.stage, mode=info.mode
+        )
+        responses = self._session.change_each(shard_pb2.ChangeRequest(create_table=create), others)
+        for shard, response in responses.items():
+            if response.table.id != info.id:
+                raise DataLoss(
+                    f'shard {shard} has a table "{info.spec.name}" that shard 0 has lost; drop it'
+                )
+        if fill:
+            fill(Binding(info, lambda _: None))
+        self._set_stage(info.id, pb.STAGE_READY, others)
+        self._set_stage(info.id, pb.STAGE_READY, range(1))
+        return info
+
+    def _drop(self, id: int) -> None:
+        with contextlib.suppress(NotFound):
+            self._set_stage(id, pb.STAGE_DROPPING, range(1))
+        request = shard_pb2.ChangeRequest(drop_table=shard_pb2.DropTable(table=id))
+        self._session.change_each(request, range(1, self._session.shards))
+        self._session.change_each(request, [0])
+
+    def _set_stage(self, id: int, stage: pb.Stage, shards: range) -> None:
+        request = shard_pb2.ChangeRequest(set_stage=shard_pb2.SetStage(table=id, stage=stage))
+        self._session.change_each(request, shards)
+
+    def _bind(self, info: pb.TableInfo) -> Binding:
+        bindings = self._session.bindings
+        if (binding := bindings.get(info.lineage)) is None:
+            binding = bindings.setdefault(info.lineage, Binding(info, self._successor))
+        binding.update(info)
+        return binding
+
+
+def _check_equal(info: pb.TableInfo, spec: TableSpec, exist_ok: bool) -> None:
+    existing = decode_spec(info.spec)
+    if found := differences(existing, spec):
+        raise AlreadyExists(f"{existing.label} already exists, and {'; '.join(found)}")
+    if not exist_ok:
+        raise AlreadyExists(f"{existing.label} already exists, and exist_ok is False")
+
+
+def _incomplete(info: pb.TableInfo) -> NotFound:
+    again = "run the load" if info.stage == pb.STAGE_LOADING else "create it"
+    return NotFound(f'"{info.spec.name}" is incomplete, and nobody is filling it: {again} again')
