@@ -20,8 +20,8 @@ from benchmarks.steps import embank_step
 from benchmarks.timing import Figure, Result
 from benchmarks.workloads import MANY, SMALL, WIDE, Workload
 from embank_server.__main__ import main as serve
-from embank_server.metrics import Metrics
-from embank_server.sampling import FIRST_UPDATES, Sampler
+from embank_server.metrics.collector import Metrics
+from embank_server.tables.update_stats import FIRST_UPDATES, Sampler
 
 _LIMIT_PERCENT = 3
 _SECONDS = 3.0

@@ -16,7 +16,7 @@ from benchmarks import grpc_floor
 from benchmarks.timing import Comparison, Result, Timing, in_turns
 from benchmarks.workloads import BATCHES, LR, WORKLOADS, Workload
 from embank_kernels.dtypes import Array
-from embank_server.sampling import FIRST_UPDATES
+from embank_server.tables.update_stats import FIRST_UPDATES
 
 OPTIMIZERS = ("Rprop", "Adagrad")
 PEERS = {"tuned": "FBGEMM behind tuned torch RPC", "recipe": "PyTorch's recipe"}

@@ -14,13 +14,13 @@ from embank_protos import status
 from embank_server.config import Address, Config, parse_config
 from embank_server.disk.durability import Durability
 from embank_server.disk.recovery import Interrupted
-from embank_server.events import configure_events
-from embank_server.metrics import Metrics
+from embank_server.logging_setup import configure_events
+from embank_server.metrics.collector import Metrics
 from embank_server.process import allow_many_connections, keep_freed_buffers
 from embank_server.rpc.server import Server
 from embank_server.rpc.service import Service
 from embank_server.shard import Shard
-from embank_server.state import State
+from embank_server.state.state import State
 
 _METRICS_PORT_OFFSET = 2400  # 7070 gives 9470, and shards on one machine do not collide.
 _CHORE_SECONDS = 0.1

@@ -10,9 +10,9 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_server.changes import change_for
 from embank_server.changes.base import Change
-from embank_server.log import DiskCounts, Log, NoLog, Record
-from embank_server.state import State
-from embank_server.table import Table
+from embank_server.state.record import DiskCounts, Log, NoLog, Record
+from embank_server.state.state import State
+from embank_server.tables.table import Table
 
 _logger = logging.getLogger(__name__)
 _NO_PAYLOAD = memoryview(b"")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import embank
-from embank_server.budget import InFlight
+from embank_server.state.memory import InFlight
 from tests.loopback import channel_to
 
 SPEC = {

@@ -20,7 +20,7 @@ from embank_protos.v1 import table_pb2
 from embank_server.config import Config
 from embank_server.disk.durability import Durability
 from embank_server.shard import Shard
-from embank_server.state import State
+from embank_server.state.state import State
 
 SGD, ZERO = optim.SGD(lr=1.0), Constant(0.0)
 

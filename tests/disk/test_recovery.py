@@ -7,7 +7,7 @@ import pytest
 
 import embank
 from embank_server.disk import frames
-from embank_server.table import Counts
+from embank_server.tables.table import Counts
 from tests.disk import driving
 from tests.disk.driving import DENSE, check_went_on, fill, go_on
 

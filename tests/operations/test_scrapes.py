@@ -5,9 +5,9 @@ import re
 from embank.cli.scrape import scrape
 from embank_kernels.device import open_device
 from embank_server.config import Address, Config
-from embank_server.metrics import Metrics
+from embank_server.metrics.collector import Metrics
 from embank_server.shard import Shard
-from embank_server.state import State
+from embank_server.state.state import State
 from tests.needs import REPOSITORY
 
 

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from embank_server import foresight
-from embank_server.foresight import Foresight
+from embank_server.state import group_cache
+from embank_server.state.group_cache import Foresight
 
 IDS, OFFSETS = np.array([7, 3, 7, 5] * 10), np.array([0, 1, 40])
 
 
 @pytest.fixture
 def groupings(monkeypatch):
-    calls, group = [], foresight.HOST.group
-    monkeypatch.setattr(foresight.HOST, "group", lambda *args: (calls.append(1), group(*args))[1])
+    calls, group = [], group_cache.HOST.group
+    monkeypatch.setattr(group_cache.HOST, "group", lambda *args: (calls.append(1), group(*args))[1])
     return calls
 
 

@@ -14,10 +14,10 @@ from embank_kernels.init import Normal
 from embank_protos import routing
 from embank_protos.chunks import Chunk
 from embank_protos.spec import TableSpec
-from embank_server import admission, hash_index
-from embank_server.budget import Memory
-from embank_server.table import Table
-from embank_server.updates import make_room
+from embank_server.changes.apply import make_room
+from embank_server.state.memory import Memory
+from embank_server.tables import admission, hash_index
+from embank_server.tables.table import Table
 
 LIMIT = 1 << 26
 PLAIN = TableSpec("t", 2, None, FLOAT32, False, Normal(), 1, None)

@@ -4,7 +4,7 @@ from embank_kernels.errors import InvalidArgument
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.changes import members, push, rows, tables
 from embank_server.changes.base import Change
-from embank_server.state import State
+from embank_server.state.state import State
 
 _KINDS: dict[str | None, type[Change]] = {
     "push": push.Push,

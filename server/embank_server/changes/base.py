@@ -7,9 +7,9 @@ from embank_kernels.errors import StepTimeout
 from embank_protos.modes import Sync
 from embank_protos.status import DroppedMeanwhile
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.budget import POLL_SECONDS
-from embank_server.state import State
-from embank_server.steps import Steps
+from embank_server.state.memory import POLL_SECONDS
+from embank_server.state.state import State
+from embank_server.tables.sync_steps import Steps
 
 # Raises when the caller has gone or the shard is stopping.
 StillWanted = Callable[[], None]

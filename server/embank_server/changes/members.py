@@ -4,10 +4,10 @@ from embank_kernels.errors import Error, InvalidArgument, about
 from embank_protos.spec import check_name
 from embank_protos.status import ModeChanged
 from embank_protos.v1 import shard_pb2 as pb
+from embank_server.changes.apply import apply_updates, finished_steps, make_room
 from embank_server.changes.base import Change, StillWanted
-from embank_server.steps import Steps
-from embank_server.table import Table
-from embank_server.updates import apply_updates, finished_steps, make_room
+from embank_server.tables.sync_steps import Steps
+from embank_server.tables.table import Table
 
 
 class Register(Change):

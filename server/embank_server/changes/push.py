@@ -10,10 +10,16 @@ from embank_protos.modes import Async
 from embank_protos.payload import PayloadReader
 from embank_protos.status import ModeChanged
 from embank_protos.v1 import shard_pb2 as pb
+from embank_server.changes.apply import (
+    Pending,
+    apply_updates,
+    finished_steps,
+    make_room,
+    may_not_fit,
+)
 from embank_server.changes.base import Change, StillWanted
-from embank_server.steps import Held
-from embank_server.table import Counts
-from embank_server.updates import Pending, apply_updates, finished_steps, make_room, may_not_fit
+from embank_server.tables.sync_steps import Held
+from embank_server.tables.table import Counts
 
 
 class _Part(NamedTuple):

@@ -10,8 +10,8 @@ from embank_kernels.errors import Error, about
 from embank_protos.chunks import check_values, decode_chunk
 from embank_protos.payload import PayloadReader
 from embank_protos.v1 import table_pb2
+from embank_server.changes.apply import make_room
 from embank_server.changes.base import Change
-from embank_server.updates import make_room
 
 _WRITABLE = (table_pb2.STAGE_READY, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
 

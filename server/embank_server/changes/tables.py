@@ -17,9 +17,9 @@ from embank_protos.rules import decode_hyperparameters
 from embank_protos.spec import decode_spec
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
+from embank_server.changes.apply import apply_updates, finished_steps, make_room
 from embank_server.changes.base import Change, StillWanted
-from embank_server.table import Table
-from embank_server.updates import apply_updates, finished_steps, make_room
+from embank_server.tables.table import Table
 
 _FIRST_STAGES = (table_pb2.STAGE_CREATING, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
 _logger = logging.getLogger(__name__)

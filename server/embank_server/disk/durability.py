@@ -12,9 +12,9 @@ from embank_kernels.errors import Unavailable
 from embank_protos.limits import size_text
 from embank_server.disk.folder import Folder
 from embank_server.disk.frames import FrameWriter
+from embank_server.disk.free_space import Room
 from embank_server.disk.log import DiskLog
 from embank_server.disk.recovery import Recovery
-from embank_server.disk.room import Room
 from embank_server.disk.snapshot import Abandoned, Snapshot
 from embank_server.shard import Shard
 

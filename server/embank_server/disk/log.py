@@ -7,8 +7,8 @@ import struct
 from embank_kernels.errors import Error, Internal, ResourceExhausted
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk.frames import HEADER_BYTES, Frame, FrameWriter
-from embank_server.disk.room import Room
-from embank_server.log import DiskCounts, Record
+from embank_server.disk.free_space import Room
+from embank_server.state.record import DiskCounts, Record
 
 _STAMP = struct.Struct("<QQd")  # epoch, position, time
 # Other changes are small, and a user needs them to connect and to drop tables on a full disk.

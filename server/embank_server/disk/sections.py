@@ -14,9 +14,9 @@ from embank_protos.rules import decode_hyperparameters
 from embank_protos.spec import decode_spec
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.disk.frames import Frame, FrameWriter
-from embank_server.state import State
-from embank_server.steps import Held
-from embank_server.table import Table
+from embank_server.state.state import State
+from embank_server.tables.sync_steps import Held
+from embank_server.tables.table import Table
 
 _ALIGNMENT = 16
 

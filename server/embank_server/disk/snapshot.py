@@ -17,8 +17,8 @@ from embank_kernels.dtypes import BOOL, INT64, Array
 from embank_kernels.errors import ResourceExhausted
 from embank_server.disk.frames import FrameWriter
 from embank_server.disk.sections import END, Section, capture, capture_rows, write_section
-from embank_server.state import State
-from embank_server.table import Table
+from embank_server.state.state import State
+from embank_server.tables.table import Table
 
 _PIECE_BYTES = 2 << 20  # Copied under one hold of the lock.
 _BOOKKEEPING_BYTES = 32  # About what a row brings along from the index.

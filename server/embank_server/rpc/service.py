@@ -16,11 +16,11 @@ from embank_protos.limits import MAX_MESSAGE_BYTES, check_call_bytes, size_text
 from embank_protos.payload import PayloadWriter
 from embank_protos.transport import SERVICE
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.budget import InFlight
-from embank_server.metrics import Load, Metrics
-from embank_server.queries import Lookup
+from embank_server.lookups.queries import Lookup
+from embank_server.lookups.sparse_softmax import serve_softmax
+from embank_server.metrics.collector import Load, Metrics
 from embank_server.shard import Shard
-from embank_server.softmax import serve_softmax
+from embank_server.state.memory import InFlight
 
 # Each stream holds a thread. The pool has more than this, so that health checks always get one.
 MAX_OPEN_CALLS = 4096

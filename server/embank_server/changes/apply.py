@@ -12,9 +12,9 @@ from embank_kernels.errors import Error, about
 from embank_kernels.gradient import row_term, summed
 from embank_protos.messages import HOST
 from embank_protos.modes import Sync
-from embank_server.budget import Memory
-from embank_server.steps import Held
-from embank_server.table import Table
+from embank_server.state.memory import Memory
+from embank_server.tables.sync_steps import Held
+from embank_server.tables.table import Table
 
 Need = tuple[Table, list[Array]]  # A table, and the ids that are to change in it.
 

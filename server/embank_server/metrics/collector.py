@@ -10,9 +10,9 @@ from prometheus_client.registry import Collector
 
 from embank_kernels.errors import Unavailable
 from embank_server.config import Address
-from embank_server.histogram import Histogram
+from embank_server.metrics.per_table import table_metrics
 from embank_server.shard import Shard
-from embank_server.table_metrics import table_metrics
+from embank_server.tables.histogram import Histogram
 
 _BUCKETS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 _METHODS = ("Change", "Describe", "Lookup", "Softmax")

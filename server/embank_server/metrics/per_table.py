@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from embank_server.state import State
-from embank_server.table import Table
+from embank_server.state.state import State
+from embank_server.tables.table import Table
 
 # By the field of `Counts`.
 _COUNTERS = {

@@ -7,14 +7,14 @@ from collections.abc import Collection
 from embank_kernels.device import Device
 from embank_kernels.errors import NotFound
 from embank_protos.v1 import table_pb2 as pb
-from embank_server.budget import Memory
-from embank_server.clients import Clients
 from embank_server.config import Config, Share
-from embank_server.foresight import Foresight
-from embank_server.history import History
-from embank_server.locks import SharedLock
-from embank_server.sampling import Sampler
-from embank_server.table import Counts, Table
+from embank_server.state.dedup import Clients
+from embank_server.state.epochs import History
+from embank_server.state.group_cache import Foresight
+from embank_server.state.memory import Memory
+from embank_server.state.rwlock import SharedLock
+from embank_server.tables.table import Counts, Table
+from embank_server.tables.update_stats import Sampler
 
 _MOST_DROPPED = 65_536
 _READY = (pb.STAGE_READY,)

@@ -13,8 +13,8 @@ from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.chunks import Chunk
 from embank_protos.messages import HOST
 from embank_protos.spec import TableSpec
-from embank_server.histogram import Histogram
-from embank_server.storage import Storage
+from embank_server.tables.histogram import Histogram
+from embank_server.tables.storage import Storage
 
 Hyperparameters: TypeAlias = Mapping[str, Hyperparameter]
 

@@ -18,11 +18,11 @@ from embank_protos.modes import Async, Mode, Sync, encode_mode
 from embank_protos.rules import encode_hyperparameters
 from embank_protos.spec import TableSpec, encode_spec
 from embank_protos.v1 import table_pb2 as pb
-from embank_server.hash_index import HashIndex
-from embank_server.index import DenseIndex, Index, Room, Watcher
-from embank_server.sampling import Sampler
-from embank_server.steps import Steps
-from embank_server.storage import Storage
+from embank_server.tables.hash_index import HashIndex
+from embank_server.tables.index import DenseIndex, Index, Room, Watcher
+from embank_server.tables.storage import Storage
+from embank_server.tables.sync_steps import Steps
+from embank_server.tables.update_stats import Sampler
 
 _FILL_BYTES = 1 << 20  # First values are made in pieces that stay in the cache.
 _SLOT_PREFIX = "slot."

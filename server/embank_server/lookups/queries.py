@@ -11,8 +11,8 @@ from embank_protos.limits import MAX_QUERIES, check_call_bytes
 from embank_protos.messages import decode_bags
 from embank_protos.payload import PayloadReader, PayloadWriter
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.state import State
-from embank_server.table import Table
+from embank_server.state.state import State
+from embank_server.tables.table import Table
 
 
 def _rows(device: Device, rows: Array, at: Array, offsets: Array, _: Array) -> tuple[Array, ...]:

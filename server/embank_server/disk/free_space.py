@@ -6,7 +6,7 @@ from embank_kernels.errors import ResourceExhausted
 from embank_protos.limits import size_text
 from embank_server.disk.folder import Folder
 from embank_server.disk.frames import FrameWriter
-from embank_server.state import State
+from embank_server.state.state import State
 
 _MARGIN_BYTES = 4 << 20  # For the small changes that are never refused, and the manifest.
 _POSITION_BYTES, _CLIENT_BYTES, _TABLE_BYTES = 8, 16, 4096
