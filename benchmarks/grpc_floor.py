@@ -10,7 +10,7 @@ import grpc
 
 from benchmarks.peer_process import started
 from benchmarks.workloads import Workload
-from embank_protos.transport import CHANNEL_OPTIONS, SERVER_OPTIONS
+from embank_protos.wire.grpc_options import CHANNEL_OPTIONS, SERVER_OPTIONS
 
 _HEAD = 4  # A request starts with the size of the answer that it wants.
 

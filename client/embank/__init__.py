@@ -33,7 +33,7 @@ from embank_kernels.errors import (
     Unavailable,
 )
 from embank_kernels.sparse import Coo, Csr
-from embank_protos.modes import Async, Sync
+from embank_protos.codecs.modes import Async, Sync
 
 __all__ = [
     "TLS",

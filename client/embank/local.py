@@ -12,7 +12,7 @@ from typing import Self
 
 from embank_kernels.checks import as_integer
 from embank_kernels.errors import Unavailable, about
-from embank_protos import status
+from embank_protos.codecs import status
 
 _MOST_SHARDS = 256
 _MEMORY_PERCENT = 80

@@ -13,7 +13,7 @@ from embank_kernels.dtypes import FLOAT32, INT64, Array, is_float
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.init import Constant
 from embank_kernels.optim.rule import Rule
-from embank_protos.chunks import Chunk
+from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
 
 _WIDEST_ROW = 256

@@ -1,9 +1,9 @@
-"""What a table is, checked the same way by clients and shards, and its protobuf form."""
+"""What a table is, checked the same way by clients and shards."""
 
 import functools
 import math
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import ml_dtypes
 import xxhash
@@ -15,9 +15,6 @@ from embank_kernels.expr.graph import Kind
 from embank_kernels.init import Constant, Init, Normal, Uniform, largest_magnitude
 from embank_kernels.optim.rule import Rule
 from embank_protos import limits
-from embank_protos.payload import CODES, DTYPES
-from embank_protos.rules import decode_rule, encode_rule
-from embank_protos.v1 import table_pb2 as pb
 
 _NAME = re.compile(rf"[A-Za-z0-9_./-]{{1,{limits.MAX_NAME}}}")
 
@@ -158,86 +155,3 @@ def check_name(name: object) -> None:
 def default_seed(name: str) -> int:
     check_name(name)
     return xxhash.xxh64_intdigest(name.encode())
-
-
-def differences(existing: TableSpec, wanted: TableSpec) -> list[str]:
-    """Such as `dim is 64, not 32`."""
-    found = [
-        f"{field.name} is {getattr(existing, field.name)}, not {getattr(wanted, field.name)}"
-        for field in fields(TableSpec)
-        if field.name != "rule" and getattr(existing, field.name) != getattr(wanted, field.name)
-    ]
-    return found + _rule_differences(existing.rule, wanted.rule)
-
-
-def _rule_differences(existing: Rule | None, wanted: Rule | None) -> list[str]:
-    if existing is None or wanted is None or existing.name != wanted.name:
-        has, wants = (rule.name if rule else None for rule in (existing, wanted))
-        return [f"optimizer is {has}, not {wants}"] if has != wants else []
-    old, new = ({**rule.hyperparameters, **rule.settings} for rule in (existing, wanted))
-    found = [
-        f"the optimizer's {name} is {old.get(name)}, not {new.get(name)}"
-        for name in {**old, **new}
-        if old.get(name) != new.get(name)
-    ]
-    # As bytes, because a constant that is NaN does not equal itself.
-    graphs = {
-        encode_rule(rule).SerializeToString(deterministic=True) for rule in (existing, wanted)
-    }
-    return found or [f"optimizer {existing.name} has another update rule"] * (len(graphs) - 1)
-
-
-def encode_spec(spec: TableSpec) -> pb.TableSpec:
-    shape = spec.parameter_shape
-    return pb.TableSpec(
-        name=spec.name,
-        dim=spec.dim,
-        rows=spec.rows,
-        dtype=CODES[spec.dtype],
-        master_weights=spec.master_weights,
-        init=_encode_init(spec.init),
-        seed=spec.seed,
-        rule=encode_rule(spec.rule) if spec.rule else None,
-        admit_after=spec.admit_after,
-        max_rows=spec.max_rows,
-        expire_after=spec.expire_after,
-        unknown_zeros=spec.unknown == "zeros",
-        parameter=None if shape is None else pb.Parameter(shape=shape),
-    )
-
-
-def decode_spec(message: pb.TableSpec) -> TableSpec:
-    if message.dtype not in DTYPES:
-        raise InvalidArgument(f"dtype is {message.dtype}, but must be one of the four float types")
-    return TableSpec(
-        name=message.name,
-        dim=message.dim,
-        rows=message.rows if message.HasField("rows") else None,
-        dtype=DTYPES[message.dtype],
-        master_weights=message.master_weights,
-        init=_decode_init(message.init),
-        seed=message.seed,
-        rule=decode_rule(message.rule) if message.HasField("rule") else None,
-        admit_after=message.admit_after if message.HasField("admit_after") else None,
-        max_rows=message.max_rows if message.HasField("max_rows") else None,
-        expire_after=message.expire_after if message.HasField("expire_after") else None,
-        unknown="zeros" if message.unknown_zeros else "init",
-        parameter_shape=tuple(message.parameter.shape) if message.HasField("parameter") else None,
-    )
-
-
-def _encode_init(init: Init) -> pb.Init:
-    if isinstance(init, Normal):
-        return pb.Init(normal=pb.Init.Normal(mean=init.mean, std=init.std))
-    if isinstance(init, Uniform):
-        return pb.Init(uniform=pb.Init.Uniform(low=init.low, high=init.high))
-    assert isinstance(init, Constant)
-    return pb.Init(constant=init.value)
-
-
-def _decode_init(message: pb.Init) -> Init:
-    if message.HasField("normal"):
-        return Normal(message.normal.mean, message.normal.std)
-    if message.HasField("uniform"):
-        return Uniform(message.uniform.low, message.uniform.high)
-    return Constant(message.constant)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from embank_kernels.device import open_device
 from embank_kernels.errors import Error
-from embank_protos import status
+from embank_protos.codecs import status
 from embank_server.config import Address, Config, parse_config
 from embank_server.disk.durability import Durability
 from embank_server.disk.recovery import Interrupted

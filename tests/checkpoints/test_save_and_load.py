@@ -7,7 +7,7 @@ import pytest
 import embank
 from embank import expr, optim
 from embank.tables import bulk
-from embank_protos.routing import shards_of
+from embank_protos.placement import shards_of
 from tests.checkpoints.contents import contents, files
 from tests.memory import peak_bytes
 

@@ -9,7 +9,7 @@ import torch
 
 import embank
 from embank_kernels.dtypes import FLOATS, compute_type
-from embank_protos.payload import PayloadReader
+from embank_protos.wire.payload import PayloadReader
 from tests.kernels.softmax_cases import INF, NAN, assert_close, both_forms
 
 ROWS, DIM = 30, 5

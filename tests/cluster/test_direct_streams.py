@@ -24,9 +24,9 @@ from embank.rpc.call import CHANGE, LOOKUP
 from embank.rpc.direct import DirectStream
 from embank.rpc.http2 import Broken
 from embank.rpc.streams import ChannelStream
-from embank_protos.buffers import Buffers
 from embank_protos.limits import MAX_MESSAGE_BYTES
-from embank_protos.transport import SERVER_OPTIONS
+from embank_protos.wire.buffers import Buffers
+from embank_protos.wire.grpc_options import SERVER_OPTIONS
 from tests.cluster.counter import COUNTER, IDS, ONES
 from tests.cluster.processes import Shards, metric
 from tests.cluster.proxy import Proxy

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import embank
-from embank_protos.payload import CODES
-from embank_protos.routing import shards_of
+from embank_protos.placement import shards_of
 from embank_protos.v1 import arrays_pb2, rule_pb2, table_pb2
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import CODES
 from tests.loopback import channel_to
 
 ROWS, DIM = 30, 2

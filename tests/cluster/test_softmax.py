@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import embank
-from embank_protos.payload import DTYPES, PayloadReader, PayloadWriter
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import DTYPES, PayloadReader, PayloadWriter
 from tests.cluster.processes import metric
 from tests.kernels.softmax_cases import SoftmaxCases, assert_close, one_row
 from tests.loopback import channel_to

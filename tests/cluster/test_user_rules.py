@@ -13,7 +13,7 @@ import embank
 from embank import expr, optim
 from embank.init import Constant
 from embank_protos import spec
-from embank_protos.rules import encode_rule
+from embank_protos.codecs.rules import encode_rule
 from tests.cluster.reference_optimizers import RowByRow, exact_gradient
 
 IDS = np.arange(10)

@@ -8,15 +8,16 @@ from embank_kernels.dtypes import float_type
 from embank_kernels.gradient import row_term
 from embank_kernels.init import Constant
 from embank_kernels.optim.optimizer import trace
-from embank_protos.chunks import Chunk, encode_chunk
-from embank_protos.framing import parse
-from embank_protos.messages import encode_term, shorten
-from embank_protos.modes import Async, Sync, encode_mode
-from embank_protos.payload import PayloadWriter
-from embank_protos.rules import encode_hyperparameters
-from embank_protos.spec import TableSpec, encode_spec
+from embank_protos.codecs.chunks import Chunk, encode_chunk
+from embank_protos.codecs.gradients import encode_term, shorten
+from embank_protos.codecs.modes import Async, Sync, encode_mode
+from embank_protos.codecs.rules import encode_hyperparameters
+from embank_protos.codecs.specs import encode_spec
+from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
+from embank_protos.wire.framing import parse
+from embank_protos.wire.payload import PayloadWriter
 from embank_server.config import Config
 from embank_server.disk.durability import Durability
 from embank_server.shard import Shard

@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 import embank
-from embank_protos.transport import SERVICE
+from embank_protos.wire.grpc_options import SERVICE
 from embank_server.config import parse_config
 from embank_server.disk import frames
 from tests.loopback import channel_to

@@ -8,7 +8,7 @@ import pytest
 import embank
 from embank import init, optim
 from embank.cli.scrape import scrape
-from embank_protos.routing import shards_of
+from embank_protos.placement import shards_of
 from tests.operations.programs import eventually
 
 RECENT = 8  # updates, as docs/metrics.md says

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from embank_kernels.dtypes import BFLOAT16
-from embank_protos.framing import assemble, parse
 from embank_protos.limits import FRAME_BYTES
-from embank_protos.payload import PayloadReader, PayloadWriter
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.framing import assemble, parse
+from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from embank_kernels.device import open_device
 from embank_kernels.dtypes import BFLOAT16, FLOAT32
 from embank_kernels.errors import ResourceExhausted
 from embank_kernels.init import Normal
-from embank_protos import routing
-from embank_protos.chunks import Chunk
+from embank_protos import placement
+from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
 from embank_server.changes.apply import make_room
 from embank_server.state.memory import Memory
@@ -198,7 +198,7 @@ def test_a_map_grows_past_its_hint():
 @pytest.mark.parametrize("stride", [1, 1000, 1024, 2**32, 2**44])
 def test_ids_of_one_stride_and_one_shard_spread_over_the_buckets(stride):
     ids = np.arange(1 << 18) * stride
-    ids = ids[routing.shards_of(ids, 4) == 1][: 1 << 15]
+    ids = ids[placement.shards_of(ids, 4) == 1][: 1 << 15]
     hashmap = HashMap(len(ids))
     hashmap.grow(len(ids))
     hashmap.add(ids, np.arange(len(ids)))

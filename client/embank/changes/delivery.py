@@ -9,9 +9,9 @@ from embank.rpc.call import CHANGE, Reply
 from embank.rpc.shards import Cluster, Requests
 from embank_kernels import errors
 from embank_kernels.errors import Error, OutcomeUnknown
-from embank_protos.payload import PayloadWriter
-from embank_protos.status import DroppedMeanwhile
+from embank_protos.codecs.status import DroppedMeanwhile
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import PayloadWriter
 
 # After these the shard may hold the change. Any other failure is a refusal.
 _INCONCLUSIVE = (errors.Unavailable, errors.StepTimeout, errors.Internal, DroppedMeanwhile)

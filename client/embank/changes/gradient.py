@@ -9,7 +9,7 @@ from embank_kernels.device import Term
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.gradient import join, row_term, sorted_rows
-from embank_protos.messages import HOST
+from embank_protos.codecs.gradients import HOST
 
 
 class Gradient:

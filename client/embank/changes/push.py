@@ -19,13 +19,19 @@ from embank_kernels.dtypes import FLOAT64
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.gradient import join, row_term, summed
 from embank_kernels.optim.clip import ClipByGlobalNorm, ClipByNorm
-from embank_protos.framing import ALIGNMENT
+from embank_protos.codecs.gradients import (
+    HOST,
+    WireBags,
+    check_term,
+    encode_empty_term,
+    encode_term,
+)
+from embank_protos.codecs.modes import Sync
+from embank_protos.codecs.status import ModeChanged
 from embank_protos.limits import check_call_bytes
-from embank_protos.messages import HOST, WireBags, check_term, encode_empty_term, encode_term
-from embank_protos.modes import Sync
-from embank_protos.payload import PayloadWriter
-from embank_protos.status import ModeChanged
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.framing import ALIGNMENT
+from embank_protos.wire.payload import PayloadWriter
 
 _CLIPS_BY_NORM = (ClipByNorm, ClipByGlobalNorm)
 

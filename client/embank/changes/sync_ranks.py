@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from embank.changes.delivery import Delivery, Sequence, to_each
 from embank.sharding.table_ref import Binding
 from embank_kernels.errors import InvalidArgument
-from embank_protos.messages import encode_empty_term
-from embank_protos.modes import Sync
+from embank_protos.codecs.gradients import encode_empty_term
+from embank_protos.codecs.modes import Sync
 from embank_protos.v1 import shard_pb2 as pb
 
 

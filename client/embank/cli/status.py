@@ -11,11 +11,11 @@ from rich.table import Column, Table
 
 from embank.cli.observer import Observation, Observer, metrics_url
 from embank.cli.options import Addresses
+from embank_protos.codecs.modes import Sync, decode_mode
+from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.limits import size_text
-from embank_protos.modes import Sync, decode_mode
-from embank_protos.payload import DTYPES
-from embank_protos.rules import decode_hyperparameters
 from embank_protos.v1 import table_pb2
+from embank_protos.wire.payload import DTYPES
 
 _UNBOUNDED_WIDTH = 10_000
 

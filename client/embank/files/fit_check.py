@@ -7,7 +7,7 @@ import numpy as np
 from embank_kernels.cpu.hashmap import BYTES_A_POSITION
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import ResourceExhausted
-from embank_protos import routing
+from embank_protos import placement
 from embank_protos.limits import size_text
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
@@ -16,7 +16,7 @@ _TIME_BYTES_A_ROW = 10  # At most, in a table that evicts.
 
 
 def rows_by_shard(ids: Array, shards: int) -> Array:
-    owners = routing.shards_of(np.require(ids, INT64, ["C", "A"]), shards)
+    owners = placement.shards_of(np.require(ids, INT64, ["C", "A"]), shards)
     return np.bincount(owners, minlength=shards)
 
 

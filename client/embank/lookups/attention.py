@@ -22,7 +22,7 @@ from embank_kernels.checks import as_finite, as_flag, as_floats
 from embank_kernels.device import Term
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import Error, about
-from embank_protos.messages import HOST
+from embank_protos.codecs.gradients import HOST
 from embank_protos.v1 import shard_pb2 as pb
 
 

@@ -14,7 +14,7 @@ from embank_kernels.device import NO_ENTRY
 from embank_kernels.dtypes import INT32, INT64, Array, DType
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.gradient import pooling_term, row_term
-from embank_protos.messages import HOST
+from embank_protos.codecs.gradients import HOST
 from embank_protos.v1 import shard_pb2 as pb
 
 

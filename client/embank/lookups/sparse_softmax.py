@@ -10,9 +10,9 @@ from embank_kernels.dtypes import INT64
 from embank_kernels.matching import values_at
 from embank_kernels.softmax import as_axis
 from embank_kernels.sparse import Coo, Csr, as_sparse, is_sparse
-from embank_protos.messages import HOST
-from embank_protos.payload import PayloadWriter
+from embank_protos.codecs.gradients import HOST
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import PayloadWriter
 
 
 def remote_softmax(cluster: Cluster, turn: int, x: Any, dy: Any, axis: int, log: bool) -> Coo | Csr:

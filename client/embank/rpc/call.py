@@ -10,11 +10,11 @@ from embank.rpc.connection import RETRY_SECONDS, Connection, NotNow
 from embank.rpc.http2 import Broken
 from embank.rpc.streams import Stream
 from embank_kernels.errors import Error, about
-from embank_protos import status
-from embank_protos.framing import assemble, parse
-from embank_protos.payload import PayloadReader, PayloadWriter
-from embank_protos.transport import SERVICE
+from embank_protos.codecs import status
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.framing import assemble, parse
+from embank_protos.wire.grpc_options import SERVICE
+from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
 
 class Method(NamedTuple):

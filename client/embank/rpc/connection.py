@@ -14,9 +14,9 @@ from embank.rpc.streams import Stream, Streams
 from embank.rpc.tls import handshake_fault, open_channel, token_metadata
 from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Unauthenticated, Unavailable, about
-from embank_protos import status
-from embank_protos.transport import SERVICE
+from embank_protos.codecs import status
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.grpc_options import SERVICE
 
 RETRY_SECONDS = 0.05
 _BROKEN = ("UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN")

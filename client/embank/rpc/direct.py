@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from embank.rpc.http2 import Broken, Exchange
-from embank_protos.buffers import Buffers
-from embank_protos.transport import PING_SECONDS
+from embank_protos.wire.buffers import Buffers
+from embank_protos.wire.grpc_options import PING_SECONDS
 
 _CONNECT_SECONDS = 5.0
 _READ_AHEAD = 32 << 10

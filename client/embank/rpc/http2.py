@@ -11,9 +11,9 @@ from collections.abc import Generator, Iterable, Iterator
 import numpy as np
 
 from embank_kernels.dtypes import UINT8
-from embank_protos.buffers import Buffers
-from embank_protos.framing import varint
 from embank_protos.limits import MAX_MESSAGE_BYTES
+from embank_protos.wire.buffers import Buffers
+from embank_protos.wire.framing import varint
 
 _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GO_AWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 _END_STREAM, _ACK, _END_HEADERS, _PADDED = 1, 1, 4, 8

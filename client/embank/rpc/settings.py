@@ -9,7 +9,7 @@ from embank.rpc.tls import TLS, read_tls
 from embank_kernels.checks import as_finite, as_integer
 from embank_kernels.errors import InvalidArgument
 from embank_protos.limits import MAX_TRAINERS
-from embank_protos.transport import check_token
+from embank_protos.wire.grpc_options import check_token
 
 _LONGEST_TIMEOUT = 1e8  # Three years. gRPC overflows on deadlines much further off.
 

@@ -11,8 +11,8 @@ from embank.rpc.settings import Settings
 from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Error, InvalidArgument, OutcomeUnknown, Unavailable
 from embank_protos.limits import check_call_bytes
-from embank_protos.payload import PayloadWriter
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import PayloadWriter
 
 Requests = Mapping[int, tuple[Any, PayloadWriter]]  # By shard.
 _SECONDS_AFTER_A_TIMEOUT = 0.5

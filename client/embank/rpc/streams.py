@@ -19,7 +19,7 @@ from embank.rpc.http2 import Broken
 from embank.rpc.settings import Settings
 from embank.rpc.tls import token_metadata
 from embank.rpc.watchdog import Watchdog
-from embank_protos.buffers import Buffers
+from embank_protos.wire.buffers import Buffers
 
 S = TypeVar("S", bound="Stream")
 _SECONDS_BETWEEN_OPENINGS = 1.0

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import grpc
 
 from embank_kernels.errors import InvalidArgument
-from embank_protos.transport import CHANNEL_OPTIONS
+from embank_protos.wire.grpc_options import CHANNEL_OPTIONS
 
 File: TypeAlias = str | os.PathLike[str] | None
 

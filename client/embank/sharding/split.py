@@ -10,8 +10,8 @@ from embank_kernels.cpu.compile import kernel
 from embank_kernels.cpu.group import distinct
 from embank_kernels.device import Term
 from embank_kernels.dtypes import INT32, INT64, Array
-from embank_protos.messages import HOST, WireBags, shorten
-from embank_protos.routing import shards_of
+from embank_protos.codecs.gradients import HOST, WireBags, shorten
+from embank_protos.placement import shards_of
 
 # Distinct rows travel in place of bags only if the batch is large enough to repay counting them,
 # if they could plausibly be fewer, and if they then are by a margin.

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from embank_kernels.dtypes import DType
 from embank_kernels.errors import InvalidArgument, NotFound
-from embank_protos.modes import decode_mode
-from embank_protos.spec import decode_spec
+from embank_protos.codecs.modes import decode_mode
+from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import table_pb2 as pb
 
 

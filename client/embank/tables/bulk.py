@@ -12,10 +12,10 @@ from embank.sharding.split import split_rows
 from embank.sharding.table_ref import Binding
 from embank_kernels.dtypes import UINT8, Array
 from embank_kernels.errors import NotFound
-from embank_protos.chunks import Chunk, decode_chunk, encode_chunk
-from embank_protos.payload import PayloadWriter
-from embank_protos.status import ModeChanged
+from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
+from embank_protos.codecs.status import ModeChanged
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import PayloadWriter
 
 T = TypeVar("T")
 _PIECE_BYTES = 16 << 20

@@ -11,8 +11,9 @@ from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import FLOAT32
 from embank_kernels.errors import AlreadyExists, DataLoss, Error, NotFound, Unavailable
 from embank_kernels.init import Constant
-from embank_protos.modes import Mode, encode_mode
-from embank_protos.spec import TableSpec, check_name, decode_spec, differences, encode_spec
+from embank_protos.codecs.modes import Mode, encode_mode
+from embank_protos.codecs.specs import decode_spec, differences, encode_spec
+from embank_protos.spec import TableSpec, check_name
 from embank_protos.v1 import shard_pb2
 from embank_protos.v1 import table_pb2 as pb
 

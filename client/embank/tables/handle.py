@@ -19,10 +19,10 @@ from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.gradient import row_term
 from embank_kernels.optim.rule import Hyperparameter
-from embank_protos.chunks import Chunk, check_values, slot_column, slot_label
-from embank_protos.messages import HOST
-from embank_protos.modes import Mode, decode_mode
-from embank_protos.rules import decode_hyperparameters, encode_hyperparameters
+from embank_protos.codecs.chunks import Chunk, check_values, slot_column, slot_label
+from embank_protos.codecs.gradients import HOST
+from embank_protos.codecs.modes import Mode, decode_mode
+from embank_protos.codecs.rules import decode_hyperparameters, encode_hyperparameters
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
 

@@ -15,7 +15,7 @@ from embank.torch.weights import table_of, weight_of
 from embank_kernels.bags import check_mode, padding_id
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.optim.optimizer import Optimizer
-from embank_protos.modes import Mode
+from embank_protos.codecs.modes import Mode
 
 Features = Mapping[str, Sequence[Tensor | None] | Tensor]
 

@@ -16,8 +16,8 @@ from embank.torch.module import TableModule
 from embank_kernels.dtypes import INT64
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.optim.rule import Hyperparameter, Rule
-from embank_protos.modes import Sync
-from embank_protos.rules import decode_hyperparameters
+from embank_protos.codecs.modes import Sync
+from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.v1 import table_pb2 as pb
 
 

@@ -12,7 +12,7 @@ from embank_kernels.dtypes import INT64, float_type
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Normal
 from embank_kernels.optim.optimizer import Optimizer, trace
-from embank_protos.modes import Mode
+from embank_protos.codecs.modes import Mode
 from embank_protos.spec import TableSpec, default_seed
 
 Local = torch.nn.Embedding | torch.nn.EmbeddingBag

@@ -10,8 +10,8 @@ from embank_kernels.device import Device, Groups, Term
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import Error, about
 from embank_kernels.gradient import row_term, summed
-from embank_protos.messages import HOST
-from embank_protos.modes import Sync
+from embank_protos.codecs.gradients import HOST
+from embank_protos.codecs.modes import Sync
 from embank_server.state.memory import Memory
 from embank_server.tables.sync_steps import Held
 from embank_server.tables.table import Table

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable
 
 from embank_kernels.errors import StepTimeout
-from embank_protos.modes import Sync
-from embank_protos.status import DroppedMeanwhile
+from embank_protos.codecs.modes import Sync
+from embank_protos.codecs.status import DroppedMeanwhile
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.state.memory import POLL_SECONDS
 from embank_server.state.state import State

@@ -1,8 +1,8 @@
 """Changes to who takes part: clients that register, and ranks that join and leave."""
 
 from embank_kernels.errors import Error, InvalidArgument, about
+from embank_protos.codecs.status import ModeChanged
 from embank_protos.spec import check_name
-from embank_protos.status import ModeChanged
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.changes.apply import apply_updates, finished_steps, make_room
 from embank_server.changes.base import Change, StillWanted

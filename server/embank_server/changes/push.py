@@ -4,12 +4,12 @@ import contextlib
 from typing import NamedTuple
 
 from embank_kernels.errors import Error, InvalidArgument, about
+from embank_protos.codecs.gradients import HOST, decode_term
+from embank_protos.codecs.modes import Async
+from embank_protos.codecs.status import ModeChanged
 from embank_protos.limits import check_call_bytes
-from embank_protos.messages import HOST, decode_term
-from embank_protos.modes import Async
-from embank_protos.payload import PayloadReader
-from embank_protos.status import ModeChanged
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import PayloadReader
 from embank_server.changes.apply import (
     Pending,
     apply_updates,

@@ -7,9 +7,9 @@ import numpy as np
 from embank_kernels.checks import check_ids
 from embank_kernels.cpu.group import distinct
 from embank_kernels.errors import Error, about
-from embank_protos.chunks import check_values, decode_chunk
-from embank_protos.payload import PayloadReader
+from embank_protos.codecs.chunks import check_values, decode_chunk
 from embank_protos.v1 import table_pb2
+from embank_protos.wire.payload import PayloadReader
 from embank_server.changes.apply import make_room
 from embank_server.changes.base import Change
 

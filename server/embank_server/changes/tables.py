@@ -11,10 +11,10 @@ from embank_kernels.errors import (
     ResourceExhausted,
     about,
 )
+from embank_protos.codecs.modes import decode_mode
+from embank_protos.codecs.rules import decode_hyperparameters
+from embank_protos.codecs.specs import decode_spec
 from embank_protos.limits import MAX_TABLES, size_text
-from embank_protos.modes import decode_mode
-from embank_protos.rules import decode_hyperparameters
-from embank_protos.spec import decode_spec
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_server.changes.apply import apply_updates, finished_steps, make_room

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embank_kernels.dtypes import INT64, UINT8, UINT64, Array
-from embank_protos.modes import decode_mode
-from embank_protos.rules import decode_hyperparameters
-from embank_protos.spec import decode_spec
+from embank_protos.codecs.modes import decode_mode
+from embank_protos.codecs.rules import decode_hyperparameters
+from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.disk.frames import Frame, FrameWriter
 from embank_server.state.state import State

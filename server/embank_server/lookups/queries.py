@@ -6,11 +6,11 @@ from typing import Any
 from embank_kernels.device import Device
 from embank_kernels.dtypes import UINT8, Array
 from embank_kernels.errors import Error, InvalidArgument, about
-from embank_protos.chunks import Chunk, encode_chunk
+from embank_protos.codecs.chunks import Chunk, encode_chunk
+from embank_protos.codecs.gradients import decode_bags
 from embank_protos.limits import MAX_QUERIES, check_call_bytes
-from embank_protos.messages import decode_bags
-from embank_protos.payload import PayloadReader, PayloadWriter
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import PayloadReader, PayloadWriter
 from embank_server.state.state import State
 from embank_server.tables.table import Table
 

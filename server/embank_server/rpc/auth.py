@@ -13,8 +13,8 @@ from typing import Any
 import grpc
 
 from embank_kernels.errors import Error, InvalidArgument, PermissionDenied, Unauthenticated
-from embank_protos import status
-from embank_protos.transport import SERVICE, check_token
+from embank_protos.codecs import status
+from embank_protos.wire.grpc_options import SERVICE, check_token
 from embank_server.config import Config
 
 _HEALTH = "/grpc.health.v1.Health/"

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from embank_kernels.errors import Unavailable
-from embank_protos.transport import SERVER_OPTIONS, SERVICE
+from embank_protos.wire.grpc_options import SERVER_OPTIONS, SERVICE
 from embank_server.config import Address, Config
 from embank_server.rpc.auth import Tokens, check_exposure, server_credentials
 from embank_server.rpc.service import MAX_OPEN_CALLS, Service

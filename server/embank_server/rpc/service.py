@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, NoReturn
 import grpc
 
 from embank_kernels.errors import Error, Internal, ResourceExhausted, Unavailable
-from embank_protos import status
-from embank_protos.framing import assemble, parse
+from embank_protos.codecs import status
 from embank_protos.limits import MAX_MESSAGE_BYTES, check_call_bytes, size_text
-from embank_protos.payload import PayloadWriter
-from embank_protos.transport import SERVICE
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.framing import assemble, parse
+from embank_protos.wire.grpc_options import SERVICE
+from embank_protos.wire.payload import PayloadWriter
 from embank_server.lookups.queries import Lookup
 from embank_server.lookups.sparse_softmax import serve_softmax
 from embank_server.metrics.collector import Load, Metrics

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from embank_kernels.dtypes import INT64, Array
-from embank_protos import routing
+from embank_protos import placement
 
 # Told of positions before their rows or their bookkeeping change.
 Watcher = Callable[[Array], None]
@@ -82,7 +82,7 @@ class DenseIndex:
 
     def __init__(self, rows: int, shard: int, shards: int) -> None:
         self._shard, self._shards = shard, shards
-        self.count = self.capacity = routing.rows_on(rows, shard, shards)
+        self.count = self.capacity = placement.rows_on(rows, shard, shards)
         self.room = Room(self.capacity)
 
     def bytes_at(self, room: Room) -> int:
@@ -107,7 +107,7 @@ class DenseIndex:
 
     def stored(self, start: int, stop: int) -> tuple[Array, Array]:
         positions = np.arange(min(start, self.count), min(stop, self.count), dtype=INT64)
-        return routing.ids_of(positions, self._shard, self._shards), positions
+        return placement.ids_of(positions, self._shard, self._shards), positions
 
     def is_due(self, now: float) -> bool:
         return False

@@ -5,7 +5,7 @@ import numpy as np
 from embank_kernels.device import Device
 from embank_kernels.dtypes import Array
 from embank_kernels.init import first_values
-from embank_protos.chunks import Chunk
+from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument, PermissionDenied
-from embank_protos.status import ModeChanged
+from embank_protos.codecs.status import ModeChanged
 
 _MOST_RANKS_NAMED = 16
 

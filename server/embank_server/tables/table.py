@@ -11,12 +11,13 @@ from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.expr.graph import GRADIENT
 from embank_kernels.optim.rule import Hyperparameter
-from embank_protos import routing
-from embank_protos.chunks import Chunk
+from embank_protos import placement
+from embank_protos.codecs.chunks import Chunk
+from embank_protos.codecs.modes import Async, Mode, Sync, encode_mode
+from embank_protos.codecs.rules import encode_hyperparameters
+from embank_protos.codecs.specs import encode_spec
 from embank_protos.limits import check_call_bytes
-from embank_protos.modes import Async, Mode, Sync, encode_mode
-from embank_protos.rules import encode_hyperparameters
-from embank_protos.spec import TableSpec, encode_spec
+from embank_protos.spec import TableSpec
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.index import DenseIndex, Index, Room, Watcher
@@ -124,9 +125,9 @@ class Table:
     def check_owned(self, ids: Array) -> None:
         if (
             self._shards > 1
-            and (wrong := routing.shards_of(ids, self._shards) != self._shard).any()
+            and (wrong := placement.shards_of(ids, self._shards) != self._shard).any()
         ):
-            owner = routing.shards_of(ids[wrong][:1], self._shards)[0]
+            owner = placement.shards_of(ids[wrong][:1], self._shards)[0]
             raise InvalidArgument(
                 f"{first_where('ids', ids, wrong)}, which belongs to shard {owner}, "
                 f"but this is shard {self._shard} of {self._shards}"

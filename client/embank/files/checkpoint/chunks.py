@@ -8,7 +8,7 @@ from embank.files.atomic import raw_bytes
 from embank.files.safetensors_header import Header, Tensor, encode_header
 from embank_kernels.checks import check_ids
 from embank_kernels.dtypes import INT64, Array
-from embank_protos.chunks import Chunk, check_values
+from embank_protos.codecs.chunks import Chunk, check_values
 from embank_protos.spec import Column, TableSpec
 
 _SLOT = "slot."

@@ -20,9 +20,9 @@ from embank.tables.catalog import Catalog
 from embank.tables.handle import Handle
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import NotFound, ResourceExhausted
-from embank_protos.chunks import Chunk
+from embank_protos.codecs.chunks import Chunk
+from embank_protos.codecs.rules import encode_hyperparameters
 from embank_protos.limits import MAX_TABLES
-from embank_protos.rules import encode_hyperparameters
 from embank_protos.v1 import shard_pb2 as pb
 
 _WITHOUT_ROOM = (

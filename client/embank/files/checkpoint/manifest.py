@@ -12,8 +12,9 @@ from google.protobuf import json_format
 from embank_kernels.checks import as_integer
 from embank_kernels.errors import DataLoss, InvalidArgument
 from embank_kernels.optim.rule import Hyperparameter
-from embank_protos.modes import Mode, decode_mode, encode_mode
-from embank_protos.spec import TableSpec, decode_spec, encode_spec
+from embank_protos.codecs.modes import Mode, decode_mode, encode_mode
+from embank_protos.codecs.specs import decode_spec, encode_spec
+from embank_protos.spec import TableSpec
 from embank_protos.v1 import table_pb2 as pb
 
 VERSION = 1

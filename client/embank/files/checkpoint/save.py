@@ -16,8 +16,8 @@ from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import Handle
 from embank_kernels.errors import InvalidArgument, NotFound, about
-from embank_protos.rules import decode_hyperparameters
-from embank_protos.spec import decode_spec
+from embank_protos.codecs.rules import decode_hyperparameters
+from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import table_pb2 as pb
 
 

@@ -17,7 +17,7 @@ from embank_kernels.checks import as_ids, check_ids
 from embank_kernels.dtypes import FLOAT16, FLOAT64, FLOATS, INT64, DType
 from embank_kernels.errors import InvalidArgument, about
 from embank_kernels.init import Normal
-from embank_protos.chunks import Chunk
+from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec, check_name, default_seed
 from embank_protos.v1 import table_pb2 as pb
 

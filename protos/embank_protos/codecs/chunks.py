@@ -8,9 +8,9 @@ import numpy as np
 from embank_kernels.checks import check_finite, first_where
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import InvalidArgument
-from embank_protos.payload import INTEGERS, PayloadReader, PayloadWriter
 from embank_protos.spec import Column, TableSpec
 from embank_protos.v1 import arrays_pb2 as pb
+from embank_protos.wire.payload import INTEGERS, PayloadReader, PayloadWriter
 
 
 class Chunk(NamedTuple):

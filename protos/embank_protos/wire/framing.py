@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from embank_kernels.dtypes import UINT8
 from embank_kernels.errors import InvalidArgument
-from embank_protos.buffers import Buffer, Buffers
+from embank_protos.wire.buffers import Buffer, Buffers
 
 ALIGNMENT = 16
 _PADDING_TAG, _PAYLOAD_TAG = 0x0A, 0x12  # Fields 1 and 2, of bytes.

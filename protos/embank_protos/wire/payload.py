@@ -8,10 +8,10 @@ import numpy as np
 from embank_kernels import dtypes
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import InvalidArgument
-from embank_protos.buffers import Buffer, Buffers
-from embank_protos.framing import ALIGNMENT, Envelope, framed
 from embank_protos.limits import FRAME_BYTES, MAX_ARRAY_DIMENSIONS, check_call_bytes
 from embank_protos.v1 import arrays_pb2 as pb
+from embank_protos.wire.buffers import Buffer, Buffers
+from embank_protos.wire.framing import ALIGNMENT, Envelope, framed
 
 DTYPES: dict[int, DType] = {
     pb.D_TYPE_FLOAT32: dtypes.FLOAT32,

@@ -10,9 +10,9 @@ from embank_kernels.cpu import scans
 from embank_kernels.device import EVERY_ENTRY, Term, open_device
 from embank_kernels.dtypes import INT32, INT64, Array
 from embank_kernels.errors import InvalidArgument
-from embank_protos.payload import INTEGERS, PayloadReader, PayloadWriter
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import arrays_pb2, shard_pb2
+from embank_protos.wire.payload import INTEGERS, PayloadReader, PayloadWriter
 
 HOST = open_device("cpu")
 _NO_IDS = np.empty(0, INT64)
