@@ -8,11 +8,11 @@ import torch
 import embank_kernels as kernels
 from benchmarks.timing import Comparison, Result, in_turns
 from embank_kernels import optim
-from embank_kernels.device import open_device
+from embank_kernels.backends import open_device
 from embank_kernels.dtypes import Array
-from embank_kernels.expr.graph import Kind
-from embank_kernels.expr.interpret import interpret
 from embank_kernels.optim.optimizer import trace
+from embank_kernels.program.graph import Kind
+from embank_kernels.program.interpret import interpret
 
 _TARGETS = {1_024: 8.0, 1_048_576: 4.0}
 _DIM = 64

@@ -18,9 +18,10 @@ from benchmarks.steps import embank_step
 from benchmarks.timing import Comparison, Figure, Result, Timing, in_turns
 from benchmarks.workloads import BATCHES, LR, MANY, SMALL, UNIFORM, WIDE, Workload
 from embank_kernels import optim
-from embank_kernels.device import Groups, Term, open_device
+from embank_kernels.backends import open_device
 from embank_kernels.dtypes import FLOAT32
 from embank_kernels.optim.optimizer import trace
+from embank_kernels.types import Groups, Term
 
 _LARGE = replace(UNIFORM, name="uniform with 65,536 bags", bags=65536)
 _DENSE_ELEMENTS = 1 << 24

@@ -10,9 +10,11 @@ from benchmarks.fbgemm_peer import FusedTables
 from benchmarks.timing import Comparison, Result, in_turns
 from benchmarks.workloads import BATCHES, LR, UNIFORM, WIDE, Workload
 from embank_kernels import optim
-from embank_kernels.device import Device, Term, open_device
+from embank_kernels.backends import open_device
+from embank_kernels.device import Device
 from embank_kernels.dtypes import FLOAT32, Array
 from embank_kernels.optim.optimizer import trace
+from embank_kernels.types import Term
 
 _DEVICE = open_device("cpu", threads=1)
 _POOLING_TARGETS = {"sum": 1.1, "mean": 1.8, "max": 8}

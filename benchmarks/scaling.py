@@ -17,7 +17,7 @@ from benchmarks.steps import one_shard
 from benchmarks.timing import Comparison, Figure, Result, in_turns
 from benchmarks.workloads import BATCHES, LR, SMALL, WIDE, Workload
 from embank.cli.scrape import scrape
-from embank_kernels.device import open_device
+from embank_kernels.backends import open_device
 from embank_kernels.dtypes import Array
 
 _WARM_STEPS = 40  # Metrics sample each of a table's first updates.

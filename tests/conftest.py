@@ -2,7 +2,7 @@
 
 import pytest
 
-from embank_kernels.device import open_device
+from embank_kernels.backends import open_device
 
 
 def pytest_addoption(parser):

@@ -32,7 +32,7 @@ from embank_kernels.errors import (
     Unauthenticated,
     Unavailable,
 )
-from embank_kernels.sparse import Coo, Csr
+from embank_kernels.sparse.arrays import Coo, Csr
 from embank_protos.codecs.modes import Async, Sync
 
 __all__ = [

@@ -26,7 +26,7 @@ from embank_kernels.dtypes import float_type
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Init, Normal
 from embank_kernels.optim.optimizer import Optimizer, trace
-from embank_kernels.sparse import Coo, Csr
+from embank_kernels.sparse.arrays import Coo, Csr
 from embank_protos.codecs.modes import Mode
 from embank_protos.spec import TableSpec, default_seed
 

@@ -4,8 +4,8 @@ from embank_kernels import expr
 from embank_kernels.errors import Error, InvalidArgument
 from embank_kernels.pooling import embedding_bag, embedding_bag_backward
 from embank_kernels.rprop import rprop_
-from embank_kernels.softmax import sparse_softmax, sparse_softmax_backward
-from embank_kernels.sparse import Coo, Csr
+from embank_kernels.sparse.arrays import Coo, Csr
+from embank_kernels.sparse.softmax import sparse_softmax, sparse_softmax_backward
 
 __all__ = [
     "Coo",

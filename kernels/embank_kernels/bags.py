@@ -1,18 +1,18 @@
 """A batch of bags: from the forms that callers write to the one that kernels take."""
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from embank_kernels.checks import as_flag, as_floats, as_ids, as_integer, check_ids, first_where
-from embank_kernels.device import Device, Survey
+from embank_kernels.device import Device
 from embank_kernels.dtypes import INT64, Array, DType
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.offsets import even_offsets
+from embank_kernels.types import Survey
 
 MODES = ("sum", "mean", "max")
 MOST_ENTRIES = 2**31 - 1  # Winners are int32.
-_MOST_REMEMBERED = 1 << 16  # bags
 
 
 class Batch(NamedTuple):
@@ -39,24 +39,6 @@ class Batch(NamedTuple):
         spread = np.zeros(self.shape, values.dtype)
         spread.reshape(-1)[self.kept] = values
         return spread
-
-
-def even_offsets(bags: int, size: int) -> Array:
-    """The offsets of bags of one size, on the host. Callers must not write to them."""
-    if bags > _MOST_REMEMBERED:
-        return _offsets(bags, size)
-    # Rows are bags of one, and their number differs from call to call.
-    return _COUNTING[: bags + 1] if size == 1 else _remembered_offsets(bags, size)
-
-
-def _offsets(bags: int, size: int) -> Array:
-    offsets: Array = np.arange(bags + 1, dtype=INT64) * size
-    offsets.flags.writeable = False
-    return offsets
-
-
-_COUNTING = _offsets(_MOST_REMEMBERED, 1)
-_remembered_offsets = functools.lru_cache(maxsize=32)(_offsets)
 
 
 def as_batch(

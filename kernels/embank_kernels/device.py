@@ -1,51 +1,13 @@
-"""What a back end provides, and how one is chosen. Nothing above asks which one it runs on."""
+"""What a back end provides. Nothing above asks which one it runs on."""
 
-import functools
-import importlib
-import re
-import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from embank_kernels.dtypes import Array, DType
-from embank_kernels.errors import InvalidArgument, Unavailable
-from embank_kernels.expr.graph import Program
-
-# Values of `Term.winners` that name no single entry.
-NO_ENTRY = -1
-EVERY_ENTRY = -2
-
-
-class Term(NamedTuple):
-    """A table's gradient in bag form: entry `i` of bag `b` adds `values[b]` to the row `ids[i]`."""
-
-    ids: Array  # int64 (entries,)
-    offsets: Array  # int64 (bags + 1,)
-    values: Array  # compute type (bags, dim)
-    weights: Array | None = None  # compute type (entries,): multiplies what the entry adds
-    winners: Array | None = None  # int32 (bags, dim): the only entry that gets this column
-
-
-class Groups(NamedTuple):
-    """Entries gathered by id. Within a group they keep their order; groups come in any order."""
-
-    ids: Array  # int64 (groups,), distinct
-    starts: Array  # int64 (groups + 1,): group `g` is `entries[starts[g]:starts[g + 1]]`
-    entries: Array  # int64 (entries,)
-    bags: Array  # int64 (entries,): the bag of each of `entries`
-
-
-class Survey(NamedTuple):
-    """What the checks need to know of a batch, found in one pass."""
-
-    lowest: int  # of the ids; 0 if there are none
-    highest: int  # -1 if there are none
-    shortest: int  # of the bags; negative if offsets decrease, 0 if there are none
-    longest: int
-    first_offset: int
-    last_offset: int
+from embank_kernels.program.graph import Program
+from embank_kernels.types import Groups, Survey, Term
 
 
 class Update(Protocol):
@@ -179,60 +141,3 @@ class Device(Protocol):
         Operands of kind `ELEMENT` are `(rows, columns)` and the others `(rows, 1)`. An operand that
         is stored to overlaps no other, nor itself. `scalars` is a float64 array on the host.
         """
-
-
-def open_device(name: str, threads: int = 1) -> Device:
-    """The device called `cpu`, `cuda` or `cuda:N`. Large CPU calls are split over `threads`."""
-    if name == "cpu":
-        return _cpu(threads)
-    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name):
-        return _cuda(int(match[1] or 0))
-    raise InvalidArgument(f'device is {name!r}, but must be "cpu", "cuda" or "cuda:N"')
-
-
-def device_of(*arrays: object) -> Device:
-    """The one device that holds these arrays. Lists, numbers and `None` go with any device."""
-    cupy = sys.modules.get("cupy")
-    if cupy is None:
-        return _cpu(1)
-    numbers, on_host = set(), False
-    for array in arrays:
-        if isinstance(array, cupy.ndarray):
-            numbers.add(array.data.device_id)
-        elif getattr(array, "ndim", None):
-            on_host = True
-    if not numbers:
-        return _cpu(1)
-    if on_host or len(numbers) > 1:
-        names = ["cpu"] * on_host + [f"cuda:{number}" for number in sorted(numbers)]
-        raise InvalidArgument(
-            f"the arrays are on {' and '.join(names)}, but must all be on one device"
-        )
-    number, current = numbers.pop(), cupy.cuda.runtime.getDevice()
-    if number != current:  # CuPy would put temporary arrays on the other GPU.
-        raise InvalidArgument(
-            f"the arrays are on cuda:{number}, but CuPy's current device is cuda:{current}; "
-            f"make the call within `with cupy.cuda.Device({number})`"
-        )
-    return _cuda(number)
-
-
-@functools.cache
-def _cpu(threads: int) -> Device:
-    from embank_kernels.cpu.device import CpuDevice
-
-    return CpuDevice(threads)
-
-
-@functools.cache
-def _cuda(number: int) -> Device:
-    try:
-        importlib.import_module("cupy")
-    except ImportError as error:
-        raise Unavailable(
-            f"cuda:{number} needs CuPy, which cannot be imported ({error}); "
-            "pip install 'embank[cuda]' for CUDA 13 or 'embank[cuda12]' for CUDA 12"
-        ) from None
-    from embank_kernels.cuda.device import CudaDevice
-
-    return CudaDevice(number)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embank_kernels.bags import Batch, even_offsets
-from embank_kernels.device import EVERY_ENTRY, Device, Term
+from embank_kernels.bags import Batch
+from embank_kernels.device import Device
 from embank_kernels.dtypes import INT32, INT64, Array
+from embank_kernels.offsets import even_offsets
+from embank_kernels.types import EVERY_ENTRY, Term
 
 
 def row_term(ids: Array, values: Array) -> Term:

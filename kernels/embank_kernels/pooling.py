@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from embank_kernels.backends import device_of
 from embank_kernels.bags import MOST_ENTRIES, as_batch, check_mode, entry_weights, padding_id
 from embank_kernels.checks import as_array, as_flag, as_floats, as_ids
-from embank_kernels.device import Device, device_of
+from embank_kernels.device import Device
 from embank_kernels.dtypes import FLOATS, Array, compute_type, is_float
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.gradient import pooling_term, sorted_rows

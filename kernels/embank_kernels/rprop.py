@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from embank_kernels.backends import device_of
 from embank_kernels.checks import as_array, as_floats
-from embank_kernels.device import Device, device_of
+from embank_kernels.device import Device
 from embank_kernels.dtypes import FLOAT32, FLOATS, Array, DType, compute_type
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.expr import views
-from embank_kernels.expr.graph import GRADIENT, Program
 from embank_kernels.optim.optimizer import trace
 from embank_kernels.optim.rprop import Rprop
 from embank_kernels.optim.rule import Rule
+from embank_kernels.program.graph import GRADIENT, Program
 
 _COMPLEX = (np.dtype(np.complex64), np.dtype(np.complex128))
 # For each type of weight, the type of its state.

@@ -2,31 +2,8 @@
 
 import numpy as np
 
-from embank_kernels.cpu.builder import Builder
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import mix
-from embank_kernels.cpu.values import Value
-from embank_kernels.dtypes import INT64, UINT64, Array
-
-
-def shard_of(key: Value, shards: int) -> Value:
-    """Inside a kernel, which is compiled for one number of shards so that nothing divides."""
-    key = key.to(UINT64)
-    return ((key % shards + mix(key // shards) % shards) % shards).to(INT64)
-
-
-def shards_of(ids: Array, shards: int) -> Array:
-    """The shard of each of these contiguous int64 ids."""
-    owners = np.empty(len(ids), INT64)
-    _shards_of(shards)(ids, len(ids), owners)
-    return owners
-
-
-@kernel
-def _shards_of(k: Builder, shards: int) -> None:
-    ids, count, owners = k.array(INT64), k.integer(), k.array(INT64)
-    for entry in k.range(count):
-        owners[entry] = shard_of(ids[entry], shards)
+from embank_kernels.cpu.routing import shards_of as shards_of
+from embank_kernels.dtypes import INT64, Array
 
 
 def ids_of(blocks: Array, shard: int, shards: int) -> Array:

@@ -11,9 +11,9 @@ import xxhash
 from embank_kernels.checks import as_finite, as_flag, as_integer
 from embank_kernels.dtypes import FLOATS, INT64, DType, compute_type, is_float
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.expr.graph import Kind
 from embank_kernels.init import Constant, Init, Normal, Uniform, largest_magnitude
 from embank_kernels.optim.rule import Rule
+from embank_kernels.program.graph import Kind
 from embank_protos import limits
 
 _NAME = re.compile(rf"[A-Za-z0-9_./-]{{1,{limits.MAX_NAME}}}")

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from embank_kernels.device import open_device
+from embank_kernels.backends import open_device
 from embank_kernels.errors import Error
 from embank_protos.codecs import status
 from embank_server.config import Address, Config, parse_config

@@ -12,8 +12,8 @@ import pytest
 from embank_kernels import optim
 from embank_kernels.dtypes import FLOAT32, FLOATS, INT32, INT64, UINT16, compute_type
 from embank_kernels.errors import Internal, Unavailable
-from embank_kernels.expr.graph import Kind
 from embank_kernels.optim.optimizer import trace
+from embank_kernels.program.graph import Kind
 from tests.needs import need
 
 # Each built-in optimizer, with the options that give it the most to do.

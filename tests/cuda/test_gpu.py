@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import embank_kernels as kernels
-from embank_kernels.device import Term, open_device
+from embank_kernels.backends import open_device
 from embank_kernels.dtypes import FLOAT16, FLOAT32
 from embank_kernels.errors import InvalidArgument, ResourceExhausted
 from embank_kernels.optim import SGD
 from embank_kernels.optim.optimizer import trace
+from embank_kernels.types import Term
 from tests.kernels.device_cases import assert_same, uploaded_groups
 
 ROWS = np.arange(32, dtype=np.float32).reshape(8, 4)

@@ -10,7 +10,7 @@ import pytest
 from tests.needs import need
 
 WITHOUT_CUPY = "import sys; sys.modules['cupy'] = None\n"
-OPEN = "from embank_kernels.device import open_device; open_device('cuda:0')"
+OPEN = "from embank_kernels.backends import open_device; open_device('cuda:0')"
 
 
 def failure_of(*arguments):

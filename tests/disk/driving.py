@@ -3,7 +3,7 @@
 import numpy as np
 
 from embank import optim
-from embank_kernels.device import open_device
+from embank_kernels.backends import open_device
 from embank_kernels.dtypes import float_type
 from embank_kernels.gradient import row_term
 from embank_kernels.init import Constant

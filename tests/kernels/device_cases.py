@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from embank_kernels.device import EVERY_ENTRY, Groups, open_device
+from embank_kernels.backends import open_device
 from embank_kernels.dtypes import FLOATS
+from embank_kernels.types import EVERY_ENTRY, Groups
 
 each_dtype = pytest.mark.parametrize("dtype", FLOATS.values(), ids=str)
 each_layout = pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from embank_kernels.cpu import cache, compile
 from embank_kernels.dtypes import FLOAT64
+from embank_kernels.jit import cache, compile
 
 SCRIPT = """
 import sys

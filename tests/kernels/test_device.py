@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from embank_kernels import InvalidArgument
-from embank_kernels.device import EVERY_ENTRY, NO_ENTRY, Survey, Term, open_device
+from embank_kernels.backends import open_device
 from embank_kernels.dtypes import FLOATS, compute_type
+from embank_kernels.types import EVERY_ENTRY, NO_ENTRY, Survey, Term
 from tests.kernels.device_cases import (
     assert_same,
     each_dtype,

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from embank_kernels import expr, optim
-from embank_kernels.device import Term
 from embank_kernels.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, compute_type
-from embank_kernels.expr.graph import GRADIENT, Kind, Op, Program
-from embank_kernels.expr.interpret import interpret
 from embank_kernels.expr.symbols import Expr, Numbering
 from embank_kernels.optim.optimizer import trace
+from embank_kernels.program.graph import GRADIENT, Kind, Op, Program
+from embank_kernels.program.interpret import interpret
+from embank_kernels.types import Term
 from tests.kernels.device_cases import (
     assert_same,
     each_dtype,

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from embank_kernels.cpu.compile import kernel
 from embank_kernels.dtypes import FLOAT64, INT64
+from embank_kernels.jit.compile import kernel
 
 
 @kernel

@@ -5,9 +5,9 @@ import decimal
 import numpy as np
 import pytest
 
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import exp
 from embank_kernels.dtypes import FLOAT32, FLOAT64
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import exp
 
 each_type = pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
 

@@ -5,8 +5,8 @@ import pytest
 
 from embank_kernels import InvalidArgument, expr
 from embank_kernels.dtypes import FLOATS, compute_type
-from embank_kernels.expr.graph import Kind, Level, Node, Op, Program, Type
-from embank_kernels.expr.interpret import interpret
+from embank_kernels.program.graph import Kind, Level, Node, Op, Program, Type
+from embank_kernels.program.interpret import interpret
 
 KINDS = (Kind.ELEMENT, Kind.ELEMENT, Kind.ELEMENT, Kind.ROW, Kind.COUNTER)
 SCALARS = 2

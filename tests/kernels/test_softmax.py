@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import embank_kernels as kernels
-from embank_kernels.device import open_device
+from embank_kernels.backends import open_device
 from embank_kernels.dtypes import FLOATS
-from embank_kernels.patterns import is_canonical_csr
+from embank_kernels.sparse.patterns import is_canonical_csr
 from tests.kernels.softmax_cases import INF, SoftmaxCases, assert_close, both_forms
 
 

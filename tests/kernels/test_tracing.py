@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from embank_kernels import InvalidArgument, expr, optim
-from embank_kernels.expr.graph import Kind
 from embank_kernels.optim.optimizer import trace
+from embank_kernels.program.graph import Kind
 
 NOT_ARITHMETIC = {"params", "foreach", "fused", "capturable", "differentiable"}
 

@@ -3,7 +3,7 @@
 import re
 
 from embank.cli.scrape import scrape
-from embank_kernels.device import open_device
+from embank_kernels.backends import open_device
 from embank_server.config import Address, Config
 from embank_server.metrics.collector import Metrics
 from embank_server.shard import Shard

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import embank
 import embank.torch as remote
 from embank.torch.arrays import kernels_on
-from embank_kernels import device as devices
+from embank_kernels import backends
 
 
 def parameters(dtype, where):
@@ -82,7 +82,7 @@ def test_bad_hyperparameters_are_refused(options):
 
 def test_without_cupy_a_gpu_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(devices, "_cuda", devices._cuda.__wrapped__)
+    monkeypatch.setattr(backends, "_cuda", backends._cuda.__wrapped__)
     with (
         pytest.raises(embank.Unavailable, match=r"pip install 'embank\[cuda\]'"),
         kernels_on(torch.device("cuda:0")),

@@ -6,8 +6,8 @@ import functools
 import numpy as np
 import pytest
 
+from embank_kernels.backends import open_device
 from embank_kernels.cpu.hashmap import HashMap
-from embank_kernels.device import open_device
 from embank_kernels.dtypes import BFLOAT16, FLOAT32
 from embank_kernels.errors import ResourceExhausted
 from embank_kernels.init import Normal

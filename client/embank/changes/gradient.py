@@ -5,11 +5,11 @@ from typing import Literal
 
 from embank.sharding.split import Layout
 from embank.sharding.table_ref import Binding
-from embank_kernels.device import Term
+from embank_kernels.backends import HOST
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.gradient import join, row_term, sorted_rows
-from embank_protos.codecs.gradients import HOST
+from embank_kernels.types import Term
 
 
 class Gradient:

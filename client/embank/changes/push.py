@@ -12,20 +12,15 @@ from embank.changes.sync_ranks import Ranks
 from embank.rpc.shards import Cluster
 from embank.sharding.split import Layout, Part
 from embank.sharding.table_ref import Binding
+from embank_kernels.backends import HOST
 from embank_kernels.cpu.scans import all_finite
 from embank_kernels.cpu.sums import sum_places
-from embank_kernels.device import Term
 from embank_kernels.dtypes import FLOAT64
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.gradient import join, row_term, summed
 from embank_kernels.optim.clip import ClipByGlobalNorm, ClipByNorm
-from embank_protos.codecs.gradients import (
-    HOST,
-    WireBags,
-    check_term,
-    encode_empty_term,
-    encode_term,
-)
+from embank_kernels.types import Term
+from embank_protos.codecs.gradients import WireBags, check_term, encode_empty_term, encode_term
 from embank_protos.codecs.modes import Sync
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.limits import check_call_bytes

@@ -17,12 +17,13 @@ from embank.sharding.scatter_gather import (
 )
 from embank.sharding.split import Layout, Part
 from embank.tables.handle import Handle
-from embank_kernels.bags import as_batch, even_offsets
+from embank_kernels.backends import HOST
+from embank_kernels.bags import as_batch
 from embank_kernels.checks import as_finite, as_flag, as_floats
-from embank_kernels.device import Term
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import Error, about
-from embank_protos.codecs.gradients import HOST
+from embank_kernels.offsets import even_offsets
+from embank_kernels.types import Term
 from embank_protos.v1 import shard_pb2 as pb
 
 

@@ -9,12 +9,13 @@ from embank.lookups.query import Lookup, Query, check_table
 from embank.sharding.scatter_gather import Answer, Ask, bag_sums, entry_values, seen_updates
 from embank.sharding.split import Layout
 from embank.tables.handle import Handle
-from embank_kernels.bags import as_batch, check_mode, entry_weights, even_offsets
-from embank_kernels.device import NO_ENTRY
+from embank_kernels.backends import HOST
+from embank_kernels.bags import as_batch, check_mode, entry_weights
 from embank_kernels.dtypes import INT32, INT64, Array, DType
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.gradient import pooling_term, row_term
-from embank_protos.codecs.gradients import HOST
+from embank_kernels.offsets import even_offsets
+from embank_kernels.types import NO_ENTRY
 from embank_protos.v1 import shard_pb2 as pb
 
 

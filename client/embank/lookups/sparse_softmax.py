@@ -4,13 +4,13 @@ from typing import Any
 
 from embank.rpc.call import SOFTMAX
 from embank.rpc.shards import Cluster
-from embank_kernels.canonical import canonical
+from embank_kernels.backends import HOST
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import INT64
-from embank_kernels.matching import values_at
-from embank_kernels.softmax import as_axis
-from embank_kernels.sparse import Coo, Csr, as_sparse, is_sparse
-from embank_protos.codecs.gradients import HOST
+from embank_kernels.sparse.arrays import Coo, Csr, as_sparse, is_sparse
+from embank_kernels.sparse.canonical import canonical
+from embank_kernels.sparse.matching import values_at
+from embank_kernels.sparse.softmax import as_axis
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
 

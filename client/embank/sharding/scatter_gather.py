@@ -9,10 +9,11 @@ from embank.rpc.call import LOOKUP
 from embank.rpc.shards import Cluster
 from embank.sharding.split import Part
 from embank.sharding.table_ref import Binding
+from embank_kernels.backends import HOST
 from embank_kernels.cpu.rows import add_rows
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import NotFound
-from embank_protos.codecs.gradients import HOST, encode_bags
+from embank_protos.codecs.gradients import encode_bags
 from embank_protos.v1 import arrays_pb2
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import DTYPES, PayloadReader, PayloadWriter

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embank_kernels.bags import even_offsets
-from embank_kernels.cpu.builder import Builder
-from embank_kernels.cpu.compile import kernel
+from embank_kernels.backends import HOST
 from embank_kernels.cpu.group import distinct
-from embank_kernels.device import Term
+from embank_kernels.cpu.routing import place_entries
 from embank_kernels.dtypes import INT32, INT64, Array
-from embank_protos.codecs.gradients import HOST, WireBags, shorten
+from embank_kernels.offsets import even_offsets
+from embank_kernels.types import Term
+from embank_protos.codecs.gradients import WireBags, shorten
 from embank_protos.placement import shards_of
 
 # Distinct rows travel in place of bags only if the batch is large enough to repay counting them,
@@ -60,7 +60,9 @@ def split(ids: Array, offsets: Array | None, shards: int) -> list[Part]:
     entries, bag_numbers, ends = (np.empty(len(ids) + shards, INT64) for _ in range(3))
     next_entry, last_bag = starts.copy(), starts.copy()
     bag_numbers[starts], ends[starts] = -1, starts
-    _place()(owners, offsets, len(offsets) - 1, next_entry, last_bag, entries, bag_numbers, ends)
+    place_entries()(
+        owners, offsets, len(offsets) - 1, next_entry, last_bag, entries, bag_numbers, ends
+    )
     parts = []
     for shard in np.flatnonzero(counts).tolist():
         start, stop = starts[shard], last_bag[shard] + 1
@@ -68,19 +70,6 @@ def split(ids: Array, offsets: Array | None, shards: int) -> list[Part]:
         bags = shorten(ids[own], ends[start:stop] - start)
         parts.append(Part(shard, bags, own, bag_numbers[start + 1 : stop]))
     return parts
-
-
-@kernel
-def _place(k: Builder) -> None:
-    owners, offsets, bags = k.array(INT64), k.array(INT64), k.integer()
-    next_entry, last_bag, entries, bag_numbers, ends = (k.array(INT64) for _ in range(5))
-    for bag in k.range(bags):
-        for entry in k.range(offsets[bag], offsets[bag + 1]):
-            shard = owners[entry]
-            at, slot = next_entry[shard], last_bag[shard]
-            slot += (~bag_numbers[slot].equals(bag)).to(INT64)
-            entries[at], bag_numbers[slot], ends[slot] = entry, bag, at + 1
-            next_entry[shard], last_bag[shard] = at + 1, slot
 
 
 def split_rows(ids: Array, shards: int) -> list[Part]:

@@ -13,14 +13,14 @@ from embank.sharding.split import Layout
 from embank.sharding.table_ref import Binding
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
-from embank_kernels.bags import even_offsets
+from embank_kernels.backends import HOST
 from embank_kernels.checks import as_array, as_floats, as_ids, check_ids
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.gradient import row_term
+from embank_kernels.offsets import even_offsets
 from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.chunks import Chunk, check_values, slot_column, slot_label
-from embank_protos.codecs.gradients import HOST
 from embank_protos.codecs.modes import Mode, decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters, encode_hyperparameters
 from embank_protos.spec import TableSpec

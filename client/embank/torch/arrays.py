@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from embank_kernels.device import open_device
+from embank_kernels.backends import open_device
 from embank_kernels.dtypes import BFLOAT16, Array
 from embank_kernels.errors import InvalidArgument
 

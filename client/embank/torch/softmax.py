@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 import embank_kernels as kernels
 from embank.torch.arrays import KERNEL_DEVICES, as_array, as_tensor, kernels_on
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.sparse import Coo, Csr, Sparse
+from embank_kernels.sparse.arrays import Coo, Csr, Sparse
 
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 

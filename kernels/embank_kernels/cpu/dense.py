@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embank_kernels.cpu.builder import Builder, Pointer
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.entry import Kernel
 from embank_kernels.cpu.render import LANES, Renderer
 from embank_kernels.cpu.threads import Threads
-from embank_kernels.cpu.values import Number, Value
 from embank_kernels.dtypes import FLOAT64, INT64, Array, DType
-from embank_kernels.expr.graph import Program
+from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.entry import Kernel
+from embank_kernels.jit.values import Number, Value
+from embank_kernels.program.graph import Program
 
 
 class _Columns(enum.IntEnum):

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from embank_kernels.bags import even_offsets
 from embank_kernels.cpu import dense, group, memory, scans, softmax, sums, update
 from embank_kernels.cpu import rows as row_kernels
 from embank_kernels.cpu.threads import Threads
-from embank_kernels.device import Groups, Survey, Term, Update
+from embank_kernels.device import Update
 from embank_kernels.dtypes import INT32, UINT8, Array, DType, compute_type
-from embank_kernels.expr.graph import Program
+from embank_kernels.offsets import even_offsets
+from embank_kernels.program.graph import Program
+from embank_kernels.types import Groups, Survey, Term
 
 _NOTHING_TO_DO = contextlib.nullcontext()
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from embank_kernels.cpu.builder import Builder
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import GOLDEN, smaller
-from embank_kernels.cpu.values import Value, select
-from embank_kernels.device import Groups
 from embank_kernels.dtypes import INT32, INT64, UINT64, Array
+from embank_kernels.jit.builder import Builder
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import GOLDEN, smaller
+from embank_kernels.jit.values import Value, select
+from embank_kernels.types import Groups
 
 _CACHED_BITS = 17  # A table this large stays in the second-level cache.
 _AHEAD = 16

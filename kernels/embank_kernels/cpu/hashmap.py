@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from embank_kernels.cpu import memory
-from embank_kernels.cpu.builder import Builder, Pointer
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import mix, smaller
-from embank_kernels.cpu.values import Value, select
 from embank_kernels.dtypes import INT32, INT64, UINT64, Array
+from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import mix, smaller
+from embank_kernels.jit.values import Value, select
 
 MOST_POSITIONS = 2**31 - 1  # A link is an int32: a position plus one, or 0 at a chain's end.
 _BUCKETS_A_POSITION = 2

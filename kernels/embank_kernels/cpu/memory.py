@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from embank_kernels.cpu.builder import CACHE_LINE
 from embank_kernels.dtypes import UINT8, Array, DType
 from embank_kernels.errors import ResourceExhausted
+from embank_kernels.jit.builder import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
 # Arrays that grow together start at different places in a page. Otherwise one push would wait for

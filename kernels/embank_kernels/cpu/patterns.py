@@ -4,10 +4,10 @@ import operator
 
 import numpy as np
 
-from embank_kernels.cpu.builder import Builder
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import smaller
 from embank_kernels.dtypes import BOOL, INT64, Array, DType
+from embank_kernels.jit.builder import Builder
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import smaller
 
 _LANES = 16
 _AHEAD = 32

@@ -8,11 +8,11 @@ import math
 
 import numpy as np
 
-from embank_kernels.cpu.builder import Builder
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import GOLDEN, mix, polynomial
-from embank_kernels.cpu.values import Value, intrinsic
 from embank_kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, Array, DType
+from embank_kernels.jit.builder import Builder
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import GOLDEN, mix, polynomial
+from embank_kernels.jit.values import Value, intrinsic
 
 _LANES = 16
 _SQRT_HALF_BITS = 0x3F3504F3

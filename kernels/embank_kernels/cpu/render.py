@@ -5,12 +5,12 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from embank_kernels.cpu import functions
-from embank_kernels.cpu.builder import Builder, Pointer, narrow, widen
-from embank_kernels.cpu.values import Number, Value, intrinsic, select
 from embank_kernels.dtypes import BOOL, FLOAT64, DType
-from embank_kernels.expr.graph import REDUCTIONS, Kind, Level, Op, Program, Type
-from embank_kernels.expr.interpret import real_type
+from embank_kernels.jit import functions
+from embank_kernels.jit.builder import Builder, Pointer, narrow, widen
+from embank_kernels.jit.values import Number, Value, intrinsic, select
+from embank_kernels.program.graph import REDUCTIONS, Kind, Level, Op, Program, Type
+from embank_kernels.program.interpret import real_type
 
 LANES = 16
 

@@ -6,12 +6,12 @@ registers. Their time goes on memory, so each asks for rows well before it needs
 
 import operator
 
-from embank_kernels.cpu.builder import Builder, Pointer
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import larger, smaller
-from embank_kernels.cpu.values import Number, Value, intrinsic, select
-from embank_kernels.device import NO_ENTRY
 from embank_kernels.dtypes import INT32, INT64, UINT8, UINT64, DType, compute_type
+from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import larger, smaller
+from embank_kernels.jit.values import Number, Value, intrinsic, select
+from embank_kernels.types import NO_ENTRY
 
 _BLOCK_BYTES = 256  # Eight AVX2 registers.
 _AHEAD = 32

@@ -4,11 +4,11 @@ import operator
 
 import numpy as np
 
-from embank_kernels.cpu.builder import Builder
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import is_not_finite, larger, smaller
-from embank_kernels.cpu.values import select
 from embank_kernels.dtypes import BOOL, INT64, UINT64, Array, DType
+from embank_kernels.jit.builder import Builder
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import is_not_finite, larger, smaller
+from embank_kernels.jit.values import select
 
 _LANES = 16
 _MOST = 2**63 - 1

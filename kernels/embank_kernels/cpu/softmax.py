@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embank_kernels.cpu.builder import Builder, Pointer
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import exp, larger, smaller
 from embank_kernels.cpu.threads import Threads
-from embank_kernels.cpu.values import Number, Value, intrinsic, select
 from embank_kernels.dtypes import INT32, INT64, Array, DType, compute_type
+from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import exp, larger, smaller
+from embank_kernels.jit.values import Number, Value, intrinsic, select
 
 _VECTOR_BYTES = 64
 _MOST_SPILL = 32  # Values: two vectors.

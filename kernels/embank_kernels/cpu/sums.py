@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from embank_kernels.cpu.builder import Builder, Pointer
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import smaller
 from embank_kernels.cpu.rows import block_lanes
 from embank_kernels.cpu.threads import Threads
-from embank_kernels.cpu.values import Number, Value, select
-from embank_kernels.device import EVERY_ENTRY, Groups, Term
 from embank_kernels.dtypes import INT32, INT64, Array, DType
+from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import smaller
+from embank_kernels.jit.values import Number, Value, select
+from embank_kernels.types import EVERY_ENTRY, Groups, Term
 
 _AHEAD = 16  # entries
 _NO_WINNERS = np.empty(0, INT32)

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embank_kernels.cpu.builder import CACHE_LINE, Builder, Pointer, narrow, widen
-from embank_kernels.cpu.compile import kernel, register_bytes
-from embank_kernels.cpu.entry import Kernel
-from embank_kernels.cpu.functions import is_not_finite, smaller
 from embank_kernels.cpu.render import LANES, Renderer
 from embank_kernels.cpu.sums import GroupSum
 from embank_kernels.cpu.threads import Threads
-from embank_kernels.cpu.values import Value, intrinsic
-from embank_kernels.device import Groups, Term
 from embank_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType
-from embank_kernels.expr.graph import GRADIENT, Kind, Program
+from embank_kernels.jit.builder import CACHE_LINE, Builder, Pointer, narrow, widen
+from embank_kernels.jit.compile import kernel, register_bytes
+from embank_kernels.jit.entry import Kernel
+from embank_kernels.jit.functions import is_not_finite, smaller
+from embank_kernels.jit.values import Value, intrinsic
+from embank_kernels.program.graph import GRADIENT, Kind, Program
+from embank_kernels.types import Groups, Term
 
 _LINES_AHEAD = 96  # Cache lines of rows that are asked for before they are needed.
 _BURST = 8  # rows

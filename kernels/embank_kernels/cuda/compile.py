@@ -6,9 +6,9 @@ from importlib import resources
 
 from cupy_backends.cuda.libs import nvrtc
 
-from embank_kernels.cpu import cache
 from embank_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT16, DType
 from embank_kernels.errors import Internal, Unavailable
+from embank_kernels.jit import cache
 
 TYPE_NAMES = {
     FLOAT16: "f16",

@@ -8,8 +8,8 @@ from embank_kernels.cuda.gpu import Gpu
 from embank_kernels.cuda.grids import aligned, by_columns, team_size, teams, vector_for
 from embank_kernels.cuda.render import render
 from embank_kernels.dtypes import Array, DType
-from embank_kernels.expr.graph import Kind, Program
-from embank_kernels.expr.interpret import real_type
+from embank_kernels.program.graph import Kind, Program
+from embank_kernels.program.interpret import real_type
 
 
 def dense_source(program: Program, dtypes: tuple[DType, ...], vector: int) -> str:

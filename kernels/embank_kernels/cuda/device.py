@@ -11,9 +11,10 @@ from embank_kernels.cuda import dense, memory, softmax, update
 from embank_kernels.cuda import ids as id_kernels
 from embank_kernels.cuda import rows as row_kernels
 from embank_kernels.cuda.gpu import Gpu
-from embank_kernels.device import Groups, Survey, Term, Update
+from embank_kernels.device import Update
 from embank_kernels.dtypes import Array, DType
-from embank_kernels.expr.graph import Program
+from embank_kernels.program.graph import Program
+from embank_kernels.types import Groups, Survey, Term
 
 
 class CudaDevice:

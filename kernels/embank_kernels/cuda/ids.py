@@ -7,9 +7,9 @@ import cupy
 from embank_kernels.cuda.compile import assemble, text_of
 from embank_kernels.cuda.gpu import Gpu, Pinned
 from embank_kernels.cuda.grids import WARP, teams
-from embank_kernels.device import Groups, Survey
 from embank_kernels.dtypes import INT64
-from embank_kernels.patterns import run_offsets
+from embank_kernels.offsets import run_offsets
+from embank_kernels.types import Groups, Survey
 
 _IDS_A_TEAM = 32 * WARP
 _MOST_TEAMS = 1024

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from embank_kernels.cuda.compile import TYPE_NAMES
 from embank_kernels.dtypes import INT64, DType
-from embank_kernels.expr.graph import GRADIENT, REDUCTIONS, Kind, Level, Op, Program, Type
+from embank_kernels.program.graph import GRADIENT, REDUCTIONS, Kind, Level, Op, Program, Type
 
 _FORMULAS = {
     Op.NEGATE: "-{}",

@@ -9,9 +9,9 @@ from embank_kernels.cuda.compile import assemble, text_of
 from embank_kernels.cuda.gpu import Gpu, Kernel, Pinned
 from embank_kernels.cuda.grids import WARP, aligned, by_columns, team_size, teams, vector_for
 from embank_kernels.cuda.render import render
-from embank_kernels.device import Groups, Term
 from embank_kernels.dtypes import INT64, Array, DType
-from embank_kernels.expr.graph import GRADIENT, Kind, Program
+from embank_kernels.program.graph import GRADIENT, Kind, Program
+from embank_kernels.types import Groups, Term
 
 # Changing this changes the rounding of stored rows, so a log would replay to other values.
 _FAN_IN_BITS = 6

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from embank_kernels import device as devices
+from embank_kernels import backends
 from embank_kernels.checks import as_array
 from embank_kernels.dtypes import FLOAT64, FLOATS, Array, is_float
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.expr import views
-from embank_kernels.expr.graph import REDUCTIONS, Kind, Node, Op, Program
 from embank_kernels.expr.symbols import Expr, Lazy, Numbering, Operand, as_number
+from embank_kernels.program.graph import REDUCTIONS, Kind, Node, Op, Program
 
 # An expression without its arrays and numbers: each operation, and the earlier steps it takes.
 _Steps: TypeAlias = tuple[tuple[Op, tuple[int, ...]], ...]
@@ -96,7 +96,7 @@ def evaluate(*assignments: Assignment) -> None:
     if not assignments:
         return
     used = [array for assignment in assignments for array in assignment._arrays]
-    device = devices.device_of(*used)
+    device = backends.device_of(*used)
     if device.xp is not np:  # Host arrays of no dimensions go with any device.
         used = [device.upload([a])[0] if isinstance(a, np.ndarray) else a for a in used]
     arrays, operands, shared = _distinct(used)

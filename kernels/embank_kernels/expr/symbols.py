@@ -7,7 +7,7 @@ from typing import NoReturn, TypeAlias, Union
 import numpy as np
 
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.expr.graph import COMPARISONS, LOGIC, Node, Op
+from embank_kernels.program.graph import COMPARISONS, LOGIC, Node, Op
 
 Operand: TypeAlias = Union["Expr", float]
 

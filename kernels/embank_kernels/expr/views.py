@@ -11,7 +11,7 @@ import numpy as np
 
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.expr.graph import Program
+from embank_kernels.program.graph import Program
 
 if TYPE_CHECKING:  # That module imports this package.
     from embank_kernels.device import Device

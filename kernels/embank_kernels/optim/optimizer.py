@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 
 from embank_kernels.checks import as_flag
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.expr.graph import FIRST_SLOT, GRADIENT, WEIGHT, Kind, Level, Op, Program
 from embank_kernels.expr.symbols import Expr, Numbering, Operand, as_number, clip, where
 from embank_kernels.optim.clip import Clip, ClipByValue
 from embank_kernels.optim.fields import hyperparameters_of
 from embank_kernels.optim.rule import Hyperparameter, Rule, Slot, unmet
+from embank_kernels.program.graph import FIRST_SLOT, GRADIENT, WEIGHT, Kind, Level, Op, Program
 
 State: TypeAlias = Mapping[str, Expr]
 

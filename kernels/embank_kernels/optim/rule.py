@@ -10,9 +10,9 @@ import numpy as np
 from embank_kernels.checks import as_finite
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.expr.graph import FIRST_SLOT, GRADIENT, WEIGHT, Kind, Op, Program
-from embank_kernels.expr.interpret import interpret
 from embank_kernels.optim.clip import Clip
+from embank_kernels.program.graph import FIRST_SLOT, GRADIENT, WEIGHT, Kind, Op, Program
+from embank_kernels.program.interpret import interpret
 
 Hyperparameter: TypeAlias = float | tuple[float, ...]
 

@@ -4,17 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embank_kernels.bags import check_offsets, even_offsets
+from embank_kernels.backends import HOST
+from embank_kernels.bags import check_offsets
 from embank_kernels.checks import check_finite, first_where, outside_table
 from embank_kernels.cpu import scans
-from embank_kernels.device import EVERY_ENTRY, Term, open_device
 from embank_kernels.dtypes import INT32, INT64, Array
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.offsets import even_offsets
+from embank_kernels.types import EVERY_ENTRY, Term
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import arrays_pb2, shard_pb2
 from embank_protos.wire.payload import INTEGERS, PayloadReader, PayloadWriter
 
-HOST = open_device("cpu")
 _NO_IDS = np.empty(0, INT64)
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.expr.graph import FIRST_SLOT, REDUCTIONS, WEIGHT, Kind, Node, Op, Program
 from embank_kernels.optim.clip import Clip, ClipByGlobalNorm, ClipByNorm, ClipByValue
 from embank_kernels.optim.rule import Hyperparameter, Rule, Slot
+from embank_kernels.program.graph import FIRST_SLOT, REDUCTIONS, WEIGHT, Kind, Node, Op, Program
 from embank_protos import limits
 from embank_protos.v1 import rule_pb2 as pb
 

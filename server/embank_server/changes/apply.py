@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from embank_kernels.backends import HOST
 from embank_kernels.cpu.group import distinct
-from embank_kernels.device import Device, Groups, Term
+from embank_kernels.device import Device
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import Error, about
 from embank_kernels.gradient import row_term, summed
-from embank_protos.codecs.gradients import HOST
+from embank_kernels.types import Groups, Term
 from embank_protos.codecs.modes import Sync
 from embank_server.state.memory import Memory
 from embank_server.tables.sync_steps import Held

@@ -3,8 +3,9 @@
 import contextlib
 from typing import NamedTuple
 
+from embank_kernels.backends import HOST
 from embank_kernels.errors import Error, InvalidArgument, about
-from embank_protos.codecs.gradients import HOST, decode_term
+from embank_protos.codecs.gradients import decode_term
 from embank_protos.codecs.modes import Async
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.limits import check_call_bytes

@@ -1,8 +1,8 @@
 """Sparse softmax of a caller's array, on the shard's device."""
 
 from embank_kernels.dtypes import FLOATS
-from embank_kernels.softmax import backward, forward
-from embank_kernels.sparse import Coo, Csr, with_values
+from embank_kernels.sparse.arrays import Coo, Csr, with_values
+from embank_kernels.sparse.softmax import backward, forward
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import INTEGERS, PayloadReader, PayloadWriter
 from embank_server.state.state import State

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from embank_kernels.backends import HOST
 from embank_kernels.cpu.scans import equal
-from embank_kernels.device import Groups
 from embank_kernels.dtypes import INT64, Array
-from embank_protos.codecs.gradients import HOST
+from embank_kernels.types import Groups
 
 _MOST_ENTRIES = 1 << 20  # With offsets. They take up to 40 bytes each.
 _LONGEST_PAUSE = 64  # lookups

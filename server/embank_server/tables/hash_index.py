@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from embank_kernels.cpu import hashmap, memory
+from embank_kernels.cpu.time_tree import FREE, UpdateTimes
 from embank_kernels.dtypes import FLOAT64, INT64, Array
 from embank_kernels.errors import ResourceExhausted
 from embank_protos.spec import TableSpec
 from embank_server.tables import admission
-from embank_server.tables.eviction import FREE, UpdateTimes
 from embank_server.tables.index import Placed, Room, Watcher
 
 # Bounds how long one change holds the lock. Recovery depends on it, since a log names no rows.

@@ -9,8 +9,8 @@ from embank_kernels.cpu.group import distinct
 from embank_kernels.device import Device, Update
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.expr.graph import GRADIENT
 from embank_kernels.optim.rule import Hyperparameter
+from embank_kernels.program.graph import GRADIENT
 from embank_protos import placement
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.codecs.modes import Async, Mode, Sync, encode_mode

@@ -6,12 +6,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from embank_kernels.device import Groups, Term
+from embank_kernels.backends import HOST
 from embank_kernels.dtypes import Array
 from embank_kernels.optim.rprop import Rprop
 from embank_kernels.optim.rule import Hyperparameter
+from embank_kernels.types import Groups, Term
 from embank_protos.codecs.chunks import Chunk
-from embank_protos.codecs.gradients import HOST
 from embank_protos.spec import TableSpec
 from embank_server.tables.histogram import Histogram
 from embank_server.tables.storage import Storage

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from embank_kernels.canonical import as_values, canonical, coordinates
 from embank_kernels.checks import as_array, as_floats
 from embank_kernels.device import Device
 from embank_kernels.dtypes import Array, is_float
 from embank_kernels.errors import InvalidArgument, about
-from embank_kernels.patterns import linear_keys
-from embank_kernels.sparse import Coo, Csr, Sparse, arrays_of
+from embank_kernels.sparse.arrays import Coo, Csr, Sparse, arrays_of
+from embank_kernels.sparse.canonical import as_values, canonical, coordinates
+from embank_kernels.sparse.patterns import linear_keys
 
 
 def values_at(device: Device, name: str, other: Any, x: Sparse) -> Array:

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, cast
 
-from embank_kernels.cpu import cache, entry
-from embank_kernels.cpu.builder import Builder
-from embank_kernels.cpu.entry import Kernel
 from embank_kernels.errors import Unavailable
+from embank_kernels.jit import cache, entry
+from embank_kernels.jit.builder import Builder
+from embank_kernels.jit.entry import Kernel
 
 P = ParamSpec("P")
 

@@ -3,14 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
-from embank_kernels.canonical import canonical
+from embank_kernels.backends import device_of
 from embank_kernels.checks import as_flag, as_integer
-from embank_kernels.device import Device, device_of
+from embank_kernels.device import Device
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.matching import values_at
-from embank_kernels.patterns import equal_keys, linear_keys, run_offsets
-from embank_kernels.sparse import (
+from embank_kernels.offsets import run_offsets
+from embank_kernels.sparse.arrays import (
     Csr,
     Sparse,
     arrays_of,
@@ -19,6 +18,9 @@ from embank_kernels.sparse import (
     with_own_indices,
     with_values,
 )
+from embank_kernels.sparse.canonical import canonical
+from embank_kernels.sparse.matching import values_at
+from embank_kernels.sparse.patterns import equal_keys, linear_keys
 
 
 class Grouping(NamedTuple):

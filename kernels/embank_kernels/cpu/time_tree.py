@@ -7,11 +7,11 @@ import sys
 import numpy as np
 
 from embank_kernels.cpu import memory
-from embank_kernels.cpu.builder import Builder, Pointer
-from embank_kernels.cpu.compile import kernel
-from embank_kernels.cpu.functions import larger, smaller
-from embank_kernels.cpu.values import Number, Value, select
 from embank_kernels.dtypes import FLOAT64, INT64, Array
+from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import larger, smaller
+from embank_kernels.jit.values import Number, Value, select
 
 FREE = math.inf  # The time of a position that holds no row.
 _FAN = 16

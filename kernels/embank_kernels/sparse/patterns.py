@@ -26,15 +26,6 @@ def ascending(index: Sequence[Array], count: int) -> bool:
     return bool(rises.all())
 
 
-def run_offsets(xp: ModuleType, index: Sequence[Array], count: int) -> Array:
-    """The offsets of the runs of equal entries."""
-    begins = xp.zeros(count + 1, bool)
-    for line in index:
-        begins[1:-1] |= line[1:] != line[:-1]
-    begins[0] = begins[-1] = True
-    return xp.flatnonzero(begins)  # type: ignore[no-any-return]
-
-
 def linear_keys(xp: ModuleType, index: Sequence[Array], sizes: Sequence[int], count: int) -> Array:
     """One int64 for each entry. Keys compare as the entries do, and are below `prod(sizes)`."""
     if not index:

@@ -8,7 +8,6 @@ unroll and specialise.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from embank_kernels.cpu.values import Code, Number, Value, select, type_name
 from embank_kernels.dtypes import (
     BFLOAT16,
     FLOAT16,
@@ -21,6 +20,7 @@ from embank_kernels.dtypes import (
     compute_type,
     is_float,
 )
+from embank_kernels.jit.values import Code, Number, Value, select, type_name
 
 CACHE_LINE = 64
 

@@ -8,8 +8,9 @@ from embank_kernels.checks import as_array, as_floats, as_ids, as_integer, first
 from embank_kernels.device import Device
 from embank_kernels.dtypes import FLOATS, INT32, INT64, Array, is_float
 from embank_kernels.errors import InvalidArgument, about
-from embank_kernels.patterns import all_below, ascending, is_canonical_csr, linear_keys, run_offsets
-from embank_kernels.sparse import Coo, Csr, Sparse
+from embank_kernels.offsets import run_offsets
+from embank_kernels.sparse.arrays import Coo, Csr, Sparse
+from embank_kernels.sparse.patterns import all_below, ascending, is_canonical_csr, linear_keys
 
 _MOST_DIMENSIONS = 32
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from embank_kernels.cpu.values import Number, Value, alike, intrinsic, select
 from embank_kernels.dtypes import FLOAT32, INT32, INT64, UINT64
+from embank_kernels.jit.values import Number, Value, alike, intrinsic, select
 
 GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from embank_kernels.dtypes import FLOAT32, FLOAT64, Array, DType
-from embank_kernels.expr.graph import REDUCTIONS, Op, Program, Type
+from embank_kernels.program.graph import REDUCTIONS, Op, Program, Type
 
 _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.NEGATE: np.negative,

@@ -1,0 +1,1 @@
+"""Sparse arrays, their canonical form, and their softmax."""
