@@ -21,7 +21,7 @@ from benchmarks.timing import Figure, Result
 from benchmarks.workloads import MANY, SMALL, WIDE, Workload
 from embank_server.__main__ import main as serve
 from embank_server.metrics.collector import Metrics
-from embank_server.tables.update_stats import FIRST_UPDATES, Sampler
+from embank_server.tables.update_stats import FIRST_UPDATES, UpdateStats
 
 _LIMIT_PERCENT = 3
 _SECONDS = 3.0
@@ -88,8 +88,8 @@ def _serve_clocked(flags: list[str], spent: Any) -> None:
         return call
 
     for owner, name in (
-        (Sampler, "before"),
-        (Sampler, "observe_staleness"),
+        (UpdateStats, "before"),
+        (UpdateStats, "observe_staleness"),
         (Metrics, "observe_call"),
     ):
         setattr(owner, name, clocked(getattr(owner, name)))

@@ -120,24 +120,24 @@ class Client:
         """
         spec = parameter_spec(name, value, None if optimizer is None else trace(optimizer))
         chunk = value_chunk(spec, value)
-        binding = self._catalog.create(
+        ref = self._catalog.create(
             spec, update, True, lambda new: bulk.write(self._session, new, chunk)
         )
-        return Parameter(self._session, binding)
+        return Parameter(self._session, ref)
 
     def table(self, name: str) -> Table:
         """Open a table. Its optimizer's class is not needed."""
-        binding = self._catalog.open(name)
-        if binding.spec.parameter_shape is not None:
+        ref = self._catalog.open(name)
+        if ref.spec.parameter_shape is not None:
             raise InvalidArgument(f'"{name}" is a parameter; open it with client.parameter')
-        return Table(self._session, binding)
+        return Table(self._session, ref)
 
     def parameter(self, name: str) -> Parameter:
         """Open a parameter."""
-        binding = self._catalog.open(name)
-        if binding.spec.parameter_shape is None:
+        ref = self._catalog.open(name)
+        if ref.spec.parameter_shape is None:
             raise InvalidArgument(f'"{name}" is a table; open it with client.table')
-        return Parameter(self._session, binding)
+        return Parameter(self._session, ref)
 
     def tables(self) -> list[str]:
         """The names of the tables, sorted."""
@@ -166,18 +166,18 @@ class Client:
         client's own checks refuse it, no shard has changed. After any other failure, call `retry()`
         or `abandon()` on the error.
         """
-        self._session.sender.push(self._session.prepare_push(gradients))
+        self._session.queue.push(self._session.prepare_push(gradients))
 
     def push_async(self, *gradients: Gradient) -> Future[None]:
         """As `push`, in the background and in order. With too many in flight, it waits for one.
 
         Pushes queued behind one that fails go with its `retry()`, or end with its `abandon()`.
         """
-        return self._session.sender.push_async(self._session.prepare_push(gradients))
+        return self._session.queue.push_async(self._session.prepare_push(gradients))
 
     def flush(self) -> None:
         """Wait for all pushes, and raise the error of one that is unfinished."""
-        self._session.sender.flush()
+        self._session.queue.flush()
 
     def save(
         self,

@@ -27,15 +27,15 @@ class Parameter(Handle):
         return self._spec.parameter_shape or ()
 
     def read(self) -> Array:
-        return bulk.read_values(self._session, self._binding, _ids(self._spec)).reshape(self.shape)
+        return bulk.read_values(self._session, self._ref, _ids(self._spec)).reshape(self.shape)
 
     def write(self, value: Any) -> None:
         """Set the value. The optimizer's state is kept."""
-        bulk.write(self._session, self._binding, value_chunk(self._spec, value))
+        bulk.write(self._session, self._ref, value_chunk(self._spec, value))
 
     def state(self) -> dict[str, Array]:
         """The optimizer's slots by name, each shaped as the parameter."""
-        slots = bulk.read_state(self._session, self._binding, _ids(self._spec))
+        slots = bulk.read_state(self._session, self._ref, _ids(self._spec))
         return {
             name: (slot if slot.ndim == 2 else slot.repeat(self._spec.dim)).reshape(self.shape)
             for name, slot in slots.items()

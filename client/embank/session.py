@@ -12,10 +12,10 @@ from typing import TypeVar
 from embank.changes.delivery import Delivery, to_each
 from embank.changes.gradient import Gradient
 from embank.changes.push import Push
-from embank.changes.queue import MOST_IN_FLIGHT, Sender
+from embank.changes.queue import MOST_IN_FLIGHT, ChangeQueue
 from embank.rpc.settings import Settings
 from embank.rpc.shards import Cluster, Requests
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank_kernels.errors import InvalidArgument, Unavailable
 from embank_protos.v1 import shard_pb2 as pb
 
@@ -28,7 +28,7 @@ class _Process:
     def __init__(self, settings: Settings) -> None:
         self.cluster = Cluster(settings)
         try:
-            self.sender = Sender(self.cluster)
+            self.queue = ChangeQueue(self.cluster)
         except BaseException:
             self.cluster.close()
             raise
@@ -37,14 +37,14 @@ class _Process:
 
     def close(self) -> None:
         self.cluster.close()
-        self.sender.stop()
+        self.queue.stop()
         self.lookups.shutdown(wait=False)
 
 
 class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.bindings: dict[int, Binding] = {}  # By lineage.
+        self.table_refs: dict[int, TableRef] = {}  # By lineage.
         self._own: _Process | None = _Process(settings)
         self._seen = [connection.seen for connection in self._own.cluster.connections]
         self.shards = self._own.cluster.size
@@ -57,11 +57,11 @@ class Session:
         return (self._own or self._reconnect()).cluster
 
     @property
-    def sender(self) -> Sender:
-        return (self._own or self._reconnect()).sender
+    def queue(self) -> ChangeQueue:
+        return (self._own or self._reconnect()).queue
 
-    def check_own(self, table: Binding) -> None:
-        if self.bindings.get(table.lineage) is not table:
+    def check_own(self, table: TableRef) -> None:
+        if self.table_refs.get(table.lineage) is not table:
             table.check_alive()
             raise InvalidArgument(
                 f"{table.spec.label} was opened by another client; open it with client.table(name)"
@@ -75,10 +75,10 @@ class Session:
                     f"argument, not {type(gradient).__name__}"
                 )
             self.check_own(gradient._table)
-        return Push(self.cluster, self.sender.ranks, gradients)
+        return Push(self.cluster, self.queue.ranks, gradients)
 
     def change(self, requests: Requests) -> dict[int, pb.ChangeResponse]:
-        with self.sender.turn() as sequence:
+        with self.queue.turn() as sequence:
             return Delivery(sequence, requests).send()
 
     def change_each(
@@ -98,7 +98,7 @@ class Session:
         own = self._own
         try:
             if own and clean:
-                own.sender.finish()
+                own.queue.finish()
         finally:
             self._closed, self._own = True, None
             if own:

@@ -94,13 +94,13 @@ class Table(Handle):
     def read(self, ids: Any) -> Array:
         """The rows, shaped `ids.shape + (dim,)`."""
         checked = self._checked_ids(ids)
-        rows = bulk.read_values(self._session, self._binding, checked.reshape(-1))
+        rows = bulk.read_values(self._session, self._ref, checked.reshape(-1))
         return rows.reshape(*checked.shape, self.dim)
 
     def state(self, ids: Any) -> dict[str, Array]:
         """The optimizer's slots by name: shaped as the rows, or as `ids` for one value a row."""
         checked = self._checked_ids(ids)
-        slots = bulk.read_state(self._session, self._binding, checked.reshape(-1))
+        slots = bulk.read_state(self._session, self._ref, checked.reshape(-1))
         return {name: slot.reshape(checked.shape + slot.shape[1:]) for name, slot in slots.items()}
 
     def write(
@@ -112,18 +112,18 @@ class Table(Handle):
         shard's failure some may be set: write again.
         """
         chunk = checked_chunk(self._spec, self._checked_ids(ids), values, state)
-        bulk.write(self._session, self._binding, chunk)
+        bulk.write(self._session, self._ref, chunk)
 
     def contains(self, ids: Any) -> Array:
         """Whether each id has a stored row."""
         checked = self._checked_ids(ids)
-        found = bulk.contains(self._session, self._binding, checked.reshape(-1))
+        found = bulk.contains(self._session, self._ref, checked.reshape(-1))
         return found.reshape(checked.shape)
 
     def scan(self, batch_rows: int = 65536) -> Iterator[tuple[Array, Array]]:
         """`(ids, values)` of all stored rows, in no order and at most `batch_rows` at a time."""
         most = as_integer("batch_rows", batch_rows, 1)
-        chunks = bulk.scan(self._session, self._binding, most, with_state=False)
+        chunks = bulk.scan(self._session, self._ref, most, with_state=False)
         return ((ids.copy(), values.copy()) for ids, values, _ in chunks if values is not None)
 
     def export(
@@ -134,7 +134,7 @@ class Table(Handle):
         The tensors are `weight` and, for a table without `rows`, `ids`. The file appears whole or
         not at all. `progress` is as in `client.save`.
         """
-        export(self._session, self._binding, path, dtype, progress)
+        export(self._session, self._ref, path, dtype, progress)
 
     def _lookup(self, query: Query) -> Lookup:
         return run_queries(self._session, [query])[0]

@@ -200,7 +200,7 @@ def test_an_interrupted_load_stops_use_and_saves_until_it_is_run_again(
 def test_a_table_that_a_shard_has_lost_stops_a_save_and_can_be_loaded(
     client, table, tmp_path, shard
 ):
-    before, drop = files(tmp_path), shard_pb2.DropTable(table=table._binding.id)
+    before, drop = files(tmp_path), shard_pb2.DropTable(table=table._ref.id)
     client._session.change_each(shard_pb2.ChangeRequest(drop_table=drop), [shard])
     with pytest.raises(embank.DataLoss, match=f'"t" is missing on shard {shard}'):
         client.save(tmp_path)

@@ -185,7 +185,7 @@ def test_a_push_with_one_bad_gradient_applies_none(raw, client):
     other = client.create_table("other", rows=ROWS, dim=DIM + 1, optimizer=embank.optim.SGD())
     request = raw.push()
     request.push.gradients.append(request.push.gradients[0])
-    for table, message in ((raw.id, "two gradients"), (other._binding.id, "has shape")):
+    for table, message in ((raw.id, "two gradients"), (other._ref.id, "has shape")):
         request.push.gradients[1].table = table
         with pytest.raises(grpc.RpcError, match=message):
             raw.call(request)
@@ -196,7 +196,7 @@ def test_absurd_sizes_are_refused_by_name_before_memory_is_taken(raw, client):
     wide = client.create_table("wide", rows=ROWS, dim=65_536, optimizer=None)
     empty_bags = raw.lookup(np.empty(0, np.int64), np.zeros(1_000_000, np.int32))
     for request in (
-        edited(empty_bags, "queries.0.table", wide._binding.id),
+        edited(empty_bags, "queries.0.table", wide._ref.id),
         edited(raw.push(), "payload_size", 2**63),
     ):
         with pytest.raises(grpc.RpcError, match="limit is 2 GiB") as refusal:

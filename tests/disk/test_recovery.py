@@ -63,7 +63,7 @@ def test_recovery_counts_nothing_into_metrics(start):
         fill(first)
     with start() as second:
         for table in second.state.all_tables():
-            assert (table.counts, table.sampler.recent()) == (Counts(), None)
+            assert (table.counts, table.stats.recent()) == (Counts(), None)
         assert second.counts.log_bytes_written == 0
         assert second.counts.log_bytes == first.counts.log_bytes_written > 0
 

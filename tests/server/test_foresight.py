@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from embank_server.state import group_cache
-from embank_server.state.group_cache import Foresight
+from embank_server.state.group_cache import GroupCache
 
 IDS, OFFSETS = np.array([7, 3, 7, 5] * 10), np.array([0, 1, 40])
 
@@ -33,7 +33,7 @@ def bags_by_id(groups):
     ],
 )
 def test_only_the_same_bags_are_not_grouped_again(groupings, table, ids, offsets, grouped_again):
-    ahead, expected = Foresight(), {}
+    ahead, expected = GroupCache(), {}
     ahead.expect([(1, IDS, OFFSETS)])
     for id, bag in zip(ids, np.repeat([0, 1], np.diff(offsets)), strict=True):
         expected.setdefault(id, []).append(bag)
@@ -42,7 +42,7 @@ def test_only_the_same_bags_are_not_grouped_again(groupings, table, ids, offsets
 
 
 def test_lookups_that_no_push_follows_are_rarely_grouped_until_one_does(groupings):
-    ahead = Foresight()
+    ahead = GroupCache()
     for _ in range(1000):
         ahead.expect([(1, IDS, OFFSETS)])
     assert len(groupings) < 25
@@ -54,5 +54,5 @@ def test_lookups_that_no_push_follows_are_rarely_grouped_until_one_does(grouping
 
 
 def test_a_lookup_too_large_to_keep_is_not_grouped(groupings):
-    Foresight().expect([(1, np.zeros(1 << 20, np.int64), np.array([0, 1 << 20]))])
+    GroupCache().expect([(1, np.zeros(1 << 20, np.int64), np.array([0, 1 << 20]))])
     assert not groupings

@@ -23,7 +23,7 @@ class _Registration:
     number: int = 0
 
 
-class Sequence:
+class ChangeSequence:
     """One order of changes. Its owner sends one at a time."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -67,7 +67,7 @@ class Sequence:
 class Delivery:
     """One change on its way to its shards. `send` may be called again until it returns."""
 
-    def __init__(self, sequence: Sequence, requests: Requests) -> None:
+    def __init__(self, sequence: ChangeSequence, requests: Requests) -> None:
         self._sequence, self._requests = sequence, requests
         self.responses: dict[int, pb.ChangeResponse] = {}
         self._unsure: set[int] = set()  # Shards that may hold it, though they have not said so.

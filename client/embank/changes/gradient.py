@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from embank.sharding.split import Layout
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank_kernels.backends import HOST
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument
@@ -20,7 +20,7 @@ class Gradient:
 
     def __init__(
         self,
-        table: Binding,
+        table: TableRef,
         terms: Sequence[Term],
         seen: Mapping[int, int] | None = None,
         layout: Layout | None = None,

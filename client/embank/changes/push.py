@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embank.changes import delivery
+from embank.changes.delivery import ChangeSequence, Delivery
 from embank.changes.gradient import Gradient
-from embank.changes.sync_ranks import Ranks
+from embank.changes.sync_ranks import SyncRanks
 from embank.rpc.shards import Cluster
 from embank.sharding.split import Layout, Part
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank_kernels.backends import HOST
 from embank_kernels.cpu.scans import all_finite
 from embank_kernels.cpu.sums import sum_places
@@ -34,7 +34,7 @@ _CLIPS_BY_NORM = (ClipByNorm, ClipByGlobalNorm)
 class _Outgoing(NamedTuple):
     """One table's gradient, ready to be encoded."""
 
-    table: Binding
+    table: TableRef
     shares: dict[int, tuple[WireBags, Term]]  # By shard.
     seen: Mapping[int, int]
 
@@ -42,7 +42,7 @@ class _Outgoing(NamedTuple):
 class Push:
     """Making one runs all of the client's own checks, and sends nothing."""
 
-    def __init__(self, cluster: Cluster, ranks: Ranks, gradients: Sequence[Gradient]) -> None:
+    def __init__(self, cluster: Cluster, ranks: SyncRanks, gradients: Sequence[Gradient]) -> None:
         self._cluster, self._ranks = cluster, ranks
         totals: dict[int, Gradient] = {}
         for gradient in gradients:
@@ -51,14 +51,14 @@ class Push:
         terms = _clipped({total: _checked_term(total, ranks) for total in totals.values()})
         self._outgoing = [_split(total, term, cluster.size) for total, term in terms.items()]
         self._check_size()
-        self._delivery: delivery.Delivery | None = None
+        self._delivery: Delivery | None = None
         self._stepping: list[int] = []  # The ids of the Sync tables in the delivery.
 
     @property
     def applied_shards(self) -> tuple[int, ...]:
         return tuple(sorted(self._delivery.responses)) if self._delivery else ()
 
-    def deliver(self, sequence: delivery.Sequence, is_retry: bool) -> None:
+    def deliver(self, sequence: ChangeSequence, is_retry: bool) -> None:
         """May be called again after it raises."""
         try:
             self._send(sequence)
@@ -79,13 +79,13 @@ class Push:
         for table in self._stepping:
             self._ranks.forget(table)
 
-    def _send(self, sequence: delivery.Sequence) -> None:
+    def _send(self, sequence: ChangeSequence) -> None:
         if self._delivery is None:
-            self._delivery = delivery.Delivery(sequence, self._requests(sequence))
+            self._delivery = Delivery(sequence, self._requests(sequence))
         self._delivery.send()
 
     def _requests(
-        self, sequence: delivery.Sequence
+        self, sequence: ChangeSequence
     ) -> dict[int, tuple[pb.ChangeRequest, PayloadWriter]]:
         requests: dict[int, tuple[pb.ChangeRequest, PayloadWriter]] = {}
         self._stepping = []
@@ -122,7 +122,7 @@ class Push:
         check_call_bytes("the push", max(sizes), self._cluster.max_call_bytes)
 
 
-def _checked_term(gradient: Gradient, ranks: Ranks) -> Term:
+def _checked_term(gradient: Gradient, ranks: SyncRanks) -> Term:
     table = gradient._table
     table.check_alive()
     if isinstance(table.mode, Sync):

@@ -7,9 +7,9 @@ import threading
 import warnings
 from collections.abc import Iterator
 
-from embank.changes.delivery import Sequence
+from embank.changes.delivery import ChangeSequence
 from embank.changes.push import Push
-from embank.changes.sync_ranks import Ranks
+from embank.changes.sync_ranks import SyncRanks
 from embank.rpc.shards import Cluster
 from embank_kernels import errors
 from embank_kernels.errors import Error, InvalidArgument, Unavailable
@@ -21,28 +21,28 @@ _LEAVE_SECONDS = 10.0
 class _Backlog:
     """A push that failed, and those that `push_async` had accepted behind it."""
 
-    def __init__(self, sender: "Sender", push: Push, error: Error) -> None:
+    def __init__(self, queue: "ChangeQueue", push: Push, error: Error) -> None:
         self.pushes, self.error = collections.deque([push]), error
         self.abandoned = self.reported = False
-        self._sender = sender
+        self._queue = queue
 
     def bind(self, error: Error, push: Push) -> Error:
         error.applied_shards, error._push = push.applied_shards, self
         return error
 
     def retry(self) -> None:
-        self._sender._retry(self)
+        self._queue._retry(self)
 
     def abandon(self) -> None:
-        self._sender._abandon(self)
+        self._queue._abandon(self)
 
 
-class Sender:
+class ChangeQueue:
     def __init__(self, cluster: Cluster) -> None:
-        self.ranks = Ranks(cluster.settings.rank)
-        self._sequence = Sequence(cluster)
+        self.ranks = SyncRanks(cluster.settings.rank)
+        self._sequence = ChangeSequence(cluster)
         # A later number would stop a failed push from being retried, so other changes go aside.
-        self._aside = Sequence(cluster)
+        self._aside = ChangeSequence(cluster)
         self._lock = threading.Lock()
         self._backlog: _Backlog | None = None
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "embank-push")
@@ -52,7 +52,7 @@ class Sender:
         self._sequence.name_cluster()
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[Sequence]:
+    def turn(self) -> Iterator[ChangeSequence]:
         """For a change other than a push, after the pushes that came before it."""
         self._wait_for_queued()
         with self._lock:

@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from embank.changes.delivery import Delivery, Sequence, to_each
-from embank.sharding.table_ref import Binding
+from embank.changes.delivery import ChangeSequence, Delivery, to_each
+from embank.sharding.table_ref import TableRef
 from embank_kernels.errors import InvalidArgument
 from embank_protos.codecs.gradients import encode_empty_term
 from embank_protos.codecs.modes import Sync
@@ -18,16 +18,16 @@ class _Place:
     step: int
 
 
-class Ranks:
+class SyncRanks:
     def __init__(self, rank: int | None) -> None:
         self.trainer = secrets.randbits(64)
         self._rank = rank
         self._places: dict[int, _Place] = {}  # By table id, while this rank is a member.
         # A rank is taken from another trainer only once, or a fenced one could take it back.
         self._ever_joined: set[int] = set()
-        self._members: dict[int, Binding] = {}  # Tables to leave on a clean close.
+        self._members: dict[int, TableRef] = {}  # Tables to leave on a clean close.
 
-    def rank(self, table: Binding) -> int:
+    def rank(self, table: TableRef) -> int:
         mode, label = table.mode, table.spec.label
         if not isinstance(mode, Sync):
             raise InvalidArgument(f"{label}: its update mode is {mode}, but only Sync has ranks")
@@ -43,7 +43,7 @@ class Ranks:
             )
         return self._rank
 
-    def step(self, sequence: Sequence, table: Binding) -> int:
+    def step(self, sequence: ChangeSequence, table: TableRef) -> int:
         """The step that the next push fills. After leaving, this waits for the next round."""
         return self._place(sequence, table).step
 
@@ -54,24 +54,26 @@ class Ranks:
         """Have the next push ask the shards where this rank stands."""
         self._places.pop(table_id, None)
 
-    def leave(self, sequence: Sequence, table: Binding, timeout: float | None = None) -> None:
+    def leave(
+        self, sequence: ChangeSequence, table: TableRef, timeout: float | None = None
+    ) -> None:
         place = self._place(sequence, table)
         self.forget(table.id)
         self._send_leave(sequence, table, range(sequence.cluster.size), place.round, timeout)
         self._members.pop(table.id, None)
 
-    def tables_to_leave(self) -> list[Binding]:
+    def tables_to_leave(self) -> list[TableRef]:
         return [
             table for id, table in self._members.items() if table.id == id and not table.dropped
         ]
 
-    def _place(self, sequence: Sequence, table: Binding) -> _Place:
+    def _place(self, sequence: ChangeSequence, table: TableRef) -> _Place:
         if table.id not in self._places:
             self._places[table.id] = self._join(sequence, table)
             self._members[table.id] = table
         return self._places[table.id]
 
-    def _join(self, sequence: Sequence, table: Binding) -> _Place:
+    def _join(self, sequence: ChangeSequence, table: TableRef) -> _Place:
         restarted = table.id not in self._ever_joined
         places = self._send_join(sequence, table, wait=False)
         latest = max(place.round for place in places.values())
@@ -89,7 +91,9 @@ class Ranks:
             steps |= {shard: step + 1 for shard, step in lagging.items()}
         return _Place(latest, steps[0])
 
-    def _send_nothing(self, sequence: Sequence, table: Binding, steps: dict[int, int]) -> None:
+    def _send_nothing(
+        self, sequence: ChangeSequence, table: TableRef, steps: dict[int, int]
+    ) -> None:
         push = pb.Push(rank=self.rank(table), trainer=self.trainer)
         requests = to_each(steps, pb.ChangeRequest(push=push))
         for shard, (request, payload) in requests.items():
@@ -97,7 +101,9 @@ class Ranks:
             encode_empty_term(gradient, payload, table.spec)
         Delivery(sequence, requests).send()
 
-    def _send_join(self, sequence: Sequence, table: Binding, wait: bool) -> dict[int, pb.Place]:
+    def _send_join(
+        self, sequence: ChangeSequence, table: TableRef, wait: bool
+    ) -> dict[int, pb.Place]:
         join = pb.JoinSteps(
             table=table.id,
             rank=self.rank(table),
@@ -112,8 +118,8 @@ class Ranks:
 
     def _send_leave(
         self,
-        sequence: Sequence,
-        table: Binding,
+        sequence: ChangeSequence,
+        table: TableRef,
         shards: Iterable[int],
         round: int,
         timeout: float | None,

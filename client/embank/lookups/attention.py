@@ -7,8 +7,8 @@ import numpy as np
 from embank.changes.gradient import Gradient
 from embank.lookups.query import Lookup, Query, check_table
 from embank.sharding.scatter_gather import (
-    Answer,
-    Ask,
+    ShardQuery,
+    ShardResult,
     add_bags,
     ask,
     bag_sums,
@@ -49,7 +49,7 @@ class _Scored(Query):
 
     def _query_gradient(self, of_scores: Array) -> Array:
         table = self._table
-        weighted = Ask(table._binding, pb.QUERY_KIND_SUM, self._layout.parts(), of_scores)
+        weighted = ShardQuery(table._ref, pb.QUERY_KIND_SUM, self._layout.parts(), of_scores)
         (answers,) = ask(table._session.cluster, [weighted])
         shape = (self._batch.bags, table._spec.dim)
         return self._times_scale(bag_sums(answers, shape, self._scaled.dtype))
@@ -79,11 +79,11 @@ class Attention(_Scored):
         scale = table._spec.dim**-0.5 if scale is None else scale
         super().__init__(table, query, ids, offsets, scale, padding_idx)
 
-    def _ask(self) -> Ask:
+    def _ask(self) -> ShardQuery:
         parts = self._layout.parts()
-        return Ask(self._table._binding, pb.QUERY_KIND_ATTENTION, parts, queries=self._scaled)
+        return ShardQuery(self._table._ref, pb.QUERY_KIND_ATTENTION, parts, queries=self._scaled)
 
-    def _finish(self, answers: list[Answer]) -> Lookup:
+    def _finish(self, answers: list[ShardResult]) -> Lookup:
         spec, pieces = self._table._spec, [(answer.part, answer.values) for answer in answers]
         if len(answers) > 1:
             pieces = _weighted_parts(answers, self._batch.bags, spec.compute_type)
@@ -91,7 +91,7 @@ class Attention(_Scored):
         return _Attended(self, HOST.cast(values, spec.dtype), seen_updates(answers))
 
 
-def _weighted_parts(answers: list[Answer], bags: int, real: DType) -> list[tuple[Part, Array]]:
+def _weighted_parts(answers: list[ShardResult], bags: int, real: DType) -> list[tuple[Part, Array]]:
     """Each shard's pooled rows, times its share of the bag: the softmax of the log-sum-exps."""
     log_sums = np.full((bags, len(answers)), -np.inf, real)
     for column, answer in enumerate(answers):
@@ -115,7 +115,7 @@ class _Attended(Lookup):
         query, grad = self._query, self._checked(grad_output)
         weights, of_scores = self._backward(grad)
         terms = [query._term(grad, weights), query._term(query._scaled, of_scores)]
-        return Gradient(self._table._binding, terms, self._seen)
+        return Gradient(self._table._ref, terms, self._seen)
 
     def input_gradient(self, grad_output: Any) -> Array:
         return self._query._query_gradient(self._backward(self._checked(grad_output))[1])
@@ -156,11 +156,11 @@ class Candidates(_Scored):
         except Error as error:
             raise about(spec.label, error) from None
 
-    def _ask(self) -> Ask:
+    def _ask(self) -> ShardQuery:
         parts = self._layout.parts()
-        return Ask(self._table._binding, pb.QUERY_KIND_DOT, parts, queries=self._scaled)
+        return ShardQuery(self._table._ref, pb.QUERY_KIND_DOT, parts, queries=self._scaled)
 
-    def _finish(self, answers: list[Answer]) -> Lookup:
+    def _finish(self, answers: list[ShardResult]) -> Lookup:
         scores = entry_values(answers, self._batch.ids.shape, self._scaled.dtype)
         if self._bias is not None:
             with np.errstate(over="ignore", invalid="ignore"):
@@ -178,7 +178,7 @@ class _Normalised(Lookup):
     def gradient(self, grad_output: Any) -> Gradient:
         query = self._query
         term = query._term(query._scaled, self._of_scores(grad_output))
-        return Gradient(self._table._binding, [term], self._seen, query._layout)
+        return Gradient(self._table._ref, [term], self._seen, query._layout)
 
     def input_gradient(self, grad_output: Any) -> Array:
         return self._query._query_gradient(self._of_scores(grad_output))

@@ -6,7 +6,13 @@ import numpy as np
 
 from embank.changes.gradient import Gradient
 from embank.lookups.query import Lookup, Query, check_table
-from embank.sharding.scatter_gather import Answer, Ask, bag_sums, entry_values, seen_updates
+from embank.sharding.scatter_gather import (
+    ShardQuery,
+    ShardResult,
+    bag_sums,
+    entry_values,
+    seen_updates,
+)
 from embank.sharding.split import Layout
 from embank.tables.handle import Handle
 from embank_kernels.backends import HOST
@@ -45,18 +51,18 @@ class Bags(Query):
         self._layout = Layout(batch.ids, batch.offsets, shards)
         self._pools_here = self._layout.rows_are_fewer(spec.dim, shards)
 
-    def _ask(self) -> Ask:
+    def _ask(self) -> ShardQuery:
         if self._pools_here:
-            return Ask(self._table._binding, pb.QUERY_KIND_ROWS, self._layout.row_parts())
+            return ShardQuery(self._table._ref, pb.QUERY_KIND_ROWS, self._layout.row_parts())
         kind = pb.QUERY_KIND_MAX if self._mode == "max" else pb.QUERY_KIND_SUM
-        return Ask(self._table._binding, kind, self._layout.parts(), self._weights)
+        return ShardQuery(self._table._ref, kind, self._layout.parts(), self._weights)
 
-    def _finish(self, answers: list[Answer]) -> Lookup:
+    def _finish(self, answers: list[ShardResult]) -> Lookup:
         values, winners = self._pool(answers) if self._pools_here else self._merge(answers)
         values = HOST.cast(values, self._table._spec.dtype)
         return _Pooled(self, values, seen_updates(answers), winners)
 
-    def _pool(self, answers: list[Answer]) -> tuple[Array, Array | None]:
+    def _pool(self, answers: list[ShardResult]) -> tuple[Array, Array | None]:
         spec, offsets, (unique, places) = (
             self._table._spec,
             self._batch.offsets,
@@ -74,7 +80,7 @@ class Bags(Query):
             return HOST.pool_max(rows, places, offsets)
         return HOST.pool(rows, places, offsets, self._weights, self._mode == "mean"), None
 
-    def _merge(self, answers: list[Answer]) -> tuple[Array, Array | None]:
+    def _merge(self, answers: list[ShardResult]) -> tuple[Array, Array | None]:
         spec = self._table._spec
         shape, real = (self._batch.bags, spec.dim), spec.compute_type
         if self._mode == "max":
@@ -86,7 +92,7 @@ class Bags(Query):
 
 
 def _merge_maxima(
-    answers: list[Answer], shape: tuple[int, int], real: DType
+    answers: list[ShardResult], shape: tuple[int, int], real: DType
 ) -> tuple[Array, Array]:
     best, winners = np.zeros(shape, real), np.full(shape, NO_ENTRY, INT32)
     for answer in answers:
@@ -113,7 +119,7 @@ class _Pooled(Lookup):
     def gradient(self, grad_output: Any) -> Gradient:
         query, grad = self._query, self._checked(grad_output)
         term = pooling_term(query._batch, grad, query._mode, query._weights, self._winners)
-        return Gradient(self._table._binding, [term], self._seen, query._layout)
+        return Gradient(self._table._ref, [term], self._seen, query._layout)
 
     def input_gradient(self, grad_output: Any) -> Array:
         query = self._query
@@ -142,11 +148,11 @@ class Rows(Query):
         self._table, self._layout = table, Layout(flat, even_offsets(len(flat), 1), shards)
         self._distinct = ids is not None and self._layout.rows_are_fewer(spec.dim, shards)
 
-    def _ask(self) -> Ask:
+    def _ask(self) -> ShardQuery:
         parts = self._layout.row_parts() if self._distinct else self._layout.parts()
-        return Ask(self._table._binding, pb.QUERY_KIND_ROWS, parts)
+        return ShardQuery(self._table._ref, pb.QUERY_KIND_ROWS, parts)
 
-    def _finish(self, answers: list[Answer]) -> Lookup:
+    def _finish(self, answers: list[ShardResult]) -> Lookup:
         spec, layout = self._table._spec, self._layout
         ids, places = layout.distinct() if self._distinct else (layout.ids, None)
         rows = entry_values(answers, (len(ids), spec.dim), spec.dtype)
@@ -162,4 +168,4 @@ class _Gathered(Lookup):
     def gradient(self, grad_output: Any) -> Gradient:
         rows = self._checked(grad_output).reshape(-1, self._spec.dim)
         term = row_term(self._layout.ids, rows)
-        return Gradient(self._table._binding, [term], self._seen, self._layout)
+        return Gradient(self._table._ref, [term], self._seen, self._layout)

@@ -6,7 +6,7 @@ from typing import Any
 
 from embank.changes.gradient import Gradient
 from embank.session import Session
-from embank.sharding.scatter_gather import Answer, Ask, ask
+from embank.sharding.scatter_gather import ShardQuery, ShardResult, ask
 from embank.tables.handle import Handle
 from embank_kernels.checks import as_floats
 from embank_kernels.dtypes import Array
@@ -39,7 +39,7 @@ class Lookup(abc.ABC):
         """A copy in the compute type."""
         spec = self._spec
         try:
-            self._table._binding.check_suits(spec.dim, spec.compute_type)
+            self._table._ref.check_suits(spec.dim, spec.compute_type)
             return as_floats("grad_output", grad_output, spec.compute_type, self._shape, copy=True)
         except Error as error:
             raise about(spec.label, error) from None
@@ -51,10 +51,10 @@ class Query(abc.ABC):
     _table: Handle
 
     @abc.abstractmethod
-    def _ask(self) -> Ask: ...
+    def _ask(self) -> ShardQuery: ...
 
     @abc.abstractmethod
-    def _finish(self, answers: list[Answer]) -> Lookup: ...
+    def _finish(self, answers: list[ShardResult]) -> Lookup: ...
 
 
 def check_table(table: object) -> None:
@@ -70,7 +70,7 @@ def round_trip(session: Session, queries: Sequence[Query]) -> Callable[[], list[
                 f"lookup takes Bags, Rows, Attention and Candidates, each as its own argument, "
                 f"not {type(query).__name__}"
             )
-        session.check_own(query._table._binding)
+        session.check_own(query._table._ref)
     return lambda: run_queries(session, queries)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from embank.rpc.call import LOOKUP
 from embank.rpc.shards import Cluster
 from embank.sharding.split import Part
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank_kernels.backends import HOST
 from embank_kernels.cpu.rows import add_rows
 from embank_kernels.dtypes import Array, DType
@@ -19,17 +19,17 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import DTYPES, PayloadReader, PayloadWriter
 
 
-class Ask(NamedTuple):
+class ShardQuery(NamedTuple):
     """One query of one table, over all its shards."""
 
-    table: Binding
+    table: TableRef
     kind: pb.QueryKind
     parts: list[Part]
     weights: Array | None = None  # For each entry of the whole batch.
     queries: Array | None = None  # For each bag of the whole batch.
 
 
-class Answer(NamedTuple):
+class ShardResult(NamedTuple):
     """One shard's. Its arrays are views of the message."""
 
     part: Part
@@ -44,7 +44,7 @@ class Answer(NamedTuple):
         return self.array(self.result.values)
 
 
-def ask(cluster: Cluster, asks: Sequence[Ask]) -> list[list[Answer]]:
+def ask(cluster: Cluster, asks: Sequence[ShardQuery]) -> list[list[ShardResult]]:
     """For each ask, an answer for each of its parts."""
     try:
         return _ask(cluster, asks)
@@ -54,7 +54,7 @@ def ask(cluster: Cluster, asks: Sequence[Ask]) -> list[list[Answer]]:
     return _ask(cluster, asks)
 
 
-def _ask(cluster: Cluster, asks: Sequence[Ask]) -> list[list[Answer]]:
+def _ask(cluster: Cluster, asks: Sequence[ShardQuery]) -> list[list[ShardResult]]:
     requests: dict[int, tuple[pb.LookupRequest, PayloadWriter]] = {}
     for table, kind, parts, weights, queries in asks:
         table.check_alive()
@@ -72,14 +72,14 @@ def _ask(cluster: Cluster, asks: Sequence[Ask]) -> list[list[Answer]]:
     results = {shard: iter(reply.response.results) for shard, reply in replies.items()}
     return [
         [
-            Answer(part, next(results[part.shard]), replies[part.shard].payload)
+            ShardResult(part, next(results[part.shard]), replies[part.shard].payload)
             for part in item.parts
         ]
         for item in asks
     ]
 
 
-def seen_updates(answers: list[Answer]) -> dict[int, int]:
+def seen_updates(answers: list[ShardResult]) -> dict[int, int]:
     return {answer.part.shard: answer.result.updates for answer in answers}
 
 
@@ -96,7 +96,7 @@ def merge_entries(pieces: list[tuple[Part, Array]], shape: tuple[int, ...], dtyp
     return merged
 
 
-def entry_values(answers: list[Answer], shape: tuple[int, ...], dtype: DType) -> Array:
+def entry_values(answers: list[ShardResult], shape: tuple[int, ...], dtype: DType) -> Array:
     return merge_entries([(answer.part, answer.values) for answer in answers], shape, dtype)
 
 
@@ -113,7 +113,7 @@ def add_bags(pieces: list[tuple[Part, Array]], shape: tuple[int, int], dtype: DT
     return total
 
 
-def bag_sums(answers: list[Answer], shape: tuple[int, int], dtype: DType) -> Array:
+def bag_sums(answers: list[ShardResult], shape: tuple[int, int], dtype: DType) -> Array:
     if len(answers) == 1 and answers[0].part.bag_numbers is None:
         return answers[0].payload.owned(answers[0].values)
     return add_bags([(answer.part, answer.values) for answer in answers], shape, dtype)

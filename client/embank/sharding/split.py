@@ -60,9 +60,8 @@ def split(ids: Array, offsets: Array | None, shards: int) -> list[Part]:
     entries, bag_numbers, ends = (np.empty(len(ids) + shards, INT64) for _ in range(3))
     next_entry, last_bag = starts.copy(), starts.copy()
     bag_numbers[starts], ends[starts] = -1, starts
-    place_entries()(
-        owners, offsets, len(offsets) - 1, next_entry, last_bag, entries, bag_numbers, ends
-    )
+    place = place_entries()
+    place(owners, offsets, len(offsets) - 1, next_entry, last_bag, entries, bag_numbers, ends)
     parts = []
     for shard in np.flatnonzero(counts).tolist():
         start, stop = starts[shard], last_bag[shard] + 1

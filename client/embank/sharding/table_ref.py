@@ -9,7 +9,7 @@ from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import table_pb2 as pb
 
 
-class Binding:
+class TableRef:
     """Shared by all of a client's handles to one table, and moved on when a load replaces it."""
 
     def __init__(self, info: pb.TableInfo, find: Callable[[str], pb.TableInfo | None]) -> None:

@@ -7,9 +7,9 @@ import numpy as np
 
 from embank.rpc.call import LOOKUP
 from embank.session import Session
-from embank.sharding.scatter_gather import Answer, Ask, ask, entry_values, merge_entries
+from embank.sharding.scatter_gather import ShardQuery, ShardResult, ask, entry_values, merge_entries
 from embank.sharding.split import split_rows
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank_kernels.dtypes import UINT8, Array
 from embank_kernels.errors import NotFound
 from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
@@ -21,7 +21,7 @@ T = TypeVar("T")
 _PIECE_BYTES = 16 << 20
 
 
-def following_loads(table: Binding, call: Callable[[], T]) -> T:
+def following_loads(table: TableRef, call: Callable[[], T]) -> T:
     """Make a call that is safe to repeat, again if a load has replaced the table meanwhile."""
     table.check_alive()
     try:
@@ -32,12 +32,12 @@ def following_loads(table: Binding, call: Callable[[], T]) -> T:
     return call()
 
 
-def rows_in_a_piece(session: Session, table: Binding) -> int:
+def rows_in_a_piece(session: Session, table: TableRef) -> int:
     size = min(_PIECE_BYTES, session.cluster.max_call_bytes // 2)
     return max(1, size // (table.spec.row_bytes + 8))
 
 
-def read_values(session: Session, table: Binding, ids: Array) -> Array:
+def read_values(session: Session, table: TableRef, ids: Array) -> Array:
     spec = table.spec
     values = np.empty((len(ids), spec.dim), spec.dtype)
     for piece, answers in _ask_in_pieces(session, table, pb.QUERY_KIND_ROWS, ids):
@@ -45,7 +45,7 @@ def read_values(session: Session, table: Binding, ids: Array) -> Array:
     return values
 
 
-def read_state(session: Session, table: Binding, ids: Array) -> dict[str, Array]:
+def read_state(session: Session, table: TableRef, ids: Array) -> dict[str, Array]:
     state = {
         name: np.empty((len(ids), *column.shape), column.dtype)
         for name, column in table.spec.slots.items()
@@ -59,14 +59,14 @@ def read_state(session: Session, table: Binding, ids: Array) -> dict[str, Array]
     return state
 
 
-def contains(session: Session, table: Binding, ids: Array) -> Array:
+def contains(session: Session, table: TableRef, ids: Array) -> Array:
     found = np.empty(len(ids), bool)
     for piece, answers in _ask_in_pieces(session, table, pb.QUERY_KIND_CONTAINS, ids):
         found[piece] = entry_values(answers, found[piece].shape, UINT8)
     return found
 
 
-def write(session: Session, table: Binding, chunk: Chunk) -> None:
+def write(session: Session, table: TableRef, chunk: Chunk) -> None:
     """The chunk has been checked. Each piece is atomic on each shard."""
 
     def send(piece: Chunk) -> None:
@@ -84,7 +84,7 @@ def write(session: Session, table: Binding, chunk: Chunk) -> None:
         following_loads(table, lambda: send(piece))  # noqa: B023
 
 
-def scan(session: Session, table: Binding, most_rows: int, with_state: bool) -> Iterator[Chunk]:
+def scan(session: Session, table: TableRef, most_rows: int, with_state: bool) -> Iterator[Chunk]:
     """Every stored row, shard by shard, in read-only chunks that are never empty.
 
     `with_state` adds the slots, and gives the master copy of the values if there is one.
@@ -116,10 +116,10 @@ def scan(session: Session, table: Binding, most_rows: int, with_state: bool) -> 
 
 
 def _ask_in_pieces(
-    session: Session, table: Binding, kind: pb.QueryKind, ids: Array
-) -> Iterator[tuple[slice, list[Answer]]]:
+    session: Session, table: TableRef, kind: pb.QueryKind, ids: Array
+) -> Iterator[tuple[slice, list[ShardResult]]]:
     table.check_alive()
     step = rows_in_a_piece(session, table)
     for start in range(0, len(ids), step):
         parts = split_rows(ids[start : start + step], session.shards)
-        yield slice(start, start + step), ask(session.cluster, [Ask(table, kind, parts)])[0]
+        yield slice(start, start + step), ask(session.cluster, [ShardQuery(table, kind, parts)])[0]

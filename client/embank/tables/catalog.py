@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from embank.session import Session
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import FLOAT32
 from embank_kernels.errors import AlreadyExists, DataLoss, Error, NotFound, Unavailable
@@ -20,14 +20,14 @@ from embank_protos.v1 import table_pb2 as pb
 _STALL_SECONDS, _POLL_SECONDS = 10.0, 0.05
 _STAGES_WITH_A_WRITER = (pb.STAGE_FILLING, pb.STAGE_LOADING)
 
-Fill = Callable[[Binding], None]
+Fill = Callable[[TableRef], None]
 
 
 class Catalog:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def open(self, name: str) -> Binding:
+    def open(self, name: str) -> TableRef:
         check_name(name)
         if (info := self.find(name)) is None:
             raise NotFound(f'there is no table or parameter "{name}"')
@@ -44,7 +44,7 @@ class Catalog:
 
     def create(
         self, spec: TableSpec, mode: Mode | None, exist_ok: bool, fill: Fill | None
-    ) -> Binding:
+    ) -> TableRef:
         """`fill` writes the first rows, and is called by one creator only."""
         if mode is not None:
             encode_mode(mode)  # Which refuses a wrong one before anything is made.
@@ -66,7 +66,7 @@ class Catalog:
                     _check_equal(info, spec, exist_ok)
                     return self._adopt(info, mode)
 
-    def replace(self, spec: TableSpec, mode: Mode | None, fill: Fill) -> Binding:
+    def replace(self, spec: TableSpec, mode: Mode | None, fill: Fill) -> TableRef:
         """Drop the table of that name, if any, and fill a new one that open handles go on with.
 
         With `mode=None` it keeps the old table's. If `fill` raises, the new table stays unusable.
@@ -97,10 +97,10 @@ class Catalog:
             raise NotFound(f'there is no table or parameter "{name}"')
         for id in ids:
             self._drop(id)
-        for binding in list(self._session.bindings.values()):
-            if binding.spec.name == name:
-                binding.dropped = True
-                del self._session.bindings[binding.lineage]
+        for ref in list(self._session.table_refs.values()):
+            if ref.spec.name == name:
+                ref.dropped = True
+                del self._session.table_refs[ref.lineage]
 
     def names(self, parameters: bool) -> list[str]:
         infos = self._session.cluster.describe(all_tables=True)[0].tables
@@ -170,7 +170,7 @@ class Catalog:
         info = self._session.change_each(shard_pb2.ChangeRequest(create_table=create), [0])[0].table
         return info, info.id == create.table
 
-    def _adopt(self, info: pb.TableInfo, mode: Mode | None) -> Binding:
+    def _adopt(self, info: pb.TableInfo, mode: Mode | None) -> TableRef:
         if info.stage == pb.STAGE_CREATING:
             self._complete(info, None)
         if mode is not None:
@@ -179,7 +179,7 @@ class Catalog:
             self._session.change_each(shard_pb2.ChangeRequest(set_mode=set_mode))
         return self._bind(info)
 
-    def _complete_or_undo(self, info: pb.TableInfo, fill: Fill | None) -> Binding:
+    def _complete_or_undo(self, info: pb.TableInfo, fill: Fill | None) -> TableRef:
         try:
             return self._bind(self._complete(info, fill))
         except Error as error:
@@ -199,7 +199,7 @@ class Catalog:
                     f'shard {shard} has a table "{info.spec.name}" that shard 0 has lost; drop it'
                 )
         if fill:
-            fill(Binding(info, lambda _: None))
+            fill(TableRef(info, lambda _: None))
         self._set_stage(info.id, pb.STAGE_READY, others)
         self._set_stage(info.id, pb.STAGE_READY, range(1))
         return info
@@ -215,12 +215,12 @@ class Catalog:
         request = shard_pb2.ChangeRequest(set_stage=shard_pb2.SetStage(table=id, stage=stage))
         self._session.change_each(request, shards)
 
-    def _bind(self, info: pb.TableInfo) -> Binding:
-        bindings = self._session.bindings
-        if (binding := bindings.get(info.lineage)) is None:
-            binding = bindings.setdefault(info.lineage, Binding(info, self._successor))
-        binding.update(info)
-        return binding
+    def _bind(self, info: pb.TableInfo) -> TableRef:
+        table_refs = self._session.table_refs
+        if (ref := table_refs.get(info.lineage)) is None:
+            ref = table_refs.setdefault(info.lineage, TableRef(info, self._successor))
+        ref.update(info)
+        return ref
 
 
 def _check_equal(info: pb.TableInfo, spec: TableSpec, exist_ok: bool) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from embank.changes.delivery import Delivery, to_each
 from embank.changes.gradient import Gradient
 from embank.session import Session
-from embank.sharding.scatter_gather import Ask, ask, entry_values
+from embank.sharding.scatter_gather import ShardQuery, ask, entry_values
 from embank.sharding.split import Layout
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank_kernels.backends import HOST
@@ -45,8 +45,8 @@ class TableInfo:
 class Handle:
     """Thread-safe."""
 
-    def __init__(self, session: Session, binding: Binding) -> None:
-        self._session, self._binding = session, binding
+    def __init__(self, session: Session, ref: TableRef) -> None:
+        self._session, self._ref = session, ref
 
     def __repr__(self) -> str:
         return f"<embank {self._spec.label}>"
@@ -57,11 +57,11 @@ class Handle:
 
     @property
     def _spec(self) -> TableSpec:
-        return self._binding.spec
+        return self._ref.spec
 
     def info(self) -> TableInfo:
         """Ask the shards about it."""
-        return bulk.following_loads(self._binding, self._info)
+        return bulk.following_loads(self._ref, self._info)
 
     def set_hyperparameters(self, **values: Any) -> None:
         """Change the optimizer's float fields, after this client's earlier pushes.
@@ -79,14 +79,14 @@ class Handle:
         def send() -> None:
             session = self._session
             change = pb.SetHyperparameters(
-                table=self._binding.id, values=encode_hyperparameters(changes)
+                table=self._ref.id, values=encode_hyperparameters(changes)
             )
             requests = to_each(range(session.shards), pb.ChangeRequest(set_hyperparameters=change))
-            with session.sender.turn() as sequence:
-                session.sender.check_no_backlog()  # It must not overtake a push on some shards.
+            with session.queue.turn() as sequence:
+                session.queue.check_no_backlog()  # It must not overtake a push on some shards.
                 Delivery(sequence, requests).send()
 
-        bulk.following_loads(self._binding, send)
+        bulk.following_loads(self._ref, send)
         for name, value in changes.items():
             if name not in rule.in_use and value != rule.hyperparameters[name]:
                 warnings.warn(
@@ -100,18 +100,18 @@ class Handle:
 
         When all have left, all are members again. This rank's next push or leave waits for that.
         """
-        sender = self._session.sender
+        queue = self._session.queue
 
         def send() -> None:
-            with sender.turn() as sequence:
-                sender.check_no_backlog()
-                sender.ranks.leave(sequence, self._binding)
+            with queue.turn() as sequence:
+                queue.check_no_backlog()
+                queue.ranks.leave(sequence, self._ref)
 
-        bulk.following_loads(self._binding, send)
+        bulk.following_loads(self._ref, send)
 
     def _info(self) -> TableInfo:
         infos = [info for info in Catalog(self._session).whole(self.name) if info]
-        if len(infos) < self._session.shards or infos[0].id != self._binding.id:
+        if len(infos) < self._session.shards or infos[0].id != self._ref.id:
             raise NotFound(f"{self._spec.label} has been dropped")
         return TableInfo(
             name=self.name,
@@ -139,14 +139,16 @@ class Handle:
             rows = as_floats(name, values, self._spec.compute_type, shape, copy=True)
         except Error as error:
             raise about(self._spec.label, error) from None
-        return Gradient(self._binding, [row_term(ids, rows.reshape(-1, self._spec.dim))])
+        return Gradient(self._ref, [row_term(ids, rows.reshape(-1, self._spec.dim))])
 
     def _push(self, gradient: Gradient) -> None:
-        self._session.sender.push(self._session.prepare_push([gradient]))
+        self._session.queue.push(self._session.prepare_push([gradient]))
 
     def _dots(self, layout: Layout, *queries: Array) -> list[Array]:
         """For each array of queries, every entry's product with its bag's, in one round trip."""
-        asks = [Ask(self._binding, pb.QUERY_KIND_DOT, layout.parts(), queries=q) for q in queries]
+        asks = [
+            ShardQuery(self._ref, pb.QUERY_KIND_DOT, layout.parts(), queries=q) for q in queries
+        ]
         return [
             entry_values(answers, layout.ids.shape, self._spec.compute_type)
             for answers in ask(self._session.cluster, asks)

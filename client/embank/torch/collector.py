@@ -9,7 +9,7 @@ import torch
 
 from embank.changes.gradient import Gradient
 from embank.lookups.query import check_table
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank.table import Table
 from embank_kernels.cpu.scans import all_finite
 from embank_kernels.errors import InvalidArgument
@@ -86,9 +86,9 @@ class Collector:
                 self.proxy.grad = grad.to(self.proxy.device)
 
 
-_collectors: "weakref.WeakValueDictionary[Binding, Collector]" = weakref.WeakValueDictionary()
+_collectors: "weakref.WeakValueDictionary[TableRef, Collector]" = weakref.WeakValueDictionary()
 
 
 def collector_of(table: Table) -> Collector:
     check_table(table)
-    return _collectors.setdefault(table._binding, Collector(table))
+    return _collectors.setdefault(table._ref, Collector(table))

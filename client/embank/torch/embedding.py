@@ -171,7 +171,7 @@ class EmbeddingBagCollection(TableModule[dict[str, Tensor]]):
         check_mode(mode, weighted=False)
         self.mode, self._features = mode, list(tables)
         for table in tables.values():
-            self._session.check_own(table._binding)
+            self._session.check_own(table._ref)
 
     @property
     def tables(self) -> dict[str, Table]:

@@ -103,9 +103,9 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
         return round_trip(self._session, [need.query for need in needs])
 
     def _tensor(self, need: Need, lookup: Lookup) -> Tensor:
-        binding = need.query._table._binding
-        collector = next(own for own in self._collectors if own.table._binding is binding)
-        trains = self._requires_grad and binding.spec.rule is not None
+        ref = need.query._table._ref
+        collector = next(own for own in self._collectors if own.table._ref is ref)
+        trains = self._requires_grad and ref.spec.rule is not None
         return tracked(lookup, need.device, collector if trains else None, need.source)
 
 

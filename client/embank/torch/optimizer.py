@@ -98,13 +98,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step(self) -> None:
         session = self._session
-        session.sender.check_no_backlog()  # New hyperparameters must not overtake a failed push.
+        session.queue.check_no_backlog()  # New hyperparameters must not overtake a failed push.
         for group, values in zip(self._groups, self.param_groups, strict=True):
             group.send(values)
         if gradients := self._gradients():
             push = session.prepare_push(gradients)
             try:
-                session.sender.push(push)
+                session.queue.push(push)
             except BaseException as error:
                 if not isinstance(error, Error) or error._push is not None:
                     self.zero_grad()
@@ -121,7 +121,7 @@ class Optimizer(torch.optim.Optimizer):
             table = group.table
             if not overflowed and (gradient := group.collector.total(divisor)):
                 gradients.append(gradient)
-            elif isinstance(table._binding.mode, Sync):
+            elif isinstance(table._ref.mode, Sync):
                 gradients.append(table.gradient(np.empty(0, INT64), np.empty((0, table.dim))))
         return gradients
 
@@ -135,7 +135,7 @@ class _Group:
         self._sent_to: int | None = None  # The table's id, which a load changes.
 
     def start(self) -> dict[str, Hyperparameter]:
-        info, mode = self._ask(), self.table._binding.mode
+        info, mode = self._ask(), self.table._ref.mode
         trainers = mode.trainers if isinstance(mode, Sync) else _world_size()
         if trainers > 1 and info.mode.WhichOneof("kind") is None:
             warnings.warn(
@@ -147,7 +147,7 @@ class _Group:
         return dict(self._rule.hyperparameters if trainers > 1 else self._sent)
 
     def send(self, values: dict[str, Any]) -> None:
-        if self._sent_to != self.table._binding.id:
+        if self._sent_to != self.table._ref.id:
             self._ask()
         try:
             wanted = self._rule.typed({name: values[name] for name in self._sent if name in values})
@@ -169,9 +169,9 @@ class _Group:
     def _ask(self) -> pb.TableInfo:
         table = self.table
         info = Catalog(table._session).find(table.name)
-        if info is None or info.lineage != table._binding.lineage:
+        if info is None or info.lineage != table._ref.lineage:
             raise NotFound(f"{table._spec.label} has been dropped")
-        table._binding.update(info)
+        table._ref.update(info)
         self._sent, self._sent_to = decode_hyperparameters(info.hyperparameters), info.id
         return info
 
@@ -201,5 +201,5 @@ def _collectors_in(model: Any) -> list[Collector]:
         )
     first, *others = found.values()
     for table in others:
-        first._session.check_own(table._binding)
+        first._session.check_own(table._ref)
     return list(found)

@@ -50,10 +50,10 @@ def table_of(
     )
     chunk = checked_chunk(spec, np.arange(rows, dtype=INT64), to_host(module.weight), None)
     session = client._session
-    binding = client._catalog.create(
+    ref = client._catalog.create(
         spec, update, exist_ok, lambda new: bulk.write(session, new, chunk)
     )
-    return Table(session, binding)
+    return Table(session, ref)
 
 
 def weight_of(table: Table) -> torch.Tensor:

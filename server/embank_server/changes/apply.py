@@ -100,7 +100,7 @@ def apply_updates(device: Device, updates: Sequence[Pending], now: float) -> Non
     arrays, outcomes = device.upload(needed), []
     for number, (table, groups, term) in enumerate(updates):
         where, starts, entries, bags, values, weights, winners = arrays[7 * number : 7 * number + 7]
-        sampled = table.sampler.before(
+        sampled = table.stats.before(
             table.storage, table.hyperparameters, placed[number], groups, term
         )
         assert table.run_update

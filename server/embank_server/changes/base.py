@@ -9,7 +9,7 @@ from embank_protos.codecs.status import DroppedMeanwhile
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.state.memory import POLL_SECONDS
 from embank_server.state.state import State
-from embank_server.tables.sync_steps import Steps
+from embank_server.tables.sync_steps import SyncSteps
 
 # Raises when the caller has gone or the shard is stopping.
 StillWanted = Callable[[], None]
@@ -45,8 +45,8 @@ class Change:
     def wait_for_steps(
         self,
         table_id: int,
-        blocked: Callable[[Steps], bool],
-        describe: Callable[[Steps], str],
+        blocked: Callable[[SyncSteps], bool],
+        describe: Callable[[SyncSteps], str],
         still_wanted: StillWanted,
         since_step_opened: bool,
     ) -> None:

@@ -6,7 +6,7 @@ from embank_protos.spec import check_name
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.changes.apply import apply_updates, finished_steps, make_room
 from embank_server.changes.base import Change, StillWanted
-from embank_server.tables.sync_steps import Steps
+from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.table import Table
 
 
@@ -27,7 +27,7 @@ class Register(Change):
         response.client = self.request.client
 
 
-def _steps_of(table: Table) -> Steps:
+def _steps_of(table: Table) -> SyncSteps:
     if table.steps is None:
         raise ModeChanged(f"{table.spec.label}: its update mode is {table.mode}, not Sync")
     return table.steps

@@ -44,7 +44,7 @@ class Push(Change):
                 table.check_owned(term.ids)
             except Error as error:
                 raise about(table.spec.label, error) from None
-            groups, held = self.state.foresight.group(table.id, term.ids, term.offsets), None
+            groups, held = self.state.group_cache.group(table.id, term.ids, term.offsets), None
             if message.HasField("step"):
                 size = len(groups.ids) * table.spec.dim * term.values.itemsize
                 what = f"{table.spec.label}: the gradient, as rows held for its step,"
@@ -81,7 +81,7 @@ class Push(Change):
             table = part.update.table
             if table.steps is None:
                 if part.message.HasField("seen_updates"):
-                    table.sampler.observe_staleness(_age(part))
+                    table.stats.observe_staleness(_age(part))
                 if _is_stale(part):
                     table.counts.pushes_stale += 1
                 else:

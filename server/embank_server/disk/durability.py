@@ -12,7 +12,7 @@ from embank_kernels.errors import Unavailable
 from embank_protos.limits import size_text
 from embank_server.disk.folder import Folder
 from embank_server.disk.frames import FrameWriter
-from embank_server.disk.free_space import Room
+from embank_server.disk.free_space import FreeSpace
 from embank_server.disk.log import DiskLog
 from embank_server.disk.recovery import Recovery
 from embank_server.disk.snapshot import Abandoned, Snapshot
@@ -89,7 +89,7 @@ class Durability:
         folder.remove_unlisted()
         if state.config.cluster and not folder.manifest.cluster:
             folder.update(dataclasses.replace(folder.manifest, cluster=state.config.cluster))
-        self._room = Room(folder, state)
+        self._room = FreeSpace(folder, state)
         self._log = DiskLog(recovery.resume_log(), self._room, self._counts, state.config.fsync)
         self._shard.log = self._log
         self._snapshot_bytes = recovery.snapshot_bytes

@@ -13,7 +13,7 @@ _POSITION_BYTES, _CLIENT_BYTES, _TABLE_BYTES = 8, 16, 4096
 _FRESH_SECONDS_A_TABLE = 50e-6  # Thousands of tables are too many to add up for every push.
 
 
-class Room:
+class FreeSpace:
     def __init__(self, folder: Folder, state: State) -> None:
         self._folder, self._state = folder, state
         self.snapshot: FrameWriter | None = None  # The one being written.

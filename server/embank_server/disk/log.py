@@ -7,7 +7,7 @@ import struct
 from embank_kernels.errors import Error, Internal, ResourceExhausted
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk.frames import HEADER_BYTES, Frame, FrameWriter
-from embank_server.disk.free_space import Room
+from embank_server.disk.free_space import FreeSpace
 from embank_server.state.record import DiskCounts, Record
 
 _STAMP = struct.Struct("<QQd")  # epoch, position, time
@@ -26,7 +26,7 @@ def decode_record(frame: Frame) -> Record:
 class DiskLog:
     """Used under the shard's exclusive lock."""
 
-    def __init__(self, file: FrameWriter, room: Room, counts: DiskCounts, fsync: bool) -> None:
+    def __init__(self, file: FrameWriter, room: FreeSpace, counts: DiskCounts, fsync: bool) -> None:
         self.file = file
         self.refusal: str | None = None  # Why no record can be kept any more.
         self._room, self._counts, self._fsync = room, counts, fsync

@@ -85,7 +85,7 @@ class _Query:
         return bags * spec.dim * (item + 4 * (self.kind == pb.QUERY_KIND_MAX))
 
 
-class Lookup:
+class PreparedLookup:
     """Making one checks the request. `size` is about the memory that it will take."""
 
     def __init__(self, state: State, request: pb.LookupRequest, payload: memoryview) -> None:
@@ -120,7 +120,7 @@ class Lookup:
 
     def foresee_push(self) -> None:
         """For when the answer has left."""
-        self._state.foresight.expect(
+        self._state.group_cache.expect(
             (query.table.id, query.ids, query.offsets)
             for query in self._queries
             if query.kind in _PUSHED_AS_ASKED and query.table.spec.rule

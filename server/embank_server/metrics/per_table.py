@@ -56,20 +56,20 @@ def table_metrics(state: State) -> Iterator[Metric]:
     for name, table in tables.items():
         for key, value in _gauges(table, state):
             gauges[key].add_metric([name], value)
-        sampler = table.sampler
-        staleness.add_metric([name], sampler.staleness.buckets(), sampler.staleness.sum)
-        if sampler.step_sizes:
-            step_sizes.add_metric([name], sampler.step_sizes.buckets(), sampler.step_sizes.sum)
+        stats = table.stats
+        staleness.add_metric([name], stats.staleness.buckets(), stats.staleness.sum)
+        if stats.step_sizes:
+            step_sizes.add_metric([name], stats.step_sizes.buckets(), stats.step_sizes.sum)
     yield from (*gauges.values(), step_sizes, staleness)
 
 
 def _gauges(table: Table, state: State) -> Iterator[tuple[str, float]]:
     yield "table_rows", table.index.count
     yield "table_bytes", table.bytes
-    if bounds := table.sampler.step_size_bounds(table.hyperparameters):
+    if bounds := table.stats.step_size_bounds(table.hyperparameters):
         yield "rprop_min_step_size", bounds[0]
         yield "rprop_max_step_size", bounds[1]
-    if recent := table.sampler.recent():
+    if recent := table.stats.recent():
         yield "gradient_rms", math.sqrt(recent.gradient_squares / recent.elements)
         yield "update_rms", math.sqrt(recent.move_squares / recent.elements)
         if bounds:

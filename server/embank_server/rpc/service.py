@@ -16,7 +16,7 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import assemble, parse
 from embank_protos.wire.grpc_options import SERVICE
 from embank_protos.wire.payload import PayloadWriter
-from embank_server.lookups.queries import Lookup
+from embank_server.lookups.queries import PreparedLookup
 from embank_server.lookups.sparse_softmax import serve_softmax
 from embank_server.metrics.collector import Load, Metrics
 from embank_server.shard import Shard
@@ -118,7 +118,7 @@ class Service:
         return pb.ProbeResponse(working=working).SerializeToString()
 
     def _lookup(self, request: pb.LookupRequest, response: pb.LookupResponse, call: _Call) -> None:
-        lookup = Lookup(self._state, request, call.payload)
+        lookup = PreparedLookup(self._state, request, call.payload)
         call.take_outbound(lookup.size)
         lookup.run(response, call.output)
         call.afterwards = lookup.foresee_push

@@ -1,1 +1,1 @@
-"""All that a shard holds: its tables, its clients' numbers, its history, its lock and its memory."""
+"""All that a shard holds: its tables, its clients' numbers, history, lock and memory."""

@@ -5,7 +5,7 @@ import collections
 from embank_kernels.errors import InvalidArgument, OutcomeUnknown
 
 
-class Clients:
+class ClientNumbers:
     def __init__(self, most: int) -> None:
         self._most = most
         self.last: collections.OrderedDict[int, int] = collections.OrderedDict()  # Idlest first.

@@ -6,7 +6,7 @@ from embank_protos.v1 import shard_pb2 as pb
 _MOST_EPOCHS = 10_000
 
 
-class History:
+class Epochs:
     def __init__(self) -> None:
         self.mark = (0, 0)  # The epoch and position of the last change.
         self.ends: dict[int, int] = {}  # The last position of each epoch, oldest first.

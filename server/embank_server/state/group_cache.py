@@ -15,7 +15,7 @@ _MOST_ENTRIES = 1 << 20  # With offsets. They take up to 40 bytes each.
 _LONGEST_PAUSE = 64  # lookups
 
 
-class Foresight:
+class GroupCache:
     """Remembers one lookup. Results never depend on it.
 
     When no push uses that lookup, as in evaluation or among many trainers, it sits out ever more.

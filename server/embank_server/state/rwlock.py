@@ -33,7 +33,7 @@ class _Exclusive:
         self._room.release()
 
 
-class SharedLock:
+class ReadWriteLock:
     """`with lock.shared:` or `with lock.exclusive:`. Neither is re-entrant.
 
     Everyone passes one gate, which a waiting writer holds shut, so neither side starves the other.

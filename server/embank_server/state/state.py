@@ -8,13 +8,13 @@ from embank_kernels.device import Device
 from embank_kernels.errors import NotFound
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.config import Config, Share
-from embank_server.state.dedup import Clients
-from embank_server.state.epochs import History
-from embank_server.state.group_cache import Foresight
+from embank_server.state.dedup import ClientNumbers
+from embank_server.state.epochs import Epochs
+from embank_server.state.group_cache import GroupCache
 from embank_server.state.memory import Memory
-from embank_server.state.rwlock import SharedLock
+from embank_server.state.rwlock import ReadWriteLock
 from embank_server.tables.table import Counts, Table
-from embank_server.tables.update_stats import Sampler
+from embank_server.tables.update_stats import UpdateStats
 
 _MOST_DROPPED = 65_536
 _READY = (pb.STAGE_READY,)
@@ -26,8 +26,8 @@ class State:
         self.cluster = config.cluster
         self.tables: dict[int, Table] = {}  # By id.
         self.dropped: dict[int, None] = {}  # Ids that are never to be created, oldest first.
-        self.clients, self.history = Clients(config.max_clients), History()
-        self.lock, self.foresight = SharedLock(), Foresight()
+        self.clients, self.history = ClientNumbers(config.max_clients), Epochs()
+        self.lock, self.group_cache = ReadWriteLock(), GroupCache()
         self.creating = threading.Lock()  # Held, before `lock`, while a new table is allocated.
         limit = config.memory_limit
         self.memory = Memory(
@@ -46,7 +46,7 @@ class State:
     def forget_counts(self) -> None:
         """Start the metrics from zero: what recovery applied is not new work."""
         for table in self.all_tables():
-            table.counts, table.sampler = Counts(), Sampler(table.spec)
+            table.counts, table.stats = Counts(), UpdateStats(table.spec)
 
     def all_tables(self) -> list[Table]:
         """Safe without the lock."""

@@ -10,7 +10,7 @@ from embank_kernels.dtypes import FLOAT64, INT64, Array
 from embank_kernels.errors import ResourceExhausted
 from embank_protos.spec import TableSpec
 from embank_server.tables import admission
-from embank_server.tables.index import Placed, Room, Watcher
+from embank_server.tables.index import Capacity, Placed, Watcher
 
 # Bounds how long one change holds the lock. Recovery depends on it, since a log names no rows.
 MOST_EXPIRED = 1 << 16
@@ -33,17 +33,17 @@ class HashIndex:
         self._admission = admission.Admission(pushes) if pushes > 1 else None
 
     @property
-    def room(self) -> Room:
-        return Room(self.capacity, self._admission.capacity if self._admission else 0)
+    def room(self) -> Capacity:
+        return Capacity(self.capacity, self._admission.capacity if self._admission else 0)
 
-    def bytes_at(self, room: Room) -> int:
+    def bytes_at(self, room: Capacity) -> int:
         times = self._times.bytes_at(room.rows) if self._times else 0
         return room.rows * hashmap.BYTES_A_POSITION + times + room.waiting * admission.BYTES_AN_ID
 
     def find(self, ids: Array) -> Array:
         return self._map.find(ids)
 
-    def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Room:
+    def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Capacity:
         unknown = ids[self.find(ids) < 0]
         new, waiting = len(unknown), 0
         if self._admission and not admit_all:
@@ -64,15 +64,15 @@ class HashIndex:
                 f"it would have {rows} rows on this shard, but may have "
                 f"{hashmap.MOST_POSITIONS}; use more shards"
             )
-        return Room(max(rows, self.capacity), max(waiting, self.room.waiting))
+        return Capacity(max(rows, self.capacity), max(waiting, self.room.waiting))
 
-    def room_at_most(self, ids: int) -> Room | None:
+    def room_at_most(self, ids: int) -> Capacity | None:
         rows = min(self.capacity + ids, self._share or self.capacity + ids)
         if ids > rows or rows > hashmap.MOST_POSITIONS:
             return None
-        return Room(rows, self.room.waiting + ids if self._admission else 0)
+        return Capacity(rows, self.room.waiting + ids if self._admission else 0)
 
-    def grow(self, room: Room) -> None:
+    def grow(self, room: Capacity) -> None:
         self._map.grow(room.rows)
         if self._times:
             self._times.grow(room.rows)
@@ -134,7 +134,7 @@ class HashIndex:
         return {"ids": self._map.ids[positions], **times}
 
     def import_state(self, state: dict[str, Array]) -> None:
-        self.grow(Room(state["capacity"].item()))
+        self.grow(Capacity(state["capacity"].item()))
         self.count = state["count"].item()
         if self._times:
             self._last_update = state["last_update"].item()

@@ -12,7 +12,7 @@ from embank_protos import placement
 Watcher = Callable[[Array], None]
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """What a table holds memory for."""
 
     rows: int
@@ -35,24 +35,24 @@ class Index(Protocol):
     capacity: int  # every position is below this
 
     @property
-    def room(self) -> Room: ...
+    def room(self) -> Capacity: ...
 
-    def bytes_at(self, room: Room) -> int:
+    def bytes_at(self, room: Capacity) -> int:
         """The index's own memory with that room."""
 
     def find(self, ids: Array) -> Array:
         """Each id's position, or -1. Changes nothing."""
 
-    def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Room:
+    def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Capacity:
         """The room, no less than now, that placing these distinct ids needs. Raises if none does.
 
         They may come spread over several `updates`.
         """
 
-    def room_at_most(self, ids: int) -> Room | None:
+    def room_at_most(self, ids: int) -> Capacity | None:
         """A bound on `room_for` any so many ids, or `None` if it might raise."""
 
-    def grow(self, room: Room) -> None: ...
+    def grow(self, room: Capacity) -> None: ...
 
     def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:
         """Positions for distinct ids that are about to change, which it has room for."""
@@ -83,21 +83,21 @@ class DenseIndex:
     def __init__(self, rows: int, shard: int, shards: int) -> None:
         self._shard, self._shards = shard, shards
         self.count = self.capacity = placement.rows_on(rows, shard, shards)
-        self.room = Room(self.capacity)
+        self.room = Capacity(self.capacity)
 
-    def bytes_at(self, room: Room) -> int:
+    def bytes_at(self, room: Capacity) -> int:
         return 0
 
     def find(self, ids: Array) -> Array:
         return ids if self._shards == 1 else ids // self._shards
 
-    def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Room:
+    def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Capacity:
         return self.room
 
-    def room_at_most(self, ids: int) -> Room | None:
+    def room_at_most(self, ids: int) -> Capacity | None:
         return self.room
 
-    def grow(self, room: Room) -> None:
+    def grow(self, room: Capacity) -> None:
         assert room == self.room
 
     def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:

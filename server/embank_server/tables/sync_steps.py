@@ -22,7 +22,7 @@ class Held(NamedTuple):
         return self.ids.nbytes + self.rows.nbytes
 
 
-class Steps:
+class SyncSteps:
     """A round is the steps from 0 until every rank has left."""
 
     def __init__(self, trainers: int) -> None:

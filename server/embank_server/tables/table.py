@@ -20,10 +20,10 @@ from embank_protos.limits import check_call_bytes
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.tables.hash_index import HashIndex
-from embank_server.tables.index import DenseIndex, Index, Room, Watcher
+from embank_server.tables.index import Capacity, DenseIndex, Index, Watcher
 from embank_server.tables.storage import Storage
-from embank_server.tables.sync_steps import Steps
-from embank_server.tables.update_stats import Sampler
+from embank_server.tables.sync_steps import SyncSteps
+from embank_server.tables.update_stats import UpdateStats
 
 _FILL_BYTES = 1 << 20  # First values are made in pieces that stay in the cache.
 _SLOT_PREFIX = "slot."
@@ -52,7 +52,7 @@ class Table:
         self.stage = pb.STAGE_CREATING
         self.mode: Mode = Async()
         self._mode_chosen = False  # Trainers warn of a mode that is only the default.
-        self.steps: Steps | None = None  # Set while the mode is Sync.
+        self.steps: SyncSteps | None = None  # Set while the mode is Sync.
         self.updates = self.writes = 0
         self.hyperparameters: dict[str, Hyperparameter] = {}
         self.scalars: Array = np.empty(0)
@@ -64,7 +64,7 @@ class Table:
         # Called before rows, slots or the index's bookkeeping change, with their positions. One
         # change may call it several times, also with positions that the table has just grown by.
         self.watcher: Watcher | None = None
-        self.counts, self.sampler = Counts(), Sampler(spec)
+        self.counts, self.stats = Counts(), UpdateStats(spec)
         self._encoded_spec = encode_spec(spec)
 
     def allocate(self, device: Device, memory_limit: int, fill: bool = True) -> None:
@@ -88,10 +88,10 @@ class Table:
     def bytes(self) -> int:
         return self.bytes_at(self.index.room) + (self.steps.bytes if self.steps else 0)
 
-    def bytes_at(self, room: Room) -> int:
+    def bytes_at(self, room: Capacity) -> int:
         return room.rows * self.spec.row_bytes + self.index.bytes_at(room)
 
-    def grow(self, room: Room) -> None:
+    def grow(self, room: Capacity) -> None:
         self.storage.grow(room.rows)
         self.index.grow(room)
 
@@ -119,7 +119,7 @@ class Table:
 
     def set_mode(self, mode: Mode) -> None:
         if not self.keeps_steps(mode):
-            self.steps = Steps(mode.trainers) if isinstance(mode, Sync) else None
+            self.steps = SyncSteps(mode.trainers) if isinstance(mode, Sync) else None
         self.mode, self._mode_chosen = mode, True
 
     def check_owned(self, ids: Array) -> None:

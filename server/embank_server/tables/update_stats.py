@@ -57,7 +57,7 @@ class _Turns:
 _turns = _Turns()
 
 
-class Sampler:
+class UpdateStats:
     """Is written to under the shard's exclusive lock, and read without a lock."""
 
     def __init__(self, spec: TableSpec) -> None:

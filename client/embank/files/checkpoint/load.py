@@ -14,7 +14,7 @@ from embank.files.checkpoint.manifest import Manifest, SavedTable, damaged
 from embank.files.checkpoint.selection import chosen_names
 from embank.files.progress import Meter, Progress
 from embank.session import Session
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import Handle
@@ -113,7 +113,7 @@ def _in_an_order_that_fits(
     return [tables[number] for number in order]
 
 
-def _fill(session: Session, folder: Path, table: SavedTable, meter: Meter, new: Binding) -> None:
+def _fill(session: Session, folder: Path, table: SavedTable, meter: Meter, new: TableRef) -> None:
     if table.hyperparameters:
         values = encode_hyperparameters(table.hyperparameters)
         change = pb.SetHyperparameters(table=new.id, values=values)

@@ -11,7 +11,7 @@ from embank.files.checkpoint.manifest import Manifest, SavedFile, SavedTable
 from embank.files.checkpoint.selection import chosen_names
 from embank.files.progress import Meter, Progress
 from embank.session import Session
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import Handle
@@ -32,7 +32,7 @@ def save(
     if not isinstance(extra, bytes | bytearray | memoryview | None):
         raise InvalidArgument(f"extra is {type(extra).__name__}, but must be bytes or None")
     extra = None if extra is None else bytes(extra)
-    session.sender.flush()
+    session.queue.flush()
     with drafting(folder) as draft:
         found = list(_find(session, names))
         total = sum(rows * saved_row_bytes(decode_spec(info.spec)) for info, rows in found)
@@ -56,7 +56,7 @@ def _find(session: Session, names: list[str] | None) -> Iterator[tuple[pb.TableI
 
 
 def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter) -> SavedTable:
-    table = Binding(info, lambda _: None)  # It follows no load, so the rows are of this spec.
+    table = TableRef(info, lambda _: None)  # It follows no load, so the rows are of this spec.
     files: list[Future[SavedFile]] = []
     with ThreadPoolExecutor(1, "embank-save") as disk:  # Writes a chunk while the next one comes.
         for chunk in bulk.scan(session, table, sys.maxsize, with_state=True):

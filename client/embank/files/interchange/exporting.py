@@ -14,7 +14,7 @@ from embank.files.interchange.writers import IDS, WEIGHT, Stream, suffix_of, wri
 from embank.files.progress import Meter, Progress
 from embank.files.safetensors_header import Tensor
 from embank.session import Session
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank_kernels.dtypes import BFLOAT16, FLOAT32, INT64, Array, DType, float_type
@@ -23,11 +23,11 @@ from embank_protos.spec import TableSpec
 
 
 def export(
-    session: Session, table: Binding, path: PathLike, dtype: Any, progress: Progress | None
+    session: Session, table: TableRef, path: PathLike, dtype: Any, progress: Progress | None
 ) -> None:
     target = as_path(path)
     suffix = suffix_of(target)
-    session.sender.flush()
+    session.queue.flush()
     table.check_alive()
     table.refresh()
     spec, id_at_start = table.spec, table.id
@@ -53,7 +53,7 @@ def export(
         meter.finish()
 
 
-def _in_order(session: Session, table: Binding, dtype: DType, meter: Meter) -> Iterator[Array]:
+def _in_order(session: Session, table: TableRef, dtype: DType, meter: Meter) -> Iterator[Array]:
     rows, step = table.spec.rows or 0, bulk.rows_in_a_piece(session, table)
     for start in range(0, rows, step):
         ids = np.arange(start, min(start + step, rows), dtype=INT64)
@@ -64,7 +64,7 @@ def _in_order(session: Session, table: Binding, dtype: DType, meter: Meter) -> I
 
 @contextlib.contextmanager
 def _spooled(
-    session: Session, table: Binding, dtype: DType, folder: Path, meter: Meter
+    session: Session, table: TableRef, dtype: DType, folder: Path, meter: Meter
 ) -> Iterator[dict[str, Stream]]:
     """Headers begin with the number of rows, which is known only when the scan has ended."""
     spec, step, rows = table.spec, bulk.rows_in_a_piece(session, table), 0

@@ -9,7 +9,7 @@ from embank.files.atomic import PathLike, as_path
 from embank.files.interchange.readers import StoredRows, open_rows
 from embank.files.progress import Meter, Progress
 from embank.session import Session
-from embank.sharding.table_ref import Binding
+from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import checked_chunk
@@ -35,13 +35,13 @@ def import_rows(
         first = catalog.describe(name)[0]
         half_made = first is not None and first.stage == pb.STAGE_FILLING
         info = None if half_made else catalog.find(name)
-        table = Binding(info, lambda _: None) if info else None
+        table = TableRef(info, lambda _: None) if info else None
         spec = table.spec if table else _frozen_spec(name, stored, dtype)
         _check_shape(stored, spec)
         size = stored.weight.tensor.bytes
         _check_rows(session, table, spec, _chunks(stored, spec, Meter(progress, "checking", size)))
 
-        def fill(table: Binding) -> None:
+        def fill(table: TableRef) -> None:
             for chunk in _chunks(stored, spec, Meter(progress, "importing", size)):
                 bulk.write(session, table, chunk)
 
@@ -98,7 +98,7 @@ def _check_shape(stored: StoredRows, spec: TableSpec) -> None:
 
 
 def _check_rows(
-    session: Session, table: Binding | None, spec: TableSpec, chunks: Iterator[Chunk]
+    session: Session, table: TableRef | None, spec: TableSpec, chunks: Iterator[Chunk]
 ) -> None:
     new = np.zeros(session.shards, INT64)
     for ids, _, _ in chunks:
