@@ -14,8 +14,8 @@ test: .venv/test.done
 # The tests that depend most on libraries, with the oldest versions allowed.
 .PHONY: test-oldest
 test-oldest: .venv-oldest/done
-	.venv-oldest/bin/pytest tests/kernels tests/protos tests/server tests/cli tests/checkpoints \
-		$(addprefix tests/cluster/test_,direct_streams.py embedding_bag.py faults.py raw_requests.py security.py) $(ARGS)
+	.venv-oldest/bin/pytest tests/kernels tests/protos tests/server \
+		$(addprefix tests/client/,cli files lookups rpc) --ignore=tests/kernels/cuda --ignore=tests/server/disk $(ARGS)
 
 lint: .venv/lint.done
 	$(BIN)/ruff check .
@@ -27,7 +27,7 @@ lint: .venv/lint.done
 # Kills shards 200 times while trainers go on. SOAK_SEED=n picks other faults.
 .PHONY: soak
 soak: .venv/test.done
-	SOAK_KILLS=200 $(BIN)/pytest -s tests/disk/test_robustness.py $(ARGS)
+	SOAK_KILLS=200 $(BIN)/pytest -s tests/server/disk/test_robustness.py $(ARGS)
 
 protos: .venv-protos/done
 	.venv-protos/bin/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos $(PROTOS)
@@ -40,8 +40,8 @@ CHECKOUT := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/server:$(CURDIR)/protos:$(CURD
 .PHONY: test-gpu bench-gpu
 
 test-gpu:
-	$(CHECKOUT) $(PYTHON) -m pytest --device cuda -p tests.cuda.on_device \
-		tests/kernels tests/cuda tests/cluster tests/pytorch tests/disk tests/checkpoints $(ARGS)
+	$(CHECKOUT) $(PYTHON) -m pytest --device cuda -p tests.kernels.cuda.on_device \
+		tests/kernels tests/client tests/server $(ARGS)
 
 bench-gpu:
 	$(CHECKOUT) $(PYTHON) -m benchmarks gpu

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.needs import REPOSITORY
+from tests.harness.needs import REPOSITORY
 
 
 def run(example, *arguments):

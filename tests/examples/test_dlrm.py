@@ -10,8 +10,8 @@ import numpy as np
 
 import embank
 from dlrm import area_under_curve
-from tests.loopback import free_port
-from tests.needs import REPOSITORY, data_file
+from tests.harness.loopback import free_port
+from tests.harness.needs import REPOSITORY, data_file
 
 
 def start(*arguments):

@@ -5,7 +5,7 @@ import numpy as np
 from ratings import Ratings
 from retrieval import RECENT, in_time_order
 from tests.examples.running import run
-from tests.needs import data_file
+from tests.harness.needs import data_file
 
 
 def recalls(result):

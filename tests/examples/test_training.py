@@ -5,7 +5,7 @@ import pytest
 
 import embank
 from tests.examples.running import run
-from tests.needs import data_file
+from tests.harness.needs import data_file
 from text_classifier import features
 
 

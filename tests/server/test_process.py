@@ -9,7 +9,7 @@ import pytest
 
 import embank
 from embank_server.config import Address, Config, Share, parse_config
-from tests.cluster.processes import Shards
+from tests.harness.processes import Shards
 
 
 @pytest.fixture(scope="module")
