@@ -14,19 +14,35 @@ class UnfinishedPush(Protocol):
 class Error(Exception):
     """The base of embank's errors.
 
-    When a push fails after the client's own checks, `applied_shards` lists the shards known to have
-    applied it, and later pushes are refused until `retry()` succeeds or `abandon()` is called.
+    A push is atomic on each shard, but not across shards. When one fails after the client's own
+    checks, later pushes are refused until `retry()` succeeds or `abandon()` is called.
+
+    Attributes:
+        applied_shards: The shards that are known to have applied the push that failed.
     """
 
     applied_shards: tuple[int, ...] = ()
     _push: UnfinishedPush | None = None
 
     def retry(self) -> None:
-        """Finish the push that failed. A shard that has applied it does not apply it again."""
+        """Finish the push that failed. A shard that has applied it does not apply it again.
+
+        Pushes that `push_async` had queued behind it are then sent in order.
+
+        Raises:
+            InvalidArgument: This error did not come from a push that was sent, or came from another
+                process.
+            Error: The push failed again. It can still be retried or abandoned.
+        """
         self._unfinished_push().retry()
 
     def abandon(self) -> None:
-        """Give up the push that failed. Shards that have applied it keep it."""
+        """Give up the push that failed, and those queued behind it. Shards that have it keep it.
+
+        Raises:
+            InvalidArgument: This error did not come from a push that was sent, or came from another
+                process.
+        """
         self._unfinished_push().abandon()
 
     def _unfinished_push(self) -> UnfinishedPush:
@@ -44,23 +60,34 @@ class InvalidArgument(Error, ValueError):
 
 
 class NotFound(Error):
-    """The table, parameter or file does not exist."""
+    """The table, parameter or file does not exist, or the table has been dropped."""
 
 
 class AlreadyExists(Error):
-    """A table of that name exists, and differs or was not expected."""
+    """The name is taken: by a table that differs, or by any table if `exist_ok` is false."""
 
 
 class ResourceExhausted(Error):
-    """A limit on memory, disk or size would be passed."""
+    """A limit on memory, disk or size would be passed.
+
+    The shard that refused has changed nothing, but others may have applied their part of a push.
+    Make room and call `retry()`, or call `abandon()`.
+    """
 
 
 class Unavailable(Error):
-    """A shard or a device cannot be reached or used."""
+    """A shard or a device cannot be reached or used.
+
+    The client has already retried an unreachable shard for the `timeout` given to `connect`. After
+    a push, `retry()` is safe: no shard applies it twice.
+    """
 
 
 class OutcomeUnknown(Unavailable):
-    """A shard has forgotten this client, so it cannot tell whether a retried call was applied."""
+    """A shard has forgotten this client, so it cannot tell whether a retried call was applied.
+
+    It does not apply the retry. A shard remembers its `--max-clients` most recently active clients.
+    """
 
 
 class Unauthenticated(Error):
@@ -68,15 +95,22 @@ class Unauthenticated(Error):
 
 
 class PermissionDenied(Error):
-    """The caller may not make this change."""
+    """The token may only read, or another client has taken this rank of a `Sync` table."""
 
 
 class StepTimeout(Error):
-    """Some ranks did not push to a `Sync` table in time."""
+    """Some ranks did not push to a `Sync` table within its `timeout`. The message names them.
+
+    Nothing is discarded, and `retry()` waits again.
+    """
 
 
 class DataLoss(Error):
-    """A shard or a file lacks data that it once held."""
+    """A shard or a file lacks data that it once held.
+
+    Either a file is damaged, or a shard came back empty or from older data. In that case connect
+    again, then load a checkpoint or drop the tables.
+    """
 
 
 class Internal(Error):

@@ -14,6 +14,8 @@ _FURTHEST_NORMAL = 6.7  # The generator draws nothing further from the mean, in 
 
 @dataclass(frozen=True)
 class Init:
+    """The base of the distributions that a table takes as `init`."""
+
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, as_finite(field.name, getattr(self, field.name)))
@@ -21,7 +23,15 @@ class Init:
 
 @dataclass(frozen=True)
 class Normal(Init):
-    """Values from a normal distribution."""
+    """First values from a normal distribution.
+
+    Args:
+        mean: Its mean.
+        std: Its standard deviation.
+
+    Raises:
+        InvalidArgument: An argument is not a finite number, or `std` is negative.
+    """
 
     mean: float = 0.0
     std: float = 0.01
@@ -34,7 +44,15 @@ class Normal(Init):
 
 @dataclass(frozen=True)
 class Uniform(Init):
-    """Values spread evenly from `low` to `high`."""
+    """First values spread evenly from `low` to `high`.
+
+    Args:
+        low: The lower bound.
+        high: The upper bound.
+
+    Raises:
+        InvalidArgument: A bound or their difference is not finite, or `low` is above `high`.
+    """
 
     low: float
     high: float
@@ -48,7 +66,14 @@ class Uniform(Init):
 
 @dataclass(frozen=True)
 class Constant(Init):
-    """One value everywhere."""
+    """One first value for every element.
+
+    Args:
+        value: That value.
+
+    Raises:
+        InvalidArgument: `value` is not a finite number.
+    """
 
     value: float
 

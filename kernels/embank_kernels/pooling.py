@@ -1,6 +1,8 @@
 """EmbeddingBag on plain arrays, forward and backward."""
 
-from typing import Any
+from typing import Literal
+
+from numpy.typing import ArrayLike
 
 from embank_kernels.backends import device_of
 from embank_kernels.bags import MOST_ENTRIES, as_batch, check_mode, entry_weights, padding_id
@@ -12,18 +14,40 @@ from embank_kernels.gradient import pooling_term, sorted_rows
 
 
 def embedding_bag(
-    weight: Any,
-    ids: Any,
-    offsets: Any = None,
+    weight: ArrayLike,
+    ids: ArrayLike,
+    offsets: ArrayLike | None = None,
     *,
-    mode: str = "mean",
-    per_sample_weights: Any = None,
+    mode: Literal["sum", "mean", "max"] = "mean",
+    per_sample_weights: ArrayLike | None = None,
     padding_idx: int | None = None,
     include_last_offset: bool = False,
 ) -> Array:
     """Pool rows of `weight` in bags, as `torch.nn.functional.embedding_bag` does.
 
-    Returns `(bags, dim)` in the type of `weight`. Half-precision rows are summed in float32.
+    The arrays are NumPy's or CuPy's, all on one device. Half-precision rows are summed in float32.
+
+    Args:
+        weight: The table, `(rows, dim)`, in float32, float64, float16 or bfloat16.
+        ids: Integers from 0 to `rows - 1`: 2-D with one bag a line, or 1-D with `offsets`.
+        offsets: Where each bag starts in 1-D `ids`. They begin at 0 and never decrease.
+        mode: How a bag's rows are combined.
+        per_sample_weights: A factor for each id, in the shape of `ids`. Only with `mode="sum"`.
+        padding_idx: An id that is left out of every bag, and of the count that a mean divides by. A
+            negative one counts from the end of the table.
+        include_last_offset: Whether `offsets` has one more element, the number of ids.
+
+    Returns:
+        A new `(bags, dim)` array in the type of `weight`. An empty bag gives zeros.
+
+    Raises:
+        InvalidArgument: An id is outside the table, the offsets do not describe bags of `ids`, an
+            argument has the wrong shape or type, or the arrays are on different devices.
+
+    Example:
+        >>> weight = [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]
+        >>> embedding_bag(weight, ids=[0, 1, 2], offsets=[0, 2], mode="sum").tolist()
+        [[4.0, 6.0], [5.0, 6.0]]
     """
     device = device_of(weight, ids, offsets, per_sample_weights)
     check_mode(mode, per_sample_weights is not None)
@@ -43,19 +67,41 @@ def embedding_bag(
 
 
 def embedding_bag_backward(
-    grad_output: Any,
-    weight: Any,
-    ids: Any,
-    offsets: Any = None,
+    grad_output: ArrayLike,
+    weight: ArrayLike,
+    ids: ArrayLike,
+    offsets: ArrayLike | None = None,
     *,
-    mode: str = "mean",
-    per_sample_weights: Any = None,
+    mode: Literal["sum", "mean", "max"] = "mean",
+    per_sample_weights: ArrayLike | None = None,
     padding_idx: int | None = None,
     include_last_offset: bool = False,
 ) -> tuple[Array, Array]:
-    """The gradient of `weight`: the sorted, distinct ids in the bags, and a summed row for each.
+    """Compute the gradient of `embedding_bag` with respect to `weight`, as sparse rows.
 
-    The rows are float64 for a float64 `weight`, and float32 otherwise.
+    Args:
+        grad_output: The gradient of the pooled result, `(bags, dim)`.
+        weight: The table of the forward call. Its values matter only with `mode="max"`.
+        ids: As in the forward call.
+        offsets: As in the forward call.
+        mode: As in the forward call.
+        per_sample_weights: As in the forward call. They get no gradient.
+        padding_idx: As in the forward call. That row gets no gradient.
+        include_last_offset: As in the forward call.
+
+    Returns:
+        The sorted, distinct ids in the bags, and the summed gradient of each one's row. The rows
+        are float64 for a float64 `weight`, and float32 otherwise.
+
+    Raises:
+        InvalidArgument: `grad_output` has the wrong shape or type, or `embedding_bag` would refuse
+            the other arguments.
+
+    Example:
+        >>> weight = [[1.0], [2.0], [3.0]]
+        >>> ids, rows = embedding_bag_backward([[1.0]], weight, [[2, 0, 2]], mode="sum")
+        >>> ids.tolist(), rows.tolist()
+        ([0, 2], [[1.0], [2.0]])
     """
     device = device_of(grad_output, weight, ids, offsets, per_sample_weights)
     check_mode(mode, per_sample_weights is not None)
@@ -68,7 +114,7 @@ def embedding_bag_backward(
     return sorted_rows(device, pooling_term(batch, values, mode, weights, winners))
 
 
-def _as_rows(device: Device, weight: Any) -> Array:
+def _as_rows(device: Device, weight: ArrayLike) -> Array:
     rows = as_array("weight", weight, device.xp)
     if not rows.dtype.isnative:
         rows = rows.astype(rows.dtype.newbyteorder("="))
@@ -83,10 +129,10 @@ def _as_rows(device: Device, weight: Any) -> Array:
 def _in_one_pass(
     device: Device,
     rows: Array,
-    ids: Any,
-    offsets: Any,
+    ids: ArrayLike,
+    offsets: ArrayLike | None,
     mode: str,
-    weights: Any,
+    weights: ArrayLike | None,
     padding_idx: int | None,
     include_last_offset: bool,
 ) -> Array | None:

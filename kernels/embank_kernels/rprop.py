@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from embank_kernels.backends import device_of
 from embank_kernels.checks import as_array, as_floats
@@ -28,7 +29,7 @@ _NAMES_WITH_MASTER = ("master", *_NAMES[1:], "weight")
 
 def rprop_(
     weight: Array,
-    grad: Any,
+    grad: ArrayLike,
     prev: Array,
     step_size: Array,
     etas: tuple[float, float] = (0.5, 1.2),
@@ -37,24 +38,41 @@ def rprop_(
     *,
     maximize: bool = False,
 ) -> None:
-    """One step of `optim.Rprop`, in place and in one pass, on arrays of one shape and any strides.
+    """Take one step of `optim.Rprop`, in place and in one pass.
 
-    `prev` starts at 0 and `step_size` at the learning rate. They have the weight's type, or float32
-    for a half-precision weight. Such a weight may have a float32 `master`, which is then what is
-    updated, and `weight` is given its rounded value. A complex number is two real ones, so a
-    complex `step_size` starts at `lr + lr * 1j`. As in PyTorch, nothing checks for NaN.
+    The arrays are NumPy's or CuPy's, of one shape and any strides. A complex number is treated as
+    two real ones. As in PyTorch, nothing checks for NaN.
 
-    >>> weight, prev, step_size = np.zeros(2), np.zeros(2), np.full(2, 0.1)
-    >>> for grad in ([1, 1], [1, -1]):
-    ...     rprop_(weight, grad, prev, step_size)
-    >>> weight
-    array([-0.22, -0.1 ])
+    Args:
+        weight: The values to update: float32, float64, float16, bfloat16, complex64 or complex128.
+        grad: Their gradient. It is only read.
+        prev: The previous gradient, updated in place. Start it at 0. It has the type of `weight`,
+            or float32 for a half-precision `weight`.
+        step_size: Each element's step size, updated in place, in the same type as `prev`. Start it
+            at the learning rate, or at `lr + lr * 1j` if it is complex.
+        etas: The factors for a step size when the gradient's sign flips, and when it holds.
+        step_sizes: The smallest and the largest step size.
+        master: A float32 copy of a half-precision `weight`. The step then updates the copy, and
+            sets `weight` to its rounded value.
+        maximize: Whether to ascend the gradient.
+
+    Raises:
+        InvalidArgument: The arrays differ in shape or device, have the wrong type or share memory,
+            one that is updated is not a writable array, or `etas` or `step_sizes` is out of range.
+
+    Example:
+        >>> weight, prev, step_size = np.zeros(2), np.zeros(2), np.full(2, 0.1)
+        >>> for grad in ([1, 1], [1, -1]):
+        ...     rprop_(weight, grad, prev, step_size)
+        >>> weight
+        array([-0.22, -0.1 ])
     """
     try:
         program, scalars = _prepared(etas, step_sizes, maximize, master is not None)
     except TypeError:  # Lists cannot be looked up.
         program, scalars = _prepared.__wrapped__(etas, step_sizes, maximize, master is not None)
     device = device_of(weight, grad, prev, step_size, master)
+    arrays: list[Any]
     if master is None:
         names, arrays = _NAMES, [weight, grad, prev, step_size]
     else:

@@ -1,4 +1,8 @@
-"""The expression language: arithmetic that is traced to a graph and runs as one kernel."""
+"""The expression language: arithmetic that is traced to a graph and runs as one kernel.
+
+Optimizers are written in it, and `lazy` and `evaluate` run it on your own arrays. Its functions
+take expressions and numbers, and raise `InvalidArgument` for anything else.
+"""
 
 from embank_kernels.expr.assignments import evaluate, lazy
 from embank_kernels.expr.symbols import (

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from embank_kernels import backends
 from embank_kernels.checks import as_array
@@ -28,7 +29,17 @@ class LazyArray(Lazy):
         self._op, self._args, self._value, self._array = Op.OPERAND, (), 0, array
 
     def assign(self, value: Operand) -> "Assignment":
-        """`array[...] = value`, to be given to `evaluate`. Nothing changes until then."""
+        """Describe `array[...] = value`. Nothing changes until `evaluate` runs it.
+
+        Args:
+            value: An expression or a number.
+
+        Returns:
+            An assignment to pass to `evaluate`, once or many times.
+
+        Raises:
+            InvalidArgument: `value` is neither, or is an expression from an optimizer's `update`.
+        """
         return Assignment(self._array, as_number(value))
 
 
@@ -55,10 +66,19 @@ class Assignment:
         self._steps: _Steps = tuple(steps)
 
 
-def lazy(array: Any) -> LazyArray:
-    """A NumPy or CuPy array of floats, with any shape and strides, for use in expressions.
+def lazy(array: ArrayLike | LazyArray) -> LazyArray:
+    """Wrap an array for use in expressions.
 
-    Anything else that `numpy.asarray` takes can be read, but not assigned to.
+    Args:
+        array: A NumPy or CuPy array of floats, with any shape and strides. It is not copied, and is
+            read only when `evaluate` runs. Anything else that `numpy.asarray` takes can be read,
+            but not assigned to.
+
+    Returns:
+        An expression that stands for the array. Its `assign` method makes the array a target.
+
+    Raises:
+        InvalidArgument: The array is not float32, float64, float16 or bfloat16.
     """
     if isinstance(array, LazyArray):
         return array
@@ -74,18 +94,28 @@ def lazy(array: Any) -> LazyArray:
 
 
 def evaluate(*assignments: Assignment) -> None:
-    """Run the assignments in order and in place, as one kernel with no temporary arrays.
+    """Run assignments in order and in place, as one kernel with no temporary arrays.
 
-    A later assignment sees what an earlier one stored. Operands broadcast as in NumPy, and a row is
-    the last axis. Every target has the shape of the whole, or one column for a value a row. The
-    arithmetic is float64 if any array is, and otherwise float32. Changing a number in an expression
-    compiles nothing new. If this raises `InvalidArgument`, nothing has changed.
+    A later assignment sees what an earlier one stored, rounded to that array's type. Operands
+    broadcast as in NumPy, and a row is the last axis. The arithmetic is float64 if any array is,
+    and otherwise float32. Changing a number in an expression compiles nothing new, except an
+    exponent to or from 2 or 0.5.
 
-    >>> a, b = np.zeros(3), np.array([1.0, 2.0, 3.0])
-    >>> A, B = lazy(a), lazy(b)
-    >>> evaluate(A.assign(B + 1), B.assign(A * B))
-    >>> b
-    array([ 2.,  6., 12.])
+    Args:
+        *assignments: Results of `lazy(array).assign(value)`. Every target has the shape that the
+            arrays broadcast to, or one column to take one value a row.
+
+    Raises:
+        InvalidArgument: The arrays do not broadcast or are on different devices, or a target is
+            read-only, has the wrong shape, or overlaps an array that is not the same view. Nothing
+            has changed.
+
+    Example:
+        >>> a, b = np.zeros(3), np.array([1.0, 2.0, 3.0])
+        >>> A, B = lazy(a), lazy(b)
+        >>> evaluate(A.assign(B + 1), B.assign(A * B))
+        >>> b
+        array([ 2.,  6., 12.])
     """
     for assignment in assignments:
         if not isinstance(assignment, Assignment):

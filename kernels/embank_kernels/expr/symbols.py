@@ -25,7 +25,23 @@ def _arithmetic(op: Op, swap: bool = False) -> Callable[["Expr", Operand], "Expr
 
 
 class Expr:
-    """A value that a kernel computes. Operators on it build a larger expression."""
+    """A value that a kernel will compute. Operators on it build a larger expression.
+
+    Expressions come from `lazy`, and as the arguments of `Optimizer.update`. They combine with each
+    other and with numbers:
+
+    - `+ - * / **` and `abs` work element by element.
+    - `< <= > >= == !=` give conditions, which `&`, `|`, `^` and `~` join. As a number, a condition
+      is 1 or 0.
+
+    An expression has no value until its kernel runs, so `if`, `and`, `or`, `not` and `float()`
+    raise `InvalidArgument`. Use `where` to choose. Only embank calls the constructor.
+
+    Args:
+        op: The operation.
+        args: The expressions that it takes.
+        value: For a leaf, the constant, or the number of the operand or scalar.
+    """
 
     __slots__ = ("_args", "_op", "_value")
     __array_ufunc__ = None  # NumPy then leaves `number * expression` to this class.
@@ -129,62 +145,152 @@ def _numeric(op: Op, *args: Operand) -> Expr:
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Expr:
-    """`a` where the condition holds, and `b` elsewhere."""
+    """Choose between two values, element by element.
+
+    Args:
+        condition: A comparison, or a number, which holds unless it is 0.
+        a: The value where the condition holds.
+        b: The value elsewhere.
+
+    Returns:
+        An expression for the chosen value. A NaN in the other does not reach it.
+    """
     return Expr(Op.WHERE, (as_truth(condition), as_number(a), as_number(b)))
 
 
 def sign(x: Operand) -> Expr:
-    """1, -1 or 0. As in PyTorch, the sign of NaN is 0."""
+    """Take the sign of each element.
+
+    Args:
+        x: An expression or a number.
+
+    Returns:
+        An expression that is 1, -1 or 0. As in PyTorch, the sign of NaN is 0.
+    """
     return _numeric(Op.SIGN, x)
 
 
 def abs(x: Operand) -> Expr:
-    """The magnitude."""
+    """Take the absolute value of each element.
+
+    Args:
+        x: An expression or a number.
+
+    Returns:
+        An expression for `|x|`.
+    """
     return _numeric(Op.ABS, x)
 
 
 def sqrt(x: Operand) -> Expr:
-    """The square root."""
+    """Take the square root of each element.
+
+    Args:
+        x: An expression or a number.
+
+    Returns:
+        An expression for the root, which is NaN where `x` is negative.
+    """
     return _numeric(Op.SQRT, x)
 
 
 def exp(x: Operand) -> Expr:
-    """The exponential."""
+    """Take the exponential of each element.
+
+    Args:
+        x: An expression or a number.
+
+    Returns:
+        An expression for `e ** x`.
+    """
     return _numeric(Op.EXP, x)
 
 
 def log(x: Operand) -> Expr:
-    """The natural logarithm."""
+    """Take the natural logarithm of each element.
+
+    Args:
+        x: An expression or a number.
+
+    Returns:
+        An expression for the logarithm, which is minus infinity at 0 and NaN below.
+    """
     return _numeric(Op.LOG, x)
 
 
 def minimum(a: Operand, b: Operand) -> Expr:
-    """The smaller of two values, or NaN if either is."""
+    """Take the smaller of two values, element by element.
+
+    Args:
+        a: An expression or a number.
+        b: Another.
+
+    Returns:
+        An expression for the smaller, which is NaN if either is.
+    """
     return _numeric(Op.MINIMUM, a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Expr:
-    """The larger of two values, or NaN if either is."""
+    """Take the larger of two values, element by element.
+
+    Args:
+        a: An expression or a number.
+        b: Another.
+
+    Returns:
+        An expression for the larger, which is NaN if either is.
+    """
     return _numeric(Op.MAXIMUM, a, b)
 
 
 def clip(x: Operand, low: Operand, high: Operand) -> Expr:
-    """`x`, brought within the bounds."""
+    """Bring each element within bounds.
+
+    Args:
+        x: An expression or a number.
+        low: The lower bound.
+        high: The upper bound. It wins if it is below `low`.
+
+    Returns:
+        An expression for `minimum(maximum(x, low), high)`.
+    """
     return minimum(maximum(x, low), high)
 
 
 def row_sum(x: Operand) -> Expr:
-    """The sum over each row: one value a row."""
+    """Sum each row, which is the last axis.
+
+    Args:
+        x: The expression to reduce.
+
+    Returns:
+        An expression with one value a row, which broadcasts over the row's elements.
+    """
     return _numeric(Op.ROW_SUM, x)
 
 
 def row_mean(x: Operand) -> Expr:
-    """The mean over each row: one value a row."""
+    """Average each row, which is the last axis.
+
+    Args:
+        x: The expression to reduce.
+
+    Returns:
+        An expression with one value a row, which broadcasts over the row's elements.
+    """
     return _numeric(Op.ROW_MEAN, x)
 
 
 def row_max(x: Operand) -> Expr:
-    """The maximum over each row: one value a row."""
+    """Take the maximum of each row, which is the last axis.
+
+    Args:
+        x: The expression to reduce.
+
+    Returns:
+        An expression with one value a row, which broadcasts over the row's elements.
+    """
     return _numeric(Op.ROW_MAX, x)
 
 

@@ -5,22 +5,20 @@ import math
 import sys
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
+from embank_kernels.device import Device
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.program.graph import Program
-
-if TYPE_CHECKING:  # That module imports this package.
-    from embank_kernels.device import Device
 
 # Deciding overlap is NP-complete. Slices take a few steps; what takes more counts as overlapping.
 _MOST_WORK = 100_000
 
 
-def is_array(value: object) -> bool:
+def is_array(value: object) -> TypeGuard[Array]:
     """Whether this is a NumPy or CuPy array, which a kernel can change in place."""
     return isinstance(value, np.ndarray) or (
         "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray)
@@ -89,7 +87,7 @@ def _addresses(array: Any) -> Array:
 
 
 def run_on_views(
-    device: "Device",
+    device: Device,
     program: Program,
     arrays: Sequence[Array],
     scalars: Array,

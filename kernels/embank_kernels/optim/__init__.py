@@ -1,4 +1,7 @@
-"""Optimizers. Each is one rule in the expression language, compiled where it runs."""
+"""Optimizers. Each is one rule in the expression language, compiled where it runs.
+
+`optimizer` has the base class and traces an instance to a `Rule`, the form that shards take.
+"""
 
 from embank_kernels.optim.adagrad import Adagrad
 from embank_kernels.optim.adam import Adam

@@ -10,15 +10,32 @@ from embank_kernels.optim.optimizer import Optimizer, PerRow, State
 
 @dataclass(frozen=True)
 class Adagrad(Optimizer):
-    """Adaptive subgradient descent (Duchi, Hazan and Singer, 2011), as in PyTorch.
+    """Adaptive subgradient descent, as in PyTorch.
 
         sum    += grad ** 2
         weight -= lr / (1 + (step - 1) * lr_decay) * grad / (sqrt(sum) + eps)
 
-    `step` counts a row's own updates from 1. A table made with `lr_decay=0` does not keep it.
+    `step` counts a row's own updates from 1.
 
-    >>> Adagrad(lr=0.1, initial_accumulator_value=0.5).init()
-    {'sum': 0.5}
+    Duchi, Hazan and Singer, 2011: "Adaptive Subgradient Methods for Online Learning and Stochastic
+    Optimization".
+
+    Args:
+        lr: The learning rate. For embeddings, try 0.1 first.
+        lr_decay: How fast the rate falls with `step`. A table made with 0 keeps no `step`, so to
+            raise it later, start from a small value.
+        initial_accumulator_value: The first value of `sum`.
+        eps: Added to the denominator, to keep it from 0.
+        weight_decay: Adds `weight_decay * weight` to the gradient of each row that is updated.
+        maximize: Whether to ascend the gradient.
+        grad_clip: A `ClipByValue`, `ClipByNorm` or `ClipByGlobalNorm` to apply first, or `None`.
+
+    Raises:
+        InvalidArgument: A hyperparameter is negative or not finite.
+
+    Example:
+        >>> Adagrad(lr=0.1, initial_accumulator_value=0.5).init()
+        {'sum': 0.5}
     """
 
     lr: float = 0.01

@@ -10,19 +10,36 @@ from embank_kernels.optim.optimizer import Optimizer, PerRow, State
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """Adaptive moment estimation (Kingma and Ba, 2015), as in PyTorch.
+    """Adaptive moment estimation, as in PyTorch.
 
         exp_avg    = betas[0] * exp_avg    + (1 - betas[0]) * grad
         exp_avg_sq = betas[1] * exp_avg_sq + (1 - betas[1]) * grad ** 2
         m, v       = exp_avg / (1 - betas[0] ** step), exp_avg_sq / (1 - betas[1] ** step)
         weight    -= lr * m / (sqrt(v) + eps)
 
-    `step` counts a row's own updates from 1. `amsgrad` uses the largest `exp_avg_sq` so far (Reddi
-    et al., 2018). `decoupled_weight_decay` shrinks the weight by `lr * weight_decay` and leaves the
-    gradient alone, which is AdamW (Loshchilov and Hutter, 2019).
+    `step` counts a row's own updates from 1.
 
-    >>> sorted(Adam(lr=0.01, amsgrad=True).init())
-    ['exp_avg', 'exp_avg_sq', 'max_exp_avg_sq', 'step']
+    Kingma and Ba, 2015: "Adam: A Method for Stochastic Optimization".
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the gradient's running mean and of its running square.
+        eps: Added to the denominator, to keep it from 0.
+        amsgrad: Whether to use the largest `exp_avg_sq` so far (Reddi et al., 2018), which takes
+            one more slot.
+        decoupled_weight_decay: Whether to multiply the weight by `1 - lr * weight_decay` and leave
+            the gradient alone. That is AdamW (Loshchilov and Hutter, 2019).
+        weight_decay: Adds `weight_decay * weight` to the gradient of each row that is updated,
+            unless it is decoupled.
+        maximize: Whether to ascend the gradient.
+        grad_clip: A `ClipByValue`, `ClipByNorm` or `ClipByGlobalNorm` to apply first, or `None`.
+
+    Raises:
+        InvalidArgument: A hyperparameter is negative or not finite, or a beta is not below 1.
+
+    Example:
+        >>> sorted(Adam(lr=0.01, amsgrad=True).init())
+        ['exp_avg', 'exp_avg_sq', 'max_exp_avg_sq', 'step']
     """
 
     lr: float = 1e-3

@@ -10,17 +10,32 @@ from embank_kernels.optim.optimizer import Optimizer, State
 
 @dataclass(frozen=True)
 class Ftrl(Optimizer):
-    """Follow the regularised leader: Algorithm 1 of McMahan et al., 2013, with `lr` for alpha.
+    """Follow the regularised leader (FTRL-Proximal).
 
         z     += grad - (sqrt(n + grad ** 2) - sqrt(n)) / lr * weight
         n     += grad ** 2
         weight = 0 if abs(z) <= l1 else -(z - sign(z) * l1) / ((beta + sqrt(n)) / lr + l2)
 
-    `l1` makes weights exactly zero. A weight is computed afresh from `z` and `n`, so most of a
-    row's first value is lost in its first update: start from `init.Constant(0)`, as the paper does.
+    A weight is computed afresh from `z` and `n`, so most of a row's first value is lost in its
+    first update: start from `init.Constant(0)`, as the paper does.
 
-    >>> Ftrl(l1=0.5).init()
-    {'z': 0.0, 'n': 0.0}
+    McMahan et al., 2013: "Ad Click Prediction: a View from the Trenches", Algorithm 1.
+
+    Args:
+        lr: The learning rate, which is the paper's alpha.
+        beta: Added to `sqrt(n)`, to keep the first steps small.
+        l1: The strength of the L1 penalty, which makes weights exactly zero.
+        l2: The strength of the L2 penalty.
+        weight_decay: Adds `weight_decay * weight` to the gradient of each row that is updated.
+        maximize: Whether to ascend the gradient.
+        grad_clip: A `ClipByValue`, `ClipByNorm` or `ClipByGlobalNorm` to apply first, or `None`.
+
+    Raises:
+        InvalidArgument: A hyperparameter is negative or not finite, or `lr` is 0.
+
+    Example:
+        >>> Ftrl(l1=0.5).init()
+        {'z': 0.0, 'n': 0.0}
     """
 
     lr: float = 0.1

@@ -21,7 +21,12 @@ State: TypeAlias = Mapping[str, Expr]
 
 @dataclass(frozen=True)
 class PerRow:
-    """In `Optimizer.init`, a slot with one value a row: a float, or an integer counter."""
+    """In `Optimizer.init`, marks a slot that has one value a row instead of one an element.
+
+    Args:
+        value: The slot's first value. A float, as in `PerRow(0.0)`, makes a slot of floats. An
+            integer, as in `PerRow(0)`, makes an int64 counter.
+    """
 
     value: float
 
@@ -34,8 +39,29 @@ class Optimizer:
     expressions, and `table.set_hyperparameters` changes them. Other fields are fixed, and may be
     used in `if`.
 
-    Before `update` sees a gradient it is clipped by `grad_clip`, negated if `maximize`, and given
-    `weight_decay * weight`.
+    Before `update` sees a row's summed gradient, it is clipped by `grad_clip`, negated if
+    `maximize`, and increased by `weight_decay * weight`. A row that is not in a push keeps its
+    value and its state.
+
+    Args:
+        weight_decay: Adds `weight_decay * weight` to the gradient of each row that is updated.
+        maximize: Whether to ascend the gradient.
+        grad_clip: A `ClipByValue`, `ClipByNorm` or `ClipByGlobalNorm` to apply first, or `None`.
+
+    Raises:
+        InvalidArgument: A hyperparameter is not finite or breaks one of the `requirements`, or
+            `grad_clip` is not a clip.
+
+    Example:
+        >>> from embank_kernels import expr
+        >>> @dataclass(frozen=True)
+        ... class SignSGD(Optimizer):
+        ...     lr: float = 0.01
+        ...
+        ...     def update(self, weight, grad, state):
+        ...         return weight - self.lr * expr.sign(grad), {}
+        >>> SignSGD(lr=0.1, weight_decay=1e-4).lr
+        0.1
     """
 
     _: KW_ONLY
@@ -60,18 +86,39 @@ class Optimizer:
                 raise unmet(_name(self), requirement, values)
 
     def init(self) -> Mapping[str, float | PerRow]:
-        """Each slot's first value. Fields are plain numbers here, so they may decide the slots."""
+        """Declare the slots. Hyperparameters are plain numbers here, so they may decide which.
+
+        Returns:
+            Each slot's first value by its name: a number for a slot with a value for each element,
+            or a `PerRow`. By default there are no slots.
+        """
         return {}
 
     def requirements(self) -> Mapping[str, Any]:
-        """Conditions on the hyperparameters, by the text that an error shows. Join them with `&`.
+        """Declare conditions on the hyperparameters.
 
-        They are checked now, and by every shard whenever a hyperparameter changes.
+        They are checked on construction, and by every shard whenever a hyperparameter changes. So
+        they must work on numbers and on expressions: join comparisons with `&`, not `and`.
+
+        Returns:
+            Each condition by the text that an error shows, such as `{"lr >= 0": self.lr >= 0}`.
         """
         return {}
 
     def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
-        """The row's new weight, and a new value for each slot."""
+        """Compute one row's update. It runs on expressions, to be traced, and not for each push.
+
+        Args:
+            weight: The row.
+            grad: Its summed gradient, after `grad_clip`, `maximize` and `weight_decay`.
+            state: The row's value in each slot that `init` declares.
+
+        Returns:
+            The new weight, and a new value for every slot.
+
+        Raises:
+            InvalidArgument: The subclass does not define it.
+        """
         raise InvalidArgument(f"{_name(self)} must define update(self, weight, grad, state)")
 
     def _decays_gradient(self) -> bool:

@@ -10,17 +10,32 @@ from embank_kernels.optim.optimizer import Optimizer, State
 
 @dataclass(frozen=True)
 class RMSprop(Optimizer):
-    """A gradient divided by its running magnitude (Tieleman and Hinton, 2012), as in PyTorch.
+    """A gradient divided by its running magnitude, as in PyTorch.
 
         square_avg = alpha * square_avg + (1 - alpha) * grad ** 2
         buffer     = momentum * buffer + grad / (sqrt(square_avg) + eps)
         weight    -= lr * buffer
 
-    `centered` takes the square of the running mean, `grad_avg`, from `square_avg` before the root
-    (Graves, 2013). A table made with `momentum=0` has no buffer, and takes no memory for one.
+    Tieleman and Hinton, 2012: "Neural Networks for Machine Learning", lecture 6.5.
 
-    >>> sorted(RMSprop(momentum=0.9, centered=True).init())
-    ['grad_avg', 'momentum_buffer', 'square_avg']
+    Args:
+        lr: The learning rate.
+        alpha: The decay rate of the running averages.
+        eps: Added to the denominator, to keep it from 0.
+        momentum: The decay rate of the buffer. A table made with 0 has no buffer and takes no
+            memory for one, so to raise it later, start from a small value.
+        centered: Whether to subtract the square of the gradient's running mean, `grad_avg`, from
+            `square_avg` before the root (Graves, 2013). It takes one more slot.
+        weight_decay: Adds `weight_decay * weight` to the gradient of each row that is updated.
+        maximize: Whether to ascend the gradient.
+        grad_clip: A `ClipByValue`, `ClipByNorm` or `ClipByGlobalNorm` to apply first, or `None`.
+
+    Raises:
+        InvalidArgument: A hyperparameter is negative or not finite.
+
+    Example:
+        >>> sorted(RMSprop(momentum=0.9, centered=True).init())
+        ['grad_avg', 'momentum_buffer', 'square_avg']
     """
 
     lr: float = 0.01

@@ -10,15 +10,29 @@ from embank_kernels.optim.optimizer import Optimizer, PerRow, State
 
 @dataclass(frozen=True)
 class RowwiseAdagrad(Optimizer):
-    """Adagrad whose state is one number a row (Mudigere et al., 2022), for half the memory.
+    """Adagrad whose state is one number a row, for half the memory.
 
         sum    += mean(grad ** 2)
         weight -= lr / (sqrt(sum) + eps) * grad
 
     Dense parameters have no rows, and cannot use it.
 
-    >>> RowwiseAdagrad(lr=0.1).init()
-    {'sum': PerRow(value=0.0)}
+    Mudigere et al., 2022: "Software-Hardware Co-design for Fast and Scalable Training of Deep
+    Learning Recommendation Models".
+
+    Args:
+        lr: The learning rate.
+        eps: Added to the denominator, to keep it from 0.
+        weight_decay: Adds `weight_decay * weight` to the gradient of each row that is updated.
+        maximize: Whether to ascend the gradient.
+        grad_clip: A `ClipByValue`, `ClipByNorm` or `ClipByGlobalNorm` to apply first, or `None`.
+
+    Raises:
+        InvalidArgument: A hyperparameter is negative or not finite.
+
+    Example:
+        >>> RowwiseAdagrad(lr=0.1).init()
+        {'sum': PerRow(value=0.0)}
     """
 
     lr: float = 0.01

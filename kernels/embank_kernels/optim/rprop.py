@@ -13,17 +13,36 @@ _MINIBATCH_FLOOR = 0.3
 
 @dataclass(frozen=True)
 class Rprop(Optimizer):
-    """Resilient backpropagation (Riedmiller and Braun, 1993), as PyTorch computes it.
+    """Resilient backpropagation, as PyTorch computes it.
 
-    Each element has its own step size, which is multiplied by `etas[1]` while the gradient keeps
-    its sign and by `etas[0]` when the sign flips, within the bounds `step_sizes`. Only the sign of
-    the gradient counts. `lr` is the first step size and nothing more. With `backtrack`, a flip also
-    undoes the move before it, as in the paper.
+    Each element has its own step size, and only the sign of its gradient counts.
+
+        factor    = etas[1] if grad * prev > 0 else etas[0] if grad * prev < 0 else 1
+        step_size = clip(step_size * factor, *step_sizes)
+        prev      = 0 if grad * prev < 0 else grad
+        weight   -= sign(prev) * step_size
 
     This is a full-batch method. For mini-batches use `Rprop.minibatch`.
 
-    >>> Rprop(weight_decay=0.1).step_sizes
-    (1e-06, 50.0)
+    Riedmiller and Braun, 1993: "A Direct Adaptive Method for Faster Backpropagation Learning: The
+    RPROP Algorithm".
+
+    Args:
+        lr: The first step size, and nothing more. Schedule `step_sizes` instead.
+        etas: The factors for a step size when the gradient's sign flips, and when it holds.
+        step_sizes: The smallest and the largest step size.
+        backtrack: Whether a flip also undoes the move before it, as in the paper.
+        weight_decay: Adds `weight_decay * weight` to the gradient of each row that is updated.
+        maximize: Whether to ascend the gradient.
+        grad_clip: A `ClipByValue`, `ClipByNorm` or `ClipByGlobalNorm` to apply first, or `None`.
+
+    Raises:
+        InvalidArgument: A hyperparameter is negative or not finite, `step_sizes` decreases, or
+            `0 < etas[0] < 1 < etas[1]` does not hold.
+
+    Example:
+        >>> Rprop(weight_decay=0.1).step_sizes
+        (1e-06, 50.0)
     """
 
     lr: float = 0.01
@@ -34,9 +53,22 @@ class Rprop(Optimizer):
 
     @staticmethod
     def minibatch(lr: float = 0.01, **options: Any) -> "Rprop":
-        """Rprop with steps held between `0.3 * lr` and `lr`, for about ten batches an epoch.
+        """Make an Rprop whose step sizes suit about ten batches an epoch.
 
-        The bounds follow `lr` when a schedule changes it.
+        Args:
+            lr: The first and largest step size. The smallest is `0.3 * lr`. Both bounds follow `lr`
+                when a schedule changes it.
+            **options: Any other argument of `Rprop` except `step_sizes`.
+
+        Returns:
+            The optimizer.
+
+        Raises:
+            InvalidArgument: As for `Rprop`.
+
+        Example:
+            >>> Rprop.minibatch(lr=1.0).step_sizes
+            (0.3, 1.0)
         """
         return _MinibatchRprop(lr, **options)
 

@@ -10,15 +10,31 @@ from embank_kernels.optim.optimizer import Optimizer, PerRow, State
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    """Gradient descent with momentum (Polyak, 1964; Sutskever et al., 2013), as in PyTorch.
+    """Stochastic gradient descent with momentum, as in PyTorch.
 
         buffer  = momentum * buffer + (1 - dampening) * grad     (the first time, grad)
         weight -= lr * (grad + momentum * buffer if nesterov else buffer)
 
-    A table made with `momentum=0` has no buffer, and takes no memory for one.
+    Polyak, 1964: "Some Methods of Speeding Up the Convergence of Iteration Methods". Sutskever et
+    al., 2013: "On the Importance of Initialization and Momentum in Deep Learning".
 
-    >>> sorted(SGD(lr=0.1, momentum=0.9).init())
-    ['momentum_buffer']
+    Args:
+        lr: The learning rate.
+        momentum: The decay rate of the buffer. A table made with 0 has no buffer and takes no
+            memory for one, so to raise it later, start from a small value.
+        dampening: The share of each gradient that is kept out of the buffer.
+        nesterov: Whether to use Nesterov momentum, which needs `momentum > 0` and `dampening == 0`.
+        weight_decay: Adds `weight_decay * weight` to the gradient of each row that is updated.
+        maximize: Whether to ascend the gradient.
+        grad_clip: A `ClipByValue`, `ClipByNorm` or `ClipByGlobalNorm` to apply first, or `None`.
+
+    Raises:
+        InvalidArgument: A hyperparameter is not finite, `lr`, `momentum` or `weight_decay` is
+            negative, or `nesterov` lacks what it needs.
+
+    Example:
+        >>> sorted(SGD(lr=0.1, momentum=0.9).init())
+        ['momentum_buffer']
     """
 
     lr: float = 1e-3

@@ -1,7 +1,9 @@
 """Sparse arrays, as callers give and get them."""
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+from numpy.typing import ArrayLike
 
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument
@@ -18,28 +20,62 @@ class _Borrowing:
 
 @dataclass(frozen=True, eq=False)
 class Coo(_Borrowing):
-    """Entries by coordinates: `indices` is `(sparse dims, nnz)` and `values` `(nnz, *dense dims)`.
+    """A sparse array in coordinate format.
 
-    Entries may come in any order, and those at one index add up. The call that takes it checks it.
+    Entries may come in any order, and those at one index add up. The arguments are kept as they are
+    given, and checked by the call that takes the array.
+
+    Args:
+        indices: The entries' coordinates: integers of shape `(sparse dims, nnz)`.
+        values: The entries: floats of shape `(nnz, *dense dims)`.
+        shape: The shape of the whole array: its sparse dimensions, then its dense ones.
+
+    Example:
+        >>> x = Coo(indices=[[0, 0, 1], [0, 2, 1]], values=[1.0, 2.0, 3.0], shape=(2, 3))
     """
 
-    indices: Any
-    values: Any
+    indices: Array
+    values: Array
     shape: tuple[int, ...]
+
+    # Written out for its types: a caller may give lists, but a result always holds arrays.
+    def __init__(self, indices: ArrayLike, values: ArrayLike, shape: tuple[int, ...]) -> None:
+        vars(self).update(indices=indices, values=values, shape=shape)
 
 
 @dataclass(frozen=True, eq=False)
 class Csr(_Borrowing):
-    """A matrix by rows: row `r` holds the entries from `indptr[r]` up to `indptr[r + 1]`.
+    """A sparse matrix in compressed sparse row format.
 
-    `indices` are their columns, in any order; those in one column add up. The call that takes it
-    checks it.
+    A row's entries may come in any order, and those in one column add up. The arguments are kept as
+    they are given, and checked by the call that takes the matrix.
+
+    Args:
+        indptr: `rows + 1` integers that run from 0 to `nnz` without decreasing. Row `r` holds the
+            entries from `indptr[r]` up to `indptr[r + 1]`.
+        indices: The entries' columns: integers of shape `(nnz,)`.
+        values: The entries: floats of shape `(nnz,)`.
+        shape: `(rows, columns)`.
+
+    Example:
+        >>> x = Csr(indptr=[0, 2, 3], indices=[0, 2, 1], values=[1.0, 2.0, 3.0], shape=(2, 3))
     """
 
-    indptr: Any
-    indices: Any
-    values: Any
+    indptr: Array
+    indices: Array
+    values: Array
     shape: tuple[int, ...]
+
+    def __init__(
+        self, indptr: ArrayLike, indices: ArrayLike, values: ArrayLike, shape: tuple[int, ...]
+    ) -> None:
+        vars(self).update(indptr=indptr, indices=indices, values=values, shape=shape)
+
+
+class SciPySparse(Protocol):
+    """A sparse array or matrix of SciPy's, described so that SciPy need not be installed."""
+
+    def tocoo(self) -> object: ...
 
 
 Sparse: TypeAlias = Coo | Csr

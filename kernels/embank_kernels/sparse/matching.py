@@ -62,7 +62,7 @@ def _matching_values(device: Device, name: str, other: Sparse, x: Sparse) -> Arr
     if len(other.values) == len(x.values) and all(
         a.shape == b.shape and bool((a == b).all()) for a, b in pairs
     ):
-        return other.values  # type: ignore[no-any-return]
+        return other.values
     found: Array = xp.zeros(x.values.shape, other.values.dtype)
     if count := len(other.values):
         both = zip(coordinates(device, other), coordinates(device, x), strict=True)

@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from numpy.typing import ArrayLike
+
 from embank_kernels.backends import device_of
 from embank_kernels.checks import as_flag, as_integer
 from embank_kernels.device import Device
@@ -11,6 +13,7 @@ from embank_kernels.errors import InvalidArgument
 from embank_kernels.offsets import run_offsets
 from embank_kernels.sparse.arrays import (
     Csr,
+    SciPySparse,
     Sparse,
     arrays_of,
     as_sparse,
@@ -31,20 +34,58 @@ class Grouping(NamedTuple):
     order: Array | None = None
 
 
-def sparse_softmax(x: Any, axis: int = -1, log: bool = False) -> Sparse:
-    """The softmax along `axis`, or its logarithm, with absent entries taken as minus infinity.
+def sparse_softmax(x: Sparse | SciPySparse, axis: int = -1, log: bool = False) -> Sparse:
+    """Compute the softmax of a sparse array along an axis, as `torch.sparse.softmax` does.
 
-    `x` is a `Coo`, a `Csr`, or SciPy's COO or CSR. The result is a `Coo` or a `Csr` with sorted,
-    unique indices. Changing it never changes `x`. Its index arrays are copied when they are first
-    read, so read them before changing those of `x` in place.
+    An absent entry counts as minus infinity, and a stored zero as zero. Entries at one index are
+    added first. A group that holds a NaN, plus infinity, or only minus infinities becomes NaN.
+
+    Args:
+        x: A `Coo`, a `Csr`, or SciPy's COO or CSR, with float32, float64, float16 or bfloat16
+            values. Half precision is computed in float32.
+        axis: The axis to normalise along, sparse or dense. A negative one counts from the end.
+        log: Whether to return the logarithm of the softmax.
+
+    Returns:
+        A `Coo` or a `Csr`, in the format and type of `x`, with sorted, unique indices. Changing it
+        never changes `x`. Its index arrays are copied when they are first read, so read them before
+        you change those of `x` in place.
+
+    Raises:
+        InvalidArgument: The values are not floats, an index is outside the shape, `axis` is out of
+            range, or the arrays of `x` do not fit together.
+
+    Example:
+        >>> x = Csr(indptr=[0, 2, 3], indices=[0, 2, 1], values=[0.0, 0.0, 5.0], shape=(2, 3))
+        >>> sparse_softmax(x).values.tolist()
+        [0.5, 0.5, 1.0]
     """
     return with_own_indices(forward(x, axis, log))
 
 
-def sparse_softmax_backward(y: Any, dy: Any, axis: int = -1, log: bool = False) -> Sparse:
-    """The gradient of the input, with the pattern of `y = sparse_softmax(x, axis, log)`.
+def sparse_softmax_backward(
+    y: Sparse | SciPySparse, dy: Sparse | SciPySparse | ArrayLike, axis: int = -1, log: bool = False
+) -> Sparse:
+    """Compute the gradient of `sparse_softmax` with respect to its input.
 
-    `dy` is sparse with any pattern, or dense. Only its values at the entries of `y` are read.
+    Args:
+        y: The result of `sparse_softmax(x, axis, log)`.
+        dy: The gradient of `y`, in its shape: dense, or sparse with any pattern. It is read only at
+            the entries of `y`, and converted to their type.
+        axis: As in the forward call.
+        log: As in the forward call.
+
+    Returns:
+        The gradient of `x`, with the format, pattern and type of `y`. Its index arrays are copied
+        from those of `y` when they are first read.
+
+    Raises:
+        InvalidArgument: `y` or `dy` is malformed, their shapes differ, or `axis` is out of range.
+
+    Example:
+        >>> y = Csr(indptr=[0, 2], indices=[0, 2], values=[0.5, 0.5], shape=(1, 3))
+        >>> sparse_softmax_backward(y, [[4.0, 0.0, 0.0]]).values.tolist()
+        [1.0, -1.0]
     """
     return with_own_indices(backward(y, dy, axis, log))
 

@@ -1,7 +1,7 @@
 """The two update modes, and their protobuf form."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from embank_kernels.checks import as_finite, as_integer
 from embank_kernels.errors import InvalidArgument
@@ -11,10 +11,15 @@ from embank_protos.v1 import table_pb2 as pb
 
 @dataclass(frozen=True)
 class Async:
-    """Each push is an update.
+    """The update mode in which each push is applied as it arrives. It is the default.
 
-    With `max_staleness=n`, a shard drops and counts a gradient whose lookup is more than `n` of its
-    updates old.
+    Args:
+        max_staleness: A shard drops, and counts, a gradient whose lookup is more than this many of
+            its updates old. `None` drops nothing. A gradient that came from no lookup is never
+            stale.
+
+    Raises:
+        InvalidArgument: `max_staleness` is negative or not an integer.
     """
 
     max_staleness: int | None = None
@@ -26,14 +31,25 @@ class Async:
 
 @dataclass(frozen=True)
 class Sync:
-    """One update for each step, made when ranks 0 to `trainers - 1` have pushed or left.
+    """The update mode in which the trainers' pushes make one update together, step by step.
 
-    The update is on the `"mean"` or the `"sum"` of their gradients. Ranks that have waited
-    `timeout` seconds for the others get `StepTimeout`.
+    A step ends when every rank has pushed or left, and `push` returns once its update is applied.
+    Gradients are added in rank order, so a run repeats bit for bit. All ranks must push the same
+    `Sync` tables in the same order.
+
+    Args:
+        trainers: The number of trainers, at most 65,536. They have ranks 0 to `trainers - 1`.
+        reduce: Whether the update takes the mean or the sum of the gradients. The mean is over the
+            ranks that pushed.
+        timeout: The seconds after a step's first push at which the waiting ranks get `StepTimeout`.
+
+    Raises:
+        InvalidArgument: `trainers` is out of range, `reduce` is neither choice, or `timeout` is not
+            a finite number above 0.
     """
 
     trainers: int
-    reduce: str = "mean"
+    reduce: Literal["mean", "sum"] = "mean"
     timeout: float = 1800.0
 
     def __post_init__(self) -> None:
