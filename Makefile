@@ -24,6 +24,11 @@ lint: .venv/lint.done
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
 
+# Compares the .proto files with the recorded schema of each release.
+.PHONY: breaking
+breaking: .venv/lint.done
+	for schema in tests/release/*/schema.binpb; do $(BIN)/buf breaking --against $$schema || exit; done
+
 # Kills shards 200 times while trainers go on. SOAK_SEED=n picks other faults.
 .PHONY: soak
 soak: .venv/test.done
