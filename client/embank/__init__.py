@@ -17,7 +17,7 @@ from embank.lookups.query import Lookup
 from embank.parameter import Parameter
 from embank.rpc.tls import TLS
 from embank.table import Table
-from embank.tables.handle import TableInfo
+from embank.tables.open_table import TableInfo
 from embank_kernels.errors import (
     AlreadyExists,
     DataLoss,

@@ -7,12 +7,12 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Self
 
-from embank.changes.gradient import Gradient
+from embank.changes.gradient import Gradient, table_gradient_of
 from embank.files.atomic import PathLike
 from embank.files.checkpoint.load import load
 from embank.files.checkpoint.save import save
 from embank.files.progress import Progress
-from embank.lookups.query import Lookup, Query, round_trip
+from embank.lookups.query import Lookup, Query, prepared_query_of, round_trip
 from embank.lookups.sparse_softmax import remote_softmax
 from embank.parameter import Parameter, parameter_spec, value_chunk
 from embank.rpc.settings import read_settings
@@ -153,11 +153,12 @@ class Client:
 
     def lookup(self, *queries: Query) -> list[Lookup]:
         """Many lookups in one round trip. They see every push that has returned."""
-        return round_trip(self._session, queries)()
+        return round_trip(self._session, map(prepared_query_of, queries))()
 
     def lookup_async(self, *queries: Query) -> Future[list[Lookup]]:
         """As `lookup`, in the background. With too many in flight, it waits for one to finish."""
-        return self._session.in_background(round_trip(self._session, queries))
+        run = round_trip(self._session, map(prepared_query_of, queries))
+        return self._session.in_background(run)
 
     def push(self, *gradients: Gradient) -> None:
         """Make one update of each table, on the sum of its gradients, and wait until it is applied.
@@ -166,14 +167,15 @@ class Client:
         client's own checks refuse it, no shard has changed. After any other failure, call `retry()`
         or `abandon()` on the error.
         """
-        self._session.queue.push(self._session.prepare_push(gradients))
+        self._session.queue.push(self._session.prepare_push(map(table_gradient_of, gradients)))
 
     def push_async(self, *gradients: Gradient) -> Future[None]:
         """As `push`, in the background and in order. With too many in flight, it waits for one.
 
         Pushes queued behind one that fails go with its `retry()`, or end with its `abandon()`.
         """
-        return self._session.queue.push_async(self._session.prepare_push(gradients))
+        queue = self._session.queue
+        return queue.push_async(self._session.prepare_push(map(table_gradient_of, gradients)))
 
     def flush(self) -> None:
         """Wait for all pushes, and raise the error of one that is unfinished."""
@@ -225,3 +227,8 @@ class Client:
         if dy is None:
             raise InvalidArgument("dy is None, but must be a sparse or a dense array")
         return remote_softmax(self._session.cluster, next(self._turns), y, dy, axis, log)
+
+
+def session_of(client: Client) -> Session:
+    """Unwrap a `Client`. Its catalog has no state of its own, and is `Catalog(session)`."""
+    return client._session  # noqa: SLF001

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from embank.changes.gradient import Gradient
+from embank.changes.gradient import Gradient, table_gradient_of
 from embank.tables import bulk
-from embank.tables.handle import Handle, checked_chunk
+from embank.tables.handle import Handle
+from embank.tables.open_table import checked_chunk
 from embank_kernels.checks import as_array, as_floats, check_finite
 from embank_kernels.dtypes import FLOAT32, INT64, Array, is_float
 from embank_kernels.errors import Error, InvalidArgument, about
@@ -24,30 +25,34 @@ class Parameter(Handle):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._spec.parameter_shape or ()
+        return self._table.spec.parameter_shape or ()
 
     def read(self) -> Array:
-        return bulk.read_values(self._session, self._ref, _ids(self._spec)).reshape(self.shape)
+        return bulk.read_values(
+            self._table.session, self._table.ref, _ids(self._table.spec)
+        ).reshape(self.shape)
 
     def write(self, value: Any) -> None:
         """Set the value. The optimizer's state is kept."""
-        bulk.write(self._session, self._ref, value_chunk(self._spec, value))
+        bulk.write(self._table.session, self._table.ref, value_chunk(self._table.spec, value))
 
     def state(self) -> dict[str, Array]:
         """The optimizer's slots by name, each shaped as the parameter."""
-        slots = bulk.read_state(self._session, self._ref, _ids(self._spec))
+        slots = bulk.read_state(self._table.session, self._table.ref, _ids(self._table.spec))
         return {
-            name: (slot if slot.ndim == 2 else slot.repeat(self._spec.dim)).reshape(self.shape)
+            name: (slot if slot.ndim == 2 else slot.repeat(self._table.spec.dim)).reshape(
+                self.shape
+            )
             for name, slot in slots.items()
         }
 
     def gradient(self, grad: Any) -> Gradient:
         """For `client.push`, to update it together with tables."""
-        return self._row_gradient(_ids(self._spec), "grad", grad, self.shape)
+        return Gradient(self._table.row_gradient(_ids(self._table.spec), "grad", grad, self.shape))
 
     def push(self, grad: Any) -> None:
         """Short for `client.push(parameter.gradient(grad))`."""
-        self._push(self.gradient(grad))
+        self._table.push(table_gradient_of(self.gradient(grad)))
 
 
 def parameter_spec(name: str, value: Any, rule: Rule | None) -> TableSpec:

@@ -6,11 +6,11 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from embank.changes.delivery import Delivery, to_each
-from embank.changes.gradient import Gradient
+from embank.changes.gradient import TableGradient
 from embank.changes.push import Push
 from embank.changes.queue import MOST_IN_FLIGHT, ChangeQueue
 from embank.rpc.settings import Settings
@@ -67,15 +67,12 @@ class Session:
                 f"{table.spec.label} was opened by another client; open it with client.table(name)"
             )
 
-    def prepare_push(self, gradients: Sequence[Gradient]) -> Push:
+    def prepare_push(self, gradients: Iterable[TableGradient]) -> Push:
+        checked = []
         for gradient in gradients:
-            if not isinstance(gradient, Gradient):
-                raise InvalidArgument(
-                    "push takes gradients from lookup.gradient or table.gradient, each as its own "
-                    f"argument, not {type(gradient).__name__}"
-                )
-            self.check_own(gradient._table)
-        return Push(self.cluster, self.queue.ranks, gradients)
+            self.check_own(gradient.table)
+            checked.append(gradient)
+        return Push(self.cluster, self.queue.ranks, checked)
 
     def change(self, requests: Requests) -> dict[int, pb.ChangeResponse]:
         with self.queue.turn() as sequence:
@@ -104,6 +101,17 @@ class Session:
             if own:
                 own.close()
 
+    def prepare_fork(self) -> None:
+        if own := self._own:
+            for connection in own.cluster.connections:
+                connection.streams.prepare_fork()
+
+    def leave_to_parent(self) -> None:
+        if self._own:
+            self._seen = [connection.seen for connection in self._own.cluster.connections]
+            _inherited.append(self._own)
+        self._own, self._lock = None, threading.Lock()
+
     def _reconnect(self) -> _Process:
         with self._lock:
             if self._closed:
@@ -115,12 +123,6 @@ class Session:
                 self._own = own
             return self._own
 
-    def _leave_to_parent(self) -> None:
-        if self._own:
-            self._seen = [connection.seen for connection in self._own.cluster.connections]
-            _inherited.append(self._own)
-        self._own, self._lock = None, threading.Lock()
-
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 # Never freed, since that would cancel calls on the parent's sockets.
@@ -129,9 +131,7 @@ _inherited: list[_Process] = []
 
 def _before_fork() -> None:
     for session in list(_sessions):
-        if own := session._own:
-            for connection in own.cluster.connections:
-                connection.streams.prepare_fork()
+        session.prepare_fork()
 
 
 @functools.cache
@@ -142,7 +142,7 @@ def _register_before_fork() -> None:
 
 def _after_fork() -> None:
     for session in _sessions:
-        session._leave_to_parent()
+        session.leave_to_parent()
 
 
 @atexit.register

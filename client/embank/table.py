@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from embank.changes.gradient import Gradient
+from embank.changes.gradient import Gradient, table_gradient_of
 from embank.files.atomic import PathLike
 from embank.files.interchange.exporting import export
 from embank.files.progress import Progress
 from embank.lookups.attention import Attention, Candidates
 from embank.lookups.pooling import Bags
-from embank.lookups.query import Lookup, Query, run_queries
+from embank.lookups.query import Lookup, Query, prepared_query_of, run_queries
 from embank.tables import bulk
-from embank.tables.handle import Handle, checked_chunk
+from embank.tables.handle import Handle
+from embank.tables.open_table import checked_chunk
 from embank_kernels.checks import as_integer
 from embank_kernels.dtypes import Array
 
@@ -21,7 +22,7 @@ class Table(Handle):
 
     @property
     def dim(self) -> int:
-        return self._spec.dim
+        return self._table.spec.dim
 
     def embedding_bag(
         self,
@@ -84,23 +85,27 @@ class Table(Handle):
 
     def gradient(self, ids: Any, values: Any) -> Gradient:
         """A gradient with one row of `values` for each id. Those of a repeated id add up."""
-        checked = self._checked_ids(ids, copy=True)
-        return self._row_gradient(checked.reshape(-1), "values", values, (*checked.shape, self.dim))
+        checked = self._table.checked_ids(ids, copy=True)
+        return Gradient(
+            self._table.row_gradient(
+                checked.reshape(-1), "values", values, (*checked.shape, self.dim)
+            )
+        )
 
     def push(self, ids: Any, values: Any) -> None:
         """Short for `client.push(table.gradient(ids, values))`."""
-        self._push(self.gradient(ids, values))
+        self._table.push(table_gradient_of(self.gradient(ids, values)))
 
     def read(self, ids: Any) -> Array:
         """The rows, shaped `ids.shape + (dim,)`."""
-        checked = self._checked_ids(ids)
-        rows = bulk.read_values(self._session, self._ref, checked.reshape(-1))
+        checked = self._table.checked_ids(ids)
+        rows = bulk.read_values(self._table.session, self._table.ref, checked.reshape(-1))
         return rows.reshape(*checked.shape, self.dim)
 
     def state(self, ids: Any) -> dict[str, Array]:
         """The optimizer's slots by name: shaped as the rows, or as `ids` for one value a row."""
-        checked = self._checked_ids(ids)
-        slots = bulk.read_state(self._session, self._ref, checked.reshape(-1))
+        checked = self._table.checked_ids(ids)
+        slots = bulk.read_state(self._table.session, self._table.ref, checked.reshape(-1))
         return {name: slot.reshape(checked.shape + slot.shape[1:]) for name, slot in slots.items()}
 
     def write(
@@ -111,19 +116,19 @@ class Table(Handle):
         Everything is checked before anything is sent. A large write goes in pieces, so after a
         shard's failure some may be set: write again.
         """
-        chunk = checked_chunk(self._spec, self._checked_ids(ids), values, state)
-        bulk.write(self._session, self._ref, chunk)
+        chunk = checked_chunk(self._table.spec, self._table.checked_ids(ids), values, state)
+        bulk.write(self._table.session, self._table.ref, chunk)
 
     def contains(self, ids: Any) -> Array:
         """Whether each id has a stored row."""
-        checked = self._checked_ids(ids)
-        found = bulk.contains(self._session, self._ref, checked.reshape(-1))
+        checked = self._table.checked_ids(ids)
+        found = bulk.contains(self._table.session, self._table.ref, checked.reshape(-1))
         return found.reshape(checked.shape)
 
     def scan(self, batch_rows: int = 65536) -> Iterator[tuple[Array, Array]]:
         """`(ids, values)` of all stored rows, in no order and at most `batch_rows` at a time."""
         most = as_integer("batch_rows", batch_rows, 1)
-        chunks = bulk.scan(self._session, self._ref, most, with_state=False)
+        chunks = bulk.scan(self._table.session, self._table.ref, most, with_state=False)
         return ((ids.copy(), values.copy()) for ids, values, _ in chunks if values is not None)
 
     def export(
@@ -134,7 +139,7 @@ class Table(Handle):
         The tensors are `weight` and, for a table without `rows`, `ids`. The file appears whole or
         not at all. `progress` is as in `client.save`.
         """
-        export(self._session, self._ref, path, dtype, progress)
+        export(self._table.session, self._table.ref, path, dtype, progress)
 
     def _lookup(self, query: Query) -> Lookup:
-        return run_queries(self._session, [query])[0]
+        return run_queries(self._table.session, [prepared_query_of(query)])[0]

@@ -1,7 +1,7 @@
 """A table's gradient, kept in the form that it was made in."""
 
-from collections.abc import Mapping, Sequence
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 from embank.sharding.split import Layout
 from embank.sharding.table_ref import TableRef
@@ -12,41 +12,55 @@ from embank_kernels.gradient import join, row_term, sorted_rows
 from embank_kernels.types import Term
 
 
+class TableGradient(NamedTuple):
+    """What a `Gradient` wraps: the sum of `terms`, of which there is at least one.
+
+    It holds arrays, so it cannot be hashed or compared. Add with `plus`: `+` joins the tuples.
+    """
+
+    table: TableRef
+    terms: tuple[Term, ...]
+    seen: Mapping[int, int]  # By shard: its count of updates at the oldest lookup, for staleness.
+    layout: Layout | None = None  # Of the only term's ids, if its lookup has computed it.
+
+    def plus(self, other: "TableGradient") -> "TableGradient":
+        if other.table.lineage != self.table.lineage:
+            raise InvalidArgument(
+                f"a gradient of {self.table.spec.label} cannot be added to one of another table, "
+                f"{other.table.spec.label}; pass both to client.push"
+            )
+        for gradient in (self, other):
+            values = gradient.terms[0].values
+            self.table.check_suits(values.shape[1], values.dtype)
+        seen = dict(self.seen)
+        for shard, count in other.seen.items():
+            seen[shard] = min(count, seen.get(shard, count))
+        return TableGradient(self.table, self.terms + other.terms, seen)
+
+    def rows(self) -> tuple[Array, Array]:
+        return sorted_rows(HOST, join(self.terms))
+
+    def coalesce(self) -> "TableGradient":
+        return TableGradient(self.table, (row_term(*self.rows()),), self.seen)
+
+
 class Gradient:
     """Made by `lookup.gradient` or `table.gradient`, and applied by `client.push`.
 
     It never changes, and holds its own copy of the arrays. Gradients of one table add with `+`.
     """
 
-    def __init__(
-        self,
-        table: TableRef,
-        terms: Sequence[Term],
-        seen: Mapping[int, int] | None = None,
-        layout: Layout | None = None,
-    ) -> None:
-        self._table, self._terms = table, tuple(terms)
-        self._seen = seen or {}  # For each shard, the updates that the oldest lookup had seen.
-        self._layout = layout  # Of the one term's ids, if its lookup worked that out.
+    def __init__(self, gradient: TableGradient) -> None:
+        self._gradient = gradient
 
     def __repr__(self) -> str:
         entries = sum(len(term.ids) for term in self._terms)
-        return f"<Gradient of {self._table.spec.label}, {entries} entries>"
+        return f"<Gradient of {self._gradient.table.spec.label}, {entries} entries>"
 
     def __add__(self, other: "Gradient") -> "Gradient":
         if not isinstance(other, Gradient):
             return NotImplemented
-        if other._table.lineage != self._table.lineage:
-            raise InvalidArgument(
-                f"a gradient of {self._table.spec.label} cannot be added to one of another table, "
-                f"{other._table.spec.label}; pass both to client.push"
-            )
-        for gradient in (self, other):
-            values = gradient._terms[0].values
-            self._table.check_suits(values.shape[1], values.dtype)
-        seen = {**self._seen, **other._seen}
-        seen = {shard: min(count, self._seen.get(shard, count)) for shard, count in seen.items()}
-        return Gradient(self._table, self._terms + other._terms, seen)
+        return Gradient(self._gradient.plus(other._gradient))
 
     def __radd__(self, other: Literal[0]) -> "Gradient":
         """Lets `sum` add gradients."""
@@ -54,8 +68,22 @@ class Gradient:
 
     def rows(self) -> tuple[Array, Array]:
         """The sorted, distinct ids, and each one's summed gradient."""
-        return sorted_rows(HOST, join(self._terms))
+        return self._gradient.rows()
 
     def coalesce(self) -> "Gradient":
         """The same gradient as one row for each id, so that a long sum takes bounded memory."""
-        return Gradient(self._table, [row_term(*self.rows())], self._seen)
+        return Gradient(self._gradient.coalesce())
+
+    @property
+    def _terms(self) -> tuple[Term, ...]:
+        return self._gradient.terms
+
+
+def table_gradient_of(gradient: Gradient) -> TableGradient:
+    """Unwrap a `Gradient`, and refuse anything else."""
+    if not isinstance(gradient, Gradient):
+        raise InvalidArgument(
+            "push takes gradients from lookup.gradient or table.gradient, each as its own "
+            f"argument, not {type(gradient).__name__}"
+        )
+    return gradient._gradient  # noqa: SLF001

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embank.changes.delivery import ChangeSequence, Delivery
-from embank.changes.gradient import Gradient
+from embank.changes.gradient import TableGradient
 from embank.changes.sync_ranks import SyncRanks
 from embank.rpc.shards import Cluster
 from embank.sharding.split import Layout, Part
@@ -42,14 +42,18 @@ class _Outgoing(NamedTuple):
 class Push:
     """Making one runs all of the client's own checks, and sends nothing."""
 
-    def __init__(self, cluster: Cluster, ranks: SyncRanks, gradients: Sequence[Gradient]) -> None:
+    def __init__(
+        self, cluster: Cluster, ranks: SyncRanks, gradients: Sequence[TableGradient]
+    ) -> None:
         self._cluster, self._ranks = cluster, ranks
-        totals: dict[int, Gradient] = {}
+        totals: dict[int, TableGradient] = {}
         for gradient in gradients:
-            key = gradient._table.lineage
-            totals[key] = totals[key] + gradient if key in totals else gradient
-        terms = _clipped({total: _checked_term(total, ranks) for total in totals.values()})
-        self._outgoing = [_split(total, term, cluster.size) for total, term in terms.items()]
+            key = gradient.table.lineage
+            totals[key] = totals[key].plus(gradient) if key in totals else gradient
+        terms = _clipped({total.table: _checked_term(total, ranks) for total in totals.values()})
+        self._outgoing = [
+            _split(total, terms[total.table], cluster.size) for total in totals.values()
+        ]
         self._check_size()
         self._delivery: Delivery | None = None
         self._stepping: list[int] = []  # The ids of the Sync tables in the delivery.
@@ -122,65 +126,61 @@ class Push:
         check_call_bytes("the push", max(sizes), self._cluster.max_call_bytes)
 
 
-def _checked_term(gradient: Gradient, ranks: SyncRanks) -> Term:
-    table = gradient._table
+def _checked_term(gradient: TableGradient, ranks: SyncRanks) -> Term:
+    table = gradient.table
     table.check_alive()
     if isinstance(table.mode, Sync):
         ranks.rank(table)
     try:
         if table.spec.rule is None:
             raise InvalidArgument("it is frozen, since it was made with optimizer=None")
-        for term in gradient._terms:
+        for term in gradient.terms:
             table.check_suits(term.values.shape[1], term.values.dtype)
             check_term(term)
     except Error as error:
         raise about(table.spec.label, error) from None
-    return join(gradient._terms)
+    return join(gradient.terms)
 
 
-def _clipped(terms: dict[Gradient, Term]) -> dict[Gradient, Term]:
+def _clipped(terms: dict[TableRef, Term]) -> dict[TableRef, Term]:
     """With the clips by norm applied, which only a client can do: a shard sees just its part."""
     clips = {
-        gradient: rule.clip
-        for gradient in terms
-        if (rule := gradient._table.spec.rule) and isinstance(rule.clip, _CLIPS_BY_NORM)
+        table: rule.clip
+        for table in terms
+        if (rule := table.spec.rule) and isinstance(rule.clip, _CLIPS_BY_NORM)
     }
     if not clips:
         return terms
-    sums = {gradient: summed(HOST, terms[gradient]) for gradient in clips}
+    sums = {table: summed(HOST, terms[table]) for table in clips}
     norms = {}
-    for gradient, (_, rows) in sums.items():
+    for table, (_, rows) in sums.items():
         # Scaled by this, so that squares do not overflow.
         largest = float(np.abs(rows).max(initial=0)) or 1.0
         if not math.isfinite(largest):
-            raise InvalidArgument(
-                f"{gradient._table.spec.label}: the gradient's norm is not finite"
-            )
-        norms[gradient] = largest * math.sqrt(np.square(rows / largest).sum(dtype=FLOAT64))
+            raise InvalidArgument(f"{table.spec.label}: the gradient's norm is not finite")
+        norms[table] = largest * math.sqrt(np.square(rows / largest).sum(dtype=FLOAT64))
     shared = math.hypot(
-        *(norms[g] for g, clip in clips.items() if isinstance(clip, ClipByGlobalNorm))
+        *(norms[table] for table, clip in clips.items() if isinstance(clip, ClipByGlobalNorm))
     )
-    for gradient, clip in clips.items():
-        norm = shared if isinstance(clip, ClipByGlobalNorm) else norms[gradient]
+    for table, clip in clips.items():
+        norm = shared if isinstance(clip, ClipByGlobalNorm) else norms[table]
         if norm > clip.limit:
-            ids, rows = sums[gradient]
-            terms[gradient] = row_term(
-                ids, (rows * np.float64(clip.limit / norm)).astype(rows.dtype)
-            )
+            ids, rows = sums[table]
+            terms[table] = row_term(ids, (rows * np.float64(clip.limit / norm)).astype(rows.dtype))
     return terms
 
 
-def _split(gradient: Gradient, term: Term, shards: int) -> _Outgoing:
-    layout = gradient._layout
+def _split(gradient: TableGradient, term: Term, shards: int) -> _Outgoing:
+    layout = gradient.layout
     if layout is None or layout.ids is not term.ids:
         layout = Layout(term.ids, term.offsets, shards)
     parts: list[Part] | None = None
     # Decided as for one shard, so that a row's sum is taken in one way on any number of them.
-    if layout.rows_are_fewer(gradient._table.spec.dim, 1):
+    if layout.rows_are_fewer(gradient.table.spec.dim, 1):
         unique, places = layout.distinct()
         rows = sum_places(places, len(unique), term)
         if all_finite(rows):  # Otherwise the shard must see the overflow, and skip that row.
             parts, term = layout.row_parts(), row_term(unique, rows)
     parts = layout.parts() if parts is None else parts
     shares = {part.shard: (part.bags, part.of_term(term)) for part in parts}
-    return _Outgoing(gradient._table, shares, gradient._seen)
+    return _Outgoing(gradient.table, shares, gradient.seen)

@@ -27,14 +27,15 @@ class _Backlog:
         self._queue = queue
 
     def bind(self, error: Error, push: Push) -> Error:
-        error.applied_shards, error._push = push.applied_shards, self
+        error.applied_shards = push.applied_shards
+        error._push = self  # noqa: SLF001
         return error
 
     def retry(self) -> None:
-        self._queue._retry(self)
+        self._queue.retry(self)
 
     def abandon(self) -> None:
-        self._queue._abandon(self)
+        self._queue.abandon(self)
 
 
 class ChangeQueue:
@@ -77,6 +78,29 @@ class ChangeQueue:
         if backlog := self._backlog:
             backlog.reported = True
             raise backlog.error
+
+    def retry(self, backlog: _Backlog) -> None:
+        self._wait_for_queued()
+        with self._lock:
+            if backlog.abandoned:
+                raise InvalidArgument("the push has been abandoned")
+            while backlog.pushes:
+                try:
+                    backlog.pushes[0].deliver(self._sequence, is_retry=True)
+                except Error as error:
+                    backlog.error = backlog.bind(error, backlog.pushes[0])
+                    raise
+                backlog.pushes.popleft()
+            if self._backlog is backlog:
+                self._backlog = None
+
+    def abandon(self, backlog: _Backlog) -> None:
+        self._wait_for_queued()
+        with self._lock:
+            if self._backlog is backlog:
+                backlog.pushes[0].forget_steps()
+                backlog.pushes.clear()
+                backlog.abandoned, self._backlog = True, None
 
     def check_no_backlog(self) -> None:
         if backlog := self._backlog:
@@ -140,26 +164,3 @@ class ChangeQueue:
             self._backlog.reported = reported
             self._backlog.bind(error, push)
             raise
-
-    def _retry(self, backlog: _Backlog) -> None:
-        self._wait_for_queued()
-        with self._lock:
-            if backlog.abandoned:
-                raise InvalidArgument("the push has been abandoned")
-            while backlog.pushes:
-                try:
-                    backlog.pushes[0].deliver(self._sequence, is_retry=True)
-                except Error as error:
-                    backlog.error = backlog.bind(error, backlog.pushes[0])
-                    raise
-                backlog.pushes.popleft()
-            if self._backlog is backlog:
-                self._backlog = None
-
-    def _abandon(self, backlog: _Backlog) -> None:
-        self._wait_for_queued()
-        with self._lock:
-            if self._backlog is backlog:
-                backlog.pushes[0].forget_steps()
-                backlog.pushes.clear()
-                backlog.abandoned, self._backlog = True, None

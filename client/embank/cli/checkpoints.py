@@ -8,6 +8,7 @@ import typer
 import embank
 from embank.cli.bars import progress_bars
 from embank.cli.options import Addresses, Timeout
+from embank.client import session_of
 from embank.files.atomic import file_errors
 from embank.files.checkpoint.folder import MANIFEST
 
@@ -27,7 +28,7 @@ def save(
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
         with file_errors("save to", Path(folder)):
             replaces = Path(folder, MANIFEST).exists()
-        if replaces and not client._session.cluster.describe(all_tables=True)[0].tables:
+        if replaces and not session_of(client).cluster.describe(all_tables=True)[0].tables:
             raise embank.InvalidArgument(
                 f"the cluster has no tables, so saving would only erase the checkpoint in "
                 f"{folder}; to restore that, use embank load"

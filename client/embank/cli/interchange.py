@@ -7,6 +7,7 @@ import typer
 import embank
 from embank.cli.bars import progress_bars
 from embank.cli.options import Addresses, Timeout
+from embank.client import session_of
 from embank.files.interchange.importing import import_rows
 
 _Table = Annotated[str, typer.Argument(metavar="TABLE", show_default=False, help="Its name.")]
@@ -27,7 +28,7 @@ def import_(
 ) -> None:
     """Fill a table with a file's rows, or make a frozen table of them."""
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
-        rows = import_rows(client._session, table, file, key, progress)
+        rows = import_rows(session_of(client), table, file, key, progress)
     typer.echo(f'imported {rows:,} rows into table "{table}"')
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from embank.changes.gradient import Gradient
-from embank.lookups.query import Lookup, Query, check_table
+from embank.changes.gradient import Gradient, TableGradient
+from embank.lookups.query import Lookup, PreparedQuery, Query, checked_table
 from embank.sharding.scatter_gather import (
     ShardQuery,
     ShardResult,
@@ -17,6 +17,7 @@ from embank.sharding.scatter_gather import (
 )
 from embank.sharding.split import Layout, Part
 from embank.tables.handle import Handle
+from embank.tables.open_table import OpenTable
 from embank_kernels.backends import HOST
 from embank_kernels.bags import as_batch
 from embank_kernels.checks import as_finite, as_flag, as_floats
@@ -27,42 +28,42 @@ from embank_kernels.types import Term
 from embank_protos.v1 import shard_pb2 as pb
 
 
-class _Scored(Query):
+class _Scored(PreparedQuery):
     def __init__(
         self,
-        table: Handle,
+        table: OpenTable,
         query: Any,
         ids: Any,
         offsets: Any,
         scale: float,
         padding_idx: int | None,
     ) -> None:
-        spec = table._spec
+        spec = table.spec
         try:
             self._scale = as_finite("scale", scale)
             batch = as_batch(HOST, ids, offsets, spec.rows, padding_idx, copy=True)
             queries = as_floats("query", query, spec.compute_type, (batch.bags, spec.dim))
         except Error as error:
             raise about(spec.label, error) from None
-        self._table, self._batch, self._scaled = table, batch, self._times_scale(queries)
-        self._layout = Layout(batch.ids, batch.offsets, table._session.shards)
+        self.table, self.batch, self.scaled = table, batch, self._times_scale(queries)
+        self.layout = Layout(batch.ids, batch.offsets, table.session.shards)
 
-    def _query_gradient(self, of_scores: Array) -> Array:
-        table = self._table
-        weighted = ShardQuery(table._ref, pb.QUERY_KIND_SUM, self._layout.parts(), of_scores)
-        (answers,) = ask(table._session.cluster, [weighted])
-        shape = (self._batch.bags, table._spec.dim)
-        return self._times_scale(bag_sums(answers, shape, self._scaled.dtype))
+    def query_gradient(self, of_scores: Array) -> Array:
+        table = self.table
+        weighted = ShardQuery(table.ref, pb.QUERY_KIND_SUM, self.layout.parts(), of_scores)
+        (answers,) = ask(table.session.cluster, [weighted])
+        shape = (self.batch.bags, table.spec.dim)
+        return self._times_scale(bag_sums(answers, shape, self.scaled.dtype))
 
     def _times_scale(self, array: Array) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
             return array * self._scale
 
-    def _term(self, values: Array, weights: Array) -> Term:
-        return Term(self._batch.ids, self._batch.offsets, values, weights)
+    def term(self, values: Array, weights: Array) -> Term:
+        return Term(self.batch.ids, self.batch.offsets, values, weights)
 
 
-class Attention(_Scored):
+class Attention(Query):
     """Rows pooled by attention, with the arguments of `Table.attention_bag`."""
 
     def __init__(
@@ -75,19 +76,21 @@ class Attention(_Scored):
         scale: float | None = None,
         padding_idx: int | None = None,
     ) -> None:
-        check_table(table)
-        scale = table._spec.dim**-0.5 if scale is None else scale
-        super().__init__(table, query, ids, offsets, scale, padding_idx)
+        opened = checked_table(table)
+        scale = opened.spec.dim**-0.5 if scale is None else scale
+        self._prepared = PreparedAttention(opened, query, ids, offsets, scale, padding_idx)
 
-    def _ask(self) -> ShardQuery:
-        parts = self._layout.parts()
-        return ShardQuery(self._table._ref, pb.QUERY_KIND_ATTENTION, parts, queries=self._scaled)
 
-    def _finish(self, answers: list[ShardResult]) -> Lookup:
-        spec, pieces = self._table._spec, [(answer.part, answer.values) for answer in answers]
+class PreparedAttention(_Scored):
+    def shard_query(self) -> ShardQuery:
+        parts = self.layout.parts()
+        return ShardQuery(self.table.ref, pb.QUERY_KIND_ATTENTION, parts, queries=self.scaled)
+
+    def finish(self, answers: list[ShardResult]) -> Lookup:
+        spec, pieces = self.table.spec, [(answer.part, answer.values) for answer in answers]
         if len(answers) > 1:
-            pieces = _weighted_parts(answers, self._batch.bags, spec.compute_type)
-        values = add_bags(pieces, (self._batch.bags, spec.dim), spec.compute_type)
+            pieces = _weighted_parts(answers, self.batch.bags, spec.compute_type)
+        values = add_bags(pieces, (self.batch.bags, spec.dim), spec.compute_type)
         return _Attended(self, HOST.cast(values, spec.dtype), seen_updates(answers))
 
 
@@ -107,33 +110,30 @@ def _weighted_parts(answers: list[ShardResult], bags: int, real: DType) -> list[
 
 
 class _Attended(Lookup):
-    def __init__(self, query: Attention, values: Array, seen: dict[int, int]) -> None:
-        super().__init__(query._table, values, seen)
+    def __init__(self, query: PreparedAttention, values: Array, seen: dict[int, int]) -> None:
+        super().__init__(query.table, values, seen)
         self._query = query
 
     def gradient(self, grad_output: Any) -> Gradient:
         query, grad = self._query, self._checked(grad_output)
         weights, of_scores = self._backward(grad)
-        terms = [query._term(grad, weights), query._term(query._scaled, of_scores)]
-        return Gradient(self._table._ref, terms, self._seen)
+        terms = (query.term(grad, weights), query.term(query.scaled, of_scores))
+        return Gradient(TableGradient(self._table.ref, terms, self._seen))
 
     def input_gradient(self, grad_output: Any) -> Array:
-        return self._query._query_gradient(self._backward(self._checked(grad_output))[1])
+        return self._query.query_gradient(self._backward(self._checked(grad_output))[1])
 
     def _backward(self, grad: Array) -> tuple[Array, Array]:
         """Each entry's weight, and the gradient of its score."""
         query = self._query
-        scores, of_weights = self._table._dots(query._layout, query._scaled, grad)
-        weights, _ = HOST.softmax(scores[:, None], query._batch.offsets)
-        of_scores = HOST.softmax_backward(weights, of_weights[:, None], query._batch.offsets)
+        scores, of_weights = self._table.dots(query.layout, query.scaled, grad)
+        weights, _ = HOST.softmax(scores[:, None], query.batch.offsets)
+        of_scores = HOST.softmax_backward(weights, of_weights[:, None], query.batch.offsets)
         return weights.reshape(-1), of_scores.reshape(-1)
 
 
-class Candidates(_Scored):
-    """A softmax within each bag, with the arguments of `Table.candidate_softmax`.
-
-    The shards send one score for each candidate. A bag spans shards, so it is normalised here.
-    """
+class Candidates(Query):
+    """A softmax within each bag, with the arguments of `Table.candidate_softmax`."""
 
     def __init__(
         self,
@@ -146,43 +146,60 @@ class Candidates(_Scored):
         scale: float = 1.0,
         bias: Any = None,
     ) -> None:
-        check_table(table)
+        self._prepared = PreparedCandidates(
+            checked_table(table), query, ids, offsets, log, scale, bias
+        )
+
+
+class PreparedCandidates(_Scored):
+    """The shards send each candidate's score. A bag spans shards, so it is normalised here."""
+
+    def __init__(
+        self,
+        table: OpenTable,
+        query: Any,
+        ids: Any,
+        offsets: Any,
+        log: bool,
+        scale: float,
+        bias: Any,
+    ) -> None:
         super().__init__(table, query, ids, offsets, scale, None)
-        spec, shape = table._spec, self._batch.shape
+        spec, shape = table.spec, self.batch.shape
         try:
-            self._log, self._bias = as_flag("log", log), None
+            self.log, self._bias = as_flag("log", log), None
             if bias is not None:
                 self._bias = as_floats("bias", bias, spec.compute_type, shape, copy=True)
         except Error as error:
             raise about(spec.label, error) from None
 
-    def _ask(self) -> ShardQuery:
-        parts = self._layout.parts()
-        return ShardQuery(self._table._ref, pb.QUERY_KIND_DOT, parts, queries=self._scaled)
+    def shard_query(self) -> ShardQuery:
+        parts = self.layout.parts()
+        return ShardQuery(self.table.ref, pb.QUERY_KIND_DOT, parts, queries=self.scaled)
 
-    def _finish(self, answers: list[ShardResult]) -> Lookup:
-        scores = entry_values(answers, self._batch.ids.shape, self._scaled.dtype)
+    def finish(self, answers: list[ShardResult]) -> Lookup:
+        scores = entry_values(answers, self.batch.ids.shape, self.scaled.dtype)
         if self._bias is not None:
             with np.errstate(over="ignore", invalid="ignore"):
                 scores += self._bias.reshape(-1)
-        y, _ = HOST.softmax(scores[:, None], self._batch.offsets, log=self._log)
+        y, _ = HOST.softmax(scores[:, None], self.batch.offsets, log=self.log)
         return _Normalised(self, y, seen_updates(answers))
 
 
 class _Normalised(Lookup):
-    def __init__(self, query: Candidates, y: Array, seen: dict[int, int]) -> None:
-        values = HOST.cast(y.copy(), query._table._spec.dtype).reshape(query._batch.shape)
-        super().__init__(query._table, values, seen)
+    def __init__(self, query: PreparedCandidates, y: Array, seen: dict[int, int]) -> None:
+        values = HOST.cast(y.copy(), query.table.spec.dtype).reshape(query.batch.shape)
+        super().__init__(query.table, values, seen)
         self._query, self._y = query, y
 
     def gradient(self, grad_output: Any) -> Gradient:
         query = self._query
-        term = query._term(query._scaled, self._of_scores(grad_output))
-        return Gradient(self._table._ref, [term], self._seen, query._layout)
+        term = query.term(query.scaled, self._of_scores(grad_output))
+        return Gradient(TableGradient(self._table.ref, (term,), self._seen, query.layout))
 
     def input_gradient(self, grad_output: Any) -> Array:
-        return self._query._query_gradient(self._of_scores(grad_output))
+        return self._query.query_gradient(self._of_scores(grad_output))
 
     def _of_scores(self, grad_output: Any) -> Array:
         dy, query = self._checked(grad_output).reshape(-1, 1), self._query
-        return HOST.softmax_backward(self._y, dy, query._batch.offsets, log=query._log).reshape(-1)
+        return HOST.softmax_backward(self._y, dy, query.batch.offsets, log=query.log).reshape(-1)

@@ -1,13 +1,18 @@
-"""What all queries and their results have in common."""
+"""What all queries and their results have in common.
+
+A public `Query` wraps a `PreparedQuery`, which holds the checked arguments, says what to ask the
+shards, and turns their answers into a `Lookup`.
+"""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from embank.changes.gradient import Gradient
 from embank.session import Session
 from embank.sharding.scatter_gather import ShardQuery, ShardResult, ask
-from embank.tables.handle import Handle
+from embank.tables.handle import Handle, open_table_of
+from embank.tables.open_table import OpenTable
 from embank_kernels.checks import as_floats
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import Error, InvalidArgument, about
@@ -16,13 +21,13 @@ from embank_kernels.errors import Error, InvalidArgument, about
 class Lookup(abc.ABC):
     """The result of a query, in `values`, and the way back from its gradient."""
 
-    def __init__(self, table: Handle, values: Array, seen: dict[int, int]) -> None:
+    def __init__(self, table: OpenTable, values: Array, seen: dict[int, int]) -> None:
         self.values = values
         self._table, self._shape, self._seen = table, values.shape, seen
-        self._spec = table._spec
+        self._spec = table.spec
 
     def __repr__(self) -> str:
-        return f"<Lookup of {self._table._spec.label}, shape {self._shape}>"
+        return f"<Lookup of {self._table.spec.label}, shape {self._shape}>"
 
     @abc.abstractmethod
     def gradient(self, grad_output: Any) -> Gradient:
@@ -39,42 +44,61 @@ class Lookup(abc.ABC):
         """A copy in the compute type."""
         spec = self._spec
         try:
-            self._table._ref.check_suits(spec.dim, spec.compute_type)
+            self._table.ref.check_suits(spec.dim, spec.compute_type)
             return as_floats("grad_output", grad_output, spec.compute_type, self._shape, copy=True)
         except Error as error:
             raise about(spec.label, error) from None
 
 
-class Query(abc.ABC):
+class PreparedQuery(abc.ABC):
+    """A query with its arguments checked and copied. It may be run any number of times."""
+
+    table: OpenTable
+
+    @abc.abstractmethod
+    def shard_query(self) -> ShardQuery:
+        """What to ask the shards."""
+
+    @abc.abstractmethod
+    def finish(self, answers: list[ShardResult]) -> Lookup:
+        """The result, from one answer for each part of `shard_query()`."""
+
+
+class Query:
     """For `client.lookup`. Making one checks its arguments and copies its arrays."""
 
-    _table: Handle
-
-    @abc.abstractmethod
-    def _ask(self) -> ShardQuery: ...
-
-    @abc.abstractmethod
-    def _finish(self, answers: list[ShardResult]) -> Lookup: ...
+    _prepared: PreparedQuery
 
 
-def check_table(table: object) -> None:
-    if not isinstance(table, Handle) or table._spec.parameter_shape is not None:
-        raise InvalidArgument(f"table is {table!r}, but must be a Table")
+def prepared_query_of(query: Query) -> PreparedQuery:
+    """Unwrap a `Query`, and refuse anything else."""
+    if not isinstance(query, Query):
+        raise InvalidArgument(
+            f"lookup takes Bags, Rows, Attention and Candidates, each as its own argument, "
+            f"not {type(query).__name__}"
+        )
+    return query._prepared  # noqa: SLF001
 
 
-def round_trip(session: Session, queries: Sequence[Query]) -> Callable[[], list[Lookup]]:
+def checked_table(table: object) -> OpenTable:
+    """Unwrap a `Table`, and refuse anything else, a `Parameter` too."""
+    if isinstance(table, Handle):
+        opened = open_table_of(table)
+        if opened.spec.parameter_shape is None:
+            return opened
+    raise InvalidArgument(f"table is {table!r}, but must be a Table")
+
+
+def round_trip(session: Session, queries: Iterable[PreparedQuery]) -> Callable[[], list[Lookup]]:
     """Checks the queries now, and runs them when called."""
+    checked = []
     for query in queries:
-        if not isinstance(query, Query):
-            raise InvalidArgument(
-                f"lookup takes Bags, Rows, Attention and Candidates, each as its own argument, "
-                f"not {type(query).__name__}"
-            )
-        session.check_own(query._table._ref)
-    return lambda: run_queries(session, queries)
+        session.check_own(query.table.ref)
+        checked.append(query)
+    return lambda: run_queries(session, checked)
 
 
-def run_queries(session: Session, queries: Sequence[Query]) -> list[Lookup]:
+def run_queries(session: Session, queries: Sequence[PreparedQuery]) -> list[Lookup]:
     """In one round trip."""
-    answers = ask(session.cluster, [query._ask() for query in queries])
-    return [query._finish(own) for query, own in zip(queries, answers, strict=True)]
+    answers = ask(session.cluster, [query.shard_query() for query in queries])
+    return [query.finish(own) for query, own in zip(queries, answers, strict=True)]

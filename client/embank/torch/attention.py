@@ -22,7 +22,7 @@ class AttentionBag(OneTableModule):
         self, table: Table, *, scale: float | None = None, padding_idx: int | None = None
     ) -> None:
         super().__init__(table)
-        rows = table._spec.rows
+        rows = self._open_table.spec.rows
         self.scale = None if scale is None else as_finite("scale", scale)
         self.padding_idx = None if padding_idx is None else padding_id(padding_idx, rows)
 

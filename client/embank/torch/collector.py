@@ -7,8 +7,8 @@ from typing import NoReturn, Self
 
 import torch
 
-from embank.changes.gradient import Gradient
-from embank.lookups.query import check_table
+from embank.changes.gradient import Gradient, TableGradient, table_gradient_of
+from embank.lookups.query import checked_table
 from embank.sharding.table_ref import TableRef
 from embank.table import Table
 from embank_kernels.cpu.scans import all_finite
@@ -29,10 +29,11 @@ class Collector:
 
     def __init__(self, table: Table) -> None:
         self.table = table
+        self.open_table = checked_table(table)
         with torch.inference_mode(False):  # It outlives whatever mode its first module is made in.
             self.proxy = torch.zeros((), dtype=torch.float64, device="cpu", requires_grad=True)
         self._lock = threading.Lock()  # Autograd has a thread for each device.
-        self._total: Gradient | None = None
+        self._total: TableGradient | None = None
         self.clear()
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -40,16 +41,17 @@ class Collector:
 
     def __reduce__(self) -> NoReturn:
         raise InvalidArgument(
-            f"a module on {self.table._spec.label} cannot be pickled, since it holds a connection; "
-            "save the model's state_dict(), and the table with client.save"
+            f"a module on {self.open_table.spec.label} cannot be pickled, since it holds a "
+            "connection; save the model's state_dict(), and the table with client.save"
         )
 
     def add(self, gradient: Gradient) -> None:
-        floats = (array for term in gradient._terms for array in (term.values, term.weights))
+        added = table_gradient_of(gradient)
+        floats = (array for term in added.terms for array in (term.values, term.weights))
         finite = all(array is None or all_finite(array) for array in floats)
         with self._lock:
-            total = gradient if self._total is None else self._total + gradient
-            self._total = total.coalesce() if len(total._terms) > _MOST_TERMS else total
+            total = added if self._total is None else self._total.plus(added)
+            self._total = total.coalesce() if len(total.terms) > _MOST_TERMS else total
             self._follow_gpu()
             if not finite:
                 self._grad.fill_(math.nan)
@@ -60,9 +62,9 @@ class Collector:
             return None
         factor = self._grad.item() / _UNIT / scale
         if factor == 1 or math.isnan(factor):  # The push then says which value is not finite.
-            return total
-        terms = [term._replace(values=term.values * factor) for term in total._terms]
-        return Gradient(total._table, terms, total._seen, total._layout)
+            return Gradient(total)
+        terms = tuple(term._replace(values=term.values * factor) for term in total.terms)
+        return Gradient(total._replace(terms=terms))
 
     def clear(self) -> None:
         with self._lock:
@@ -90,5 +92,5 @@ _collectors: "weakref.WeakValueDictionary[TableRef, Collector]" = weakref.WeakVa
 
 
 def collector_of(table: Table) -> Collector:
-    check_table(table)
-    return _collectors.setdefault(table._ref, Collector(table))
+    new = Collector(table)
+    return _collectors.setdefault(new.open_table.ref, new)

@@ -23,13 +23,13 @@ Features = Mapping[str, Sequence[Tensor | None] | Tensor]
 class _RowsModule(OneTableModule):
     def __init__(self, table: Table, padding_idx: int | None) -> None:
         super().__init__(table)
-        rows = table._spec.rows
+        rows = self._open_table.spec.rows
         self.padding_idx = None if padding_idx is None else padding_id(padding_idx, rows)
 
     @property
     def num_embeddings(self) -> int | None:
         """`None` for a table that takes any id."""
-        return self.table._spec.rows
+        return self._open_table.spec.rows
 
     @property
     def embedding_dim(self) -> int:
@@ -151,7 +151,7 @@ class Embedding(_RowsModule):
         table, device = self.table, device_of(input)
         if self.padding_idx is None:
             return [Need(Rows(table, to_host(input)), device)], lambda rows: rows
-        ids = table._checked_ids(to_host(input))
+        ids = self._open_table.checked_ids(to_host(input))
         shape = (*ids.shape, table.dim)
         bags = Bags(table, ids.reshape(-1, 1), mode="sum", padding_idx=self.padding_idx)
         return [Need(bags, device)], lambda rows: rows.reshape(shape)
@@ -170,8 +170,8 @@ class EmbeddingBagCollection(TableModule[dict[str, Tensor]]):
         super().__init__(tables.values())
         check_mode(mode, weighted=False)
         self.mode, self._features = mode, list(tables)
-        for table in tables.values():
-            self._session.check_own(table._ref)
+        for collector in self._collectors:
+            self._session.check_own(collector.open_table.ref)
 
     @property
     def tables(self) -> dict[str, Table]:

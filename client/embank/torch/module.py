@@ -8,11 +8,12 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from embank.lookups.query import Lookup, Query, round_trip
+from embank.lookups.query import Lookup, Query, prepared_query_of, round_trip
 from embank.session import Session
 from embank.table import Table
+from embank.tables.open_table import OpenTable
 from embank.torch.autograd import tracked
-from embank.torch.collector import collector_of
+from embank.torch.collector import Collector, collector_of
 from embank_kernels.errors import InvalidArgument
 
 Output = TypeVar("Output")
@@ -82,7 +83,7 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
 
     @property
     def _session(self) -> Session:
-        return self._collectors[0].table._session
+        return self._collectors[0].open_table.session
 
     @abc.abstractmethod
     def _plan(self, *inputs: Any, **options: Any) -> Plan[Output]:
@@ -94,19 +95,24 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
             needs, finish = self._plan(first, *rest)
             lookups = self._round_trip(needs)()
         elif all(other is None for other in rest):
-            (needs, finish), lookups = first._take(self)
+            (needs, finish), lookups = first._take(self)  # noqa: SLF001
         else:
             raise InvalidArgument("a prefetched lookup goes alone: give prefetch all the arguments")
         return finish(*map(self._tensor, needs, lookups))
 
     def _round_trip(self, needs: list[Need]) -> Callable[[], list[Lookup]]:
-        return round_trip(self._session, [need.query for need in needs])
+        return round_trip(self._session, [prepared_query_of(need.query) for need in needs])
 
     def _tensor(self, need: Need, lookup: Lookup) -> Tensor:
-        ref = need.query._table._ref
-        collector = next(own for own in self._collectors if own.table._ref is ref)
+        ref = prepared_query_of(need.query).table.ref
+        collector = next(own for own in self._collectors if own.open_table.ref is ref)
         trains = self._requires_grad and ref.spec.rule is not None
         return tracked(lookup, need.device, collector if trains else None, need.source)
+
+
+def collectors_of(module: TableModule[Any]) -> list[Collector]:
+    """Unwrap a module: a collector for each of its tables."""
+    return module._collectors  # noqa: SLF001
 
 
 class OneTableModule(TableModule[Tensor]):
@@ -117,5 +123,9 @@ class OneTableModule(TableModule[Tensor]):
     def table(self) -> Table:
         return self._collectors[0].table
 
+    @property
+    def _open_table(self) -> OpenTable:
+        return self._collectors[0].open_table
+
     def extra_repr(self) -> str:
-        return f"{self.table._spec.label}, dim={self.table.dim}"
+        return f"{self._open_table.spec.label}, dim={self.table.dim}"

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from embank.changes.gradient import Gradient
-from embank.table import Table
+from embank.changes.gradient import TableGradient, table_gradient_of
 from embank.tables.catalog import Catalog
+from embank.tables.open_table import OpenTable
 from embank.torch.collector import Collector
-from embank.torch.module import TableModule
+from embank.torch.module import TableModule, collectors_of
 from embank_kernels.dtypes import INT64
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.optim.rule import Hyperparameter, Rule
@@ -35,7 +35,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, model: torch.nn.Module | Iterable[torch.nn.Module]) -> None:
         collectors = _collectors_in(model)
-        self._session = collectors[0].table._session
+        self._session = collectors[0].open_table.session
         self._groups = [_Group(collector) for collector in collectors]
         starts = list(map(_Group.start, self._groups))
         # Schedulers that cycle a momentum look for it among the defaults.
@@ -106,12 +106,12 @@ class Optimizer(torch.optim.Optimizer):
             try:
                 session.queue.push(push)
             except BaseException as error:
-                if not isinstance(error, Error) or error._push is not None:
+                if not isinstance(error, Error) or error._push is not None:  # noqa: SLF001
                     self.zero_grad()
                 raise
         self.zero_grad()
 
-    def _gradients(self) -> list[Gradient]:
+    def _gradients(self) -> list[TableGradient]:
         # A GradScaler sets these two for the length of a step.
         overflowed = bool(getattr(self, "found_inf", False))
         scale = getattr(self, "grad_scale", None)
@@ -121,38 +121,40 @@ class Optimizer(torch.optim.Optimizer):
             table = group.table
             if not overflowed and (gradient := group.collector.total(divisor)):
                 gradients.append(gradient)
-            elif isinstance(table._ref.mode, Sync):
+            elif isinstance(group.open_table.ref.mode, Sync):
                 gradients.append(table.gradient(np.empty(0, INT64), np.empty((0, table.dim))))
-        return gradients
+        return list(map(table_gradient_of, gradients))
 
 
 class _Group:
     """A table, and the hyperparameters that its shards are known to have."""
 
     def __init__(self, collector: Collector) -> None:
-        self.collector, self.table = collector, collector.table
+        self.collector = collector
+        self.table = collector.table
+        self.open_table = collector.open_table
         self._sent: dict[str, Hyperparameter] = {}
         self._sent_to: int | None = None  # The table's id, which a load changes.
 
     def start(self) -> dict[str, Hyperparameter]:
-        info, mode = self._ask(), self.table._ref.mode
+        info, mode = self._ask(), self.open_table.ref.mode
         trainers = mode.trainers if isinstance(mode, Sync) else _world_size()
         if trainers > 1 and info.mode.WhichOneof("kind") is None:
             warnings.warn(
-                f"{self.table._spec.label} is Async by default, so every push of the {trainers} "
-                f"trainers is an update; pass update=embank.Sync({trainers}) to "
+                f"{self.open_table.spec.label} is Async by default, so every push of the "
+                f"{trainers} trainers is an update; pass update=embank.Sync({trainers}) to "
                 "create_table to train as one model, or update=embank.Async() to keep this",
                 stacklevel=3,
             )
         return dict(self._rule.hyperparameters if trainers > 1 else self._sent)
 
     def send(self, values: dict[str, Any]) -> None:
-        if self._sent_to != self.table._ref.id:
+        if self._sent_to != self.open_table.ref.id:
             self._ask()
         try:
             wanted = self._rule.typed({name: values[name] for name in self._sent if name in values})
         except Error as error:
-            raise about(self.table._spec.label, error) from None
+            raise about(self.open_table.spec.label, error) from None
         if changes := {name: value for name, value in wanted.items() if value != self._sent[name]}:
             self.table.set_hyperparameters(**changes)
             self._sent.update(changes)
@@ -162,16 +164,18 @@ class _Group:
 
     @property
     def _rule(self) -> Rule:
-        if (rule := self.table._spec.rule) is None:
-            raise InvalidArgument(f"{self.table._spec.label} has been replaced by a frozen table")
+        if (rule := self.open_table.spec.rule) is None:
+            raise InvalidArgument(
+                f"{self.open_table.spec.label} has been replaced by a frozen table"
+            )
         return rule
 
     def _ask(self) -> pb.TableInfo:
-        table = self.table
-        info = Catalog(table._session).find(table.name)
-        if info is None or info.lineage != table._ref.lineage:
-            raise NotFound(f"{table._spec.label} has been dropped")
-        table._ref.update(info)
+        table = self.open_table
+        info = Catalog(table.session).find(table.spec.name)
+        if info is None or info.lineage != table.ref.lineage:
+            raise NotFound(f"{table.spec.label} has been dropped")
+        table.ref.update(info)
         self._sent, self._sent_to = decode_hyperparameters(info.hyperparameters), info.id
         return info
 
@@ -184,7 +188,7 @@ def _world_size() -> int:
 def _collectors_in(model: Any) -> list[Collector]:
     """One for each table that can be trained, in the model's order."""
     several = isinstance(model, Iterable) and not isinstance(model, torch.nn.Module)
-    found: dict[Collector, Table] = {}
+    found: dict[Collector, OpenTable] = {}
     for root in model if several else [model]:
         if not isinstance(root, torch.nn.Module):
             raise InvalidArgument(
@@ -193,7 +197,9 @@ def _collectors_in(model: Any) -> list[Collector]:
             )
         for module in root.modules():
             if isinstance(module, TableModule):
-                found |= {own: own.table for own in module._collectors if own.table._spec.rule}
+                for collector in collectors_of(module):
+                    if collector.open_table.spec.rule:
+                        found[collector] = collector.open_table
     if not found:
         raise InvalidArgument(
             "the model has no embank module on a table with an optimizer; "
@@ -201,5 +207,5 @@ def _collectors_in(model: Any) -> list[Collector]:
         )
     first, *others = found.values()
     for table in others:
-        first._session.check_own(table._ref)
+        first.session.check_own(table.ref)
     return list(found)

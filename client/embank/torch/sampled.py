@@ -76,7 +76,7 @@ class SampledSoftmaxLoss(OneTableModule):
             _check_shapes(query, positives, negatives, table.dim)
             bias = self._bias(positives, negatives, positive_log_q, negative_log_q)
         except Error as error:
-            raise about(table._spec.label, error) from None
+            raise about(self._open_table.spec.label, error) from None
         real = as_tensor(bias).dtype
 
         def loss(log_softmax: Tensor) -> Tensor:
@@ -100,7 +100,9 @@ class SampledSoftmaxLoss(OneTableModule):
         self, positives: Array, negatives: Array, positive_log_q: Any, negative_log_q: Any
     ) -> Array:
         """What is added to the scores, with each query's positive in the first column."""
-        bias = np.zeros((len(positives), 1 + negatives.shape[-1]), self.table._spec.compute_type)
+        bias = np.zeros(
+            (len(positives), 1 + negatives.shape[-1]), self._open_table.spec.compute_type
+        )
         _subtract("positive_log_q", positive_log_q, bias[:, 0])
         _subtract("negative_log_q", negative_log_q, bias[:, 1:])
         if self.remove_accidental_hits:

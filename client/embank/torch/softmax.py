@@ -69,7 +69,8 @@ def _arrays(x: Tensor) -> Sparse:
             as_array(x.crow_indices()), as_array(x.col_indices()), as_array(x.values()), shape
         )
     x = x if x.is_sparse else x.to_sparse()  # A gradient may come in any layout.
-    return Coo(as_array(x._indices()), as_array(x._values()), shape)
+    # The public `indices()` and `values()` refuse a tensor that is not coalesced.
+    return Coo(as_array(x._indices()), as_array(x._values()), shape)  # noqa: SLF001
 
 
 def _tensor(x: Sparse) -> Tensor:

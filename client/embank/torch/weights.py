@@ -3,10 +3,12 @@
 import numpy as np
 import torch
 
-from embank.client import Client
+from embank.client import Client, session_of
 from embank.table import Table
 from embank.tables import bulk
-from embank.tables.handle import checked_chunk
+from embank.tables.catalog import Catalog
+from embank.tables.handle import open_table_of
+from embank.tables.open_table import checked_chunk
 from embank.torch.arrays import as_tensor, to_host
 from embank_kernels.dtypes import INT64, float_type
 from embank_kernels.errors import InvalidArgument
@@ -49,17 +51,18 @@ def table_of(
         rule=None if optimizer is None else trace(optimizer),
     )
     chunk = checked_chunk(spec, np.arange(rows, dtype=INT64), to_host(module.weight), None)
-    session = client._session
-    ref = client._catalog.create(
+    session = session_of(client)
+    ref = Catalog(session).create(
         spec, update, exist_ok, lambda new: bulk.write(session, new, chunk)
     )
     return Table(session, ref)
 
 
 def weight_of(table: Table) -> torch.Tensor:
-    if table._spec.rows is None:
+    spec = open_table_of(table).spec
+    if spec.rows is None:
         raise InvalidArgument(
-            f"{table._spec.label} takes any id, but PyTorch's modules need rows numbered from 0; "
+            f"{spec.label} takes any id, but PyTorch's modules need rows numbered from 0; "
             "use table.scan() or table.export(path)"
         )
-    return as_tensor(table.read(np.arange(table._spec.rows, dtype=INT64)))
+    return as_tensor(table.read(np.arange(spec.rows, dtype=INT64)))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import embank
+from embank.changes.gradient import table_gradient_of
 from embank.init import Constant, Normal, Uniform
 from embank.optim import SGD, Rprop
 from embank.session import Session
@@ -276,7 +277,8 @@ def test_a_push_to_a_table_that_is_being_dropped_fails(client, cluster, method, 
         patch.setattr(Catalog, "_set_stage", lambda *args: die(set_stage(*args)))
         with pytest.raises(Died):
             dying.drop_table("t")
-    gradient += embank.Table(client._session, gradient._table).gradient(range(7), np.ones((7, 1)))
+    same_table = embank.Table(client._session, table_gradient_of(gradient).table)
+    gradient += same_table.gradient(range(7), np.ones((7, 1)))
     with pytest.raises(embank.NotFound):
         getattr(client, method)(gradient).result()
     with pytest.raises(embank.NotFound) as failure:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from embank import init, optim
+from embank.tables.handle import open_table_of
 
 ROWS, DIM = 20, 4
 PLAIN = optim.SGD(lr=1.0)  # One step subtracts the gradient.
@@ -24,7 +25,7 @@ def weight_of(table, device="cpu"):
 
 def updates(table):
     """How many shard 0 has made."""
-    return table._session.cluster.describe(table.name)[0].tables[0].updates
+    return open_table_of(table).session.cluster.describe(table.name)[0].tables[0].updates
 
 
 def assert_stepped(table, weight, lr=1.0):

@@ -1,0 +1,174 @@
+"""A table or parameter as one client has it open: the object behind a public handle."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from embank.changes.delivery import Delivery, to_each
+from embank.changes.gradient import TableGradient
+from embank.session import Session
+from embank.sharding.scatter_gather import ShardQuery, ask, entry_values
+from embank.sharding.split import Layout
+from embank.sharding.table_ref import TableRef
+from embank.tables import bulk
+from embank.tables.catalog import Catalog
+from embank_kernels.backends import HOST
+from embank_kernels.checks import as_array, as_floats, as_ids, check_ids
+from embank_kernels.dtypes import INT64, Array
+from embank_kernels.errors import Error, InvalidArgument, NotFound, about
+from embank_kernels.gradient import row_term
+from embank_kernels.offsets import even_offsets
+from embank_kernels.optim.rule import Hyperparameter
+from embank_protos.codecs.chunks import Chunk, check_values, slot_column, slot_label
+from embank_protos.codecs.modes import Mode, decode_mode
+from embank_protos.codecs.rules import decode_hyperparameters, encode_hyperparameters
+from embank_protos.spec import TableSpec
+from embank_protos.v1 import shard_pb2 as pb
+
+
+@dataclass(frozen=True)
+class TableInfo:
+    """A table as it is now."""
+
+    name: str
+    rows: int  # stored
+    rows_per_shard: list[int]
+    dim: int
+    dtype: str
+    bytes: int  # over all shards, with the optimizer's state
+    optimizer: str | None
+    hyperparameters: dict[str, Hyperparameter]
+    update: Mode
+
+
+class OpenTable:
+    """What `Table` and `Parameter` wrap, and what the inner layers take. Thread-safe."""
+
+    def __init__(self, session: Session, ref: TableRef) -> None:
+        self.session = session
+        self.ref = ref
+
+    @property
+    def spec(self) -> TableSpec:
+        """The current spec. A load can replace it."""
+        return self.ref.spec
+
+    def info(self) -> TableInfo:
+        return bulk.following_loads(self.ref, self._describe)
+
+    def set_hyperparameters(self, values: Mapping[str, Any]) -> None:
+        rule, label = self.spec.rule, self.spec.label
+        if rule is None:
+            raise InvalidArgument(f"{label} is frozen, so it has no hyperparameters")
+        try:
+            changes = rule.typed(values)
+        except Error as error:
+            raise about(label, error) from None
+
+        def send() -> None:
+            session = self.session
+            change = pb.SetHyperparameters(
+                table=self.ref.id, values=encode_hyperparameters(changes)
+            )
+            requests = to_each(range(session.shards), pb.ChangeRequest(set_hyperparameters=change))
+            with session.queue.turn() as sequence:
+                session.queue.check_no_backlog()  # It must not overtake a push on some shards.
+                Delivery(sequence, requests).send()
+
+        bulk.following_loads(self.ref, send)
+        for name, value in changes.items():
+            if name not in rule.in_use and value != rule.hyperparameters[name]:
+                warnings.warn(
+                    f"{label}: changing {name} has no effect, because {rule.name} read it only "
+                    f"when the table was created; its updates depend on {', '.join(rule.in_use)}",
+                    stacklevel=3,  # The caller of the handle's method.
+                )
+
+    def leave(self) -> None:
+        queue = self.session.queue
+
+        def send() -> None:
+            with queue.turn() as sequence:
+                queue.check_no_backlog()
+                queue.ranks.leave(sequence, self.ref)
+
+        bulk.following_loads(self.ref, send)
+
+    def checked_ids(self, ids: Any, copy: bool = False) -> Array:
+        try:
+            checked = as_ids("ids", ids, copy=copy)
+            survey = HOST.survey(checked.reshape(-1), even_offsets(0, 1))
+            check_ids(checked, survey.lowest, survey.highest, self.spec.rows)
+        except Error as error:
+            raise about(self.spec.label, error) from None
+        return checked
+
+    def row_gradient(
+        self, ids: Array, name: str, values: Any, shape: tuple[int, ...]
+    ) -> TableGradient:
+        try:
+            rows = as_floats(name, values, self.spec.compute_type, shape, copy=True)
+        except Error as error:
+            raise about(self.spec.label, error) from None
+        return TableGradient(self.ref, (row_term(ids, rows.reshape(-1, self.spec.dim)),), {})
+
+    def push(self, gradient: TableGradient) -> None:
+        self.session.queue.push(self.session.prepare_push([gradient]))
+
+    def dots(self, layout: Layout, *queries: Array) -> list[Array]:
+        """For each array of queries, every entry's product with its bag's, in one round trip."""
+        asks = [ShardQuery(self.ref, pb.QUERY_KIND_DOT, layout.parts(), queries=q) for q in queries]
+        return [
+            entry_values(answers, layout.ids.shape, self.spec.compute_type)
+            for answers in ask(self.session.cluster, asks)
+        ]
+
+    def _describe(self) -> TableInfo:
+        infos = [info for info in Catalog(self.session).whole(self.spec.name) if info]
+        if len(infos) < self.session.shards or infos[0].id != self.ref.id:
+            raise NotFound(f"{self.spec.label} has been dropped")
+        return TableInfo(
+            name=self.spec.name,
+            rows=sum(info.rows for info in infos),
+            rows_per_shard=[info.rows for info in infos],
+            dim=self.spec.dim,
+            dtype=self.spec.dtype.name,
+            bytes=sum(info.bytes for info in infos),
+            optimizer=self.spec.rule.name if self.spec.rule else None,
+            hyperparameters=decode_hyperparameters(infos[0].hyperparameters),
+            update=decode_mode(infos[0].mode),
+        )
+
+
+def checked_chunk(
+    spec: TableSpec, ids: Array, values: Any, state: Mapping[str, Any] | None
+) -> Chunk:
+    """What a caller gave to `write`, for checked ids of any shape."""
+    try:
+        if state is not None and not isinstance(state, Mapping):
+            raise InvalidArgument(f"state is {type(state).__name__}, but must be a dict of slots")
+        if values is not None:
+            values = as_array("values", values)
+            dtype = spec.dtype if values.dtype == spec.dtype else spec.compute_type
+            values = as_floats("values", values, dtype, (*ids.shape, spec.dim)).reshape(
+                -1, spec.dim
+            )
+        slots = {name: _slot(spec, name, given, ids.shape) for name, given in (state or {}).items()}
+        chunk = Chunk(ids.reshape(-1), values, slots)
+        check_values(chunk, spec)
+    except Error as error:
+        raise about(spec.label, error) from None
+    return chunk
+
+
+def _slot(spec: TableSpec, name: str, given: Any, shape: tuple[int, ...]) -> Array:
+    column, label = slot_column(spec, name), slot_label(name)
+    if column.dtype == INT64:
+        array = as_array(label, given)
+        # PyTorch keeps its counters as floats.
+        whole = array.dtype.kind == "f" and bool(
+            (abs(array) <= 2**53).all() and not (array % 1).any()
+        )
+        given = array.astype(INT64) if whole else as_ids(label, array)
+    return as_floats(label, given, column.dtype, (*shape, *column.shape)).reshape(-1, *column.shape)
