@@ -25,6 +25,7 @@ import urllib.request
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import typer
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -56,6 +57,7 @@ def listing(source, inherited=False):
     scripts = tomllib.loads(Path(source, "pyproject.toml").read_text())["project"]["scripts"]
     return {
         **python_names([importlib.import_module(name) for name in MODULES], inherited),
+        **_lazy_array_members(inherited),
         **server_flags(pkgutil.resolve_name(scripts["embank-server"])),
         **commands(pkgutil.resolve_name(scripts["embank"])),
         **metrics(_scrape_after_training()),
@@ -89,6 +91,12 @@ def python_names(modules, inherited=False):
         else:
             entries[name] = "module" if inspect.ismodule(value) else "attribute"
     return entries
+
+
+def _lazy_array_members(inherited):
+    """Programs call methods on what `lazy` returns, although its class is not exported."""
+    members = _members(type(embank.expr.lazy(np.zeros((1, 1)))), inherited)
+    return {f"embank.expr.lazy().{member}": members[member] for member in sorted(members)}
 
 
 def _constructor(name, cls):
