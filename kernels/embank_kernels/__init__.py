@@ -1,4 +1,8 @@
-"""embank's kernels, on NumPy or CuPy arrays and without a server."""
+"""embank's kernels, on NumPy or CuPy arrays and without a server.
+
+The public interface is the names in `__all__`. Each checks its arguments, finds the device that
+holds the arrays, and runs the kernel that a shard would.
+"""
 
 from embank_kernels import expr
 from embank_kernels.errors import Error, InvalidArgument

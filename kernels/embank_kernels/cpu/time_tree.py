@@ -1,4 +1,18 @@
-"""When each row was last updated: which rows are the oldest, and which positions are free."""
+"""When each row was last updated: which rows are the oldest, and which positions are free.
+
+`times` has one float for each position, and infinity where the position is free. Above it stands a
+tournament tree with 16 children to a node, so that a node's children are compared as one vector.
+Each node holds the lowest and the highest time below it. Following the lowest from the root leads
+to the oldest row, and following the highest leads to a free position. A tie goes to the lowest
+position. Setting a time recomputes its ancestors, and stops at the first that does not change.
+
+This stands in for an LRU list and a free list. It takes about 9 bytes a row, and has no order of
+its own that a snapshot would have to keep.
+
+Invariant: between calls, each node holds the minimum and the maximum of its children, so every
+answer is a function of `times` alone. A search changes times while it runs and then restores them,
+so it needs the same exclusive access as `set`.
+"""
 
 import itertools
 import math
@@ -19,10 +33,7 @@ _AHEAD = 16
 
 
 class UpdateTimes:
-    """A time for each position, under a tree whose nodes hold the lowest and highest below them.
-
-    Every answer is a function of `times` alone, so a snapshot need not hold the tree.
-    """
+    """A time for each position, under a tree of the lowest and highest times."""
 
     def __init__(self, most_positions: int) -> None:
         self.times = memory.allocate((0,), FLOAT64, most_positions + _FAN)

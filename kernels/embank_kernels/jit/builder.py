@@ -1,8 +1,26 @@
 """A kernel's arguments, memory and control flow, written as ordinary Python.
 
-Building a kernel runs its Python function once. `for i in k.range(n)` and `with k.when(c)` run
-their bodies that one time, and leave a loop or a branch in the kernel. Python's own `for` and `if`
-unroll and specialise.
+A kernel's Python function does not compute: it runs once, and each operation in it appends LLVM IR,
+as text, to the `Builder` that it is given.
+
+    @kernel
+    def scale(k: Builder, dtype: DType) -> None:
+        array, count = k.array(dtype), k.integer()
+        for index, lanes in k.blocks(count, 16):
+            array[index] = array.load(index, lanes) * 2
+
+    scale(FLOAT32)(array, len(array))
+
+`for i in k.range(n)` and `with k.when(c)` run their bodies that one time, and leave a loop or a
+branch in the kernel. Python's own `for` and `if` unroll and specialise. The order of the calls to
+`array`, `integer` and `real` is the order of the kernel's arguments.
+
+Invariant: the IR is in SSA form, so a `Value` never changes, and one made in a loop or a branch may
+not be used after it. What must change or outlive its block goes in a `Variable`, a stack slot that
+LLVM promotes to a register. Never `break` or `return` out of a `k.range`: the code that closes the
+loop would not be written. `k.finish` returns from the kernel.
+
+No index is checked. The caller of a kernel must have checked its arrays' lengths and ids.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,4 +1,16 @@
-"""From a kernel's builder function to machine code that runs without the GIL."""
+"""From a kernel's builder function to machine code that runs without the GIL.
+
+The first call of a `@kernel` function with some options runs the builder, which gives LLVM IR. LLVM
+optimises that and emits an object file for this processor, an execution engine loads it, and
+`entry` wraps it as a Python function. There are two caches: the function, in this process, by its
+options; and the object file, on disk.
+
+Invariant: the key on disk is a hash of the IR, LLVM's version, the target, and the processor's name
+and features. So an edited kernel or another machine misses the cache, and nothing needs
+invalidating. The optimiser's settings in this file are not part of the key.
+
+Each kernel has its own engine, which its function keeps alive, so its code is freed with it.
+"""
 
 import functools
 import hashlib

@@ -1,8 +1,16 @@
 """A kernel as a built-in Python function.
 
 A call through ctypes, with its arrays checked in Python, takes longer than most kernels run on a
-small batch. So one piece of machine code serves all kernels: it checks the arguments against a
-description, lays them out as words, and calls the kernel without the GIL.
+small batch. So one piece of machine code, `SOURCE`, serves all kernels as a CPython C function. Its
+`self` is a tuple that starts with a description: the kernel's address, and each argument's kind and
+dtype. On each call it:
+
+1. checks the number of arguments, and each array's dtype and contiguity, or raises `TypeError`;
+2. writes each argument as a word of 8 bytes: an integer, a double or an array's data pointer;
+3. releases the GIL, calls the kernel with those words, and returns its integer.
+
+Invariant: the description holds raw addresses, so whatever they point to must live as long as the
+function. The rest of the tuple holds the engines and the dtypes for that reason.
 """
 
 import ctypes

@@ -1,4 +1,14 @@
-"""Numbers and vectors inside a kernel. An operator on one appends an LLVM instruction."""
+"""Numbers and vectors inside a kernel. An operator on one appends an LLVM instruction.
+
+A `Value` holds no number. It is the name of an SSA register, or the text of a constant, with a
+NumPy type and a count of lanes. `a + b` appends a line such as `%v3 = fadd <16 x float> %v1, %v2`
+to their `Code`, and returns the `Value` for `%v3`. LLVM's integers have no sign, so the NumPy type
+chooses between the signed and the unsigned instruction.
+
+Invariant: no `Value` changes type implicitly, and no float instruction has a fast-math flag. Mixing
+types raises `TypeError` while the kernel is built, and arithmetic rounds as it is written. That is
+what lets an update equal PyTorch's bit for bit.
+"""
 
 import struct
 from collections.abc import Callable, Sequence

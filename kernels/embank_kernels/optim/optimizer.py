@@ -1,4 +1,16 @@
-"""The base class of optimizers, and the tracing that turns one into a `Rule`."""
+"""The base class of optimizers, and the tracing that turns one into a `Rule`.
+
+Shards run no user's code, so an optimizer travels as a graph. `trace` copies the optimizer,
+replaces each hyperparameter with a symbolic scalar, and calls `update` with symbolic operands for
+the weight, the gradient and the slots. Python's operators record what is done to them, and
+`Numbering` flattens that into nodes, each common subexpression once. Clipping by value, `maximize`
+and weight decay are traced in front of `update`. `requirements` is traced to a second graph, so
+that a shard can check new hyperparameters without the class.
+
+Invariant: the graph refers to hyperparameters by number and never holds their values, so changing
+one compiles nothing. Whatever Python decides while tracing is fixed for the table's life: the
+slots, and every `if` on another field.
+"""
 
 import copy
 import dataclasses

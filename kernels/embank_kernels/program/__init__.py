@@ -1,1 +1,4 @@
-"""An optimizer or an expression as a graph of nodes, which every back end renders as a kernel."""
+"""An optimizer or an expression as a graph of nodes, which every back end renders as a kernel.
+
+`graph` defines and validates it. `interpret` runs it with NumPy, as the reference for the kernels.
+"""

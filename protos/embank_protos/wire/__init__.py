@@ -1,1 +1,5 @@
-"""Bytes on the wire: messages around an aligned payload of arrays, and gRPC's options."""
+"""Bytes on the wire, and the options that both ends give gRPC.
+
+`payload` lays arrays out in one aligned buffer, and `framing` puts a protobuf message around that
+buffer without copying it.
+"""

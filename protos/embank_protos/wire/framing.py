@@ -1,4 +1,20 @@
-"""Messages around a payload, written and read so that the payload is not copied."""
+"""Messages around a payload, written and read so that the payload is not copied.
+
+Protobuf copies a bytes field when it serializes and again when it parses, and leaves it at any
+alignment. But it accepts fields in any order, so this file writes the first two by hand:
+
+    | field 1: padding | field 2: tag, length | the payload | all other fields |
+    |<-------------- 16 bytes --------------->|
+
+The padding makes the head 16 bytes whatever the payload's length. `parse` recognises such a head,
+takes the payload as a view, and gives protobuf only the rest.
+
+Invariant: what is written is valid protobuf, and any valid protobuf is read. A client made from the
+.proto files alone works, at the cost of the copies.
+
+A payload too large for one message goes in several. The first has the other fields and the total,
+`payload_size`. The rest have only payload, and `assemble` copies them all into one buffer.
+"""
 
 import functools
 from collections.abc import Callable

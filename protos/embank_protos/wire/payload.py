@@ -1,4 +1,13 @@
-"""Arrays in one aligned payload, which neither the writer nor the reader copies."""
+"""Arrays in one aligned payload, which neither the writer nor the reader copies.
+
+A message does not hold its arrays. Their bytes lie one after another in its payload, each padded to
+16 bytes, and a `pb.Array` field gives each one's dtype, shape and offset. The writer keeps
+references to the caller's arrays until they are sent. The reader returns views of the payload.
+
+Invariant: descriptions come from the peer, and kernels check no bounds. So `take` returns a view
+only if its dtype and shape are those expected, its offset is a multiple of 8, and it lies within
+the payload. Checking the values in it is left to the caller.
+"""
 
 import math
 from collections.abc import Collection, Iterator

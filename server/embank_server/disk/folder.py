@@ -1,4 +1,17 @@
-"""A data folder: its lock, and the manifest that says whose it is and which files count."""
+"""A data folder: its lock, and the manifest that says whose it is and which files count.
+
+The manifest names one snapshot and the consecutive logs that follow it. It is the folder's commit
+point, and is replaced atomically: written under another name, synced, and renamed. A snapshot takes
+these steps:
+
+1. `add_log` creates the next log and lists it. The shard switches to it at the snapshot's moment.
+2. `start_snapshot` opens a `.partial` file, which is written while changes go to the new log.
+3. `adopt_snapshot` syncs and renames it, lists it with the new log alone, and removes older files.
+
+Invariant: a file is on the disk before the manifest lists it, and is removed only after the
+manifest has stopped listing it. A crash at any step so leaves a complete history, and at worst some
+unlisted files, which the next start removes.
+"""
 
 import dataclasses
 import fcntl

@@ -1,4 +1,16 @@
-"""The form of every file in a data folder: a head, and then frames, all under checksums."""
+"""The form of every file in a data folder: a head, and then frames, all under checksums.
+
+The head says which kind of file this is, in which version, and of which folder. A frame is a
+header, small fields and a large payload. The header holds the two sizes and their content's
+checksum, and has a checksum of its own, seeded by the head and the frame's offset. So a damaged
+size is never followed, and a frame that is intact but misplaced is noticed.
+
+Files are only appended to, so a crash can leave just the last frame incomplete. The reader tells
+that from damage: a frame is torn if the file ends within it, or has only zeros from its start on.
+
+Invariant: the reader yields only frames whose every byte was verified. It stops quietly only at a
+torn end, and raises `DataLoss` for anything else.
+"""
 
 import os
 import struct

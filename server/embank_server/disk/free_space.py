@@ -1,4 +1,8 @@
-"""The space on the disk that is kept free for the next snapshot."""
+"""The space on the disk that is kept free for the next snapshot.
+
+Only a finished snapshot lets old logs be removed, so a log that filled the disk could never shrink.
+Large changes are therefore refused while what would be left could not hold a snapshot.
+"""
 
 import time
 

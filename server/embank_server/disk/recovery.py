@@ -1,4 +1,16 @@
-"""Bringing a shard back: its snapshot, and then its logs. Recovery changes no file."""
+"""Bringing a shard back: load its snapshot, and then replay its logs.
+
+A record is replayed by the code that first applied it, with the time that the log holds in place of
+the clock. A change depends only on the state, the request and that time, so replay rebuilds the
+same rows, the same evictions and the same client numbers.
+
+Invariant: the records' positions rise by one, from the snapshot's and across all logs. A gap, a
+failed checksum or an incomplete snapshot stops the start. Only a torn last record is dropped,
+because its change was never acknowledged.
+
+`run` changes no file, so a recovery that fails or is interrupted can be repeated. `resume_log`
+makes the first write.
+"""
 
 import contextlib
 import dataclasses

@@ -1,7 +1,17 @@
-"""Writing the state as it was at one moment, while changes go on.
+"""Writing the state as it was at one moment, while changes go on: copy-on-write by row.
 
-A thread copies each table's rows in order. A change that is about to touch rows which the thread
-has not reached copies them first. So each row is written once, with its value at that moment.
+The moment is fixed under the exclusive lock, where everything but the rows is captured and each
+table gets a watcher. A thread then copies the rows in order, a piece at a time under the shared
+lock, and writes each piece without the lock. A change that is about to touch rows which the thread
+has not reached calls the watcher, which copies them first. Those copies are queued for the thread.
+If the queue or the shard's memory is full, the change writes them itself.
+
+Invariant: each position that existed at the moment is claimed exactly once, by the thread or by a
+change, and is copied before anything alters it. Claims cannot race, since the thread makes them
+under the shared lock and changes under the exclusive one. Positions that a table gains later are
+left to the log.
+
+A failure to copy fails the snapshot and never the change, which is in the log already.
 """
 
 import collections

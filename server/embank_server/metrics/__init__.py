@@ -1,1 +1,4 @@
-"""What a shard tells Prometheus. Training adds to plain numbers, and a scrape reads them."""
+"""What a shard tells Prometheus: its calls, memory and disk, and each table's training.
+
+Requests only add to plain counters. A scrape reads them and builds the metrics.
+"""

@@ -1,1 +1,5 @@
-"""All that a shard holds: its tables, its clients' numbers, history, lock and memory."""
+"""What a shard holds in memory, which changes alter and lookups read.
+
+`state` gathers it: the tables, each client's last number for deduplication, the epochs that reveal
+lost data, the lock, and the accounting of memory. `record` is the interface to the log.
+"""

@@ -1,4 +1,20 @@
-"""Each client's last change, which is all that applying a change exactly once takes."""
+"""Applying each change exactly once, by remembering each client's last number.
+
+A client registers for a random id, numbers its changes to this shard in rising order, and has one
+in flight at a time. When a connection breaks it cannot know whether the change arrived, so it sends
+it again with the same number. One integer for each client is therefore enough:
+
+- A number above the last is a new change, and is applied.
+- The last number is a retry. It is answered, and not applied again.
+- A lower number is a delayed copy of a change that the client has moved past, and is refused.
+
+Invariant: a number is recorded under the same hold of the shard's lock that applies its change, and
+both are in one log record. So they cannot disagree, even after a crash. A refused change does not
+use its number.
+
+At most `--max-clients` are remembered, and the least recently active is evicted. Its next change
+gets `OutcomeUnknown`, because the shard can no longer tell a retry from a new change.
+"""
 
 import collections
 

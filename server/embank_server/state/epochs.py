@@ -1,4 +1,17 @@
-"""Which changes a shard's data includes, so that clients notice when it has lost some."""
+"""Which changes a shard's data includes, so that clients notice when it has lost some.
+
+A change's position is its number in the shard's history, from 1. Each start of the process draws a
+random epoch, and the pair (epoch, position) is a mark. Every answer carries the shard's latest
+mark, and every request repeats the highest that its client has seen.
+
+A position alone would not do: a shard that restarts from old data soon reaches the same positions
+again, with other changes. Those have a new epoch, and the shard remembers where each epoch ended.
+
+Invariant: the data includes the change at a mark if and only if its position is at most the end of
+its epoch. An unknown epoch ends at 0, so a shard that came back empty fails the test too. The ends
+are restored from the snapshot and the log. Only the latest `_MOST_EPOCHS` are kept, and a mark from
+before those is reported as a loss.
+"""
 
 from embank_kernels.errors import DataLoss
 from embank_protos.v1 import shard_pb2 as pb

@@ -1,4 +1,16 @@
-"""Counting the pushes that have held an id, until `admit_after` of them earn it a row."""
+"""Admission: counting the pushes that hold an id, until `admit_after` of them earn it a row.
+
+An id without a row waits in a hash map, with a one-byte count of its pushes. The push that brings
+the count to `admit_after` admits the id and removes it from the map. The counts are exact, not a
+sketch, and never decay. To bound their memory, a new id that finds the map full is admitted at
+once: the table then stores a rare id too early, but never starves a frequent one.
+
+Invariant: the waiting ids fill positions 0 to `waiting - 1`, and none of them has a row. A removal
+moves the last ids into the holes.
+
+`foresee` and `count` share one decision, so the memory that a push needs is known before it is
+logged.
+"""
 
 import numpy as np
 

@@ -1,4 +1,22 @@
-"""The index of a table without `rows`: any id, with admission and eviction."""
+"""The index of a table without `rows`: any int64 id, with admission and eviction.
+
+A hash map gives each stored id a position, which is its line in the table's arrays. A row keeps its
+position until it is evicted. Two parts are optional:
+
+- With `admit_after`, `Admission` counts an id's pushes until it earns a row.
+- With `max_rows` or `expire_after`, `UpdateTimes` keeps each row's last update. It finds the least
+  recently updated rows to evict, and the free positions that they leave.
+
+A change comes in two phases. Before it is logged, `room_for` says what capacity it needs, or
+refuses it, and `grow` allocates that. Afterwards `place` assigns positions, and cannot fail. It
+stamps the change's own rows before it evicts, so that a change never evicts them.
+
+Invariant: which ids are admitted and evicted, and which positions they get, depends only on the
+changes and their logged times. It does not depend on the capacity, the hash's salt or a clock. The
+log names no evicted rows, so recovery relies on making the same choices again.
+
+The `watcher` hears of every position before it changes, which lets a snapshot copy it first.
+"""
 
 import math
 
@@ -18,7 +36,7 @@ _IMPORT_ROWS = 1 << 18
 
 
 class HashIndex:
-    """A new row takes the lowest free position. Of rows updated together, the lowest goes first."""
+    """A new row takes the lowest free position. Among equally old rows, the lowest is evicted."""
 
     def __init__(self, spec: TableSpec, shard: int, shards: int) -> None:
         self.count = self.capacity = 0

@@ -1,4 +1,20 @@
-"""The steps of a Sync table: who has pushed, who has left, and the gradients held meanwhile."""
+"""The barrier of a Sync table: who has pushed, who has left, and the gradients held meanwhile.
+
+Each rank pushes one gradient for each step. The shard holds them until every rank has pushed or
+left, and then takes them in rank order for one update, so the result does not depend on the order
+of arrival. A rank that runs out of batches leaves, and the others go on without it. When all have
+left, the round ends: every rank is a member again, and steps restart at 0.
+
+Each shard runs its own barrier. A trainer that dies during a push may so have filled a step on some
+shards only. Its successor takes the rank over and resumes at the first step that some shard lacks.
+A shard that has that step already keeps the earlier gradient.
+
+Invariant: `held[rank]` is never empty, and has that rank's gradients for `step`, `step + 1` and so
+on, without a gap. A push is deposited only for `next_step(rank)`, so no rank counts twice in a
+step.
+
+Nothing here blocks or locks. The caller holds the shard's lock, and waits on `progress` without it.
+"""
 
 import collections
 import threading
