@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Self
+from typing import Literal, Self
+
+from numpy.typing import ArrayLike, DTypeLike
 
 from embank.changes.gradient import Gradient, table_gradient_of
 from embank.files.atomic import PathLike
@@ -13,7 +15,7 @@ from embank.files.checkpoint.load import load
 from embank.files.checkpoint.save import save
 from embank.files.progress import Progress
 from embank.lookups.query import Lookup, Query, prepared_query_of, round_trip
-from embank.lookups.sparse_softmax import remote_softmax
+from embank.lookups.sparse_softmax import SparseLike, remote_softmax
 from embank.parameter import Parameter, parameter_spec, value_chunk
 from embank.rpc.settings import read_settings
 from embank.rpc.tls import TLS
@@ -41,18 +43,40 @@ def connect(
     token: str | None = None,
     tls: TLS | bool | None = None,
 ) -> "Client":
-    """Wait for the shards at `addresses`, and check that they are one whole cluster.
+    """Wait for the shards, and check that they are one whole cluster.
 
-    `addresses` is a list or a comma-separated string, in any order. `timeout` bounds the seconds
-    without word from a shard, in this and every later call. `rank` is for `Sync` tables. The
-    defaults are `$EMBANK_ADDRESSES`, `$RANK`, `$EMBANK_TOKEN`, and for `tls` the files
-    `$EMBANK_TLS_CA`, `$EMBANK_TLS_CERT` and `$EMBANK_TLS_KEY`.
+    Args:
+        addresses: Every shard's `HOST:PORT` in any order, as a list or a comma-separated string.
+            Defaults to `$EMBANK_ADDRESSES`.
+        timeout: The most seconds to wait without word from a shard, in this and every later call.
+            Time that a shard spends working on a call does not count.
+        rank: This trainer's rank, which `Sync` tables need. Defaults to `$RANK`.
+        token: The shards' access token. Defaults to `$EMBANK_TOKEN`.
+        tls: A `TLS`, `True` to trust the public authorities, or `False` for no TLS. Defaults to the
+            files `$EMBANK_TLS_CA`, `$EMBANK_TLS_CERT` and `$EMBANK_TLS_KEY`, if any is set.
+
+    Returns:
+        A client. Close it, or use it in a `with` block.
+
+    Raises:
+        InvalidArgument: An argument is malformed, or a shard is missing from `addresses`, is listed
+            twice or belongs to another cluster.
+        Unavailable: A shard gave no answer within `timeout`.
+        Unauthenticated: The token or a certificate is missing or wrong.
     """
     return Client(Session(read_settings(addresses, timeout, rank, token, tls)))
 
 
 class Client:
-    """From `connect`. Thread-safe; in a forked child it connects again, as a new client."""
+    """A connection to a cluster, from `connect`.
+
+    It is thread-safe. In a forked child it connects again, as a new client.
+
+    Besides the errors that each method lists, any call that reaches the shards, on a client or on
+    its tables, may raise `Unavailable` (a shard is silent, or the client is closed), `DataLoss` (a
+    shard has lost data), `ResourceExhausted` (a limit), `Unauthenticated`, `PermissionDenied` (a
+    change with a read-only token) or `Internal`.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session, self._catalog = session, Catalog(session)
@@ -67,7 +91,14 @@ class Client:
         self._session.close(clean=kind is None)
 
     def close(self) -> None:
-        """Wait for pending pushes, leave the `Sync` tables pushed to, and disconnect."""
+        """Wait for pending pushes, leave the `Sync` tables pushed to, and disconnect.
+
+        A `with` block does this too. If an exception ends the block, it only disconnects.
+
+        Raises:
+            Error: A `push_async` failed, and `flush` has not raised its error yet. The client is
+                closed all the same.
+        """
         self._session.close(clean=True)
 
     def create_table(
@@ -79,21 +110,46 @@ class Client:
         rows: int | None = None,
         init: Init = _NORMAL,
         seed: int | None = None,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         master_weights: bool = True,
         update: Mode | None = None,
         exist_ok: bool = True,
         admit_after: int | None = None,
         max_rows: int | None = None,
         expire_after: float | None = None,
-        unknown: str = "init",
+        unknown: Literal["init", "zeros"] = "init",
     ) -> Table:
         """Create a table, or open the one of that name if it was created with equal arguments.
 
-        Every trainer may call this at once. `optimizer=None` makes a frozen table, and `seed=None`
-        derives a seed from the name. `update` sets the mode of a new or an existing table; `None`
-        leaves it, which for a new one is `Async()`. With `rows=None` any int64 is an id, and the
-        last four arguments apply.
+        Every trainer may call this at once. The last four arguments are for tables without `rows`.
+
+        Args:
+            name: 1 to 128 letters, digits and `_ . - /`.
+            dim: The width of a row, from 1 to 65,536.
+            optimizer: The update rule, from `embank.optim`. `None` makes a frozen table.
+            rows: The ids are 0 to `rows - 1`, and all rows are stored at once. With `None` any
+                int64 is an id, and its row is stored by the first push or write that holds it.
+            init: A row's first value, from `embank.init`.
+            seed: The seed of `init`. `None` derives one from `name`.
+            dtype: float32, float64, float16 or bfloat16, by name or as a NumPy or PyTorch type.
+            master_weights: Whether half-precision rows are updated in a float32 master copy.
+            update: The update mode, `Async(...)` or `Sync(...)`, of a new or an existing table.
+                `None` leaves it as it is, which for a new one is `Async()`.
+            exist_ok: Whether to open an equal table that exists already.
+            admit_after: Drop an id's gradients until this many pushes have held it, from 1 to 255.
+            max_rows: The most rows to keep, divided evenly among the shards. The least recently
+                updated are evicted.
+            expire_after: Evict rows that have not been updated for this many seconds.
+            unknown: What an id without a row reads as: its first value ("init") or "zeros".
+
+        Returns:
+            The table.
+
+        Raises:
+            InvalidArgument: An argument is out of range, or does not go with `rows`.
+            AlreadyExists: The name is taken, and the arguments differ or `exist_ok` is False.
+            NotFound: A load of this name was cut short. Load again, or drop the table.
+            ResourceExhausted: The table does not fit in a shard's memory limit.
         """
         spec = TableSpec(
             name=name,
@@ -112,11 +168,32 @@ class Client:
         return Table(self._session, self._catalog.create(spec, update, exist_ok, None))
 
     def create_parameter(
-        self, name: str, value: Any, *, optimizer: Optimizer | None, update: Mode | None = None
+        self,
+        name: str,
+        value: ArrayLike,
+        *,
+        optimizer: Optimizer | None,
+        update: Mode | None = None,
     ) -> Parameter:
         """Create a dense array that is spread over the shards, or open an equal one.
 
         Every trainer may call this at once, and the first one's `value` wins.
+
+        Args:
+            name: As for a table. Tables and parameters share one set of names.
+            value: The first value, with at least one element. It gives the shape and the float
+                type, which is float32 if it is of another type.
+            optimizer: The update rule, without row reductions. `None` makes a frozen parameter.
+            update: The update mode, `Async(...)` or `Sync(...)`, of a new or an existing parameter.
+                `None` leaves it as it is, which for a new one is `Async()`.
+
+        Returns:
+            The parameter.
+
+        Raises:
+            InvalidArgument: `value` is empty or not finite, or `optimizer` uses a row reduction.
+            AlreadyExists: The name is taken by a table, or by a parameter of another shape, type or
+                optimizer.
         """
         spec = parameter_spec(name, value, None if optimizer is None else trace(optimizer))
         chunk = value_chunk(spec, value)
@@ -126,37 +203,101 @@ class Client:
         return Parameter(self._session, ref)
 
     def table(self, name: str) -> Table:
-        """Open a table. Its optimizer's class is not needed."""
+        """Open a table. Its optimizer's class is not needed.
+
+        Args:
+            name: The table's name.
+
+        Returns:
+            The table.
+
+        Raises:
+            NotFound: Nothing has this name, or its load was cut short.
+            InvalidArgument: The name is malformed, or is that of a parameter.
+        """
         ref = self._catalog.open(name)
         if ref.spec.parameter_shape is not None:
             raise InvalidArgument(f'"{name}" is a parameter; open it with client.parameter')
         return Table(self._session, ref)
 
     def parameter(self, name: str) -> Parameter:
-        """Open a parameter."""
+        """Open a parameter.
+
+        Args:
+            name: The parameter's name.
+
+        Returns:
+            The parameter.
+
+        Raises:
+            NotFound: Nothing has this name, or its creation or load was cut short.
+            InvalidArgument: The name is malformed, or is that of a table.
+        """
         ref = self._catalog.open(name)
         if ref.spec.parameter_shape is None:
             raise InvalidArgument(f'"{name}" is a table; open it with client.table')
         return Parameter(self._session, ref)
 
     def tables(self) -> list[str]:
-        """The names of the tables, sorted."""
+        """List the tables that are ready for use.
+
+        Returns:
+            Their names, sorted.
+        """
         return self._catalog.names(parameters=False)
 
     def parameters(self) -> list[str]:
-        """The names of the parameters, sorted."""
+        """List the parameters that are ready for use.
+
+        Returns:
+            Their names, sorted.
+        """
         return self._catalog.names(parameters=True)
 
     def drop_table(self, name: str) -> None:
-        """Remove a table or a parameter, and free its memory."""
+        """Remove a table or a parameter, and free its memory.
+
+        Args:
+            name: Its name.
+
+        Raises:
+            NotFound: Nothing has this name.
+        """
         self._catalog.drop(name)
 
     def lookup(self, *queries: Query) -> list[Lookup]:
-        """Many lookups in one round trip. They see every push that has returned."""
+        """Make many lookups in one round trip.
+
+        They see every push that has returned, and may miss a pending `push_async`.
+
+        Args:
+            *queries: Each a `Bags`, `Rows`, `Attention` or `Candidates`, on a table or a parameter
+                that this client opened.
+
+        Returns:
+            One `Lookup` for each query, in order.
+
+        Raises:
+            InvalidArgument: An argument is not a query, or another client opened its table.
+            NotFound: A table has been dropped.
+        """
         return round_trip(self._session, map(prepared_query_of, queries))()
 
     def lookup_async(self, *queries: Query) -> Future[list[Lookup]]:
-        """As `lookup`, in the background. With too many in flight, it waits for one to finish."""
+        """Start a `lookup` in the background.
+
+        If eight are pending, this waits for one to finish.
+
+        Args:
+            *queries: Each a `Bags`, `Rows`, `Attention` or `Candidates`, on a table or a parameter
+                that this client opened.
+
+        Returns:
+            A future of what `lookup` returns. It raises the shards' errors.
+
+        Raises:
+            InvalidArgument: An argument is not a query, or another client opened its table.
+        """
         run = round_trip(self._session, map(prepared_query_of, queries))
         return self._session.in_background(run)
 
@@ -165,20 +306,51 @@ class Client:
 
         A push is applied exactly once, and is atomic on each shard but not across shards. If the
         client's own checks refuse it, no shard has changed. After any other failure, call `retry()`
-        or `abandon()` on the error.
+        or `abandon()` on the error: until then, later pushes are refused.
+
+        Args:
+            *gradients: From `lookup.gradient`, `table.gradient` or `parameter.gradient`, on tables
+                that this client opened.
+
+        Raises:
+            InvalidArgument: A gradient is not finite, or its table is frozen, was opened by another
+                client, or is `Sync` and this client has no valid rank. Nothing was sent.
+            NotFound: A table has been dropped.
+            Unavailable: A shard gave no answer. `applied_shards` lists those known to have applied
+                the push.
+            ResourceExhausted: The push is too large, or a shard has no room for it.
+            StepTimeout: Other ranks did not push to a `Sync` table in time.
+            PermissionDenied: The token is read-only, or another trainer has taken this rank.
         """
         self._session.queue.push(self._session.prepare_push(map(table_gradient_of, gradients)))
 
     def push_async(self, *gradients: Gradient) -> Future[None]:
-        """As `push`, in the background and in order. With too many in flight, it waits for one.
+        """Queue a `push`, which is sent in the background and in order.
 
-        Pushes queued behind one that fails go with its `retry()`, or end with its `abandon()`.
+        If four are pending, this waits for one to finish. Pushes queued behind one that fails are
+        sent by its `retry()`, or given up by its `abandon()`.
+
+        Args:
+            *gradients: From `lookup.gradient`, `table.gradient` or `parameter.gradient`, on tables
+                that this client opened.
+
+        Returns:
+            A future that is done when the push is applied. It raises the shards' errors.
+
+        Raises:
+            InvalidArgument: A gradient is not finite, or its table is frozen, was opened by another
+                client, or is `Sync` and this client has no valid rank. Nothing was sent.
+            Error: An earlier push is unfinished. Nothing was sent.
         """
         queue = self._session.queue
         return queue.push_async(self._session.prepare_push(map(table_gradient_of, gradients)))
 
     def flush(self) -> None:
-        """Wait for all pushes, and raise the error of one that is unfinished."""
+        """Wait for all pending pushes.
+
+        Raises:
+            Error: That of a push which failed, until `retry()` succeeds or `abandon()` is called.
+        """
         self._session.queue.flush()
 
     def save(
@@ -189,12 +361,25 @@ class Client:
         extra: bytes | None = None,
         progress: Progress | None = None,
     ) -> None:
-        """Write tables and parameters, all by default, to a folder on this machine's disk.
+        """Write a checkpoint of tables and parameters, with their optimizer state.
 
-        The folder's former checkpoint is replaced in one atomic step, `extra` included, and stays
-        whole if this fails. This client's pushes are flushed first. While others train, each row
-        agrees with its optimizer state, and no more is promised. `progress(activity, done, total)`
-        is told of the bytes.
+        The folder's former checkpoint is replaced in one atomic step, `extra` included. If this
+        fails, the folder still holds one whole checkpoint. This client's pushes are flushed first.
+        While others train, each row agrees with its optimizer state, but rows may be of different
+        steps.
+
+        Args:
+            path: A folder on this machine's disk. It is created if it is missing.
+            tables: The tables and parameters to save, or their names. `None` saves all.
+            extra: Bytes to keep with the checkpoint, such as the dense model. `load` returns them.
+            progress: Called as `progress(activity, done, total)` with counts of bytes.
+
+        Raises:
+            NotFound: A name in `tables` does not exist, or a table is half loaded.
+            DataLoss: A shard has lost a table.
+            ResourceExhausted: The disk is full.
+            PermissionDenied: The folder cannot be written.
+            InvalidArgument: `path` is not a local folder, or an argument has a wrong type.
         """
         save(self._session, path, tables, extra, progress)
 
@@ -206,24 +391,69 @@ class Client:
         allow_eviction: bool = False,
         progress: Progress | None = None,
     ) -> bytes | None:
-        """Replace tables and parameters with those of a checkpoint, and return its `extra`.
+        """Replace tables and parameters with those of a checkpoint, on any number of shards.
 
         The files and the shards' room are checked before anything changes. After a later failure,
         load again. Open tables go on with the loaded rows, and keep an update mode that was set.
-        `allow_eviction` accepts the loss of rows beyond a shard's share of `max_rows`.
+        Tables of other names are left alone.
+
+        Args:
+            path: The checkpoint's folder, on this machine's disk.
+            tables: The tables and parameters to load, or their names. `None` loads all.
+            allow_eviction: Whether to accept the loss of rows beyond a shard's share of `max_rows`.
+            progress: Called as `progress(activity, done, total)` with counts of bytes.
+
+        Returns:
+            The `extra` that was saved, or `None`.
+
+        Raises:
+            NotFound: The folder has no checkpoint, or the checkpoint lacks a name in `tables`.
+            DataLoss: A file is missing, cut short or altered.
+            ResourceExhausted: A shard would pass its memory limit or its share of `max_rows`.
+            InvalidArgument: The checkpoint is of a newer format, or a table's `max_rows` is below
+                the number of shards.
         """
         return load(
             self._session, path, tables, as_flag("allow_eviction", allow_eviction), progress
         )
 
-    def sparse_softmax(self, x: Any, axis: int = -1, log: bool = False) -> Coo | Csr:
-        """The softmax of a sparse array's stored entries along an axis, computed on a shard."""
+    def sparse_softmax(self, x: SparseLike, axis: int = -1, log: bool = False) -> Coo | Csr:
+        """Compute the softmax of a sparse array along an axis, on a shard.
+
+        As in `torch.sparse.softmax`, an absent entry counts as minus infinity.
+
+        Args:
+            x: A `Coo`, a `Csr`, or SciPy's COO or CSR, of floats. Entries at one index are added
+                first.
+            axis: The axis to normalise along.
+            log: Whether to return the log-softmax.
+
+        Returns:
+            An array with the layout and float type of `x`, and sorted, unique indices.
+
+        Raises:
+            InvalidArgument: `x` is malformed or not of floats, or `axis` is out of range.
+        """
         return remote_softmax(self._session.cluster, next(self._turns), x, None, axis, log)
 
     def sparse_softmax_backward(
-        self, y: Any, dy: Any, axis: int = -1, log: bool = False
+        self, y: SparseLike, dy: SparseLike | ArrayLike, axis: int = -1, log: bool = False
     ) -> Coo | Csr:
-        """The gradient of `sparse_softmax`'s input, given its result `y` and `y`'s gradient."""
+        """Compute the gradient of `sparse_softmax`'s input, on a shard.
+
+        Args:
+            y: The result of `sparse_softmax`.
+            dy: The gradient of `y`: dense, or sparse with any pattern. It is read at `y`'s entries.
+            axis: As given to `sparse_softmax`.
+            log: As given to `sparse_softmax`.
+
+        Returns:
+            The gradient, with the pattern of `y`.
+
+        Raises:
+            InvalidArgument: `y` or `dy` is malformed, their shapes differ, or `axis` is out of
+                range.
+        """
         if dy is None:
             raise InvalidArgument("dy is None, but must be a sparse or a dense array")
         return remote_softmax(self._session.cluster, next(self._turns), y, dy, axis, log)

@@ -22,10 +22,26 @@ _INHERITED = ("EMBANK_CACHE_DIR", "EMBANK_CPU")
 
 
 class LocalCluster:
-    """Shards on free loopback ports. They end with this process, even if it is killed.
+    """Shard processes on free loopback ports. They end with this process, even if it is killed.
 
-    They share 80% of the device's memory. With `data_dir`, each keeps its data in a folder there.
-    `options` are further flags of `embank-server`, given to every shard.
+    Making one waits until all shards serve. They share 80% of the device's memory. Use it in a
+    `with` block, or call `close`.
+
+    Args:
+        shards: How many processes to start, from 1 to 256.
+        device: Where the rows live: "cpu", "cuda" or "cuda:N".
+        data_dir: A folder in which each shard keeps its data, so that it outlasts the cluster.
+            `None` keeps it in memory only.
+        options: Further flags of `embank-server`, given to every shard.
+
+    Attributes:
+        addresses: Each shard's `HOST:PORT`, for `connect`.
+        metrics_urls: Each shard's Prometheus endpoint.
+        pids: Each shard's process id.
+
+    Raises:
+        InvalidArgument: `shards` is out of range.
+        Error: A shard could not start. The type and the message say why.
     """
 
     def __init__(
@@ -70,7 +86,11 @@ class LocalCluster:
         self.close()
 
     def check(self) -> None:
-        """Raise `Unavailable` if a shard has ended."""
+        """Check that every shard is still running.
+
+        Raises:
+            Unavailable: A shard has ended.
+        """
         for shard, process in enumerate(self._processes):
             if process.poll() is not None:
                 raise Unavailable(f"shard {shard} has ended with status {process.returncode}")

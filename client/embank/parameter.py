@@ -1,9 +1,9 @@
 """A dense array, as a view of a table whose rows hold its elements in order."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from embank.changes.gradient import Gradient, table_gradient_of
 from embank.tables import bulk
@@ -21,23 +21,50 @@ _WIDEST_ROW = 256
 
 
 class Parameter(Handle):
-    """From `client.create_parameter` or `client.parameter`. Thread-safe."""
+    """A dense array on the shards, from `client.create_parameter` or `client.parameter`.
+
+    It is thread-safe. `Client` lists the errors that any call to the shards may raise.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the value."""
         return self._table.spec.parameter_shape or ()
 
     def read(self) -> Array:
+        """Read the value.
+
+        Returns:
+            A new array of the parameter's shape and type.
+
+        Raises:
+            NotFound: The parameter has been dropped.
+        """
         return bulk.read_values(
             self._table.session, self._table.ref, _ids(self._table.spec)
         ).reshape(self.shape)
 
-    def write(self, value: Any) -> None:
-        """Set the value. The optimizer's state is kept."""
+    def write(self, value: ArrayLike) -> None:
+        """Set the value. The optimizer's state is kept.
+
+        Args:
+            value: An array of the parameter's shape.
+
+        Raises:
+            InvalidArgument: `value` has a wrong shape or is not finite. Nothing is written.
+            NotFound: The parameter has been dropped.
+        """
         bulk.write(self._table.session, self._table.ref, value_chunk(self._table.spec, value))
 
     def state(self) -> dict[str, Array]:
-        """The optimizer's slots by name, each shaped as the parameter."""
+        """Read the optimizer's state.
+
+        Returns:
+            The slots by name, each shaped as the parameter.
+
+        Raises:
+            NotFound: The parameter has been dropped.
+        """
         slots = bulk.read_state(self._table.session, self._table.ref, _ids(self._table.spec))
         return {
             name: (slot if slot.ndim == 2 else slot.repeat(self._table.spec.dim)).reshape(
@@ -46,16 +73,33 @@ class Parameter(Handle):
             for name, slot in slots.items()
         }
 
-    def gradient(self, grad: Any) -> Gradient:
-        """For `client.push`, to update it together with tables."""
+    def gradient(self, grad: ArrayLike) -> Gradient:
+        """Make a gradient, to push together with those of tables.
+
+        Args:
+            grad: An array of the parameter's shape.
+
+        Returns:
+            A gradient for `client.push`, with its own copy of `grad`.
+
+        Raises:
+            InvalidArgument: `grad` has a wrong shape or type.
+        """
         return Gradient(self._table.row_gradient(_ids(self._table.spec), "grad", grad, self.shape))
 
-    def push(self, grad: Any) -> None:
-        """Short for `client.push(parameter.gradient(grad))`."""
+    def push(self, grad: ArrayLike) -> None:
+        """Update the value: short for `client.push(parameter.gradient(grad))`.
+
+        Args:
+            grad: An array of the parameter's shape.
+
+        Raises:
+            Error: As for `gradient` and `Client.push`.
+        """
         self._table.push(table_gradient_of(self.gradient(grad)))
 
 
-def parameter_spec(name: str, value: Any, rule: Rule | None) -> TableSpec:
+def parameter_spec(name: str, value: ArrayLike, rule: Rule | None) -> TableSpec:
     array = as_array("value", value)
     if not array.size:
         raise InvalidArgument(f"value has shape {array.shape}, but must have elements")
@@ -75,7 +119,7 @@ def parameter_spec(name: str, value: Any, rule: Rule | None) -> TableSpec:
     )
 
 
-def value_chunk(spec: TableSpec, value: Any) -> Chunk:
+def value_chunk(spec: TableSpec, value: ArrayLike) -> Chunk:
     try:
         array = as_floats("value", value, spec.compute_type, spec.parameter_shape or ())
         check_finite("value", array)

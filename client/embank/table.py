@@ -1,14 +1,15 @@
 """An embedding table, spread over the shards."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
 
 from embank.changes.gradient import Gradient, table_gradient_of
 from embank.files.atomic import PathLike
 from embank.files.interchange.exporting import export
 from embank.files.progress import Progress
 from embank.lookups.attention import Attention, Candidates
-from embank.lookups.pooling import Bags
+from embank.lookups.pooling import Bags, PoolingMode
 from embank.lookups.query import Lookup, Query, prepared_query_of, run_queries
 from embank.tables import bulk
 from embank.tables.handle import Handle
@@ -18,25 +19,46 @@ from embank_kernels.dtypes import Array
 
 
 class Table(Handle):
-    """From `client.create_table` or `client.table`. Thread-safe."""
+    """An embedding table, from `client.create_table` or `client.table`.
+
+    It is thread-safe. `Client` lists the errors that any call to the shards may raise.
+    """
 
     @property
     def dim(self) -> int:
+        """The width of a row."""
         return self._table.spec.dim
 
     def embedding_bag(
         self,
-        ids: Any,
-        offsets: Any = None,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
         *,
-        mode: str = "mean",
-        per_sample_weights: Any = None,
+        mode: PoolingMode = "mean",
+        per_sample_weights: ArrayLike | None = None,
         padding_idx: int | None = None,
         include_last_offset: bool = False,
     ) -> Lookup:
-        """Pool rows in bags, as `torch.nn.functional.embedding_bag` does: `(bags, dim)`.
+        """Pool rows in bags, as `torch.nn.functional.embedding_bag` does.
 
-        `ids` is 1-D with `offsets`, which say where each bag starts, or 2-D with one bag a line.
+        An empty bag, or one of padding only, gives zeros and no gradient.
+
+        Args:
+            ids: Integers, 1-D with `offsets`, or 2-D with one bag in each line.
+            offsets: Where each bag starts in 1-D `ids`. `None` with 2-D `ids`.
+            mode: How a bag's rows are pooled: "sum", "mean" or "max".
+            per_sample_weights: A factor for each id, shaped as `ids`. It needs `mode="sum"`.
+            padding_idx: An id that is left out of the bags. A negative one counts from the end of a
+                table with `rows`.
+            include_last_offset: Whether `offsets` has one more element, the number of ids.
+
+        Returns:
+            A lookup whose `values` are shaped `(bags, dim)`.
+
+        Raises:
+            InvalidArgument: An id is outside a table with `rows`, or an argument has a wrong type,
+                shape or value.
+            NotFound: The table has been dropped.
         """
         return self._lookup(
             Bags(
@@ -52,16 +74,32 @@ class Table(Handle):
 
     def attention_bag(
         self,
-        query: Any,
-        ids: Any,
-        offsets: Any = None,
+        query: ArrayLike,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
         *,
         scale: float | None = None,
         padding_idx: int | None = None,
     ) -> Lookup:
-        """Each bag's rows, weighted by the softmax of `scale * row @ query[bag]`: `(bags, dim)`.
+        """Sum each bag's rows, weighted by the softmax of `scale * row @ query[bag]`.
 
-        The default scale is `dim ** -0.5`.
+        An empty bag gives zeros and no gradient.
+
+        Args:
+            query: One vector for each bag, shaped `(bags, dim)`.
+            ids: Integers, 1-D with `offsets`, or 2-D with one bag in each line.
+            offsets: Where each bag starts in 1-D `ids`. `None` with 2-D `ids`.
+            scale: The factor of the scores. `None` is `dim ** -0.5`.
+            padding_idx: An id that is left out of the bags. A negative one counts from the end of a
+                table with `rows`.
+
+        Returns:
+            A lookup whose `values` are shaped `(bags, dim)`.
+
+        Raises:
+            InvalidArgument: An id is outside a table with `rows`, or an argument has a wrong type,
+                shape or value.
+            NotFound: The table has been dropped.
         """
         return self._lookup(
             Attention(self, query, ids, offsets, scale=scale, padding_idx=padding_idx)
@@ -69,22 +107,50 @@ class Table(Handle):
 
     def candidate_softmax(
         self,
-        query: Any,
-        ids: Any,
-        offsets: Any = None,
+        query: ArrayLike,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
         *,
         log: bool = False,
         scale: float = 1.0,
-        bias: Any = None,
+        bias: ArrayLike | None = None,
     ) -> Lookup:
-        """The softmax of `scale * row @ query[bag] + bias` within each bag, shaped as `ids`.
+        """Take the softmax of `scale * row @ query[bag] + bias` within each bag.
 
-        `bias` is shaped as `ids`, may be minus infinity, and gets no gradient.
+        A bag with every candidate removed gives NaN.
+
+        Args:
+            query: One vector for each bag, shaped `(bags, dim)`.
+            ids: Integers, 1-D with `offsets`, or 2-D with one bag in each line.
+            offsets: Where each bag starts in 1-D `ids`. `None` with 2-D `ids`.
+            log: Whether to return the log-softmax.
+            scale: The factor of the scores.
+            bias: Added to the scores, and shaped as `ids`. Minus infinity removes a candidate. It
+                gets no gradient.
+
+        Returns:
+            A lookup whose `values` are shaped as `ids`.
+
+        Raises:
+            InvalidArgument: An id is outside a table with `rows`, or an argument has a wrong type,
+                shape or value.
+            NotFound: The table has been dropped.
         """
         return self._lookup(Candidates(self, query, ids, offsets, log=log, scale=scale, bias=bias))
 
-    def gradient(self, ids: Any, values: Any) -> Gradient:
-        """A gradient with one row of `values` for each id. Those of a repeated id add up."""
+    def gradient(self, ids: ArrayLike, values: ArrayLike) -> Gradient:
+        """Make a gradient from rows. Nothing is updated until it is pushed.
+
+        Args:
+            ids: Integers of any shape. The values of a repeated id add up.
+            values: A row for each id, shaped `ids.shape + (dim,)`.
+
+        Returns:
+            A gradient for `client.push`, with its own copy of the arrays.
+
+        Raises:
+            InvalidArgument: An id is outside a table with `rows`, or `values` has a wrong shape.
+        """
         checked = self._table.checked_ids(ids, copy=True)
         return Gradient(
             self._table.row_gradient(
@@ -92,52 +158,136 @@ class Table(Handle):
             )
         )
 
-    def push(self, ids: Any, values: Any) -> None:
-        """Short for `client.push(table.gradient(ids, values))`."""
+    def push(self, ids: ArrayLike, values: ArrayLike) -> None:
+        """Update rows: short for `client.push(table.gradient(ids, values))`.
+
+        Args:
+            ids: Integers of any shape. The values of a repeated id add up.
+            values: A row for each id, shaped `ids.shape + (dim,)`.
+
+        Raises:
+            Error: As for `gradient` and `Client.push`.
+        """
         self._table.push(table_gradient_of(self.gradient(ids, values)))
 
-    def read(self, ids: Any) -> Array:
-        """The rows, shaped `ids.shape + (dim,)`."""
+    def read(self, ids: ArrayLike) -> Array:
+        """Read rows. This never stores a row.
+
+        An id without a row reads as its first value, or as zeros with `unknown="zeros"`.
+
+        Args:
+            ids: Integers of any shape.
+
+        Returns:
+            The rows in the table's type, shaped `ids.shape + (dim,)`.
+
+        Raises:
+            InvalidArgument: An id is not an integer, or is outside a table with `rows`.
+            NotFound: The table has been dropped.
+        """
         checked = self._table.checked_ids(ids)
         rows = bulk.read_values(self._table.session, self._table.ref, checked.reshape(-1))
         return rows.reshape(*checked.shape, self.dim)
 
-    def state(self, ids: Any) -> dict[str, Array]:
-        """The optimizer's slots by name: shaped as the rows, or as `ids` for one value a row."""
+    def state(self, ids: ArrayLike) -> dict[str, Array]:
+        """Read the optimizer's state of rows.
+
+        Args:
+            ids: Integers of any shape.
+
+        Returns:
+            The slots by name. Each is shaped `ids.shape + (dim,)`, or as `ids` if it has one value
+            for each row.
+
+        Raises:
+            InvalidArgument: An id is not an integer, or is outside a table with `rows`.
+            NotFound: The table has been dropped.
+        """
         checked = self._table.checked_ids(ids)
         slots = bulk.read_state(self._table.session, self._table.ref, checked.reshape(-1))
         return {name: slot.reshape(checked.shape + slot.shape[1:]) for name, slot in slots.items()}
 
     def write(
-        self, ids: Any, values: Any = None, *, state: Mapping[str, Any] | None = None
+        self,
+        ids: ArrayLike,
+        values: ArrayLike | None = None,
+        *,
+        state: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        """Set the rows, the slots in `state`, or both. Of repeated ids the last wins.
+        """Set rows, their optimizer state, or both.
 
-        Everything is checked before anything is sent. A large write goes in pieces, so after a
-        shard's failure some may be set: write again.
+        A large write goes in pieces, so after a shard's failure some may be set: write again.
+
+        Args:
+            ids: Integers of any shape. Of repeated ids the last wins.
+            values: The rows, shaped `ids.shape + (dim,)`. `None` leaves them.
+            state: Slots by name, shaped as `table.state(ids)` returns them. Other slots are left.
+
+        Raises:
+            InvalidArgument: An id is outside a table with `rows`, a slot is unknown, or an array
+                has a wrong shape or is not finite. Nothing is written.
+            ResourceExhausted: A shard has no room for the new rows.
+            NotFound: The table has been dropped.
         """
         chunk = checked_chunk(self._table.spec, self._table.checked_ids(ids), values, state)
         bulk.write(self._table.session, self._table.ref, chunk)
 
-    def contains(self, ids: Any) -> Array:
-        """Whether each id has a stored row."""
+    def contains(self, ids: ArrayLike) -> Array:
+        """Find out which ids have a stored row.
+
+        Args:
+            ids: Integers of any shape.
+
+        Returns:
+            Booleans, shaped as `ids`.
+
+        Raises:
+            InvalidArgument: An id is not an integer, or is outside a table with `rows`.
+            NotFound: The table has been dropped.
+        """
         checked = self._table.checked_ids(ids)
         found = bulk.contains(self._table.session, self._table.ref, checked.reshape(-1))
         return found.reshape(checked.shape)
 
     def scan(self, batch_rows: int = 65536) -> Iterator[tuple[Array, Array]]:
-        """`(ids, values)` of all stored rows, in no order and at most `batch_rows` at a time."""
+        """Iterate over all stored rows, in no order.
+
+        While others train, a row that stays stored throughout comes exactly once. One that is added
+        or evicted meanwhile may be missed or repeated.
+
+        Args:
+            batch_rows: The most rows in one batch.
+
+        Returns:
+            An iterator of `(ids, values)`, shaped `(n,)` and `(n, dim)`.
+
+        Raises:
+            InvalidArgument: `batch_rows` is not a positive integer.
+            NotFound: From the iterator, if the table is dropped, or a load replaces it midway.
+        """
         most = as_integer("batch_rows", batch_rows, 1)
         chunks = bulk.scan(self._table.session, self._table.ref, most, with_state=False)
         return ((ids.copy(), values.copy()) for ids, values, _ in chunks if values is not None)
 
     def export(
-        self, path: PathLike, *, dtype: Any = None, progress: Progress | None = None
+        self, path: PathLike, *, dtype: DTypeLike | None = None, progress: Progress | None = None
     ) -> None:
-        """Write the rows alone to a .safetensors, .npy or .npz file, for serving.
+        """Write the rows, without optimizer state, to one file for serving.
 
         The tensors are `weight` and, for a table without `rows`, `ids`. The file appears whole or
-        not at all. `progress` is as in `client.save`.
+        not at all. This client's pushes are flushed first.
+
+        Args:
+            path: A .safetensors, .npy or .npz file on this machine's disk.
+            dtype: The float type to write. `None` is the table's, except that bfloat16 goes to .npy
+                and .npz as float32.
+            progress: Called as `progress(activity, done, total)` with counts of bytes.
+
+        Raises:
+            InvalidArgument: The suffix is unknown, or is .npy for a table without `rows`, or a
+                value does not fit in `dtype`.
+            NotFound: The table has been dropped, or the file's folder does not exist.
+            Unavailable: A load replaced the table meanwhile.
         """
         export(self._table.session, self._table.ref, path, dtype, progress)
 

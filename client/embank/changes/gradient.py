@@ -45,9 +45,10 @@ class TableGradient(NamedTuple):
 
 
 class Gradient:
-    """Made by `lookup.gradient` or `table.gradient`, and applied by `client.push`.
+    """A table's gradient, from `lookup.gradient` or `table.gradient`, for `client.push`.
 
-    It never changes, and holds its own copy of the arrays. Gradients of one table add with `+`.
+    It is immutable, and holds its own copy of the arrays. Gradients of one table add with `+` or
+    `sum`. Adding those of different tables raises `InvalidArgument`.
     """
 
     def __init__(self, gradient: TableGradient) -> None:
@@ -67,11 +68,19 @@ class Gradient:
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def rows(self) -> tuple[Array, Array]:
-        """The sorted, distinct ids, and each one's summed gradient."""
+        """Sum the gradient for each id.
+
+        Returns:
+            The sorted, distinct ids, shaped `(n,)`, and their gradients, shaped `(n, dim)`.
+        """
         return self._gradient.rows()
 
     def coalesce(self) -> "Gradient":
-        """The same gradient as one row for each id, so that a long sum takes bounded memory."""
+        """Sum the gradient for each id, so that a long sum of gradients takes bounded memory.
+
+        Returns:
+            An equal gradient with one row for each distinct id.
+        """
         return Gradient(self._gradient.coalesce())
 
     @property

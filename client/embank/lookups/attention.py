@@ -1,8 +1,7 @@
 """Lookups that score rows against a query: attention pooling, and softmax over candidates."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from embank.changes.gradient import Gradient, TableGradient
 from embank.lookups.query import Lookup, PreparedQuery, Query, checked_table
@@ -32,9 +31,9 @@ class _Scored(PreparedQuery):
     def __init__(
         self,
         table: OpenTable,
-        query: Any,
-        ids: Any,
-        offsets: Any,
+        query: ArrayLike,
+        ids: ArrayLike,
+        offsets: ArrayLike | None,
         scale: float,
         padding_idx: int | None,
     ) -> None:
@@ -64,14 +63,30 @@ class _Scored(PreparedQuery):
 
 
 class Attention(Query):
-    """Rows pooled by attention, with the arguments of `Table.attention_bag`."""
+    """A query for `client.lookup`: rows pooled by attention, as by `Table.attention_bag`.
+
+    Making one checks the arguments and copies the arrays, and sends nothing.
+
+    Args:
+        table: The `Table` to look in.
+        query: One vector for each bag, shaped `(bags, dim)`.
+        ids: Integers, 1-D with `offsets`, or 2-D with one bag in each line.
+        offsets: Where each bag starts in 1-D `ids`. `None` with 2-D `ids`.
+        scale: The factor of the scores. `None` is `dim ** -0.5`.
+        padding_idx: An id that is left out of the bags. A negative one counts from the end of a
+            table with `rows`.
+
+    Raises:
+        InvalidArgument: An id is outside a table with `rows`, or an argument has a wrong type,
+            shape or value.
+    """
 
     def __init__(
         self,
         table: Handle,
-        query: Any,
-        ids: Any,
-        offsets: Any = None,
+        query: ArrayLike,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
         *,
         scale: float | None = None,
         padding_idx: int | None = None,
@@ -114,13 +129,13 @@ class _Attended(Lookup):
         super().__init__(query.table, values, seen)
         self._query = query
 
-    def gradient(self, grad_output: Any) -> Gradient:
+    def gradient(self, grad_output: ArrayLike) -> Gradient:
         query, grad = self._query, self._checked(grad_output)
         weights, of_scores = self._backward(grad)
         terms = (query.term(grad, weights), query.term(query.scaled, of_scores))
         return Gradient(TableGradient(self._table.ref, terms, self._seen))
 
-    def input_gradient(self, grad_output: Any) -> Array:
+    def input_gradient(self, grad_output: ArrayLike) -> Array:
         return self._query.query_gradient(self._backward(self._checked(grad_output))[1])
 
     def _backward(self, grad: Array) -> tuple[Array, Array]:
@@ -133,18 +148,35 @@ class _Attended(Lookup):
 
 
 class Candidates(Query):
-    """A softmax within each bag, with the arguments of `Table.candidate_softmax`."""
+    """A query for `client.lookup`: a softmax within each bag, as by `Table.candidate_softmax`.
+
+    Making one checks the arguments and copies the arrays, and sends nothing.
+
+    Args:
+        table: The `Table` to look in.
+        query: One vector for each bag, shaped `(bags, dim)`.
+        ids: Integers, 1-D with `offsets`, or 2-D with one bag in each line.
+        offsets: Where each bag starts in 1-D `ids`. `None` with 2-D `ids`.
+        log: Whether to return the log-softmax.
+        scale: The factor of the scores.
+        bias: Added to the scores, and shaped as `ids`. Minus infinity removes a candidate. It gets
+            no gradient.
+
+    Raises:
+        InvalidArgument: An id is outside a table with `rows`, or an argument has a wrong type,
+            shape or value.
+    """
 
     def __init__(
         self,
         table: Handle,
-        query: Any,
-        ids: Any,
-        offsets: Any = None,
+        query: ArrayLike,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
         *,
         log: bool = False,
         scale: float = 1.0,
-        bias: Any = None,
+        bias: ArrayLike | None = None,
     ) -> None:
         self._prepared = PreparedCandidates(
             checked_table(table), query, ids, offsets, log, scale, bias
@@ -157,12 +189,12 @@ class PreparedCandidates(_Scored):
     def __init__(
         self,
         table: OpenTable,
-        query: Any,
-        ids: Any,
-        offsets: Any,
+        query: ArrayLike,
+        ids: ArrayLike,
+        offsets: ArrayLike | None,
         log: bool,
         scale: float,
-        bias: Any,
+        bias: ArrayLike | None,
     ) -> None:
         super().__init__(table, query, ids, offsets, scale, None)
         spec, shape = table.spec, self.batch.shape
@@ -192,14 +224,14 @@ class _Normalised(Lookup):
         super().__init__(query.table, values, seen)
         self._query, self._y = query, y
 
-    def gradient(self, grad_output: Any) -> Gradient:
+    def gradient(self, grad_output: ArrayLike) -> Gradient:
         query = self._query
         term = query.term(query.scaled, self._of_scores(grad_output))
         return Gradient(TableGradient(self._table.ref, (term,), self._seen, query.layout))
 
-    def input_gradient(self, grad_output: Any) -> Array:
+    def input_gradient(self, grad_output: ArrayLike) -> Array:
         return self._query.query_gradient(self._of_scores(grad_output))
 
-    def _of_scores(self, grad_output: Any) -> Array:
+    def _of_scores(self, grad_output: ArrayLike) -> Array:
         dy, query = self._checked(grad_output).reshape(-1, 1), self._query
         return HOST.softmax_backward(self._y, dy, query.batch.offsets, log=query.log).reshape(-1)

@@ -1,8 +1,9 @@
 """Lookups of pooled bags and of plain rows."""
 
-from typing import Any
+from typing import Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from embank.changes.gradient import Gradient, TableGradient
 from embank.lookups.query import Lookup, PreparedQuery, Query, checked_table
@@ -25,18 +26,37 @@ from embank_kernels.offsets import even_offsets
 from embank_kernels.types import NO_ENTRY
 from embank_protos.v1 import shard_pb2 as pb
 
+PoolingMode: TypeAlias = Literal["sum", "mean", "max"]
+
 
 class Bags(Query):
-    """Rows pooled in bags, with the arguments of `Table.embedding_bag`."""
+    """A query for `client.lookup`: rows pooled in bags, as by `Table.embedding_bag`.
+
+    Making one checks the arguments and copies the arrays, and sends nothing.
+
+    Args:
+        table: The `Table` to look in.
+        ids: Integers, 1-D with `offsets`, or 2-D with one bag in each line.
+        offsets: Where each bag starts in 1-D `ids`. `None` with 2-D `ids`.
+        mode: How a bag's rows are pooled: "sum", "mean" or "max".
+        per_sample_weights: A factor for each id, shaped as `ids`. It needs `mode="sum"`.
+        padding_idx: An id that is left out of the bags. A negative one counts from the end of a
+            table with `rows`.
+        include_last_offset: Whether `offsets` has one more element, the number of ids.
+
+    Raises:
+        InvalidArgument: An id is outside a table with `rows`, or an argument has a wrong type,
+            shape or value.
+    """
 
     def __init__(
         self,
         table: Handle,
-        ids: Any,
-        offsets: Any = None,
+        ids: ArrayLike,
+        offsets: ArrayLike | None = None,
         *,
-        mode: str = "mean",
-        per_sample_weights: Any = None,
+        mode: PoolingMode = "mean",
+        per_sample_weights: ArrayLike | None = None,
         padding_idx: int | None = None,
         include_last_offset: bool = False,
     ) -> None:
@@ -55,10 +75,10 @@ class PreparedBags(PreparedQuery):
     def __init__(
         self,
         table: OpenTable,
-        ids: Any,
-        offsets: Any,
-        mode: str,
-        per_sample_weights: Any,
+        ids: ArrayLike,
+        offsets: ArrayLike | None,
+        mode: PoolingMode,
+        per_sample_weights: ArrayLike | None,
         padding_idx: int | None,
         include_last_offset: bool,
     ) -> None:
@@ -138,12 +158,12 @@ class _Pooled(Lookup):
         super().__init__(query.table, values, seen)
         self._query, self._winners = query, winners
 
-    def gradient(self, grad_output: Any) -> Gradient:
+    def gradient(self, grad_output: ArrayLike) -> Gradient:
         query, grad = self._query, self._checked(grad_output)
         term = pooling_term(query.batch, grad, query.mode, query.weights, self._winners)
         return Gradient(TableGradient(self._table.ref, (term,), self._seen, query.layout))
 
-    def input_gradient(self, grad_output: Any) -> Array:
+    def input_gradient(self, grad_output: ArrayLike) -> Array:
         query = self._query
         if query.weights is None:
             return super().input_gradient(grad_output)
@@ -152,21 +172,34 @@ class _Pooled(Lookup):
 
 
 class Rows(Query):
-    """The rows of these ids, shaped `ids.shape + (dim,)`; or a whole parameter, without ids."""
+    """A query for `client.lookup`: a table's rows, or a whole parameter.
 
-    def __init__(self, table: Handle, ids: Any = None) -> None:
+    The result is shaped `ids.shape + (dim,)`, or as the parameter. Making one checks the arguments
+    and copies the arrays, and sends nothing.
+
+    Args:
+        table: A `Table` or a `Parameter`.
+        ids: Integers of any shape for a table. `None` for a parameter.
+
+    Raises:
+        InvalidArgument: An id is outside a table with `rows`, a table has no `ids`, or a parameter
+            has them.
+    """
+
+    def __init__(self, table: Handle, ids: ArrayLike | None = None) -> None:
         if not isinstance(table, Handle):
             raise InvalidArgument(f"table is {table!r}, but must be a Table or a Parameter")
         self._prepared = PreparedRows(open_table_of(table), ids)
 
 
 class PreparedRows(PreparedQuery):
-    def __init__(self, table: OpenTable, ids: Any) -> None:
+    def __init__(self, table: OpenTable, ids: ArrayLike | None) -> None:
         spec = table.spec
         if (spec.parameter_shape is None) == (ids is None):
             needs = "needs ids" if ids is None else "takes no ids"
             raise InvalidArgument(f"Rows of {spec.label} {needs}")
         if spec.parameter_shape is None:
+            assert ids is not None
             given = table.checked_ids(ids, copy=True)
             self._shape, flat = (*given.shape, spec.dim), given.reshape(-1)
         else:
@@ -192,7 +225,7 @@ class _Gathered(Lookup):
         super().__init__(query.table, values, seen)
         self._layout = query.layout
 
-    def gradient(self, grad_output: Any) -> Gradient:
+    def gradient(self, grad_output: ArrayLike) -> Gradient:
         rows = self._checked(grad_output).reshape(-1, self._spec.dim)
         term = row_term(self._layout.ids, rows)
         return Gradient(TableGradient(self._table.ref, (term,), self._seen, self._layout))

@@ -6,7 +6,8 @@ shards, and turns their answers into a `Lookup`.
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from embank.changes.gradient import Gradient
 from embank.session import Session
@@ -19,7 +20,11 @@ from embank_kernels.errors import Error, InvalidArgument, about
 
 
 class Lookup(abc.ABC):
-    """The result of a query, in `values`, and the way back from its gradient."""
+    """The result of a query, and its backward pass.
+
+    Attributes:
+        values: The result, in the table's type. The caller owns the array.
+    """
 
     def __init__(self, table: OpenTable, values: Array, seen: dict[int, int]) -> None:
         self.values = values
@@ -30,17 +35,40 @@ class Lookup(abc.ABC):
         return f"<Lookup of {self._table.spec.label}, shape {self._shape}>"
 
     @abc.abstractmethod
-    def gradient(self, grad_output: Any) -> Gradient:
-        """The table's gradient, given that of `values`. Nothing is updated until it is pushed."""
+    def gradient(self, grad_output: ArrayLike) -> Gradient:
+        """Compute the table's gradient. Nothing is updated until it is pushed.
 
-    def input_gradient(self, grad_output: Any) -> Array:
-        """The gradient of `per_sample_weights` or of `query`.
+        For attention this reads the shards' current rows, so call it before pushing.
 
-        It asks the shards about their current rows, so call it before pushing.
+        Args:
+            grad_output: The gradient of the loss with respect to `values`, in the same shape.
+
+        Returns:
+            A gradient for `client.push`.
+
+        Raises:
+            InvalidArgument: `grad_output` has a wrong shape, or a load has since changed the
+                table's width or type.
+        """
+
+    def input_gradient(self, grad_output: ArrayLike) -> Array:
+        """Compute the gradient of the lookup's `per_sample_weights` or `query`.
+
+        This reads the shards' current rows, so call it before pushing.
+
+        Args:
+            grad_output: The gradient of the loss with respect to `values`, in the same shape.
+
+        Returns:
+            The gradient, shaped as that input.
+
+        Raises:
+            InvalidArgument: The lookup has neither input, or `grad_output` has a wrong shape.
+            NotFound: The table has been dropped.
         """
         raise InvalidArgument("this lookup has no per_sample_weights or query to differentiate")
 
-    def _checked(self, grad_output: Any) -> Array:
+    def _checked(self, grad_output: ArrayLike) -> Array:
         """A copy in the compute type."""
         spec = self._spec
         try:

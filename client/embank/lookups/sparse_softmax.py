@@ -1,6 +1,6 @@
 """Sparse softmax as a call, served by the shards in turn."""
 
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 from embank.rpc.call import SOFTMAX
 from embank.rpc.shards import Cluster
@@ -13,6 +13,15 @@ from embank_kernels.sparse.matching import values_at
 from embank_kernels.sparse.softmax import as_axis
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
+
+
+class SciPySparse(Protocol):
+    """SciPy's COO or CSR array or matrix. SciPy is not a dependency, so it cannot be named."""
+
+    def tocoo(self) -> object: ...
+
+
+SparseLike: TypeAlias = Coo | Csr | SciPySparse
 
 
 def remote_softmax(cluster: Cluster, turn: int, x: Any, dy: Any, axis: int, log: bool) -> Coo | Csr:

@@ -22,10 +22,12 @@ _HANDSHAKE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class TLS:
-    """For `connect(tls=...)`. All three are PEM files.
+    """The PEM files for `connect(tls=...)`, which reads and checks them.
 
-    `ca` signed the shards' certificates; without it, the public authorities are trusted. `cert` and
-    `key` are this client's own, for shards that ask for a certificate.
+    Args:
+        ca: The authority that signed the shards' certificates. `None` trusts the public ones.
+        cert: This client's certificate, for shards that ask for one.
+        key: The unencrypted private key of `cert`. Give both or neither.
     """
 
     ca: File = None

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+
+from numpy.typing import ArrayLike
 
 from embank.changes.delivery import Delivery, to_each
 from embank.changes.gradient import TableGradient
@@ -29,14 +30,26 @@ from embank_protos.v1 import shard_pb2 as pb
 
 @dataclass(frozen=True)
 class TableInfo:
-    """A table as it is now."""
+    """A table or a parameter, as it was when `info()` was called.
+
+    Attributes:
+        name: Its name.
+        rows: How many rows are stored.
+        rows_per_shard: The same for each shard, in the order of their numbers.
+        dim: The width of a row.
+        dtype: The name of the rows' type, such as "float32".
+        bytes: The memory that it takes over all shards, with the optimizer's state.
+        optimizer: The optimizer's name, or `None` if it is frozen.
+        hyperparameters: The optimizer's current ones, by name.
+        update: The update mode.
+    """
 
     name: str
-    rows: int  # stored
+    rows: int
     rows_per_shard: list[int]
     dim: int
     dtype: str
-    bytes: int  # over all shards, with the optimizer's state
+    bytes: int
     optimizer: str | None
     hyperparameters: dict[str, Hyperparameter]
     update: Mode
@@ -57,7 +70,7 @@ class OpenTable:
     def info(self) -> TableInfo:
         return bulk.following_loads(self.ref, self._describe)
 
-    def set_hyperparameters(self, values: Mapping[str, Any]) -> None:
+    def set_hyperparameters(self, values: Mapping[str, object]) -> None:
         rule, label = self.spec.rule, self.spec.label
         if rule is None:
             raise InvalidArgument(f"{label} is frozen, so it has no hyperparameters")
@@ -95,7 +108,7 @@ class OpenTable:
 
         bulk.following_loads(self.ref, send)
 
-    def checked_ids(self, ids: Any, copy: bool = False) -> Array:
+    def checked_ids(self, ids: ArrayLike, copy: bool = False) -> Array:
         try:
             checked = as_ids("ids", ids, copy=copy)
             survey = HOST.survey(checked.reshape(-1), even_offsets(0, 1))
@@ -105,7 +118,7 @@ class OpenTable:
         return checked
 
     def row_gradient(
-        self, ids: Array, name: str, values: Any, shape: tuple[int, ...]
+        self, ids: Array, name: str, values: ArrayLike, shape: tuple[int, ...]
     ) -> TableGradient:
         try:
             rows = as_floats(name, values, self.spec.compute_type, shape, copy=True)
@@ -142,7 +155,7 @@ class OpenTable:
 
 
 def checked_chunk(
-    spec: TableSpec, ids: Array, values: Any, state: Mapping[str, Any] | None
+    spec: TableSpec, ids: Array, values: ArrayLike | None, state: Mapping[str, ArrayLike] | None
 ) -> Chunk:
     """What a caller gave to `write`, for checked ids of any shape."""
     try:
@@ -162,7 +175,7 @@ def checked_chunk(
     return chunk
 
 
-def _slot(spec: TableSpec, name: str, given: Any, shape: tuple[int, ...]) -> Array:
+def _slot(spec: TableSpec, name: str, given: ArrayLike, shape: tuple[int, ...]) -> Array:
     column, label = slot_column(spec, name), slot_label(name)
     if column.dtype == INT64:
         array = as_array(label, given)

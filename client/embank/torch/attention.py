@@ -13,9 +13,16 @@ from embank_kernels.checks import as_finite
 
 
 class AttentionBag(OneTableModule):
-    """Each bag's rows, weighted by the softmax of `scale * row @ query[bag]`.
+    """Sums each bag's rows, weighted by the softmax of `scale * row @ query[bag]`.
 
-    The default scale is `dim ** -0.5`. `ids` and `offsets` are as for `EmbeddingBag`.
+    Args:
+        table: The table that holds the rows.
+        scale: The factor of the scores. `None` is `dim ** -0.5`.
+        padding_idx: An id that is left out of the bags. A negative one counts from the end of a
+            table with `rows`.
+
+    Raises:
+        InvalidArgument: `table` is not a `Table`, or `scale` or `padding_idx` is out of range.
     """
 
     def __init__(
@@ -29,6 +36,21 @@ class AttentionBag(OneTableModule):
     def forward(
         self, query: Tensor | Prefetched, ids: Tensor | None = None, offsets: Tensor | None = None
     ) -> Tensor:
+        """Pool rows by attention.
+
+        Args:
+            query: One vector for each bag, shaped `(bags, dim)`. It may require a gradient. Or the
+                result of `prefetch`, alone.
+            ids: Integers, 1-D with `offsets`, or 2-D with one bag in each line.
+            offsets: Where each bag starts in 1-D `ids`. `None` with 2-D `ids`.
+
+        Returns:
+            A tensor shaped `(bags, dim)`, in the table's type and on the device of `ids`.
+
+        Raises:
+            InvalidArgument: An id is outside a table with `rows`, an argument has a wrong type or
+                shape, or a prefetched lookup is used twice or by another module.
+        """
         return self._forward(query, ids, offsets)
 
     def _plan(self, query: Any, ids: Any, offsets: Any = None) -> Plan[Tensor]:

@@ -1,23 +1,21 @@
 """Modules that stand in for `torch.nn.Embedding` and `torch.nn.EmbeddingBag`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
 from embank.client import Client
-from embank.lookups.pooling import Bags, Rows
+from embank.lookups.pooling import Bags, PoolingMode, Rows
 from embank.table import Table
 from embank.torch.arrays import device_of, to_host
-from embank.torch.module import Need, OneTableModule, Plan, Prefetched, TableModule
+from embank.torch.module import Features, Need, OneTableModule, Plan, Prefetched, TableModule
 from embank.torch.weights import table_of, weight_of
 from embank_kernels.bags import check_mode, padding_id
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.optim.optimizer import Optimizer
 from embank_protos.codecs.modes import Mode
-
-Features = Mapping[str, Sequence[Tensor | None] | Tensor]
 
 
 class _RowsModule(OneTableModule):
@@ -28,22 +26,34 @@ class _RowsModule(OneTableModule):
 
     @property
     def num_embeddings(self) -> int | None:
-        """`None` for a table that takes any id."""
+        """The table's `rows`, or `None` for a table that takes any id."""
         return self._open_table.spec.rows
 
     @property
     def embedding_dim(self) -> int:
+        """The width of a row."""
         return self.table.dim
 
 
 class EmbeddingBag(_RowsModule):
-    """`torch.nn.EmbeddingBag` on a table."""
+    """`torch.nn.EmbeddingBag` on a table. `embank.torch.Optimizer` trains it.
+
+    Args:
+        table: The table that holds the rows.
+        mode: How a bag's rows are pooled: "sum", "mean" or "max".
+        padding_idx: An id that is left out of the bags. A negative one counts from the end of a
+            table with `rows`.
+        include_last_offset: Whether `offsets` has one more element, the number of ids.
+
+    Raises:
+        InvalidArgument: `table` is not a `Table`, or `mode` or `padding_idx` is out of range.
+    """
 
     def __init__(
         self,
         table: Table,
         *,
-        mode: str = "mean",
+        mode: PoolingMode = "mean",
         padding_idx: int | None = None,
         include_last_offset: bool = False,
     ) -> None:
@@ -62,21 +72,45 @@ class EmbeddingBag(_RowsModule):
         update: Mode | None = None,
         exist_ok: bool = True,
     ) -> Self:
-        """A module with the settings of `module`, on a table that starts with its weights.
+        """Move the weights of a `torch.nn.EmbeddingBag` to a table.
 
         Every trainer may call this at once, and the first one's weights win. An equal table that
         exists already keeps its rows, so a restarted trainer does not undo the training.
+
+        Args:
+            module: The module to copy. It is left as it is.
+            client: The client that creates the table.
+            name: The table's name.
+            optimizer: The table's update rule, from `embank.optim`. `None` makes a frozen table.
+            update: The update mode, `Async(...)` or `Sync(...)`, of a new or an existing table.
+                `None` leaves it as it is, which for a new one is `Async()`.
+            exist_ok: Whether to open an equal table that exists already.
+
+        Returns:
+            A module on the table, with the settings of `module`.
+
+        Raises:
+            InvalidArgument: `module` is of another class, has `max_norm` or `scale_grad_by_freq`,
+                or has weights that are not finite.
+            AlreadyExists: The name is taken, and the table differs or `exist_ok` is False.
         """
         table = table_of(module, torch.nn.EmbeddingBag, client, name, optimizer, update, exist_ok)
         return cls(
             table,
-            mode=module.mode,
+            mode=cast(PoolingMode, module.mode),
             padding_idx=module.padding_idx,
             include_last_offset=module.include_last_offset,
         ).requires_grad_(module.weight.requires_grad)
 
     def to_torch(self) -> torch.nn.EmbeddingBag:
-        """A module on the CPU with these settings and a copy of the table's rows."""
+        """Copy the table's rows into a `torch.nn.EmbeddingBag`.
+
+        Returns:
+            A module on the CPU with these settings.
+
+        Raises:
+            InvalidArgument: The table has no `rows`.
+        """
         module: torch.nn.EmbeddingBag = torch.nn.EmbeddingBag.from_pretrained(
             weight_of(self.table),
             freeze=not self._requires_grad,
@@ -92,6 +126,22 @@ class EmbeddingBag(_RowsModule):
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
+        """Pool rows in bags.
+
+        Args:
+            input: The ids, 1-D with `offsets`, or 2-D with one bag in each line. Or the result of
+                `prefetch`, alone.
+            offsets: Where each bag starts in 1-D `input`.
+            per_sample_weights: A factor for each id, shaped as `input`. It needs `mode="sum"`, and
+                may require a gradient.
+
+        Returns:
+            A tensor shaped `(bags, dim)`, in the table's type and on the device of the ids.
+
+        Raises:
+            InvalidArgument: An id is outside a table with `rows`, an argument has a wrong type or
+                shape, or a prefetched lookup is used twice or by another module.
+        """
         return self._forward(input, offsets, per_sample_weights)
 
     def extra_repr(self) -> str:
@@ -113,7 +163,16 @@ class EmbeddingBag(_RowsModule):
 
 
 class Embedding(_RowsModule):
-    """`torch.nn.Embedding` on a table. It gives zeros at padding, whatever that row holds."""
+    """`torch.nn.Embedding` on a table. `embank.torch.Optimizer` trains it.
+
+    Args:
+        table: The table that holds the rows.
+        padding_idx: An id that gives zeros, whatever its row holds, and gets no gradient. A
+            negative one counts from the end of a table with `rows`.
+
+    Raises:
+        InvalidArgument: `table` is not a `Table`, or `padding_idx` is out of range.
+    """
 
     def __init__(self, table: Table, *, padding_idx: int | None = None) -> None:
         super().__init__(table, padding_idx)
@@ -129,13 +188,41 @@ class Embedding(_RowsModule):
         update: Mode | None = None,
         exist_ok: bool = True,
     ) -> Self:
-        """As `EmbeddingBag.from_torch`."""
+        """Move the weights of a `torch.nn.Embedding` to a table.
+
+        Every trainer may call this at once, and the first one's weights win. An equal table that
+        exists already keeps its rows, so a restarted trainer does not undo the training.
+
+        Args:
+            module: The module to copy. It is left as it is.
+            client: The client that creates the table.
+            name: The table's name.
+            optimizer: The table's update rule, from `embank.optim`. `None` makes a frozen table.
+            update: The update mode, `Async(...)` or `Sync(...)`, of a new or an existing table.
+                `None` leaves it as it is, which for a new one is `Async()`.
+            exist_ok: Whether to open an equal table that exists already.
+
+        Returns:
+            A module on the table, with the settings of `module`.
+
+        Raises:
+            InvalidArgument: `module` is of another class, has `max_norm` or `scale_grad_by_freq`,
+                or has weights that are not finite.
+            AlreadyExists: The name is taken, and the table differs or `exist_ok` is False.
+        """
         table = table_of(module, torch.nn.Embedding, client, name, optimizer, update, exist_ok)
         moved = cls(table, padding_idx=module.padding_idx)
         return moved.requires_grad_(module.weight.requires_grad)
 
     def to_torch(self) -> torch.nn.Embedding:
-        """A module on the CPU with a copy of the table's rows, and zeros in that of padding."""
+        """Copy the table's rows into a `torch.nn.Embedding`.
+
+        Returns:
+            A module on the CPU with these settings, and zeros in the padding row.
+
+        Raises:
+            InvalidArgument: The table has no `rows`.
+        """
         weight = weight_of(self.table)
         if self.padding_idx is not None:
             weight[self.padding_idx] = 0
@@ -145,6 +232,19 @@ class Embedding(_RowsModule):
         return module
 
     def forward(self, input: Tensor | Prefetched) -> Tensor:
+        """Look rows up.
+
+        Args:
+            input: Ids of any shape, or the result of `prefetch`.
+
+        Returns:
+            A tensor shaped `input.shape + (dim,)`, in the table's type and on the device of the
+            ids.
+
+        Raises:
+            InvalidArgument: An id is outside a table with `rows`, an argument has a wrong type or
+                shape, or a prefetched lookup is used twice or by another module.
+        """
         return self._forward(input)
 
     def _plan(self, input: Any) -> Plan[Tensor]:
@@ -158,13 +258,18 @@ class Embedding(_RowsModule):
 
 
 class EmbeddingBagCollection(TableModule[dict[str, Tensor]]):
-    """An `EmbeddingBag` for each feature, all in one round trip. Features may share a table.
+    """An `EmbeddingBag` for each feature, all looked up in one round trip.
 
-    It is called with `{feature: (ids, offsets)}` or `{feature: (ids, offsets, weights)}`, for any
-    of its features, and returns `{feature: pooled}`. 2-D ids may stand alone.
+    Args:
+        tables: Each feature's table, all from one client. Features may share a table.
+        mode: How a bag's rows are pooled: "sum", "mean" or "max".
+
+    Raises:
+        InvalidArgument: `tables` is empty or holds anything but one client's tables, or `mode` is
+            unknown.
     """
 
-    def __init__(self, tables: Mapping[str, Table], *, mode: str = "sum") -> None:
+    def __init__(self, tables: Mapping[str, Table], *, mode: PoolingMode = "sum") -> None:
         if not isinstance(tables, Mapping) or not tables:
             raise InvalidArgument(f"tables is {tables!r}, but must map features to tables")
         super().__init__(tables.values())
@@ -175,11 +280,23 @@ class EmbeddingBagCollection(TableModule[dict[str, Tensor]]):
 
     @property
     def tables(self) -> dict[str, Table]:
-        """By feature."""
+        """Each feature's table."""
         pairs = zip(self._features, self._collectors, strict=True)
         return {feature: collector.table for feature, collector in pairs}
 
     def forward(self, features: Features | Prefetched) -> dict[str, Tensor]:
+        """Pool the bags of some or all of the features.
+
+        Args:
+            features: For each feature, `(ids, offsets)`, `(ids, offsets, weights)`, or 2-D ids
+                alone. Or the result of `prefetch`.
+
+        Returns:
+            For each given feature, a tensor shaped `(bags, dim)` on the device of its ids.
+
+        Raises:
+            InvalidArgument: A feature is unknown, or `EmbeddingBag` would refuse its arguments.
+        """
         return self._forward(features)
 
     def extra_repr(self) -> str:

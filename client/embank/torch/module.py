@@ -1,7 +1,7 @@
 """What the modules on tables have in common: one round trip, at once or ahead of time."""
 
 import abc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -16,6 +16,7 @@ from embank.torch.autograd import tracked
 from embank.torch.collector import Collector, collector_of
 from embank_kernels.errors import InvalidArgument
 
+Features = Mapping[str, Sequence[Tensor | None] | Tensor]
 Output = TypeVar("Output")
 Method = TypeVar("Method")
 
@@ -39,7 +40,7 @@ Plan = tuple[list[Need], Callable[..., Output]]
 
 
 class Prefetched:
-    """A lookup under way, from `module.prefetch`. Call that module with it, once."""
+    """A lookup under way, from `module.prefetch`. Call that module with it, once and alone."""
 
     def __init__(self, module: torch.nn.Module, plan: Plan[Any], future: Future[list[Lookup]]):
         self._module, self._plan = module, plan
@@ -62,22 +63,47 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
         self._collectors = [collector_of(table) for table in tables]
         self._requires_grad = True
 
-    def prefetch(self, *inputs: Any, **options: Any) -> Prefetched:
-        """Start the lookup of a call with these arguments, which `module(prefetched)` finishes.
+    def prefetch(
+        self, *inputs: Tensor | Features | None, **options: Tensor | Features | None
+    ) -> Prefetched:
+        """Start a forward pass's lookup in the background.
 
-        It may miss the updates of steps that are made in between.
+        It may miss the updates of steps that are made before it is used.
+
+        Args:
+            *inputs: The positional arguments of `forward`.
+            **options: The keyword arguments of `forward`.
+
+        Returns:
+            The lookup under way. `module(prefetched)` finishes it, and raises the shards' errors.
+
+        Raises:
+            InvalidArgument: `forward` would refuse these arguments.
         """
         needs, finish = self._plan(*inputs, **options)
         future = self._session.in_background(self._round_trip(needs))
         return Prefetched(self, (needs, finish), future)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze or thaw this module. Weights and queries get their gradients either way."""
+        """Freeze or unfreeze this module. Weights and queries get their gradients either way.
+
+        Call it on this module itself: on a parent, PyTorch visits only parameters.
+
+        Args:
+            requires_grad: Whether `backward()` collects a gradient for the tables.
+
+        Returns:
+            This module.
+        """
         self._requires_grad = requires_grad
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget what has been collected for this module's tables."""
+        """Discard the gradients collected for this module's tables, by any module.
+
+        Args:
+            set_to_none: Ignored. It is there for PyTorch's signature.
+        """
         for collector in self._collectors:
             collector.clear()
 
@@ -121,6 +147,7 @@ class OneTableModule(TableModule[Tensor]):
 
     @property
     def table(self) -> Table:
+        """The table that holds the rows."""
         return self._collectors[0].table
 
     @property

@@ -22,13 +22,21 @@ from embank_protos.v1 import table_pb2 as pb
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Trains the tables of the embank modules in a model, or in several.
+    """Trains the tables of a model's embank modules, each with the rule it was created with.
 
     Each table that is not frozen has a group in `param_groups`, with its name under `"table"` and
     its optimizer's hyperparameters. The shards get a changed value at the next `step()`.
 
     With one trainer, the groups start at the tables' current values. With several they start at
     those of creation, so that a rank which comes late does not begin its schedule from another's.
+
+    Args:
+        model: A model, or several. Pass the model itself, not its `parameters()`.
+
+    Raises:
+        InvalidArgument: `model` has no embank module on a table with an optimizer, or its tables
+            come from more than one client.
+        NotFound: A table has been dropped.
     """
 
     _step_supports_amp_scaling = True  # GradScaler then calls `step` even after an overflow.
@@ -55,13 +63,22 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Make one push of all the tables' gradients, and forget them.
+        """Make one push of all the tables' gradients, and discard them.
 
         Every `Sync` table is pushed to, with an empty gradient if it has none or a `GradScaler`
         found an overflow, so that the other ranks do not wait.
 
-        If a push fails on its way, the gradients pass to the error: call its `retry()` or its
-        `abandon()`. After any other error nothing was sent, and they stay until `zero_grad()`.
+        Args:
+            closure: Evaluates the model again, before the step, and returns the loss.
+
+        Returns:
+            What `closure` returned, or `None`.
+
+        Raises:
+            InvalidArgument: A gradient is not finite, or a hyperparameter is refused. Nothing was
+                pushed, and the gradients stay until `zero_grad()`.
+            Error: As for `Client.push`. If the push failed on its way, the gradients pass to the
+                error: call its `retry()` or its `abandon()`. Otherwise they stay.
         """
         loss = None
         if closure is not None:
@@ -77,11 +94,23 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discard the collected gradients, which `model.zero_grad()` does not reach.
+
+        Args:
+            set_to_none: Ignored. It is there for PyTorch's signature.
+        """
         for group in self._groups:
             group.collector.clear()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Refused: the groups are those of the model's tables."""
+        """Refuse a further group: the groups are those of the model's tables.
+
+        Args:
+            param_group: The group that would be added.
+
+        Raises:
+            InvalidArgument: Always, once the optimizer has been made.
+        """
         if len(self.param_groups) == len(self._groups):
             raise InvalidArgument(
                 "this optimizer trains only its model's tables; give parameters to one of "
@@ -90,7 +119,16 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restore the hyperparameters. The optimizers' slots are saved with the tables."""
+        """Restore the hyperparameters, which the shards get at the next `step()`.
+
+        The slots are not in it: `client.save` saves them with the tables.
+
+        Args:
+            state_dict: From `state_dict()` of an optimizer with the same tables, in the same order.
+
+        Raises:
+            ValueError: It has another number of groups.
+        """
         super().load_state_dict(state_dict)
         for group, values in zip(self._groups, self.param_groups, strict=True):
             values["table"] = group.table.name

@@ -20,10 +20,21 @@ _FUSED_TYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 class Rprop(torch.optim.Rprop):
-    """`torch.optim.Rprop` with the same arguments, results and `state_dict`, in one pass.
+    """`torch.optim.Rprop` with the same arguments, results and `state_dict`, in one fused pass.
 
     PyTorch's own code steps what the kernel does not take: half precision, devices other than the
     CPU and CUDA, tensor subclasses, and groups that are `capturable` or `differentiable`.
+
+    Args:
+        params: The parameters to optimize, or groups of them.
+        lr: Every element's first step size.
+        etas: The factors that shrink a step size when its gradient changes sign, and grow it when
+            the sign stays.
+        step_sizes: The smallest and the largest step size.
+        **options: PyTorch's `foreach`, `maximize`, `capturable` and `differentiable`.
+
+    Raises:
+        InvalidArgument: `lr`, `etas` or `step_sizes` is out of range.
     """
 
     def __init__(
@@ -40,6 +51,14 @@ class Rprop(torch.optim.Rprop):
 
     @_use_grad_for_differentiable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient.
+
+        Args:
+            closure: Evaluates the model again, before the step, and returns the loss.
+
+        Returns:
+            What `closure` returned, or `None`.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():

@@ -1,7 +1,7 @@
 """Sampled softmax over an output table."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -24,14 +24,19 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class SampledSoftmaxLoss(OneTableModule):
-    """The cross-entropy of each query's positive among that and its negatives.
+    """The cross-entropy of each query's positive, against its sampled negatives.
 
     A candidate's logit is `scale * row @ query - log_q`, where `log_q` is the logarithm of the
-    chance that it was sampled, and gets no gradient. With `remove_accidental_hits`, a negative
-    that equals its query's positive is left out.
+    probability that it was sampled.
 
-    `query` is `(B, dim)` and `positives` `(B,)`. Negatives `(B, K)` are scored on the shards.
-    Negatives `(K,)` are shared by the batch, so their rows are fetched once and scored here.
+    Args:
+        table: The output table, with a row for each class.
+        scale: The factor of the scores.
+        remove_accidental_hits: Whether to leave out a negative that equals its query's positive.
+        reduction: The "mean" or the "sum" of the queries' losses, or "none" to keep each.
+
+    Raises:
+        InvalidArgument: `table` is not a `Table`, `scale` is not finite, or `reduction` is unknown.
     """
 
     def __init__(
@@ -40,7 +45,7 @@ class SampledSoftmaxLoss(OneTableModule):
         *,
         scale: float = 1.0,
         remove_accidental_hits: bool = True,
-        reduction: str = "mean",
+        reduction: Literal["mean", "sum", "none"] = "mean",
     ) -> None:
         super().__init__(table)
         if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
@@ -59,6 +64,25 @@ class SampledSoftmaxLoss(OneTableModule):
         positive_log_q: Tensor | None = None,
         negative_log_q: Tensor | None = None,
     ) -> Tensor:
+        """Compute the loss of a batch of `B` queries.
+
+        Args:
+            query: Shaped `(B, dim)`. It may require a gradient. Or the result of `prefetch`, alone.
+            positives: Each query's true id, shaped `(B,)`.
+            negatives: Sampled ids. Those shaped `(B, K)` are scored on the shards. Those shaped
+                `(K,)` are shared by the batch, so their rows are fetched once and scored here.
+            positive_log_q: The positives' `log_q`, which broadcasts to `(B,)`. It gets no gradient.
+            negative_log_q: The negatives' `log_q`, which broadcasts to `(B, K)`. It gets no
+                gradient.
+
+        Returns:
+            A scalar, or a tensor shaped `(B,)` with `reduction="none"`, on the device of
+            `positives`.
+
+        Raises:
+            InvalidArgument: An id is outside a table with `rows`, an argument has a wrong shape, or
+                a `log_q` is not finite.
+        """
         return self._forward(query, positives, negatives, positive_log_q, negative_log_q)
 
     def _plan(

@@ -15,10 +15,20 @@ _LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 
 
 def sparse_softmax(x: Tensor, dim: int = -1, log: bool = False) -> Tensor:
-    """As `torch.sparse.softmax`, or `log_softmax` with `log`, also for CSR and half precision.
+    """Compute `torch.sparse.softmax` in this process, also for CSR and half precision.
 
-    Entries that are not stored count as minus infinity. The result has the layout of `x`, with
-    sorted and unique indices.
+    Entries that are not stored count as minus infinity.
+
+    Args:
+        x: A sparse tensor, COO or CSR.
+        dim: The dimension to normalise along.
+        log: Whether to return the log-softmax.
+
+    Returns:
+        A tensor with the layout of `x`, and sorted, unique indices. It carries autograd.
+
+    Raises:
+        InvalidArgument: `x` is not a COO or CSR tensor of floats, or `dim` is out of range.
     """
     if not isinstance(x, Tensor) or x.layout not in _LAYOUTS:
         given = f"has layout {x.layout}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
@@ -30,13 +40,29 @@ def sparse_softmax(x: Tensor, dim: int = -1, log: bool = False) -> Tensor:
 
 
 class SparseSoftmax(torch.nn.Module):
-    """`sparse_softmax` as a module."""
+    """`sparse_softmax` as a module.
+
+    Args:
+        dim: The dimension to normalise along.
+        log: Whether to return the log-softmax.
+    """
 
     def __init__(self, dim: int = -1, log: bool = False) -> None:
         super().__init__()
         self.dim, self.log = dim, log
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply `sparse_softmax`.
+
+        Args:
+            x: A sparse tensor, COO or CSR.
+
+        Returns:
+            A tensor with the layout of `x`, and sorted, unique indices. It carries autograd.
+
+        Raises:
+            InvalidArgument: `x` is not a COO or CSR tensor of floats, or `dim` is out of range.
+        """
         return sparse_softmax(x, self.dim, self.log)
 
     def extra_repr(self) -> str:
