@@ -24,7 +24,8 @@ def device_of(*arrays: object) -> Device:
     cupy = sys.modules.get("cupy")
     if cupy is None:
         return _cpu(1)
-    numbers, on_host = set(), False
+    numbers = set()
+    on_host = False
     for array in arrays:
         if isinstance(array, cupy.ndarray):
             numbers.add(array.data.device_id)
@@ -33,11 +34,14 @@ def device_of(*arrays: object) -> Device:
     if not numbers:
         return _cpu(1)
     if on_host or len(numbers) > 1:
-        names = ["cpu"] * on_host + [f"cuda:{number}" for number in sorted(numbers)]
+        names = [f"cuda:{number}" for number in sorted(numbers)]
+        if on_host:
+            names.insert(0, "cpu")
         raise InvalidArgument(
             f"the arrays are on {' and '.join(names)}, but must all be on one device"
         )
-    number, current = numbers.pop(), cupy.cuda.runtime.getDevice()
+    number = numbers.pop()
+    current = cupy.cuda.runtime.getDevice()
     if number != current:  # CuPy would put temporary arrays on the other GPU.
         raise InvalidArgument(
             f"the arrays are on cuda:{number}, but CuPy's current device is cuda:{current}; "

@@ -15,7 +15,7 @@ def even_offsets(bags: int, size: int) -> Array:
     """The offsets of bags of one size, on the host. Callers must not write to them."""
     if bags > _MOST_REMEMBERED:
         return _offsets(bags, size)
-    # Rows are bags of one, and their number differs from call to call.
+    # Bags of one come in every count and would thrash the cache, so they share one array.
     return _COUNTING[: bags + 1] if size == 1 else _remembered_offsets(bags, size)
 
 

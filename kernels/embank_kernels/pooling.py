@@ -136,17 +136,19 @@ def _in_one_pass(
     padding_idx: int | None,
     include_last_offset: bool,
 ) -> Array | None:
-    """The result, if the device checks bags as it pools them and finds no fault.
+    """The fast path: one kernel that validates the bags while it pools them.
 
-    Everything else is left to `as_batch`, which also says what is wrong.
+    Returns `None` if the device has no such kernel or the input is invalid. The caller then falls
+    back to `as_batch`, which says what is wrong.
     """
-    xp, last_given = device.xp, as_flag("include_last_offset", include_last_offset)
+    xp = device.xp
+    last_given = as_flag("include_last_offset", include_last_offset)
     ids = as_ids("ids", ids, xp)
     if offsets is None:
         bags = len(ids) if ids.ndim == 2 else 0
     else:
         offsets = as_ids("offsets", offsets, xp)
-        bags = len(offsets) - last_given if ids.ndim == offsets.ndim == 1 else 0
+        bags = len(offsets) - int(last_given) if ids.ndim == offsets.ndim == 1 else 0
     if bags < 1 or ids.size > MOST_ENTRIES:
         return None
     if weights is not None:

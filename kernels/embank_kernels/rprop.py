@@ -69,7 +69,7 @@ def rprop_(
     """
     try:
         program, scalars = _prepared(etas, step_sizes, maximize, master is not None)
-    except TypeError:  # Lists cannot be looked up.
+    except TypeError:  # A list is not hashable, so bypass the cache.
         program, scalars = _prepared.__wrapped__(etas, step_sizes, maximize, master is not None)
     device = device_of(weight, grad, prev, step_size, master)
     arrays: list[Any]

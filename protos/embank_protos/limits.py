@@ -17,7 +17,7 @@ MAX_HYPERPARAMETERS = 256  # numbers, in all
 MAX_RULE_BYTES = 128 << 10
 
 MAX_MESSAGE_BYTES = 16 << 20
-# Of payload in one message: with its other fields it then fits gRPC's default limit of 4 MiB.
+# The payload in one message. With its other fields, the message fits gRPC's default 4 MiB limit.
 FRAME_BYTES = (4 << 20) - (256 << 10)
 MAX_FAILURE_TEXT = 2_000  # gRPC turns a much longer status into another error.
 

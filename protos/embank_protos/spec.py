@@ -82,9 +82,11 @@ class TableSpec:
 
     @functools.cached_property
     def row_bytes(self) -> int:
-        """Of one row with its master copy and its slots."""
-        values = self.dtype.itemsize + self.master_weights * self.compute_type.itemsize
-        return self.dim * values + sum(column.row_bytes for column in self.slots.values())
+        """The bytes of one row with its master copy and its slots."""
+        element_bytes = self.dtype.itemsize
+        if self.master_weights:
+            element_bytes += self.compute_type.itemsize
+        return self.dim * element_bytes + sum(column.row_bytes for column in self.slots.values())
 
     @property
     def label(self) -> str:
@@ -112,7 +114,9 @@ class TableSpec:
             )
         if largest_magnitude(self.init) > float(ml_dtypes.finfo(self.dtype).max):
             raise InvalidArgument(f"init is {self.init}, whose values do not fit in {self.dtype}")
-        for name, _, first in self.rule.slots if self.rule else ():
+        if self.rule is None:
+            return
+        for name, _, first in self.rule.slots:
             if abs(first) > float(ml_dtypes.finfo(self.compute_type).max):
                 raise InvalidArgument(
                     f"slot {name!r} starts at {first}, beyond {self.compute_type}"

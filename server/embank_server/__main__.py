@@ -53,7 +53,8 @@ def _run(config: Config) -> None:
 
     shard = Shard(State(config, open_device(config.device, config.threads)))
     metrics = Metrics(shard)
-    server, disk = Server(config, Service(shard, metrics)), None
+    server = Server(config, Service(shard, metrics))
+    disk = None
     try:
         if config.data_dir:
             disk = Durability(shard, config.data_dir, stopping)

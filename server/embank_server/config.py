@@ -133,7 +133,8 @@ def parse_config(arguments: Sequence[str] | None, environment: Mapping[str, str]
     )
     for option in fields(Config):
         parse, text, description = (option.metadata[key] for key in ("parse", "text", "help"))
-        variable, default = f"EMBANK_{option.name.upper()}", option.default
+        variable = f"EMBANK_{option.name.upper()}"
+        default = option.default
         try:
             default = parse(environment[variable]) if environment.get(variable) else default
         except argparse.ArgumentTypeError as error:

@@ -1,4 +1,4 @@
-"""Settings of a shard's own process, which a library would have no right to change."""
+"""Process-wide settings of the allocator and of open files, for `embank-server` alone."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ def keep_freed_buffers() -> None:
 
 
 def allow_many_connections() -> None:
-    """Each trainer has several, and the usual soft limit is 1,024 open files."""
+    """Raise the soft limit on open files, usually 1,024: each trainer has several connections."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

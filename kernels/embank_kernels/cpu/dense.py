@@ -37,10 +37,11 @@ def run(threads: Threads, program: Program, operands: Sequence[Array], scalars: 
 def _prepared(
     program: Program, geometry: tuple[tuple[DType, tuple[int, ...], tuple[int, ...]], ...]
 ) -> tuple[Kernel, int, int, Array]:
-    """Kept, because for a small array this takes longer than the kernel."""
+    """The kernel, rows, work and sizes. Cached: on a small array this outlasts the kernel."""
     rows = geometry[0][1][0]
     columns = next((shape[1] for _, shape, _ in geometry if shape[1] != 1), 1)
-    sizes, layout = [columns], []
+    sizes = [columns]
+    layout = []
     for dtype, _, strides in geometry:
         sizes += [stride // dtype.itemsize for stride in strides]
         layout.append((dtype, _SPACINGS.get(sizes[-1], _Columns.STRIDED)))
@@ -52,7 +53,8 @@ class _View:
     """One operand's argument, and access to its elements."""
 
     def __init__(self, k: Builder, dtype: DType, columns: _Columns, strides: Pointer) -> None:
-        self._array, self._columns = k.array(dtype, "any"), columns
+        self._array = k.array(dtype, "any")
+        self._columns = columns
         self._row_stride, self._stride = strides[0], strides[1]
         self._staged = k.scratch(dtype, LANES)
 
@@ -79,7 +81,10 @@ class _View:
 @kernel
 def _run(k: Builder, program: Program, layout: tuple[tuple[DType, _Columns], ...]) -> None:
     """`sizes` holds the number of columns, and then each operand's two strides, in elements."""
-    first, last, sizes, scalars = k.integer(), k.integer(), k.array(INT64), k.array(FLOAT64)
+    first = k.integer()
+    last = k.integer()
+    sizes = k.array(INT64)
+    scalars = k.array(FLOAT64)
     columns = sizes[0]
     views = [_View(k, *operand, sizes + 1 + 2 * number) for number, operand in enumerate(layout)]
     renderer = Renderer(k, program, [dtype for dtype, _ in layout], scalars)

@@ -15,8 +15,9 @@ from embank_kernels.errors import ResourceExhausted
 from embank_kernels.jit.builder import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
-# Arrays that grow together start at different places in a page. Otherwise one push would wait for
-# the next huge page of them all. A step near the golden section keeps neighbours apart.
+# Arrays that grow together start at different offsets in a huge page. Otherwise they would cross
+# page boundaries together, and one push would take all their page faults. A step near the golden
+# section of a page spreads the offsets evenly.
 _staggers = itertools.count(step=49 << 14)
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE; in mmap from Python 3.13
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -25,11 +25,17 @@ def rows_ascend_within(indptr: Array, indices: Array, columns: int) -> bool:
 
 @kernel
 def _rows_ascend_within(k: Builder, indptr_type: DType, index_type: DType) -> None:
-    indptr, rows = k.array(indptr_type), k.integer()
-    indices, columns = k.array(index_type), k.integer()
-    # Falls are counted without regard to rows, and those between two rows are taken off again.
-    falls, outside = k.variable(0, INT64, _LANES), k.variable(0, BOOL)
-    others, done, count = k.variable(0), k.variable(0), indptr[rows]
+    indptr = k.array(indptr_type)
+    rows = k.integer()
+    indices = k.array(index_type)
+    columns = k.integer()
+    # Count the places where an index does not rise, in vectors across the whole array, and subtract
+    # those at the start of a row, where that is allowed. Every row ascends if none are left.
+    falls = k.variable(0, INT64, _LANES)
+    outside = k.variable(0, BOOL)
+    others = k.variable(0)
+    done = k.variable(0)
+    count = indptr[rows]
     for row in k.range(rows):
         start, stop = indptr[row], indptr[row + 1]
         with k.when(start < stop):
@@ -48,16 +54,21 @@ def _rows_ascend_within(k: Builder, indptr_type: DType, index_type: DType) -> No
 
 def counting_sort(keys: Array, bound: int) -> tuple[Array, Array]:
     """For keys from 0 to below `bound`: each key's offset once sorted, and the stable order."""
-    offsets, order = np.zeros(bound + 2, INT64), np.empty(len(keys), INT64)
+    offsets = np.zeros(bound + 2, INT64)
+    order = np.empty(len(keys), INT64)
     _counting_sort()(keys, len(keys), bound, offsets, order)
     return offsets[:-1], order
 
 
 @kernel
 def _counting_sort(k: Builder) -> None:
-    keys, count, bound = k.array(INT64), k.integer(), k.integer()
-    offsets, order = k.array(INT64), k.array(INT64)
-    # Counted two places on, so that placing the entries leaves each offset where it belongs.
+    keys = k.array(INT64)
+    count = k.integer()
+    bound = k.integer()
+    offsets = k.array(INT64)
+    order = k.array(INT64)
+    # A key is counted at `key + 2`, so after the prefix sum `offsets[key + 1]` is its start. That
+    # is its write cursor, and ends at the start of `key + 1`, so no shift is needed afterwards.
     for entry in k.range(count):
         offsets[keys[entry] + 2] += 1
     for key in k.range(bound):

@@ -47,7 +47,10 @@ class Renderer:
     def __init__(
         self, k: Builder, program: Program, dtypes: Sequence[DType], scalars: Pointer
     ) -> None:
-        self._k, self._program, self._dtypes, self._scalars = k, program, dtypes, scalars
+        self._k = k
+        self._program = program
+        self._dtypes = dtypes
+        self._scalars = scalars
         self._real = real_type(dtypes)
         self._values: dict[int, Value] = {}
         self._needed = program.needed(node for _, node in program.stores)
@@ -85,10 +88,12 @@ class Renderer:
             self._compute(number, load, column, lanes)
 
     def _reduce(self, number: int, width: Value | int, load: Load) -> Value:
-        k, node = self._k, self._program.nodes[number]
+        k = self._k
+        node = self._program.nodes[number]
         is_max = node.op is Op.ROW_MAX
         combine, neutral = (functions.maximum, -math.inf) if is_max else (operator.add, 0.0)
-        whole, rest = k.variable(neutral, self._real, LANES), k.variable(neutral, self._real)
+        whole = k.variable(neutral, self._real, LANES)
+        rest = k.variable(neutral, self._real)
         for column, lanes in k.blocks(width, LANES):
             self._block(node.args, load, column, lanes)
             block = self._values[node.args[0]].to(self._real).spread(lanes)
@@ -104,7 +109,8 @@ class Renderer:
     def _compute(
         self, number: int, load: Load | None = None, column: Number = 0, lanes: int = 1
     ) -> None:
-        node, trait = self._program.nodes[number], self._program.traits[number]
+        node = self._program.nodes[number]
+        trait = self._program.traits[number]
         dtype = FLOAT64 if trait.works_in is Type.WIDE else self._real
         args = [self._values[arg] for arg in node.args]
         args = [arg if arg.dtype == BOOL else arg.to(dtype) for arg in args]

@@ -20,7 +20,8 @@ def all_finite(array: Array) -> bool:
 
 @kernel
 def _any_not_finite(k: Builder, dtype: DType) -> None:
-    array, count = k.array(dtype), k.integer()
+    array = k.array(dtype)
+    count = k.integer()
     found = k.variable(0, BOOL, _LANES)
     for index, lanes in k.blocks(count, _LANES):
         found.value |= is_not_finite(array.load(index, lanes))
@@ -35,9 +36,12 @@ def converted(ids: Array, dtype: DType, lowest: int, highest: int) -> Array | No
 
 @kernel
 def _convert(k: Builder, given: DType, wanted: DType) -> None:
-    ids, out, count = k.array(given), k.array(wanted), k.integer()
+    ids = k.array(given)
+    out = k.array(wanted)
+    count = k.integer()
     lowest, highest = k.integer(), k.integer()
-    span, outside = (highest - lowest).to(UINT64), k.variable(0, BOOL, _LANES)
+    span = (highest - lowest).to(UINT64)
+    outside = k.variable(0, BOOL, _LANES)
     for index, lanes in k.blocks(count, _LANES):
         out[index] = block = ids.load(index, lanes).to(INT64)
         outside.value |= (block - lowest).to(UINT64) > span
@@ -51,8 +55,10 @@ def common_size(offsets: Array) -> int:
 
 @kernel
 def _common_size(k: Builder) -> None:
-    offsets, bags = k.array(INT64), k.integer()
-    size, differences = offsets[smaller(bags, 1)] - offsets[0], k.variable(0, INT64, _LANES)
+    offsets = k.array(INT64)
+    bags = k.integer()
+    size = offsets[smaller(bags, 1)] - offsets[0]
+    differences = k.variable(0, INT64, _LANES)
     for bag, lanes in k.blocks(bags, _LANES):
         differences.value |= (offsets.load(bag + 1, lanes) - offsets.load(bag, lanes)) ^ size
     k.finish(select(differences.value.reduce(operator.or_).equals(0), size, 0))
@@ -65,7 +71,9 @@ def equal(a: Array, b: Array) -> bool:
 
 @kernel
 def _differ(k: Builder) -> None:
-    a, b, count = k.array(INT64), k.array(INT64), k.integer()
+    a = k.array(INT64)
+    b = k.array(INT64)
+    count = k.integer()
     differences = k.variable(0, INT64, _LANES)
     for index, lanes in k.blocks(count, _LANES):
         differences.value |= a.load(index, lanes) ^ b.load(index, lanes)
@@ -81,8 +89,11 @@ def survey(ids: Array, offsets: Array) -> list[int]:
 
 @kernel
 def _survey(k: Builder) -> None:
-    result, ids, count = k.array(INT64), k.array(INT64), k.integer()
-    offsets, bags = k.array(INT64), k.integer()
+    result = k.array(INT64)
+    ids = k.array(INT64)
+    count = k.integer()
+    offsets = k.array(INT64)
+    bags = k.integer()
     lowest, shortest = (k.variable(_MOST, INT64, _LANES) for _ in range(2))
     highest, longest = (k.variable(-_MOST - 1, INT64, _LANES) for _ in range(2))
     for index, lanes in k.blocks(count, _LANES):

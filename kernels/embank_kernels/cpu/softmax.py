@@ -68,7 +68,11 @@ class Walk:
     """Some columns of one group, an entry at a time. Iterating gives each vector's place."""
 
     def __init__(self, k: Builder, start: Value, stop: Value, step: Number, lanes: int) -> None:
-        self._k, self._start, self._stop, self._step, self.lanes = k, start, stop, step, lanes
+        self._k = k
+        self._start = start
+        self._stop = stop
+        self._step = step
+        self.lanes = lanes
 
     def __iter__(self) -> Iterator[Value]:
         return self._k.range(self._start, self._stop, self._step)  # type: ignore[arg-type]
@@ -110,10 +114,11 @@ class WalkAlong(Walk):
 
 
 class MaskedWalkAlong(WalkAlong):
-    """One that does not spill, for where an array or a thread's part of it is about to end."""
+    """A `WalkAlong` that masks its last vector, for the end of an array or of a thread's part."""
 
     def load(self, array: Pointer, place: Value) -> Value:
-        k, fits = self._k, place <= self._stop - self.lanes
+        k = self._k
+        fits = place <= self._stop - self.lanes
         value = k.variable(0, compute_type(array.dtype), self.lanes)
         with k.when(fits):
             value.value = array.load(place, self.lanes)
@@ -193,11 +198,16 @@ def _columns(k: Builder, width: Value, lanes: int, tail: int) -> Iterator[tuple[
 def _forward(k: Builder, dtype: DType, tail: int | None, log: bool) -> None:
     """Leaves the log-sum-exp as `log(totals) + shifts`: that is faster for all groups at once.
 
-    It makes three passes over a tile of groups. One group by itself is a long chain of steps that
-    wait for each other, and its last vector has idle lanes.
+    It makes three passes over a tile of groups: subtract each group's maximum, exponentiate, and
+    normalise. Done one group at a time, these would form a long dependency chain, and each group's
+    last vector would waste lanes of the costly `exp`.
     """
-    real, part = compute_type(dtype), Part.declare(k)
-    out, shifts, totals, values = k.array(dtype), k.array(real), k.array(real), k.array(dtype)
+    real = compute_type(dtype)
+    part = Part.declare(k)
+    out = k.array(dtype)
+    shifts = k.array(real)
+    totals = k.array(real)
+    values = k.array(dtype)
     scratch = k.array(real)
     for tile in _tiles(k, dtype, tail, part):
         powers = scratch + -tile.start
@@ -208,7 +218,7 @@ def _forward(k: Builder, dtype: DType, tail: int | None, log: bool) -> None:
                 x = walk.inside(place, walk.load(values, place), -math.inf)
                 peaks.value = larger(x, peaks.value)
             peak = walk.combined(peaks.value, larger)
-            # Unshifted, a group of minus infinities has that as its log-sum-exp, and not NaN.
+            # Do not shift a group of only minus infinities: its log-sum-exp would become NaN.
             shift = shifts[result] = select(peak > -math.inf, peak, 0)
             for place in walk:
                 walk.store(powers, place, walk.load(values, place) - shift)
@@ -222,7 +232,8 @@ def _forward(k: Builder, dtype: DType, tail: int | None, log: bool) -> None:
                 sums.value += walk.inside(place, walk.load(powers, place), 0)
             total = totals[result] = walk.combined(sums.value, operator.add)
             if log:
-                shift, log_total = shifts.load(result, total.lanes), intrinsic("log", total)
+                shift = shifts.load(result, total.lanes)
+                log_total = intrinsic("log", total)
                 for place in walk:
                     walk.store(out, place, walk.load(values, place) - shift - log_total)
             else:
@@ -233,7 +244,10 @@ def _forward(k: Builder, dtype: DType, tail: int | None, log: bool) -> None:
 
 @kernel
 def _backward(k: Builder, dtype: DType, tail: int | None, log: bool) -> None:
-    part, out, ys, dys = Part.declare(k), k.array(dtype), k.array(dtype), k.array(dtype)
+    part = Part.declare(k)
+    out = k.array(dtype)
+    ys = k.array(dtype)
+    dys = k.array(dtype)
     for tile in _tiles(k, dtype, tail, part):
         for walk, _ in tile.walks():
             sums = k.variable(0, compute_type(dtype), walk.lanes)

@@ -28,8 +28,8 @@ from embank_kernels.jit.functions import larger, smaller
 from embank_kernels.jit.values import Number, Value, select
 
 FREE = math.inf  # The time of a position that holds no row.
-_FAN = 16
-_AHEAD = 16
+_FAN = 16  # Children of a node.
+_AHEAD = 16  # How many entries ahead to prefetch.
 
 
 class UpdateTimes:
@@ -41,7 +41,9 @@ class UpdateTimes:
         most_nodes = _nodes_at(most_positions)
         self._lowest, self._highest = (memory.allocate((0,), FLOAT64, most_nodes) for _ in range(2))
         self._grow_tree(0)
-        self._set, self._oldest, self._free = _set(), _first(free=False), _first(free=True)
+        self._set = _set()
+        self._oldest = _first(free=False)
+        self._free = _first(free=True)
 
     @staticmethod
     def bytes_at(capacity: int) -> int:
@@ -67,18 +69,21 @@ class UpdateTimes:
         return positions[: self._oldest(*self._tree(), positions, most, np.empty(most), until)]
 
     def free(self, count: int) -> Array:
-        """The lowest free positions. There must be so many."""
+        """The `count` lowest free positions. At least that many must be free."""
         positions = np.empty(count, INT64)
         self._free(*self._tree(), positions, count, np.empty(count), FREE)
         return positions
 
     def _grow_tree(self, capacity: int) -> None:
-        starts, old, new = _level_starts(capacity), len(self._lowest), _nodes_at(capacity)
+        starts = _level_starts(capacity)
+        old = len(self._lowest)
+        new = _nodes_at(capacity)
         if new == old:
             return
         self._lowest, self._highest = (memory.grow(a, new) for a in (self._lowest, self._highest))
         for nodes, combine in ((self._lowest, np.minimum), (self._highest, np.maximum)):
             nodes[old:] = FREE
+            # If the upper levels need more room, move the bottom level and rebuild them.
             if shift := starts[0] - self._starts[0]:
                 nodes[starts[0] : old + shift] = nodes[self._starts[0] : old]
                 _build_upper_levels(nodes, starts, combine)
@@ -97,7 +102,8 @@ def _level_starts(capacity: int) -> list[int]:
 
     The largest level lies last, so that it grows in place. The others have room until it doubles.
     """
-    sizes, nodes = [], max(_FAN, 1 << (capacity - 1).bit_length()) // _FAN
+    sizes = []
+    nodes = max(_FAN, 1 << (capacity - 1).bit_length()) // _FAN
     while nodes > 1:
         nodes = -(-nodes // _FAN)
         sizes.append(_whole_nodes(nodes))
@@ -109,10 +115,12 @@ def _nodes_at(capacity: int) -> int:
 
 
 def _build_upper_levels(nodes: Array, starts: list[int], combine: np.ufunc) -> None:
-    nodes[: starts[0]], stop = FREE, len(nodes)
+    nodes[: starts[0]] = FREE
+    stop = len(nodes)
     for start, above in itertools.pairwise(starts):
         parents = combine.reduce(nodes[start:stop].reshape(-1, _FAN), axis=1)
-        nodes[above : above + len(parents)], stop = parents, start
+        nodes[above : above + len(parents)] = parents
+        stop = start
 
 
 class _Tree:
@@ -121,12 +129,14 @@ class _Tree:
     def __init__(self, k: Builder) -> None:
         self._k = k
         self.times, self.lowest, self.highest = (k.array(FLOAT64) for _ in range(3))
-        self._starts, self._levels = k.array(INT64), k.integer()
+        self._starts = k.array(INT64)
+        self._levels = k.integer()
 
     def set(self, position: Value, time: Number) -> None:
         k = self._k
         self.times[position] = time
-        node, level = k.variable(position // _FAN), k.variable(0)
+        node = k.variable(position // _FAN)
+        level = k.variable(0)
         times = self.times.load(node.value * _FAN, _FAN)
         low, high = k.variable(times.reduce(smaller)), k.variable(times.reduce(larger))
         for _ in k.repeat_while(lambda: level.value < self._levels):
@@ -147,8 +157,10 @@ class _Tree:
 
     def descend(self, nodes: Pointer) -> Value:
         """The lowest position that has the root's time."""
-        k, time = self._k, nodes[0]
-        node, lanes = k.variable(0), k.vector(range(_FAN), INT64)
+        k = self._k
+        time = nodes[0]
+        node = k.variable(0)
+        lanes = k.vector(range(_FAN), INT64)
 
         def step(level: Pointer) -> None:
             matches = level.load(node.value * _FAN, _FAN).equals(time)
@@ -162,7 +174,10 @@ class _Tree:
 
 @kernel
 def _set(k: Builder) -> None:
-    tree, positions, count, times = _Tree(k), k.array(INT64), k.integer(), k.array(FLOAT64)
+    tree = _Tree(k)
+    positions = k.array(INT64)
+    count = k.integer()
+    times = k.array(FLOAT64)
     for entry in k.range(count):
         node = positions[smaller(entry + _AHEAD, count - 1)] // _FAN
         tree.prefetch(node)
@@ -171,8 +186,12 @@ def _set(k: Builder) -> None:
 
 @kernel
 def _first(k: Builder, free: bool) -> None:
-    tree, positions, most = _Tree(k), k.array(INT64), k.integer()
-    times, until, count = k.array(FLOAT64), k.real(), k.variable(0)
+    tree = _Tree(k)
+    positions = k.array(INT64)
+    most = k.integer()
+    times = k.array(FLOAT64)
+    until = k.real()
+    count = k.variable(0)
     nodes = tree.highest if free else tree.lowest
     # Each position found is hidden from the next search, and all are put back at the end.
     for _ in k.repeat_while(lambda: (count.value < most) & (nodes[0] <= until)):

@@ -26,7 +26,10 @@ class LazyArray(Lazy):
     __slots__ = ("_array",)
 
     def __init__(self, array: Array) -> None:
-        self._op, self._args, self._value, self._array = Op.OPERAND, (), 0, array
+        self._op = Op.OPERAND
+        self._args = ()
+        self._value = 0
+        self._array = array
 
     def assign(self, value: Operand) -> "Assignment":
         """Describe `array[...] = value`. Nothing changes until `evaluate` runs it.
@@ -198,7 +201,9 @@ def _program(
     assignments: tuple[_Steps, ...], operands: tuple[int, ...], narrow: tuple[bool, ...]
 ) -> Program:
     """`operands` numbers each use of an array. `narrow` marks those with one value a row."""
-    graph, uses, scalars = Numbering(), iter(operands), 0
+    graph = Numbering()
+    uses = iter(operands)
+    scalars = 0
     stores: dict[int, int] = {}
     for steps in assignments:
         nodes: list[int] = []
@@ -208,7 +213,8 @@ def _program(
             is_wide = any(wide[arg] for arg in args)
             if op is Op.OPERAND:
                 operand = next(uses)
-                node, is_wide = Node(op, (), operand), not narrow[operand]
+                node = Node(op, (), operand)
+                is_wide = not narrow[operand]
                 if operand in stores:
                     node = Node(Op.STORED, (stores[operand],), operand)
             elif op is Op.CONSTANT:

@@ -12,7 +12,7 @@ from embank_kernels.program.graph import COMPARISONS, LOGIC, Node, Op
 Operand: TypeAlias = Union["Expr", float]
 
 _TRUTHS = COMPARISONS | LOGIC
-# The abstract class is slow to test, so it is last.
+# `isinstance` is slow for an abstract class, so that comes last.
 _NUMBERS = (float, int, np.bool_, numbers.Real)
 
 
@@ -47,7 +47,9 @@ class Expr:
     __array_ufunc__ = None  # NumPy then leaves `number * expression` to this class.
 
     def __init__(self, op: Op, args: tuple["Expr", ...] = (), value: float = 0) -> None:
-        self._op, self._args, self._value = op, args, value
+        self._op = op
+        self._args = args
+        self._value = value
 
     __add__, __radd__ = _arithmetic(Op.ADD), _arithmetic(Op.ADD, swap=True)
     __sub__, __rsub__ = _arithmetic(Op.SUBTRACT), _arithmetic(Op.SUBTRACT, swap=True)
@@ -300,7 +302,7 @@ class Numbering:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._numbers: dict[tuple[Op, tuple[int, ...], str], int] = {}
-        # Holding each expression keeps its id from being used again.
+        # By `id()`. Holding a reference keeps Python from reusing that id for another expression.
         self._seen: dict[int, tuple[Expr, int]] = {}
 
     def add(self, root: Expr) -> int:
@@ -316,7 +318,7 @@ class Numbering:
         return self._seen[id(root)][1]
 
     def add_node(self, node: Node) -> int:
-        # By its text, because 0.0 equals -0.0 and NaN equals nothing.
+        # Keyed by the value's hex form: as floats, 0.0 would match -0.0, and NaN not even itself.
         key = (node.op, node.args, float(node.value).hex())
         if key not in self._numbers:
             self._numbers[key] = len(self.nodes)

@@ -64,7 +64,9 @@ class Pointer:
     """Elements of one type in memory. `pointer + n` is the address `n` elements on."""
 
     def __init__(self, code: Code, name: str, dtype: DType) -> None:
-        self.code, self.name, self.dtype = code, name, dtype
+        self.code = code
+        self.name = name
+        self.dtype = dtype
         self._memory_type = UINT16 if dtype == BFLOAT16 else dtype
 
     def __add__(self, index: Number) -> "Pointer":
@@ -84,7 +86,8 @@ class Pointer:
 
     def load(self, index: Number, lanes: int = 1, mask: Value | None = None) -> Value:
         """`lanes` elements from `index` on. Lanes outside `mask` are not read, and come as 0."""
-        vector, address = type_name(self._memory_type, lanes), (self + index).name
+        vector = type_name(self._memory_type, lanes)
+        address = (self + index).name
         if mask is None:
             instruction = f"load {vector}, ptr {address}, align 1"
         else:
@@ -97,7 +100,8 @@ class Pointer:
 
     def store(self, index: Number, value: Value, mask: Value) -> None:
         """As assignment, leaving the lanes outside `mask` unwritten."""
-        stored, lanes = self._stored(value), value.lanes
+        stored = self._stored(value)
+        lanes = value.lanes
         function = f"void @llvm.masked.store.{self._suffix(lanes)}"
         vector = type_name(self._memory_type, lanes)
         self.code.declarations[f"declare {function}({vector}, ptr, i32, <{lanes} x i1>)"] = None
@@ -109,7 +113,7 @@ class Pointer:
     def prefetch(self, index: Number, count: int = 1) -> None:
         """Start to bring `count` elements into the cache. Any address is safe.
 
-        Into the second level, which can have more requests outstanding than the first.
+        The target is the L2 cache, which can have more misses outstanding than L1.
         """
         self.code.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
         start = self + index
@@ -133,7 +137,8 @@ class Variable:
     """A value that loops and branches change. It lives in a register."""
 
     def __init__(self, name: str, first: Value) -> None:
-        self._name, self._like = name, first
+        self._name = name
+        self._like = first
         self.value = first
 
     @property
@@ -230,7 +235,8 @@ class Builder(Code):
         return "\n".join([*self.declarations, head, *self._entry, *self.lines, "ret i64 0", "}"])
 
     def _argument(self, dtype: DType, layout: str | None) -> str:
-        name, kind = f"%a{len(self.arguments)}", "ptr" if layout else type_name(dtype)
+        name = f"%a{len(self.arguments)}"
+        kind = "ptr" if layout else type_name(dtype)
         self._entry.append(
             f"{name}.word = getelementptr i64, ptr %words, i64 {len(self.arguments)}"
         )

@@ -39,7 +39,7 @@ def load(key: str) -> bytes | None:
 
 
 def store(key: str, code: bytes) -> None:
-    """Appears whole or not at all, so processes may race."""
+    """Write an entry atomically, so that processes may race."""
     if (folder := _folder()) is None:
         return
     with contextlib.suppress(OSError):

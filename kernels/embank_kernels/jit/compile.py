@@ -17,7 +17,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, cast
+from typing import Any, Concatenate, NamedTuple, ParamSpec, cast
 
 from embank_kernels.errors import Unavailable
 from embank_kernels.jit import cache, entry
@@ -31,6 +31,14 @@ _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
+
+
+class _Host(NamedTuple):
+    """LLVM's binding, initialised, and the processor to compile for."""
+
+    llvm: Any
+    cpu: str
+    features: str
 
 
 def kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel]:
@@ -47,31 +55,30 @@ def kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel
 
 
 def register_bytes() -> int:
-    """Of the processor's widest vectors, or at least 32."""
-    return 64 if "+avx512f" in _host()[2] else 32
+    """The size of the processor's widest vector registers, taken as at least 32 bytes."""
+    return 64 if "+avx512f" in _host().features else 32
 
 
 @functools.cache
 def _entry() -> Any:
     for name, address in entry.symbols().items():
-        _host()[0].add_symbol(name, address)
+        _host().llvm.add_symbol(name, address)
     return _load(entry.SOURCE)
 
 
 @functools.cache
-def _host() -> tuple[Any, str, str]:
-    """LLVM, and the processor's name and features."""
+def _host() -> _Host:
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     if name := os.environ.get("EMBANK_CPU"):
-        return llvm, name, ""
+        return _Host(llvm, name, "")
     try:
         features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # Not every system tells; the processor's name then implies them.
+    except RuntimeError:  # Some systems do not report them. LLVM then goes by the name.
         features = ""
-    return llvm, llvm.get_host_cpu_name(), features
+    return _Host(llvm, llvm.get_host_cpu_name(), features)
 
 
 def _load(source: str) -> Any:
@@ -95,7 +102,8 @@ def _load(source: str) -> Any:
 
 def _compile(llvm: Any, machine: Any, source: str) -> bytes:
     module = llvm.parse_assembly(source)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     # Kernels choose their own vectors and unrolling, and these passes take most of the time.

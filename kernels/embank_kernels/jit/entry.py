@@ -27,6 +27,7 @@ from embank_kernels.dtypes import FLOAT64, DType
 Kernel: TypeAlias = Callable[..., int]
 
 _INTEGER, _REAL, _ANY_ARRAY, _C_ARRAY = range(4)
+_ARRAY_KINDS = {"any": _ANY_ARRAY, "contiguous": _C_ARRAY}
 _FASTCALL = 0x80  # METH_FASTCALL
 _WRONG_COUNT = "a kernel takes %zd arguments, not %zd"
 _WRONG_ARRAY = "argument %zd of a kernel must be a C array of %S"
@@ -158,7 +159,8 @@ _new_function = ctypes.PYFUNCTYPE(
 @functools.cache
 def _definition(address: int) -> _MethodDefinition:
     definition = _MethodDefinition(b"kernel", address, _FASTCALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # Functions read it as they are freed.
+    # Leaked on purpose: a function reads its definition as it is freed, even at interpreter exit.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
     return definition
 
 
@@ -172,8 +174,13 @@ def function(entry: Any, kernel: Any, arguments: Sequence[tuple[DType, str | Non
     """From the engines that hold `SOURCE` and a kernel, and that kernel's `Builder.arguments`."""
     words = [kernel.get_function_address("kernel"), id(np.ndarray), id(TypeError), len(arguments)]
     for dtype, layout in arguments:
-        number = _REAL if dtype == FLOAT64 else _INTEGER
-        words += ({None: number, "any": _ANY_ARRAY, "contiguous": _C_ARRAY}[layout], id(dtype))
+        if layout:
+            kind = _ARRAY_KINDS[layout]
+        elif dtype == FLOAT64:
+            kind = _REAL
+        else:
+            kind = _INTEGER
+        words += (kind, id(dtype))
     # After the description comes all that the function refers to by address, to keep it alive.
     own = (np.array(words, np.uint64).tobytes(), entry, kernel, tuple(arguments))
     compiled: Kernel = _new_function(_definition(entry.get_function_address("entry")), own, None)

@@ -60,7 +60,8 @@ def exp(x: Value) -> Value:
     x = select(vanishes, 0, smaller(high, x))
     rounder = x.code.constant(1.5 * 2.0**fraction_bits, x.dtype)
     shifted = intrinsic("fmuladd", x, 1 / math.log(2), rounder)
-    n, power = shifted - rounder, shifted.view(integer) - rounder.view(integer)
+    n = shifted - rounder
+    power = shifted.view(integer) - rounder.view(integer)
     r = intrinsic("fmuladd", n, -ln2_low, intrinsic("fmuladd", n, -ln2_high, x))
     result = polynomial(r, [1 / math.factorial(i) for i in range(degree + 1)], fused=True)
     half = power >> 1  # 2**n may be out of range where the result is not.

@@ -90,15 +90,21 @@ class Value:
     """
 
     def __init__(self, code: Code, name: str, dtype: DType, lanes: int = 1) -> None:
-        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
+        self.code = code
+        self.name = name
+        self.dtype = dtype
+        self.lanes = lanes
 
     __add__ = __radd__ = _operator("fadd", "add", "add")
     __mul__ = __rmul__ = _operator("fmul", "mul", "mul")
     __sub__, __rsub__ = _operator("fsub", "sub", "sub"), _operator("fsub", "sub", "sub", True)
     __truediv__, __rtruediv__ = _operator("fdiv", "", ""), _operator("fdiv", "", "", True)
-    __floordiv__, __mod__ = _operator("", "sdiv", "udiv"), _operator("", "srem", "urem")
-    __lshift__, __rshift__ = _operator("", "shl", "shl"), _operator("", "ashr", "lshr")
-    __and__, __or__ = _operator("", "and", "and"), _operator("", "or", "or")
+    __floordiv__ = _operator("", "sdiv", "udiv")
+    __mod__ = _operator("", "srem", "urem")
+    __lshift__ = _operator("", "shl", "shl")
+    __rshift__ = _operator("", "ashr", "lshr")
+    __and__ = _operator("", "and", "and")
+    __or__ = _operator("", "or", "or")
     __xor__ = _operator("", "xor", "xor")
     __lt__ = _operator("fcmp olt", "icmp slt", "icmp ult")
     __le__ = _operator("fcmp ole", "icmp sle", "icmp ule")
@@ -191,7 +197,8 @@ class Value:
 def alike(*numbers: Number) -> list[Value]:
     """The numbers with one type and one number of lanes."""
     values = [number for number in numbers if isinstance(number, Value)]
-    first, lanes = values[0], max(value.lanes for value in values)
+    first = values[0]
+    lanes = max(value.lanes for value in values)
     if any(value.dtype != first.dtype for value in values):
         raise TypeError(f"types differ: {', '.join(str(value.dtype) for value in values)}")
     return [
@@ -212,7 +219,9 @@ def select(condition: Value, a: Number, b: Number) -> Value:
 def intrinsic(name: str, *numbers: Number) -> Value:
     """Call `llvm.<name>`, whose arguments and result all have one type."""
     args = alike(*numbers)
-    code, dtype, lanes = args[0].code, args[0].dtype, args[0].lanes
+    code = args[0].code
+    dtype = args[0].dtype
+    lanes = args[0].lanes
     result = type_name(dtype, lanes)
     suffix = f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
     function = f"@llvm.{name}.{f'v{lanes}' if lanes > 1 else ''}{suffix}"

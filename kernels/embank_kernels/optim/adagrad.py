@@ -53,8 +53,10 @@ class Adagrad(Optimizer):
         }
 
     def init(self) -> Mapping[str, float | PerRow]:
-        counter = {"step": PerRow(0)} if self.lr_decay else {}
-        return {"sum": self.initial_accumulator_value, **counter}
+        slots: dict[str, float | PerRow] = {"sum": self.initial_accumulator_value}
+        if self.lr_decay:
+            slots["step"] = PerRow(0)
+        return slots
 
     def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
         new = {"sum": state["sum"] + grad**2}

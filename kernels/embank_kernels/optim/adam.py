@@ -58,11 +58,14 @@ class Adam(Optimizer):
         }
 
     def init(self) -> Mapping[str, float | PerRow]:
-        largest = {"max_exp_avg_sq": 0.0} if self.amsgrad else {}
-        return {"step": PerRow(0), "exp_avg": 0.0, "exp_avg_sq": 0.0, **largest}
+        slots: dict[str, float | PerRow] = {"step": PerRow(0), "exp_avg": 0.0, "exp_avg_sq": 0.0}
+        if self.amsgrad:
+            slots["max_exp_avg_sq"] = 0.0
+        return slots
 
     def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
-        (beta1, beta2), step = self.betas, state["step"] + 1
+        beta1, beta2 = self.betas
+        step = state["step"] + 1
         mean = state["exp_avg"] + (1 - beta1) * (grad - state["exp_avg"])
         square = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
         new = {"step": step, "exp_avg": mean, "exp_avg_sq": square}

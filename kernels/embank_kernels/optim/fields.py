@@ -14,7 +14,11 @@ _AROUND_FLOATS = frozenset(
 
 
 def hyperparameters_of(optimizer: Any) -> dict[str, Hyperparameter]:
-    """By the field's annotation or its value, so that `lr=1` is a float as `lr=1.0` is."""
+    """The fields that are hyperparameters, with their values as floats or tuples of floats.
+
+    A field counts if its value, its default or its annotation is of floats, so `lr=1` counts as
+    `lr=1.0` does. Keyword-only fields come last.
+    """
     values: dict[str, Hyperparameter] = {}
     for field in sorted(dataclasses.fields(optimizer), key=lambda field: field.kw_only is True):
         if not field.init:

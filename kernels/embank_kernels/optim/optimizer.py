@@ -224,7 +224,8 @@ def _requirements(optimizer: Optimizer) -> dict[str, Any]:
 
 def _with_scalars(optimizer: Optimizer, values: dict[str, Hyperparameter]) -> tuple[Optimizer, int]:
     """A copy whose hyperparameters are expressions, and how many scalars they take."""
-    traced, count = copy.copy(optimizer), itertools.count()
+    traced = copy.copy(optimizer)
+    count = itertools.count()
     for name, value in values.items():
         items = value if isinstance(value, tuple) else (value,)
         scalars = tuple(Expr(Op.SCALAR, value=next(count)) for _ in items)

@@ -54,8 +54,12 @@ class RMSprop(Optimizer):
         }
 
     def init(self) -> Mapping[str, float]:
-        kept = {"square_avg": True, "momentum_buffer": self.momentum, "grad_avg": self.centered}
-        return {name: 0.0 for name, needed in kept.items() if needed}
+        slots = {"square_avg": 0.0}
+        if self.momentum:
+            slots["momentum_buffer"] = 0.0
+        if self.centered:
+            slots["grad_avg"] = 0.0
+        return slots
 
     def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
         square = self.alpha * state["square_avg"] + (1 - self.alpha) * grad * grad

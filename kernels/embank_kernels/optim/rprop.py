@@ -73,7 +73,8 @@ class Rprop(Optimizer):
         return _MinibatchRprop(lr, **options)
 
     def requirements(self) -> Mapping[str, Any]:
-        (shrink, grow), (low, high) = self.etas, self._bounds()
+        shrink, grow = self.etas
+        low, high = self._bounds()
         return {
             "lr >= 0": self.lr >= 0,
             "0 < etas[0] < 1 < etas[1]": (shrink > 0) & (shrink < 1) & (grow > 1),

@@ -53,14 +53,17 @@ class SGD(Optimizer):
     def init(self) -> Mapping[str, float | PerRow]:
         if not self.momentum:
             return {}
-        return {"momentum_buffer": 0.0, **({"step": PerRow(0)} if self.dampening else {})}
+        if self.dampening:  # The first gradient is not dampened, so steps must be counted.
+            return {"momentum_buffer": 0.0, "step": PerRow(0)}
+        return {"momentum_buffer": 0.0}
 
     def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
         if not state:
             return weight - self.lr * grad, {}
-        # While a schedule holds the momentum at 0, the state rests, as in PyTorch.
+        # While a schedule holds the momentum at 0, the state is left unchanged, as in PyTorch.
         on = self.momentum != 0
-        old, added = state["momentum_buffer"], grad
+        old = state["momentum_buffer"]
+        added = grad
         new = {}
         if "step" in state:
             new["step"] = state["step"] + on

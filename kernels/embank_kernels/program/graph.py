@@ -11,19 +11,37 @@ from embank_kernels.errors import InvalidArgument
 
 class Op(enum.Enum):
     # Leaves. `Node.value` is the operand's number, the scalar's number or the constant.
-    OPERAND, SCALAR, CONSTANT = "operand", "scalar", "constant"
+    OPERAND = "operand"
+    SCALAR = "scalar"
+    CONSTANT = "constant"
     # Numbers to numbers. The sign of NaN is 0; minimum and maximum pass a NaN on.
-    NEGATE, ABS, SIGN, SQRT, EXP, LOG = "negate", "abs", "sign", "sqrt", "exp", "log"
-    ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER = "add", "subtract", "multiply", "divide", "power"
-    MINIMUM, MAXIMUM = "minimum", "maximum"
+    NEGATE = "negate"
+    ABS = "abs"
+    SIGN = "sign"
+    SQRT = "sqrt"
+    EXP = "exp"
+    LOG = "log"
+    ADD = "add"
+    SUBTRACT = "subtract"
+    MULTIPLY = "multiply"
+    DIVIDE = "divide"
+    POWER = "power"
+    MINIMUM = "minimum"
+    MAXIMUM = "maximum"
     # The number as it reads back from operand `Node.value`, rounded to that operand's type.
     STORED = "stored"
     # Numbers to truths, truths to truths, and the choice between two numbers.
-    LESS, LESS_EQUAL, EQUAL = "less", "less_equal", "equal"
-    NOT, AND, OR = "not", "and", "or"
+    LESS = "less"
+    LESS_EQUAL = "less_equal"
+    EQUAL = "equal"
+    NOT = "not"
+    AND = "and"
+    OR = "or"
     WHERE = "where"
     # A row's elements to one number.
-    ROW_SUM, ROW_MEAN, ROW_MAX = "row_sum", "row_mean", "row_max"
+    ROW_SUM = "row_sum"
+    ROW_MEAN = "row_mean"
+    ROW_MAX = "row_max"
 
     __hash__ = object.__hash__  # Enum's own is Python code, and operations are hashed often.
 

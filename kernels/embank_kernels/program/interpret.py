@@ -43,7 +43,7 @@ def real_type(dtypes: Sequence[DType]) -> DType:
 
 @functools.lru_cache(maxsize=64)
 def _spent(program: Program) -> list[list[int]]:
-    """For each node, those that it is the last to use: NumPy code would free their arrays there."""
+    """For each node, the nodes whose last use it is, so that their arrays can be freed there."""
     last_use = {arg: number for number, node in enumerate(program.nodes) for arg in node.args}
     spent: list[list[int]] = [[] for _ in program.nodes]
     for arg in last_use.keys() - {node for _, node in program.stores}:

@@ -10,7 +10,10 @@ from embank_kernels.errors import InvalidArgument
 
 
 class _Borrowing:
-    """A copy of the indices costs as much as a softmax, and many callers never read a result's."""
+    """Lets a result copy its index arrays from the input lazily, when they are first read.
+
+    The copy costs as much as the softmax, and many callers read only the values.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("indptr", "indices") or "_borrowed" not in vars(self):
@@ -82,12 +85,12 @@ Sparse: TypeAlias = Coo | Csr
 
 
 def is_sparse(x: object) -> bool:
-    """Whether this is one of ours, or SciPy's in any format."""
+    """Whether this is a `Coo`, a `Csr`, or a SciPy array in any sparse format."""
     return isinstance(x, Coo | Csr) or hasattr(x, "tocoo")
 
 
 def as_sparse(name: str, x: Any) -> Sparse:
-    """One of ours as it is, or SciPy's arrays in one of ours. Nothing in them is checked yet."""
+    """`x` as a `Coo` or a `Csr` that shares its arrays. Nothing in them is checked yet."""
     if isinstance(x, Coo | Csr):
         own = dict(vars(x))
         return replace(own.pop("_borrowed"), **own) if "_borrowed" in own else x

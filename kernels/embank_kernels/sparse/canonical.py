@@ -35,7 +35,8 @@ def coordinates(device: Device, x: Sparse) -> list[Array]:
 
 
 def _canonical_coo(device: Device, x: Coo) -> Coo:
-    shape, indices = _as_shape(x.shape), _as_indices(device, "indices", x.indices)
+    shape = _as_shape(x.shape)
+    indices = _as_indices(device, "indices", x.indices)
     if indices.shape == (0,):
         indices = indices.reshape(len(shape), 0)
     if indices.ndim != 2 or len(indices) > len(shape):
@@ -47,7 +48,8 @@ def _canonical_coo(device: Device, x: Coo) -> Coo:
     values = as_values(device, x.values, (count, *shape[dims:]))
     for axis in range(dims):
         _check_range(f"indices[{axis}]", indices[axis], shape, axis)
-    if not dims and not values.size:  # They take no bytes, so there may be any number.
+    if not dims and not values.size:
+        # Such entries take no bytes, so nothing bounds their number. Keep one, and do not sort.
         return Coo(indices[:, :1], values[:1], shape)
     if ascending(list(indices), count):
         return Coo(indices, values, shape)
@@ -56,7 +58,8 @@ def _canonical_coo(device: Device, x: Coo) -> Coo:
 
 
 def _canonical_csr(device: Device, x: Csr) -> Csr:
-    xp, shape = device.xp, _as_shape(x.shape)
+    xp = device.xp
+    shape = _as_shape(x.shape)
     if len(shape) != 2:
         raise InvalidArgument(f"shape is {shape}, but a Csr must have two dimensions")
     indptr = _as_indices(device, "indptr", x.indptr)
@@ -78,7 +81,8 @@ def _coalesce(
     device: Device, index: list[Array], values: Array, shape: tuple[int, ...]
 ) -> tuple[Array, Array]:
     """In sorted order, one entry for each distinct index, and the sum of the values there."""
-    xp, count = device.xp, len(values)
+    xp = device.xp
+    count = len(values)
     keys = linear_keys(xp, index, shape, count)
     order = xp.argsort(keys, kind="stable")
     offsets = run_offsets(xp, [keys[order]], count)

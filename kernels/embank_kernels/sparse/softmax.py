@@ -95,7 +95,8 @@ def forward(x: Any, axis: int, log: bool) -> Sparse:
     x = as_sparse("x", x)
     device = device_of(*arrays_of(x))
     x = canonical(device, "x", x)
-    axis, log = as_axis(axis, x), as_flag("log", log)
+    axis = as_axis(axis, x)
+    log = as_flag("log", log)
     if not x.values.size:
         return with_values(x, x.values.copy())
     width, offsets, order = grouping(device, x, axis)
@@ -105,10 +106,12 @@ def forward(x: Any, axis: int, log: bool) -> Sparse:
 
 def backward(y: Any, dy: Any, axis: int, log: bool) -> Sparse:
     """As `sparse_softmax_backward`, sharing indices as `forward` does."""
-    y, dy = as_sparse("y", y), as_sparse("dy", dy) if is_sparse(dy) else dy
+    y = as_sparse("y", y)
+    dy = as_sparse("dy", dy) if is_sparse(dy) else dy
     device = device_of(*arrays_of(y), *arrays_of(dy))
     y = canonical(device, "y", y)
-    axis, log = as_axis(axis, y), as_flag("log", log)
+    axis = as_axis(axis, y)
+    log = as_flag("log", log)
     gradient = values_at(device, "dy", dy, y)
     if not y.values.size:
         return with_values(y, y.values.copy())
@@ -121,7 +124,8 @@ def backward(y: Any, dy: Any, axis: int, log: bool) -> Sparse:
 
 def as_axis(axis: object, x: Sparse) -> int:
     """An axis of the canonical `x`, counted from the front."""
-    number, dims = as_integer("axis", axis), len(x.shape)
+    number = as_integer("axis", axis)
+    dims = len(x.shape)
     if not -dims <= number < dims:
         has = f"axes {-dims} to {dims - 1}" if dims else "no axes"
         raise InvalidArgument(f"axis is {number}, but shape {x.shape} has {has}")
@@ -130,7 +134,8 @@ def as_axis(axis: object, x: Sparse) -> int:
 
 def grouping(device: Device, x: Sparse, axis: int) -> Grouping:
     """The groups along an axis from `as_axis`, of a canonical array that has values."""
-    xp, count = device.xp, len(x.values)
+    xp = device.xp
+    count = len(x.values)
     if isinstance(x, Csr):
         if axis == 1:
             return Grouping(1, x.indptr.astype(INT64, copy=False))
@@ -140,7 +145,8 @@ def grouping(device: Device, x: Sparse, axis: int) -> Grouping:
         groups = count * math.prod(x.shape[dims:axis])
         offsets = xp.arange(groups + 1, dtype=INT64) * x.shape[axis]
         return Grouping(math.prod(x.shape[axis + 1 :]), offsets)
-    width, others = math.prod(x.shape[dims:]), [other for other in range(dims) if other != axis]
+    width = math.prod(x.shape[dims:])
+    others = [other for other in range(dims) if other != axis]
     index = [x.indices[other] for other in others]
     if axis == dims - 1:
         return Grouping(width, run_offsets(xp, index, count))

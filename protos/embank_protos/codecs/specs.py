@@ -31,11 +31,15 @@ def _rule_differences(existing: Rule | None, wanted: Rule | None) -> list[str]:
         for name in {**old, **new}
         if old.get(name) != new.get(name)
     ]
-    # As bytes, because a constant that is NaN does not equal itself.
+    if found:
+        return found
+    # Compared as bytes, because a constant that is NaN does not equal itself.
     graphs = {
         encode_rule(rule).SerializeToString(deterministic=True) for rule in (existing, wanted)
     }
-    return found or [f"optimizer {existing.name} has another update rule"] * (len(graphs) - 1)
+    if len(graphs) > 1:
+        return [f"optimizer {existing.name} has another update rule"]
+    return []
 
 
 def encode_spec(spec: TableSpec) -> pb.TableSpec:

@@ -15,7 +15,8 @@ class Buffers:
     __slots__ = ("parts", "size")
 
     def __init__(self, parts: list[Buffer], size: int) -> None:
-        self.parts, self.size = parts, size
+        self.parts = parts
+        self.size = size
 
     def add(self, parts: list[Buffer], size: int) -> None:
         self.parts += parts
@@ -23,13 +24,15 @@ class Buffers:
 
     def take(self, size: int) -> list[Buffer]:
         """Remove the first `size` bytes, and return them."""
-        parts, self.size = self.parts, self.size - size
+        parts = self.parts
+        self.size = self.size - size
         if not self.size:
             self.parts = []
             return parts
         whole = 0
         while (length := _length(parts[whole])) <= size:
-            whole, size = whole + 1, size - length
+            whole = whole + 1
+            size = size - length
         taken = parts[:whole]
         del parts[:whole]
         if size:

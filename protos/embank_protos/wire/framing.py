@@ -29,6 +29,7 @@ from embank_protos.wire.buffers import Buffer, Buffers
 
 ALIGNMENT = 16
 _PADDING_TAG, _PAYLOAD_TAG = 0x0A, 0x12  # Fields 1 and 2, of bytes.
+_FIXED_BYTES = 3  # In a head: the two tags, and the padding's length.
 _NOTHING = memoryview(b"")
 
 
@@ -58,17 +59,18 @@ def framed(parts: list[Buffer], size: int, fields: bytes) -> Buffers:
 @functools.lru_cache(maxsize=256)
 def _head(size: int) -> bytes:
     length = varint(size)
-    padding = ALIGNMENT - 3 - len(length)
+    padding = ALIGNMENT - _FIXED_BYTES - len(length)
     return b"%c%c%b%c%b" % (_PADDING_TAG, padding, bytes(padding), _PAYLOAD_TAG, length)
 
 
 @functools.lru_cache(maxsize=256)
 def _size_in(head: bytes) -> int:
-    """The reverse of `_head`, or -1 for what that does not make."""
+    """The payload size in a head that `_head` wrote, or -1 for any other bytes."""
     if len(head) < ALIGNMENT or head[0] != _PADDING_TAG:
         return -1
     size = 0
-    for byte in reversed(head[3 + head[1] :]):
+    padding = head[1]
+    for byte in reversed(head[_FIXED_BYTES + padding :]):
         size = size << 7 | byte & 0x7F
     return size if size < 2**32 and head == _head(size) else -1
 
@@ -85,14 +87,18 @@ def varint(number: int) -> bytes:
 
 def parse(kind: type[E], frame: bytes | memoryview) -> tuple[E, memoryview]:
     """A message without its payload, and that payload. One from `PayloadWriter` is not copied."""
-    message, payload, fields = kind(), _NOTHING, frame
-    if 0 <= (size := _size_in(bytes(frame[:ALIGNMENT]))) <= len(frame) - ALIGNMENT:
-        payload, fields = memoryview(frame)[ALIGNMENT : ALIGNMENT + size], frame[ALIGNMENT + size :]
+    message = kind()
+    payload = _NOTHING
+    fields = frame
+    size = _size_in(bytes(frame[:ALIGNMENT]))
+    if 0 <= size <= len(frame) - ALIGNMENT:
+        payload = memoryview(frame)[ALIGNMENT : ALIGNMENT + size]
+        fields = frame[ALIGNMENT + size :]
     try:
         message.ParseFromString(bytes(fields))
     except DecodeError:
         raise InvalidArgument(f"the message is not a valid {kind.__name__}") from None
-    if ordinary := message.payload:
+    if ordinary := message.payload:  # Another encoder wrote it, without the aligned head.
         message.ClearField("payload")
         payload = memoryview(ordinary)
     return message, payload
@@ -101,11 +107,13 @@ def parse(kind: type[E], frame: bytes | memoryview) -> tuple[E, memoryview]:
 def assemble(
     message: Envelope, start: memoryview, next_frame: Callable[[], bytes | memoryview]
 ) -> memoryview:
-    """The whole payload that `start` begins. The caller has approved of `payload_size`."""
+    """The whole payload that `start` begins. The caller has checked `payload_size`."""
     size = message.payload_size
     if size in (0, len(start)):
         return start
-    whole, filled, piece = np.empty(size, UINT8).data, 0, start
+    whole = np.empty(size, UINT8).data
+    filled = 0
+    piece = start
     while filled + len(piece) <= size:
         whole[filled : filled + len(piece)] = piece
         filled += len(piece)

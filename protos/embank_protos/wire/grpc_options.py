@@ -32,7 +32,7 @@ CHANNEL_OPTIONS = (
 
 SERVER_OPTIONS = (
     *_BOTH,
-    ("grpc.so_reuseport", 0),  # Or two shards could share a port, and its traffic.
+    ("grpc.so_reuseport", 0),  # Otherwise two shards could bind one port and split its calls.
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_MS // 2),
     ("grpc.keepalive_permit_without_calls", 1),
 )

@@ -44,7 +44,8 @@ class PayloadWriter:
 
     def add(self, field: pb.Array, array: Array) -> None:
         """Append `array`, and describe it in `field`."""
-        field.dtype, field.offset = CODES[array.dtype], self.size
+        field.dtype = CODES[array.dtype]
+        field.offset = self.size
         field.shape.extend(array.shape)
         self._parts.append(array if array.flags.c_contiguous else np.ascontiguousarray(array))
         if gap := -array.nbytes % ALIGNMENT:
@@ -56,11 +57,9 @@ class PayloadWriter:
         if self.size <= FRAME_BYTES:
             return [framed(self._parts, self.size, message.SerializeToString())]
         message.payload_size = self.size
-        rest, fields, messages = (
-            Buffers(self._parts.copy(), self.size),
-            message.SerializeToString(),
-            [],
-        )
+        rest = Buffers(self._parts.copy(), self.size)
+        fields = message.SerializeToString()
+        messages = []
         while size := min(rest.size, FRAME_BYTES):
             messages.append(framed(rest.take(size), size, fields))
             fields = b""
@@ -79,16 +78,16 @@ class PayloadReader:
     """Hands out arrays as views of a payload, having checked what describes them."""
 
     def __init__(self, payload: memoryview, limit: int = 2**63) -> None:
-        self._payload, self._limit = payload, limit
-        self._taken = 0  # Arrays may overlap, so they could describe far more than the payload.
+        self._payload = payload
+        self._limit = limit
+        # Bytes handed out. Arrays may overlap, so the payload's size does not bound their total.
+        self._taken = 0
 
     def owned(self, array: Array) -> Array:
-        """An array from `take`, fit to be a caller's: writable, and keeping little else alive."""
-        return (
-            array
-            if array.flags.writeable and 2 * array.nbytes > len(self._payload)
-            else array.copy()
-        )
+        """An array from `take`, copied if it is read-only or would pin a much larger payload."""
+        if array.flags.writeable and 2 * array.nbytes > len(self._payload):
+            return array
+        return array.copy()
 
     def take(
         self,
@@ -97,8 +96,10 @@ class PayloadReader:
         allowed: Collection[DType],
         shape: tuple[int | None, ...] | None = None,
     ) -> Array:
-        """In `shape`, `None` stands for any length."""
-        dtype, found, offset = DTYPES.get(field.dtype), tuple(field.shape), field.offset
+        """A view of the array that `field` describes. In `shape`, `None` stands for any length."""
+        dtype = DTYPES.get(field.dtype)
+        found = tuple(field.shape)
+        offset = field.offset
         if dtype is None or dtype not in allowed:
             has = "is missing or has no known type" if dtype is None else f"has type {dtype}"
             raise InvalidArgument(f"{name} {has}, but must be {' or '.join(map(str, allowed))}")

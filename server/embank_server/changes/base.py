@@ -1,4 +1,4 @@
-"""The road that every change takes."""
+"""The base class of changes: the phases that every change goes through."""
 
 import contextlib
 from collections.abc import Callable
@@ -16,13 +16,18 @@ StillWanted = Callable[[], None]
 
 
 class Change:
-    """`prepare`, then under the shard's lock `check`, the log and `apply`, and then `answer`.
+    """One request to change the shard's state. Subclasses override the phases that they need.
 
-    Recovery takes the same road without `answer`. A repeat gets `repeated` and `answer` alone.
+    1. `prepare` runs without the shard's lock.
+    2. Under the exclusive lock, `check` may refuse. Then the change is logged, and `apply` runs.
+    3. `answer` runs after the lock is released, and may wait.
+
+    Recovery runs `prepare`, `check` and `apply`. A repeat runs only `repeated` and `answer`.
     """
 
     def __init__(self, state: State, request: pb.ChangeRequest) -> None:
-        self.state, self.request = state, request
+        self.state = state
+        self.request = request
 
     def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
         """Decode, validate and do the slow work. `cleanup` unwinds once the lock is released."""
@@ -31,16 +36,16 @@ class Change:
         """Refuse if the state does not allow the change, and take the memory that it needs."""
 
     def apply(self, now: float) -> None:
-        """Never refuses, and reads no clock."""
+        """Change the state. It is logged already, so this must not refuse, or read a clock."""
 
     def refused(self) -> None:
-        """Count a refusal."""
+        """Count a refused change in the metrics."""
 
     def repeated(self) -> None:
-        """Count a repeat."""
+        """Count a duplicate of an applied change in the metrics."""
 
     def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
-        """Fill in the response, waiting if need be. It follows from the state and request."""
+        """Fill in the response, from the state and the request alone: a repeat runs this too."""
 
     def wait_for_steps(
         self,
@@ -51,7 +56,8 @@ class Change:
         since_step_opened: bool,
     ) -> None:
         """Wait, holding no lock, while a Sync table is `blocked` and its timeout allows."""
-        arrived, deadline = self.state.now(), None
+        arrived = self.state.now()
+        deadline = None
         while True:
             with self.state.lock.shared:
                 if (table := self.state.tables.get(table_id)) is None:
@@ -59,9 +65,11 @@ class Change:
                 if table.steps is None or not blocked(table.steps):
                     return
                 assert isinstance(table.mode, Sync)
-                timeout, progress = table.mode.timeout, table.steps.progress
+                timeout = table.mode.timeout
+                progress = table.steps.progress
                 if deadline is None:
                     due = table.steps.opened + timeout
+                    # A retry after the step has timed out waits a whole timeout again.
                     deadline = due if since_step_opened and due > arrived else arrived + timeout
                 if (remaining := deadline - self.state.now()) <= 0:
                     raise StepTimeout(

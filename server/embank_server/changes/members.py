@@ -11,10 +11,11 @@ from embank_server.tables.table import Table
 
 
 class Register(Change):
-    """The shard has put the new client's id in the request, which records it as any change does."""
+    """Admit a client. The shard puts a new id in the request, and committing it records that id."""
 
     def check(self) -> None:
-        wanted, cluster = self.request.register.cluster, self.state.cluster
+        wanted = self.request.register.cluster
+        cluster = self.state.cluster
         if wanted and cluster and wanted != cluster:
             raise InvalidArgument(f"the shard belongs to cluster {cluster!r}, not to {wanted!r}")
         if wanted and not cluster:
@@ -49,7 +50,8 @@ class JoinSteps(Change):
         self._steps.owners[self.request.join_steps.rank] = self.request.join_steps.trainer
 
     def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
-        message, place = self.request.join_steps, response.place
+        message = self.request.join_steps
+        place = response.place
         if message.wait:
             self.wait_for_steps(
                 message.table,

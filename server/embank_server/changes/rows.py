@@ -30,7 +30,7 @@ class Write(Change):
         except Error as error:
             raise about(table.spec.label, error) from None
         unique, places = distinct(chunk.ids)
-        if len(unique) < len(chunk.ids):
+        if len(unique) < len(chunk.ids):  # For a repeated id, the last row wins.
             last = np.zeros_like(unique)
             np.maximum.at(last, places, np.arange(len(places)))
             chunk = chunk.take(last)

@@ -27,8 +27,10 @@ _logger = logging.getLogger(__name__)
 
 class CreateTable(Change):
     def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
-        state, message = self.state, self.request.create_table
-        spec, mode = decode_spec(message.spec), decode_mode(message.mode)
+        state = self.state
+        message = self.request.create_table
+        spec = decode_spec(message.spec)
+        mode = decode_mode(message.mode)
         if not message.table or message.stage not in _FIRST_STAGES:
             raise InvalidArgument(
                 "a new table needs an id, and the stage CREATING, FILLING or LOADING"

@@ -48,7 +48,8 @@ class Folder:
     """Locked until `close` or the end of the process. One thread at a time may change it."""
 
     def __init__(self, path: Path, shard: int, shards: int) -> None:
-        self.path, self._manifest_path = path, path / "manifest"
+        self.path = path
+        self._manifest_path = path / "manifest"
         _make_folders(path)
         self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
@@ -145,7 +146,8 @@ class Folder:
         found = list(reader)
         if len(found) != 1 or reader.torn:
             raise damaged(reader.path, "it has the wrong length")
-        self._id, self.manifest = reader.head.folder, Manifest(**json.loads(found[0].fields))
+        self._id = reader.head.folder
+        self.manifest = Manifest(**json.loads(found[0].fields))
         if (self.manifest.shard, self.manifest.shards) != (shard, shards):
             raise InvalidArgument(
                 f"the data folder {self.path} belongs to shard {self.manifest.shard} of "
@@ -153,6 +155,7 @@ class Folder:
                 "number of shards, save a checkpoint and load it into a new cluster"
             )
         following = self.file(frames.LOG, self.manifest.log_numbers.stop)
+        # A crash in `add_log` may leave an unlisted log, but never one that has records.
         if following.exists() and following.stat().st_size > frames.HEAD_BYTES:
             raise damaged(reader.path, f"it is older than {following.name}")
 

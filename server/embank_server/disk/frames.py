@@ -68,9 +68,11 @@ class FrameWriter:
     """Appends to a file, with no buffer of its own. One thread at a time, except for `sync`."""
 
     def __init__(self, path: Path, head: Head, size: int | None = None) -> None:
-        """Start the file anew, or with `size`, go on after so many of its bytes."""
+        """Start the file anew. With `size`, truncate it to that size and append from there."""
         encoded = _encode_head(head)
-        self.path, self.size, self._seed = path, size or 0, _seed(encoded)
+        self.path = path
+        self.size = size or 0
+        self._seed = _seed(encoded)
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             self.cut(self.size)
@@ -104,7 +106,8 @@ class FrameWriter:
         for part in parts:
             while part:
                 written = os.pwrite(self._file, part, end)
-                part, end = part[written:], end + written
+                part = part[written:]
+                end = end + written
         self.size = end
 
 
@@ -131,7 +134,8 @@ class FrameReader:
             )
         if found != kind:
             raise damaged(path, "it is another kind of file")
-        self.head, self._seed = Head(kind, folder, number), _seed(encoded)
+        self.head = Head(kind, folder, number)
+        self._seed = _seed(encoded)
 
     def __iter__(self) -> Iterator[Frame]:
         with self.path.open("rb") as file:
@@ -140,7 +144,7 @@ class FrameReader:
             while len(header := file.read(HEADER_BYTES)) == HEADER_BYTES:
                 sizes, checksum = header[: _HEADER.size], header[_HEADER.size :]
                 if _checksum(sizes, self._seed + self.end) != checksum:
-                    # A loss of power can leave a file longer, with zeros for what it never got.
+                    # A power cut can leave a file extended, with zeros for the unwritten data.
                     rest = iter(lambda: file.read(_BLOCK_BYTES), b"")
                     if any(header) or any(block.strip(b"\0") for block in rest):
                         raise damaged(

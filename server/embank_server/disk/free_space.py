@@ -13,13 +13,17 @@ from embank_server.disk.frames import FrameWriter
 from embank_server.state.state import State
 
 _MARGIN_BYTES = 4 << 20  # For the small changes that are never refused, and the manifest.
-_POSITION_BYTES, _CLIENT_BYTES, _TABLE_BYTES = 8, 16, 4096
-_FRESH_SECONDS_A_TABLE = 50e-6  # Thousands of tables are too many to add up for every push.
+_POSITION_BYTES = 8
+_CLIENT_BYTES = 16
+_TABLE_BYTES = 4096
+# The estimate is cached this long for each table: thousands are too many to add up on every push.
+_FRESH_SECONDS_A_TABLE = 50e-6
 
 
 class FreeSpace:
     def __init__(self, folder: Folder, state: State) -> None:
-        self._folder, self._state = folder, state
+        self._folder = folder
+        self._state = state
         self.snapshot: FrameWriter | None = None  # The one being written.
         self.measure()
 
@@ -27,7 +31,7 @@ class FreeSpace:
         """Set `snapshot_bytes` to about the most that a snapshot would take now."""
         state = self._state
         self.snapshot_bytes = (
-            state.memory.used  # With a table that is being created.
+            state.memory.used  # Includes a table that is being created.
             + sum(_TABLE_BYTES + _POSITION_BYTES * t.index.capacity for t in state.all_tables())
             + _CLIENT_BYTES * len(state.clients.last)
         )

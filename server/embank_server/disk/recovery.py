@@ -36,14 +36,18 @@ class Interrupted(Exception):
 
 class Recovery:
     def __init__(self, shard: Shard, folder: Folder, stopping: Callable[[], bool]) -> None:
-        self._shard, self._state = shard, shard.state
-        self._folder, self._stopping = folder, stopping
+        self._shard = shard
+        self._state = shard.state
+        self._folder = folder
+        self._stopping = stopping
         self._logs: list[FrameReader] = []
-        self._served = 0.0
+        self._served = 0.0  # The serving clock, in seconds, at the last change or snapshot.
         self.snapshot_bytes = self.log_bytes = self.records = 0
 
     def run(self) -> None:
-        state, manifest, config = self._state, self._folder.manifest, self._state.config
+        state = self._state
+        manifest = self._folder.manifest
+        config = self._state.config
         # What was accepted once is applied again, whatever the flags say now.
         state.config = dataclasses.replace(config, max_call_bytes=_NO_LIMIT)
         state.cluster = manifest.cluster
@@ -57,7 +61,8 @@ class Recovery:
                 f"the data folder {self._folder.path} belongs to cluster {state.cluster!r}, but "
                 f"--cluster is {config.cluster!r}"
             )
-        state.config, state.cluster = config, state.cluster or config.cluster
+        state.config = config
+        state.cluster = state.cluster or config.cluster
         state.forget_counts()
         state.start_clock(self._served)
 
@@ -89,20 +94,25 @@ class Recovery:
 
     def _replay(self, log: FrameReader) -> None:
         for frame in log:
-            record, due = decode_record(frame), self._state.history.mark[1] + 1
+            record = decode_record(frame)
+            due = self._state.history.mark.position + 1
             if record.position != due:
-                earlier = self._logs[: self._logs.index(log)]
-                cut = next(
-                    (each for each in reversed(earlier) if each.end > frames.HEAD_BYTES), None
-                )
                 raise damaged(
-                    (cut or self._logs[0]).path,
+                    self._cut_short_before(log).path,
                     f"change {due} is missing, since {log.path.name} goes on at {record.position}",
                 )
             with self._step(log.path):
                 self._shard.replay(record)
-            self._served, self.records = record.time, self.records + 1
+            self._served = record.time
+            self.records = self.records + 1
         self.log_bytes += log.end - frames.HEAD_BYTES
+
+    def _cut_short_before(self, log: FrameReader) -> FrameReader:
+        """The log to blame for a gap: the last earlier one with records, or else the first."""
+        for earlier in reversed(self._logs[: self._logs.index(log)]):
+            if earlier.end > frames.HEAD_BYTES:
+                return earlier
+        return self._logs[0]
 
     @contextlib.contextmanager
     def _step(self, path: Path) -> Iterator[None]:

@@ -14,6 +14,7 @@ from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.disk.frames import Frame, FrameWriter
+from embank_server.state.epochs import Mark
 from embank_server.state.state import State
 from embank_server.tables.sync_steps import Held
 from embank_server.tables.table import Table
@@ -35,7 +36,9 @@ END = Section("end", {}, {})
 
 
 def write_section(file: FrameWriter, section: Section) -> None:
-    layout, parts, offset = {}, [], 0
+    layout = {}
+    parts = []
+    offset = 0
     for name, array in section.arrays.items():
         layout[name] = {"dtype": array.dtype.name, "shape": array.shape, "offset": offset}
         gap = -array.nbytes % _ALIGNMENT
@@ -55,7 +58,7 @@ def decode_section(frame: Frame) -> Section:
 
 
 def capture(state: State) -> list[Section]:
-    """All but the rows. Under the lock; later changes do not alter the result."""
+    """Copy everything but the rows. Call under the lock; later changes do not alter the copy."""
     epoch, position = state.history.mark
     values = {"cluster": state.cluster, "time": state.now(), "epoch": epoch, "position": position}
     arrays = {
@@ -73,7 +76,7 @@ def capture_rows(table: Table, positions: Array) -> Section:
     """`positions` are ascending and distinct, and there is at least one."""
     arrays = {f"rows.{name}": array for name, array in table.export_rows(positions).items()}
     start, count = int(positions[0]), len(positions)
-    if positions[-1] - start >= count:
+    if positions[-1] - start >= count:  # They have gaps, so `start` and `count` do not give them.
         arrays["positions"] = positions
     return Section("rows", {"table": table.id, "start": start, "count": count}, arrays)
 
@@ -105,7 +108,7 @@ def restore(state: State, section: Section) -> None:
 
 def _restore_shard(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
     state.cluster = values["cluster"] or state.cluster
-    state.history.mark = (values["epoch"], values["position"])
+    state.history.mark = Mark(values["epoch"], values["position"])
     state.history.ends = dict(arrays["epochs"].tolist())
     state.dropped = dict.fromkeys(arrays["dropped"].tolist())
     for client, number in arrays["clients"].tolist():
@@ -113,9 +116,12 @@ def _restore_shard(state: State, values: dict[str, Any], arrays: dict[str, Array
 
 
 def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
-    info, config = pb.TableInfo.FromString(arrays["info"].tobytes()), state.config
+    info = pb.TableInfo.FromString(arrays["info"].tobytes())
+    config = state.config
     table = Table(info.id, info.lineage, decode_spec(info.spec), config.shard, config.shards)
-    table.stage, table.updates, table.writes = info.stage, info.updates, info.writes
+    table.stage = info.stage
+    table.updates = info.updates
+    table.writes = info.writes
     if info.HasField("mode"):
         table.set_mode(decode_mode(info.mode))
     if table.spec.rule:
@@ -130,12 +136,16 @@ def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array
 def _restore_steps(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
     steps = state.tables[values["table"]].steps
     assert steps
-    steps.round, steps.step, steps.opened = values["round"], values["step"], values["opened"]
-    steps.left, steps.owners = set(arrays["left"].tolist()), dict(arrays["owners"].tolist())
+    steps.round = values["round"]
+    steps.step = values["step"]
+    steps.opened = values["opened"]
+    steps.left = set(arrays["left"].tolist())
+    steps.owners = dict(arrays["owners"].tolist())
 
 
 def _restore_held(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
-    table, held = state.tables[values["table"]], Held(arrays["ids"], arrays["rows"])
+    table = state.tables[values["table"]]
+    held = Held(arrays["ids"], arrays["rows"])
     assert table.steps
     table.steps.held.setdefault(values["rank"], collections.deque()).append(held)
     table.steps.bytes += held.bytes

@@ -31,9 +31,10 @@ from embank_server.state.state import State
 from embank_server.tables.table import Table
 
 _PIECE_BYTES = 2 << 20  # Copied under one hold of the lock.
-_BOOKKEEPING_BYTES = 32  # About what a row brings along from the index.
+_BOOKKEEPING_BYTES = 32  # About what the index adds to each row: its id, time and position.
 _MOST_WAITING_BYTES = 64 << 20  # Past this, a change writes its copies itself.
-_SYNC_BYTES = 32 << 20  # With much more unwritten, the system would make the log wait for it.
+# Sync this often, or a backlog of the snapshot's dirty pages would stall writes to the log.
+_SYNC_BYTES = 32 << 20
 
 
 class Abandoned(Exception):
@@ -44,7 +45,8 @@ class _Copy:
     """Which rows of one table the snapshot has."""
 
     def __init__(self, table: Table) -> None:
-        self.table, self.capacity = table, table.index.capacity
+        self.table = table
+        self.capacity = table.index.capacity
         self.piece_rows = max(1, _PIECE_BYTES // (table.spec.row_bytes + _BOOKKEEPING_BYTES))
         self._copied = np.zeros(self.capacity, BOOL)
 
@@ -60,7 +62,9 @@ class Snapshot:
     """Make one under the shard's exclusive lock, which fixes its moment. Then `write` it."""
 
     def __init__(self, state: State, file: FrameWriter) -> None:
-        self._state, self._file, self._synced = state, file, 0
+        self._state = state
+        self._file = file
+        self._synced = 0
         self._copies = collections.deque(map(_Copy, state.all_tables()))
         self._opening = capture(state)  # These go before any rows.
         # Rows that changes have copied, each with its claim on the shard's memory.
@@ -68,7 +72,10 @@ class Snapshot:
         self._writing = threading.Lock()
         self._failure: Exception | None = None
         self._seen_mark = state.history.mark
-        self._bytes_set_aside = self._bytes_caught_up = 0  # Each has one writer at a time.
+        # Their difference is the queue's size. Changes add to the first and the snapshot's thread
+        # to the second, so neither needs a lock.
+        self._bytes_set_aside = 0
+        self._bytes_caught_up = 0
         for copy in self._copies:
             copy.table.watcher = functools.partial(self._before_change, copy)
 
@@ -105,7 +112,7 @@ class Snapshot:
                 self._file.sync()
 
     def _before_change(self, copy: _Copy, positions: Array) -> None:
-        """Never raises: the change is in the log already, so it is the snapshot that gives way."""
+        """Copy rows before a change. It is logged already, so an error fails only the snapshot."""
         if self._failure:
             return
         try:
@@ -118,6 +125,7 @@ class Snapshot:
             self._failure = failure
 
     def _set_aside(self, section: Section) -> bool:
+        """Queue copied rows for the snapshot's thread. False if there is no room for them."""
         if self._bytes_set_aside - self._bytes_caught_up + section.bytes > _MOST_WAITING_BYTES:
             return False
         claim = contextlib.ExitStack()
@@ -130,6 +138,7 @@ class Snapshot:
         return True
 
     def _catch_up(self) -> None:
+        """Write the rows that are queued now. Changes may queue more meanwhile."""
         for _ in range(len(self._waiting)):
             section, claim = self._waiting.popleft()
             with claim:
@@ -138,7 +147,8 @@ class Snapshot:
 
     def _append(self, section: Section) -> None:
         with self._writing:
-            sections, self._opening = [*self._opening, section], []
+            sections = [*self._opening, section]
+            self._opening = []
             for each in sections:
                 write_section(self._file, each)
 
@@ -147,9 +157,10 @@ class Snapshot:
             raise self._failure
 
     def _check_no_large_drop(self) -> None:
-        """The snapshot would keep a dropped table's memory, which the shard counts as free."""
+        """Give up rather than pin a large dropped table, whose memory the shard counts as free."""
         if self._seen_mark != self._state.history.mark:
-            self._seen_mark, tables = self._state.history.mark, self._state.tables
+            self._seen_mark = self._state.history.mark
+            tables = self._state.tables
             kept = sum(copy.table.bytes for copy in self._copies if copy.table.id not in tables)
             if kept > _MOST_WAITING_BYTES:
                 raise Abandoned

@@ -15,14 +15,16 @@ def serve_softmax(
     response: pb.SoftmaxResponse,
     output: PayloadWriter,
 ) -> None:
-    reader, given = PayloadReader(payload, state.config.max_call_bytes), request.input
+    reader = PayloadReader(payload, state.config.max_call_bytes)
+    given = request.input
     values = reader.take("values", given.values, FLOATS.values())
     indices = reader.take("indices", given.indices, INTEGERS)
     indptr = reader.take("indptr", given.indptr, INTEGERS) if given.HasField("indptr") else None
     dy = None
     if request.HasField("gradient"):
         dy = reader.take("gradient", request.gradient, [values.dtype], values.shape)
-    device, shape = state.device, tuple(given.shape)
+    device = state.device
+    shape = tuple(given.shape)
     with device.call():
         indptr, indices, values, dy = device.upload([indptr, indices, values, dy])
         x = Coo(indices, values, shape) if indptr is None else Csr(indptr, indices, values, shape)

@@ -26,10 +26,12 @@ class Load(NamedTuple):
 
 
 class _Calls:
-    """Those of one method that ended with one code."""
+    """Totals for the calls of one method that ended with one status code."""
 
     def __init__(self) -> None:
-        self.durations, self.received, self.sent = Histogram(_BUCKETS), 0, 0
+        self.durations = Histogram(_BUCKETS)
+        self.received = 0
+        self.sent = 0
 
 
 class Metrics(Collector):
@@ -38,7 +40,7 @@ class Metrics(Collector):
         self.load: Callable[[], Load] = Load
         # Series that start at 0, so that a rate counts their first calls.
         self._calls = {(method, "OK"): _Calls() for method in _METHODS}
-        self._observing = threading.Lock()  # Among calls. A scrape does not take it.
+        self._observing = threading.Lock()  # Serialises writers. A scrape does not take it.
 
     def observe_call(
         self, method: str, code: str, seconds: float, received: int, sent: int
@@ -90,7 +92,8 @@ class Metrics(Collector):
         yield from (durations, received, sent)
 
     def _shard_metrics(self) -> Iterator[Metric]:
-        state, load = self._shard.state, self.load()
+        state = self._shard.state
+        load = self.load()
         for name, value, description in (
             ("shard", state.config.shard, "This shard's number."),
             ("shards", state.config.shards, "The number of shards in the cluster."),

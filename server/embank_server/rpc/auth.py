@@ -24,7 +24,7 @@ _logger = logging.getLogger(__name__)
 
 
 def check_exposure(config: Config) -> None:
-    """Refuse flags that would let strangers in, or that only seem to keep them out."""
+    """Refuse incomplete security flags, and a public address without authentication."""
     for flag, given, needed, has in (
         ("--tls-cert", config.tls_cert, "--tls-key", config.tls_key),
         ("--tls-key", config.tls_key, "--tls-cert", config.tls_cert),
@@ -58,7 +58,8 @@ def server_credentials(config: Config) -> grpc.ServerCredentials | None:
     pair = _read("--tls-key", config.tls_key), _read("--tls-cert", config.tls_cert)
     ca = _read("--tls-client-ca", config.tls_client_ca) if config.tls_client_ca else None
     # gRPC would report a wrong file as a port that it cannot bind.
-    context, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--tls-cert and --tls-key"
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    flags = "--tls-cert and --tls-key"
     try:
         context.load_cert_chain(config.tls_cert, config.tls_key, password="")
         if config.tls_client_ca:
@@ -72,7 +73,7 @@ def server_credentials(config: Config) -> grpc.ServerCredentials | None:
 
 
 class Tokens(grpc.ServerInterceptor):
-    """Checks each call, and each stream as it opens. A method that it does not know is a change."""
+    """Checks each call, and each stream as it opens. Unknown methods need the writer's token."""
 
     def __init__(self, config: Config, on_refusal: Callable[[str, str], None]) -> None:
         self._writer = _token("--token-file", config.token_file)

@@ -58,8 +58,9 @@ class Server:
             server.stop(grace=0.05).wait()
 
     def _set_health(self, status: str) -> None:
-        for name in ("", SERVICE) if self._health else ():
-            self._health.set(name, status)
+        if self._health:
+            for name in ("", SERVICE):  # The empty name stands for the whole server.
+                self._health.set(name, status)
 
     def _add_standard_services(self) -> Any:
         try:

@@ -24,10 +24,11 @@ from embank_kernels.errors import InvalidArgument, OutcomeUnknown
 class ClientNumbers:
     def __init__(self, most: int) -> None:
         self._most = most
-        self.last: collections.OrderedDict[int, int] = collections.OrderedDict()  # Idlest first.
+        # Each client's last applied number, least recently active first.
+        self.last: collections.OrderedDict[int, int] = collections.OrderedDict()
 
     def is_repeat(self, client: int, number: int) -> bool:
-        """Whether this change has been applied. Refuses one that must never be."""
+        """Whether this change has been applied. Raises for an old number or an unknown client."""
         if not client or not number:
             raise InvalidArgument("a change needs a `client` from Register, and a `number` from 1")
         last = self.last.get(client)

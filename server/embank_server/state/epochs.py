@@ -13,24 +13,36 @@ are restored from the snapshot and the log. Only the latest `_MOST_EPOCHS` are k
 before those is reported as a loss.
 """
 
+from typing import NamedTuple
+
 from embank_kernels.errors import DataLoss
 from embank_protos.v1 import shard_pb2 as pb
 
 _MOST_EPOCHS = 10_000
 
 
+class Mark(NamedTuple):
+    """A point in a shard's history."""
+
+    epoch: int
+    position: int
+
+
 class Epochs:
     def __init__(self) -> None:
-        self.mark = (0, 0)  # The epoch and position of the last change.
+        self.mark = Mark(0, 0)  # Of the last change.
         self.ends: dict[int, int] = {}  # The last position of each epoch, oldest first.
 
     def advance(self, epoch: int) -> None:
-        position = self.ends[epoch] = self.mark[1] + 1
-        self.mark = (epoch, position)
+        """Count one more change, made in this epoch."""
+        position = self.mark.position + 1
+        self.ends[epoch] = position
+        self.mark = Mark(epoch, position)
         if len(self.ends) > _MOST_EPOCHS:
             del self.ends[next(iter(self.ends))]
 
     def check(self, seen: pb.Mark) -> None:
+        """Raise `DataLoss` unless the data includes the change that a client has seen."""
         if seen.position > self.ends.get(seen.epoch, 0):
             raise DataLoss(
                 f"the shard lacks changes that it had applied (up to number {seen.position}): it "

@@ -1,4 +1,4 @@
-"""Memory for tables, which is refused when it runs out, and for calls, which is waited for."""
+"""Two memory budgets. Past the one for tables a change is refused; past the other a call waits."""
 
 import collections
 import contextlib
@@ -15,7 +15,9 @@ POLL_SECONDS = 0.25  # How soon a waiting call notices that its caller has gone.
 class Memory:
     def __init__(self, limit: int, in_tables: Callable[[], int]) -> None:
         self.limit = limit
-        self._in_tables, self._reserved, self._lock = in_tables, 0, threading.Lock()
+        self._in_tables = in_tables
+        self._reserved = 0
+        self._lock = threading.Lock()
 
     @property
     def used(self) -> int:
@@ -31,7 +33,7 @@ class Memory:
 
     @contextlib.contextmanager
     def reserve(self, size: int, what: str) -> Iterator[None]:
-        """Count memory that no table has yet."""
+        """Count `size` bytes against the limit for the length of the block, or refuse."""
         with self._lock:
             self.require(size, what)
             self._reserved += size
@@ -43,11 +45,12 @@ class Memory:
 
 
 class InFlight:
-    """Bytes of calls in progress. Calls enter in order; one larger than the limit enters alone."""
+    """A FIFO semaphore on the bytes of calls in progress. One above the limit runs alone."""
 
     def __init__(self, limit: int) -> None:
         self.bytes = 0
-        self._limit, self._changed = limit, threading.Condition()
+        self._limit = limit
+        self._changed = threading.Condition()
         self._queue: collections.deque[object] = collections.deque()
 
     def acquire(self, size: int, still_wanted: Callable[[], None]) -> int:
@@ -58,7 +61,7 @@ class InFlight:
         with self._changed:
             self._queue.append(ticket)
             try:
-                while self._queue[0] is not ticket or 0 < self.bytes > self._limit - size:
+                while self._queue[0] is not ticket or not self._has_room(size):
                     self._changed.wait(POLL_SECONDS)
                     still_wanted()
                 self.bytes += size
@@ -66,6 +69,9 @@ class InFlight:
                 self._queue.remove(ticket)
                 self._changed.notify_all()
         return size
+
+    def _has_room(self, size: int) -> bool:
+        return self.bytes == 0 or self.bytes + size <= self._limit
 
     def release(self, size: int) -> None:
         if size:

@@ -17,7 +17,8 @@ import numpy as np
 from embank_kernels.cpu import hashmap, memory
 from embank_kernels.dtypes import INT64, UINT8, Array
 
-MOST_WAITING = 1 << 21  # Recovery depends on it: another bound would admit other ids from a log.
+# Part of the stored format: with another bound, replaying a log would admit other ids.
+MOST_WAITING = 1 << 21
 BYTES_AN_ID = hashmap.BYTES_A_POSITION + UINT8.itemsize
 
 
@@ -28,7 +29,8 @@ class Admission:
     """
 
     def __init__(self, admit_after: int, most: int = MOST_WAITING) -> None:
-        self.waiting, self.most = 0, most
+        self.waiting = 0
+        self.most = most
         self._admit_after = admit_after
         self._map = hashmap.HashMap(most)  # Its first `waiting` positions are in use.
         self._pushes = memory.allocate((0,), UINT8, most)
@@ -45,7 +47,8 @@ class Admission:
     def foresee(self, ids: Array) -> tuple[int, int]:
         """How many of the ids `count` would admit, and how many ids would be waiting after it."""
         places, admitted = self._decide(ids)
-        leaving, coming = admitted & (places >= 0), ~admitted & (places < 0)
+        leaving = admitted & (places >= 0)
+        coming = ~admitted & (places < 0)
         return int(admitted.sum()), self.waiting + int(coming.sum() - leaving.sum())
 
     def count(self, ids: Array) -> Array:
@@ -72,25 +75,29 @@ class Admission:
         self._append(state["waiting_ids"], state["waiting_pushes"])
 
     def _decide(self, ids: Array) -> tuple[Array, Array]:
+        """Each id's place in the map, or -1, and whether a push admits it. Changes nothing."""
         places = self._map.find(ids)
-        known, admitted = places >= 0, np.zeros(len(ids), bool)
+        known = places >= 0
+        admitted = np.zeros(len(ids), bool)
         admitted[known] = self._pushes[places[known]] >= self._admit_after - 1
         room = self.most - self.waiting + int(admitted.sum())
-        admitted[np.flatnonzero(~known)[room:]] = True
+        admitted[np.flatnonzero(~known)[room:]] = True  # No room to count these.
         return places, admitted
 
     def _append(self, ids: Array, pushes: Array | int) -> None:
         start, stop = self.waiting, self.waiting + len(ids)
         assert stop <= self.capacity
         self._map.add(ids, np.arange(start, stop, dtype=INT64))
-        self._pushes[start:stop], self.waiting = pushes, stop
+        self._pushes[start:stop] = pushes
+        self.waiting = stop
 
     def _remove(self, places: Array) -> None:
-        """The last ids move into the holes."""
+        """Remove the ids at these places, and move the last ids into the holes."""
         self.waiting -= len(places)
         stays = np.ones(len(places), bool)
         stays[places[places >= self.waiting] - self.waiting] = False
-        last, holes = self.waiting + np.flatnonzero(stays), places[places < self.waiting]
+        last = self.waiting + np.flatnonzero(stays)
+        holes = places[places < self.waiting]
         self._map.remove(np.concatenate([places, last]))
         self._map.add(self._map.ids[last], holes)
         self._pushes[holes] = self._pushes[last]

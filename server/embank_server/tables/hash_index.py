@@ -30,7 +30,8 @@ from embank_protos.spec import TableSpec
 from embank_server.tables import admission
 from embank_server.tables.index import Capacity, Placed, Watcher
 
-# Bounds how long one change holds the lock. Recovery depends on it, since a log names no rows.
+# The rows that one expiry evicts, which bounds how long it holds the lock. It is part of the stored
+# format: the log names no rows, so with another bound a replay would evict other rows.
 MOST_EXPIRED = 1 << 16
 _IMPORT_ROWS = 1 << 18
 
@@ -40,7 +41,8 @@ class HashIndex:
 
     def __init__(self, spec: TableSpec, shard: int, shards: int) -> None:
         self.count = self.capacity = 0
-        self._spec, self._share = spec, spec.share_of_max_rows(shard, shards)
+        self._spec = spec
+        self._share = spec.share_of_max_rows(shard, shards)
         fitting = memory.total_memory() // hashmap.BYTES_A_POSITION
         most = min(self._share or fitting, fitting, hashmap.MOST_POSITIONS)
         self._map = hashmap.HashMap(most)
@@ -63,16 +65,18 @@ class HashIndex:
 
     def room_for(self, ids: Array, admit_all: bool, updates: int = 1) -> Capacity:
         unknown = ids[self.find(ids) < 0]
-        new, waiting = len(unknown), 0
+        new = len(unknown)
+        waiting = 0
         if self._admission and not admit_all:
             if updates == 1:
                 new, waiting = self._admission.foresee(unknown)
             else:  # Any of them may be admitted, and any may be left waiting.
                 waiting = min(self._admission.waiting + len(ids), self._admission.most)
-        rows, own = self.count + new, len(ids) - len(unknown) + new
-        if self._share and own > self._share:
+        rows = self.count + new
+        changing = len(ids) - len(unknown) + new
+        if self._share and changing > self._share:
             raise ResourceExhausted(
-                f"{own} rows on this shard would change at once, but its share of "
+                f"{changing} rows on this shard would change at once, but its share of "
                 f"max_rows={self._spec.max_rows} is {self._share}; "
                 "send fewer ids at a time, or make the table with a larger max_rows"
             )
@@ -104,7 +108,8 @@ class HashIndex:
         known = positions[positions >= 0] if len(new) else positions
         watcher(known)
         if self._times:
-            # Later than every other row's, even on a coarse clock: these are evicted last.
+            # Strictly later than every other row's time, even on a coarse clock, so that the
+            # eviction below cannot take this change's own rows.
             self._last_update = max(now, math.nextafter(self._last_update, math.inf))
             self._times.set(known, self._last_update)
         if self._admission and len(new):

@@ -8,7 +8,7 @@ import numpy as np
 from embank_kernels.dtypes import INT64, Array
 from embank_protos import placement
 
-# Told of positions before their rows or their bookkeeping change.
+# Called with positions before their rows or their bookkeeping change, so a snapshot can copy them.
 Watcher = Callable[[Array], None]
 
 
@@ -50,12 +50,12 @@ class Index(Protocol):
         """
 
     def room_at_most(self, ids: int) -> Capacity | None:
-        """A bound on `room_for` any so many ids, or `None` if it might raise."""
+        """An upper bound on `room_for` for this many ids, or `None` if that might raise."""
 
     def grow(self, room: Capacity) -> None: ...
 
     def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:
-        """Positions for distinct ids that are about to change, which it has room for."""
+        """Positions for distinct ids that are about to change. `grow` has made room for them."""
 
     def stored(self, start: int, stop: int) -> tuple[Array, Array]:
         """The ids and positions of the rows whose positions are in this range."""

@@ -49,7 +49,7 @@ class SyncSteps:
         # has more than one: it does not wait for the step that its predecessor filled.
         self.held: dict[int, collections.deque[Held]] = {}
         self.left: set[int] = set()
-        self.owners: dict[int, int] = {}  # The trainer that has each rank.
+        self.owners: dict[int, int] = {}  # For each rank, the trainer that holds it.
         self.bytes = 0
         self.progress = threading.Event()  # Set, and replaced, when a step or a round ends.
 
@@ -76,7 +76,7 @@ class SyncSteps:
 
     def round_of(self, rank: int) -> int:
         """The first round that the rank has not left."""
-        return self.round + (rank in self.left)
+        return self.round + 1 if rank in self.left else self.round
 
     def waits_only_for(self, rank: int) -> bool:
         return len(self.held) + len(self.left) >= self.trainers - 1 and self._missing() == [rank]
@@ -98,7 +98,8 @@ class SyncSteps:
         if gradients:
             self.held = {rank: queue for rank, queue in self.held.items() if queue}
             self.bytes -= sum(held.bytes for held in gradients)
-            self.step, self.opened = self.step + 1, now
+            self.step = self.step + 1
+            self.opened = now
             self._announce()
         return gradients
 
@@ -124,5 +125,8 @@ class SyncSteps:
 
 
 def _ranks_text(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - _MOST_RANKS_NAMED} more" if len(ranks) > _MOST_RANKS_NAMED else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_RANKS_NAMED]))}{more}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    text = f"{noun} {', '.join(map(str, ranks[:_MOST_RANKS_NAMED]))}"
+    if len(ranks) > _MOST_RANKS_NAMED:
+        text += f" and {len(ranks) - _MOST_RANKS_NAMED} more"
+    return text
