@@ -30,8 +30,8 @@ class Error(Exception):
         Pushes that `push_async` had queued behind it are then sent in order.
 
         Raises:
-            InvalidArgument: This error did not come from a push that was sent, or came from another
-                process.
+            InvalidArgument: This error left no push unfinished in this process, or the push has
+                been abandoned.
             Error: The push failed again. It can still be retried or abandoned.
         """
         self._unfinished_push().retry()
@@ -40,8 +40,7 @@ class Error(Exception):
         """Give up the push that failed, and those queued behind it. Shards that have it keep it.
 
         Raises:
-            InvalidArgument: This error did not come from a push that was sent, or came from another
-                process.
+            InvalidArgument: This error left no push unfinished in this process.
         """
         self._unfinished_push().abandon()
 
