@@ -79,7 +79,8 @@ class Client:
     """
 
     def __init__(self, session: Session) -> None:
-        self._session, self._catalog = session, Catalog(session)
+        self._session = session
+        self._catalog = Catalog(session)
         self._turns = itertools.count(os.getpid())  # So that trainers start at different shards.
 
     def __enter__(self) -> Self:

@@ -1,4 +1,8 @@
-"""gRPC works in a forked child, such as a DataLoader's worker, only if told before it loads."""
+"""Turns on gRPC's fork support, which it reads once, when it is imported.
+
+Without it gRPC does not work in a forked child, such as a DataLoader's worker. `session.py` has the
+client's own part in a fork.
+"""
 
 import os
 

@@ -103,7 +103,8 @@ def parameter_spec(name: str, value: ArrayLike, rule: Rule | None) -> TableSpec:
     array = as_array("value", value)
     if not array.size:
         raise InvalidArgument(f"value has shape {array.shape}, but must have elements")
-    # Rows divide the array exactly: padding could stop being finite, and then its row would stall.
+    # The width divides the size exactly. Padding could become NaN or infinite under the optimizer,
+    # and shards skip the update of a row that is not finite.
     dim = next(width for width in range(_WIDEST_ROW, 0, -1) if math.prod(array.shape) % width == 0)
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     return TableSpec(

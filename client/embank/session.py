@@ -1,4 +1,13 @@
-"""A client's connections and threads, which a forked child gets anew."""
+"""A client's connections and threads, and how they survive a fork.
+
+Sockets, threads and sequence numbers belong to the process that made them, and are kept together in
+a `_Process`. A fork hook takes it from every session in the child, which connects again on first
+use and registers as a new client. It keeps the open tables and how far it has seen each shard's
+history come.
+
+Invariant: a child never uses, closes or frees its parent's connections. Using them would mix two
+processes' bytes and sequence numbers, and closing them would cancel the parent's calls.
+"""
 
 import atexit
 import concurrent.futures
@@ -23,7 +32,7 @@ T = TypeVar("T")
 
 
 class _Process:
-    """What belongs to the process that made it."""
+    """The connections, the change queue and the lookup threads of one process."""
 
     def __init__(self, settings: Settings) -> None:
         self.cluster = Cluster(settings)
@@ -33,7 +42,7 @@ class _Process:
             self.cluster.close()
             raise
         self.lookups = concurrent.futures.ThreadPoolExecutor(MOST_IN_FLIGHT, "embank-lookup")
-        self.room = threading.Semaphore(2 * MOST_IN_FLIGHT)
+        self.free_places = threading.Semaphore(2 * MOST_IN_FLIGHT)
 
     def close(self) -> None:
         self.cluster.close()
@@ -48,7 +57,8 @@ class Session:
         self._own: _Process | None = _Process(settings)
         self._seen = [connection.seen for connection in self._own.cluster.connections]
         self.shards = self._own.cluster.size
-        self._closed, self._lock = False, threading.Lock()
+        self._closed = False
+        self._lock = threading.Lock()
         _sessions.add(self)
         _register_before_fork()
 
@@ -61,6 +71,7 @@ class Session:
         return (self._own or self._reconnect()).queue
 
     def check_own(self, table: TableRef) -> None:
+        """Refuse a table that another client opened, or that this one dropped."""
         if self.table_refs.get(table.lineage) is not table:
             table.check_alive()
             raise InvalidArgument(
@@ -86,9 +97,9 @@ class Session:
 
     def in_background(self, lookup: Callable[[], T]) -> "concurrent.futures.Future[T]":
         own = self._own or self._reconnect()
-        own.room.acquire()
+        own.free_places.acquire()
         future = own.lookups.submit(lookup)
-        future.add_done_callback(lambda _: own.room.release())
+        future.add_done_callback(lambda _: own.free_places.release())
         return future
 
     def close(self, clean: bool) -> None:
@@ -97,20 +108,24 @@ class Session:
             if own and clean:
                 own.queue.finish()
         finally:
-            self._closed, self._own = True, None
+            self._closed = True
+            self._own = None
             if own:
                 own.close()
 
     def prepare_fork(self) -> None:
+        """In the parent, before a fork."""
         if own := self._own:
             for connection in own.cluster.connections:
                 connection.streams.prepare_fork()
 
     def leave_to_parent(self) -> None:
+        """In the child, after a fork. The lock is new, since another thread may have held it."""
         if self._own:
             self._seen = [connection.seen for connection in self._own.cluster.connections]
             _inherited.append(self._own)
-        self._own, self._lock = None, threading.Lock()
+        self._own = None
+        self._lock = threading.Lock()
 
     def _reconnect(self) -> _Process:
         with self._lock:
@@ -136,7 +151,10 @@ def _before_fork() -> None:
 
 @functools.cache
 def _register_before_fork() -> None:
-    """Hooks run last first, and gRPC adds its own with the first channel, so call this after."""
+    """Call this once a channel exists, so that our hook runs before gRPC's.
+
+    Hooks run in reverse order of registration, and gRPC registers its own with the first channel.
+    """
     os.register_at_fork(before=_before_fork)
 
 

@@ -1,4 +1,16 @@
-"""Changes, numbered for each shard so that one sent again is applied once."""
+"""Exactly-once delivery of changes to the shards.
+
+A client registers with each shard and gets a client id. Each change carries that id and the next
+number of a sequence for that shard. The shard remembers each client's last number, and answers a
+repeat without applying it, so a request is idempotent and may be resent whenever a stream breaks.
+
+Invariant: a sequence has at most one change in flight to a shard, and a request that a shard may
+have applied never gets a new number.
+
+A shard remembers a limited number of clients, and answers `OutcomeUnknown` to one that it has
+forgotten. If that answers the request's first send, the shard cannot have applied it, so the client
+registers again and renumbers it. After a resend nobody can tell, and the error is raised.
+"""
 
 import contextlib
 import secrets
@@ -13,7 +25,7 @@ from embank_protos.codecs.status import DroppedMeanwhile
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
 
-# After these the shard may hold the change. Any other failure is a refusal.
+# After these the shard may have the change. Any other failure means that it refused it.
 _INCONCLUSIVE = (errors.Unavailable, errors.StepTimeout, errors.Internal, DroppedMeanwhile)
 
 
@@ -24,7 +36,7 @@ class _Registration:
 
 
 class ChangeSequence:
-    """One order of changes. Its owner sends one at a time."""
+    """A client id and a last number for each shard. Its owner sends one change at a time."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -36,7 +48,7 @@ class ChangeSequence:
         with contextlib.suppress(errors.PermissionDenied):  # A reader leaves this to a writer.
             if not cluster.name:
                 cluster.name = secrets.token_hex(8)
-                with contextlib.suppress(errors.InvalidArgument):
+                with contextlib.suppress(errors.InvalidArgument):  # Another client named it first.
                     self._register([0], cluster.settings.timeout)
                 cluster.name = cluster.describe()[0].cluster
             self._register(cluster.unnamed, cluster.settings.timeout)
@@ -68,9 +80,10 @@ class Delivery:
     """One change on its way to its shards. `send` may be called again until it returns."""
 
     def __init__(self, sequence: ChangeSequence, requests: Requests) -> None:
-        self._sequence, self._requests = sequence, requests
+        self._sequence = sequence
+        self._requests = requests
         self.responses: dict[int, pb.ChangeResponse] = {}
-        self._unsure: set[int] = set()  # Shards that may hold it, though they have not said so.
+        self._unsure: set[int] = set()  # Shards that may have it. `responses` confirms which do.
 
     @property
     def untouched(self) -> bool:
@@ -78,6 +91,7 @@ class Delivery:
         return not self.responses and not self._unsure
 
     def send(self, timeout: float | None = None) -> dict[int, pb.ChangeResponse]:
+        """Send it to the shards that have not confirmed it. Raises the first shard's failure."""
         cluster = self._sequence.cluster
         timeout = timeout or cluster.settings.timeout
         failures: dict[int, Error] = {}
@@ -87,14 +101,15 @@ class Delivery:
             if shard not in self.responses and shard not in failures
         }:
             self._sequence.number(waiting, timeout)
-            calls, first_time = cluster.start(CHANGE, waiting), waiting.keys() - self._unsure
+            calls = cluster.start(CHANGE, waiting)
+            first_time = waiting.keys() - self._unsure
             self._unsure.update(waiting)
             for shard, outcome in cluster.outcomes(calls, timeout).items():
                 sent_once = shard in first_time and calls[shard].sends == 1
                 if isinstance(outcome, Reply):
                     self.responses[shard] = outcome.response
                 elif isinstance(outcome, OutcomeUnknown):
-                    self._forgotten(shard, sent_once, outcome, failures)
+                    self._on_forgotten(shard, sent_once, outcome, failures)
                 else:
                     failures[shard] = outcome
                     if sent_once and not isinstance(outcome, _INCONCLUSIVE):
@@ -103,11 +118,12 @@ class Delivery:
             raise failures[min(failures)]
         return self.responses
 
-    def _forgotten(
+    def _on_forgotten(
         self, shard: int, sent_once: bool, error: Error, failures: dict[int, Error]
     ) -> None:
+        """Handle a shard that no longer knows this client's id."""
         self._sequence.forget(shard)
-        if sent_once:  # This client was only idle, so the change is new under any name.
+        if sent_once:  # The shard cannot have applied it, so register again and renumber it.
             self._unsure.discard(shard)
             self._requests[shard][0].number = 0
         else:

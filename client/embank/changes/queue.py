@@ -1,4 +1,17 @@
-"""The one order of a client's changes, with pushes that wait in it and pushes that failed."""
+"""The order of a client's changes, and what happens after a push fails.
+
+One lock lets one change be in flight at a time. `push_async` hands pushes to a single worker
+thread, and every other change first waits for those, so each shard gets the changes in the order in
+which they were made.
+
+A push that fails may have been applied on some shards. It is kept, with its sequence numbers, as
+the backlog, and pushes that were already queued go behind it. The error's `retry()` sends them all
+in order, and its `abandon()` discards them.
+
+Invariant: while there is a backlog, the main sequence numbers nothing else. A shard remembers only
+a client's last number, so a later one would make the retry unsafe. New pushes are refused, and
+other changes use a second sequence with its own client id.
+"""
 
 import collections
 import concurrent.futures
@@ -22,11 +35,14 @@ class _Backlog:
     """A push that failed, and those that `push_async` had accepted behind it."""
 
     def __init__(self, queue: "ChangeQueue", push: Push, error: Error) -> None:
-        self.pushes, self.error = collections.deque([push]), error
-        self.abandoned = self.reported = False
+        self.pushes = collections.deque([push])
+        self.error = error
+        self.abandoned = False
+        self.reported = False  # Raised by `push` or `flush`. If it was not, `close` raises it.
         self._queue = queue
 
     def bind(self, error: Error, push: Push) -> Error:
+        """Make the error's `retry()` and `abandon()` act on this backlog."""
         error.applied_shards = push.applied_shards
         error._push = self  # noqa: SLF001
         return error
@@ -42,22 +58,21 @@ class ChangeQueue:
     def __init__(self, cluster: Cluster) -> None:
         self.ranks = SyncRanks(cluster.settings.rank)
         self._sequence = ChangeSequence(cluster)
-        # A later number would stop a failed push from being retried, so other changes go aside.
-        self._aside = ChangeSequence(cluster)
+        self._side_sequence = ChangeSequence(cluster)  # For other changes during a backlog.
         self._lock = threading.Lock()
         self._backlog: _Backlog | None = None
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "embank-push")
         self._worker_thread: threading.Thread | None = None
-        self._room = threading.Semaphore(MOST_IN_FLIGHT)
+        self._free_places = threading.Semaphore(MOST_IN_FLIGHT)
         self._queued: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         self._sequence.name_cluster()
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[ChangeSequence]:
-        """For a change other than a push, after the pushes that came before it."""
+        """Hold the lock for a change other than a push, once the queued pushes are done."""
         self._wait_for_queued()
         with self._lock:
-            yield self._aside if self._backlog else self._sequence
+            yield self._side_sequence if self._backlog else self._sequence
 
     def push(self, push: Push) -> None:
         self._wait_for_queued()
@@ -67,7 +82,7 @@ class ChangeQueue:
 
     def push_async(self, push: Push) -> "concurrent.futures.Future[None]":
         self.check_no_backlog()
-        self._room.acquire()
+        self._free_places.acquire()
         future = self._worker.submit(self._deliver_queued, push)
         self._queued.append(future)
         future.add_done_callback(self._dequeue)
@@ -100,7 +115,8 @@ class ChangeQueue:
             if self._backlog is backlog:
                 backlog.pushes[0].forget_steps()
                 backlog.pushes.clear()
-                backlog.abandoned, self._backlog = True, None
+                backlog.abandoned = True
+                self._backlog = None
 
     def check_no_backlog(self) -> None:
         if backlog := self._backlog:
@@ -114,7 +130,7 @@ class ChangeQueue:
         self._wait_for_queued()
         if self._backlog and not self._backlog.reported:
             raise self._backlog.error
-        # With a push unfinished or under way, this trainer has not come to its end.
+        # With a push unfinished or in flight this is no clean end, so the rank stays a member.
         if self._backlog or not self._lock.acquire(blocking=False):
             return
         try:
@@ -138,7 +154,7 @@ class ChangeQueue:
 
     def _dequeue(self, future: "concurrent.futures.Future[None]") -> None:
         self._queued.remove(future)
-        self._room.release()
+        self._free_places.release()
 
     def _deliver_queued(self, push: Push) -> None:
         self._worker_thread = threading.current_thread()
@@ -155,11 +171,10 @@ class ChangeQueue:
         try:
             push.deliver(self._sequence, is_retry=False)
         except BaseException as failure:
-            error = (
-                failure
-                if isinstance(failure, Error)
-                else Unavailable(f"interrupted by {failure!r}")
-            )
+            if isinstance(failure, Error):
+                error = failure
+            else:  # Such as Ctrl-C, after which shards may have the push as well.
+                error = Unavailable(f"interrupted by {failure!r}")
             self._backlog = _Backlog(self, push, error)
             self._backlog.reported = reported
             self._backlog.bind(error, push)

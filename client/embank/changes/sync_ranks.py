@@ -1,4 +1,24 @@
-"""This client's place in the steps of its Sync tables. Used under the lock that orders changes."""
+"""This client's rank in the steps of its `Sync` tables.
+
+Under `Sync`, each shard applies a step once every member rank has pushed a gradient for it. A rank
+that leaves is not waited for until all have left, which ends the round. Shards do not talk to each
+other, so the client keeps them aligned: before its first push to a table, and after leaving or
+abandoning a push, it joins on every shard and learns its round and step on each.
+
+Shards can disagree after a failure, and joining repairs that:
+
+- If rounds differ, a leave was cut short. It is finished on the shards that are behind.
+- If steps differ and the trainer has restarted, it resumes at the lowest. Shards that have that
+  step already drop the repeat.
+- If steps differ because this trainer abandoned a push, the shards that lack it get an empty
+  gradient in its place.
+
+Invariant: a push carries the same step number to every shard.
+
+A rank is taken over from its former trainer, which is then fenced, only on a client's first join of
+a table. Otherwise a fenced trainer could take it back. Call the methods that send or change
+anything under the lock of `ChangeQueue`.
+"""
 
 import secrets
 from collections.abc import Iterable
@@ -23,12 +43,12 @@ class SyncRanks:
         self.trainer = secrets.randbits(64)
         self._rank = rank
         self._places: dict[int, _Place] = {}  # By table id, while this rank is a member.
-        # A rank is taken from another trainer only once, or a fenced one could take it back.
-        self._ever_joined: set[int] = set()
+        self._ever_joined: set[int] = set()  # Ids of tables on which the rank has been taken over.
         self._members: dict[int, TableRef] = {}  # Tables to leave on a clean close.
 
     def rank(self, table: TableRef) -> int:
-        mode, label = table.mode, table.spec.label
+        mode = table.mode
+        label = table.spec.label
         if not isinstance(mode, Sync):
             raise InvalidArgument(f"{label}: its update mode is {mode}, but only Sync has ranks")
         if self._rank is None:
@@ -74,7 +94,7 @@ class SyncRanks:
         return self._places[table.id]
 
     def _join(self, sequence: ChangeSequence, table: TableRef) -> _Place:
-        restarted = table.id not in self._ever_joined
+        first_join = table.id not in self._ever_joined
         places = self._send_join(sequence, table, wait=False)
         latest = max(place.round for place in places.values())
         if behind := [shard for shard, place in places.items() if place.round < latest]:
@@ -82,16 +102,16 @@ class SyncRanks:
         if behind or any(place.waiting for place in places.values()):
             places = self._send_join(sequence, table, wait=True)
         steps = {shard: place.step for shard, place in places.items()}
-        if restarted:
+        if first_join:
             return _Place(latest, min(steps.values()))
-        # This trainer abandoned a push that some shards hold. Its next gradient is a new one, which
-        # they must not take for a repeat, so the others get an empty one in its place.
+        # Steps differ if this trainer abandoned a push that some shards have. They would drop the
+        # next gradient as a repeat, so bring the other shards up to their step.
         while lagging := {s: step for s, step in steps.items() if step < max(steps.values())}:
-            self._send_nothing(sequence, table, lagging)
+            self._send_empty_gradients(sequence, table, lagging)
             steps |= {shard: step + 1 for shard, step in lagging.items()}
         return _Place(latest, steps[0])
 
-    def _send_nothing(
+    def _send_empty_gradients(
         self, sequence: ChangeSequence, table: TableRef, steps: dict[int, int]
     ) -> None:
         push = pb.Push(rank=self.rank(table), trainer=self.trainer)

@@ -26,7 +26,8 @@ class Buckets:
 
     def quantile(self, share: float) -> float | None:
         """Interpolated within its bucket, as Prometheus does."""
-        wanted, points = share * self.total, [(0.0, 0.0), *sorted(self.cumulative.items())]
+        wanted = share * self.total
+        points = [(0.0, 0.0), *sorted(self.cumulative.items())]
         for (low, below), (high, up_to) in itertools.pairwise(points):
             if below < wanted <= up_to:
                 within = (wanted - below) / (up_to - below)
@@ -57,7 +58,8 @@ class Activity:
             for sample in (before.metrics.samples if before.metrics else ())
         }
         for sample in now.metrics.samples if now.metrics else ():
-            name, labels = sample.name.removeprefix("embank_"), sample.labels
+            name = sample.name.removeprefix("embank_")
+            labels = sample.labels
             last = old.get((sample.name, *labels.items()), 0.0 if old else sample.value)
             # A counter that fell has started again: its shard restarted, or its table is new.
             rise = sample.value - last if sample.value >= last else sample.value

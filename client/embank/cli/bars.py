@@ -12,7 +12,8 @@ from embank.files.progress import Progress
 @contextlib.contextmanager
 def progress_bars() -> Iterator[Progress]:
     """A bar for each activity, on standard error and only if that is a terminal."""
-    console, tasks = Console(stderr=True), {}
+    console = Console(stderr=True)
+    tasks = {}
     if not console.is_terminal:
         yield lambda activity, done, total: None
         return

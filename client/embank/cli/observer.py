@@ -60,7 +60,8 @@ class Observer:
         return sorted(shards, key=lambda s: s.described.shard if s.described else float("inf"))
 
     def _observe(self, connection: Connection, metrics: bool) -> Observation:
-        address, timeout = connection.address, self._settings.timeout
+        address = connection.address
+        timeout = self._settings.timeout
         connection.seen = (0, 0)  # A shard that has come back empty is to be shown as it is.
         try:
             request = pb.DescribeRequest(all_tables=True)

@@ -28,7 +28,8 @@ def status(
     """Show the shards and their tables. Exits with status 1 if a shard does not answer."""
     with Observer(addresses, timeout) as observer:
         seen = observer.first_look(metrics=False)
-    shards, tables = [_shard(shard) for shard in seen], _tables(seen)
+    shards = [_shard(shard) for shard in seen]
+    tables = _tables(seen)
     if as_json:
         typer.echo(json.dumps({"shards": shards, "tables": tables}, indent=2))
     else:
@@ -59,7 +60,9 @@ def _tables(seen: Sequence[Observation]) -> list[dict[str, Any]]:
 
 
 def _table(parts: Sequence[table_pb2.TableInfo], answering: int) -> dict[str, Any]:
-    first, spec, mode = parts[0], parts[0].spec, decode_mode(parts[0].mode)
+    first = parts[0]
+    spec = parts[0].spec
+    mode = decode_mode(parts[0].mode)
     stage = table_pb2.Stage.Name(first.stage).removeprefix("STAGE_").lower()
     return {
         "name": spec.name,

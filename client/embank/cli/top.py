@@ -19,7 +19,8 @@ from embank.cli.observer import Observation, Observer
 from embank.cli.options import Addresses
 from embank_kernels.checks import as_finite
 
-_BARS, _ASCII_BARS = "·▁▂▃▄▅▆▇█", ".12345678"
+_BARS = "·▁▂▃▄▅▆▇█"
+_ASCII_BARS = ".12345678"
 _LEGEND = "Times are p50/p99. Step sizes have a bar a decade, from 1e-6 to over 100."
 
 
@@ -63,7 +64,9 @@ def _view(before: Sequence[Observation], now: Sequence[Observation], bars: str) 
 
 def _shards(shards: Sequence[Observation], activity: Activity) -> Table:
     view = _grid("shard", "memory", "lookups/s", "lookup ms", "changes/s", "change ms")
-    for address, _, described, _, _ in shards:
+    for shard in shards:
+        address = shard.address
+        described = shard.described
         if described is None:
             view.add_row(f"? {address}", "down", style="red")
             continue
@@ -77,7 +80,8 @@ def _shards(shards: Sequence[Observation], activity: Activity) -> Table:
 
 def _tables(activity: Activity, bars: str) -> Table:
     titles = "rows", "upd/s", "ids/s", "rows/s", "flips", "at min", "at max", "step sizes"
-    view, tables = _grid("table", *titles), activity.tables
+    view = _grid("table", *titles)
+    tables = activity.tables
     # The busiest come first, because a screen may not hold them all.
     for name in sorted(tables, key=lambda n: (not any(tables[n].rates["updates_total"]), n)):
         table = tables[name]

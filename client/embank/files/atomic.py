@@ -1,4 +1,4 @@
-"""Files on the caller's disk: written so that they last, and failing with embank's errors."""
+"""Durable and atomic writes to the caller's disk, which fail with embank's errors."""
 
 import contextlib
 import errno
@@ -50,7 +50,7 @@ def raw_bytes(array: Array) -> memoryview:
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    """A file with the umask's mode, which is on the disk when the block ends."""
+    """Create a file with the umask's mode, and fsync it when the block ends."""
     with path.open("xb") as file:
         yield file
         file.flush()
@@ -59,7 +59,7 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the path only once it is whole."""
+    """Write a temporary file, and rename it to `path` only once it is whole and synced."""
     partial = path.with_name(f".embank-{secrets.token_hex(8)}.partial")
     try:
         with new_file(partial) as file:
@@ -79,7 +79,7 @@ def make_folder(path: Path) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    """Make the names in it last."""
+    """Fsync a folder, so that files created or renamed in it survive a crash."""
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)

@@ -24,7 +24,9 @@ def bytes_by_shard(spec: TableSpec, rows: Array) -> list[int]:
     """The memory of a table with so many rows on each shard."""
     row = spec.row_bytes
     if spec.rows is None:
-        row += BYTES_A_POSITION + _TIME_BYTES_A_ROW * bool(spec.max_rows or spec.expire_after)
+        row += BYTES_A_POSITION
+        if spec.max_rows or spec.expire_after:
+            row += _TIME_BYTES_A_ROW
     return [int(count) * row for count in rows]
 
 

@@ -13,7 +13,10 @@ class Meter:
     """One activity. Its total may be an estimate, which the last report corrects."""
 
     def __init__(self, progress: Progress | None, activity: str, total: int) -> None:
-        self._progress, self._activity, self._done, self._total = progress, activity, 0, total
+        self._progress = progress
+        self._activity = activity
+        self._done = 0
+        self._total = total
         if progress is not None and not callable(progress):
             raise InvalidArgument(
                 f"progress is {progress!r}, but must be a function of (activity, done, total)"

@@ -37,7 +37,8 @@ class Tensor(NamedTuple):
 
 def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
     """The tensors' bytes follow it in this order. Put the widest types first, to align them all."""
-    fields, start = {}, 0
+    fields = {}
+    start = 0
     for name, tensor in tensors.items():
         span = [start, start + tensor.bytes]
         fields[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
@@ -69,7 +70,9 @@ class Header:
     def find(self, key: str) -> tuple[Tensor, int]:
         """The tensor, and where in the file it starts."""
         field = self._fields[key]
-        code, shape, span = str(field.get("dtype")), field.get("shape"), field["data_offsets"]
+        code = str(field.get("dtype"))
+        shape = field.get("shape")
+        span = field["data_offsets"]
         if code not in _DTYPES:
             raise InvalidArgument(f"{key!r} has type {code}, but must be of {', '.join(_DTYPES)}")
         if not isinstance(shape, list) or not all(

@@ -44,7 +44,9 @@ class _Scored(PreparedQuery):
             queries = as_floats("query", query, spec.compute_type, (batch.bags, spec.dim))
         except Error as error:
             raise about(spec.label, error) from None
-        self.table, self.batch, self.scaled = table, batch, self._times_scale(queries)
+        self.table = table
+        self.batch = batch
+        self.scaled = self._times_scale(queries)
         self.layout = Layout(batch.ids, batch.offsets, table.session.shards)
 
     def query_gradient(self, of_scores: Array) -> Array:
@@ -102,7 +104,8 @@ class PreparedAttention(_Scored):
         return ShardQuery(self.table.ref, pb.QUERY_KIND_ATTENTION, parts, queries=self.scaled)
 
     def finish(self, answers: list[ShardResult]) -> Lookup:
-        spec, pieces = self.table.spec, [(answer.part, answer.values) for answer in answers]
+        spec = self.table.spec
+        pieces = [(answer.part, answer.values) for answer in answers]
         if len(answers) > 1:
             pieces = _weighted_parts(answers, self.batch.bags, spec.compute_type)
         values = add_bags(pieces, (self.batch.bags, spec.dim), spec.compute_type)
@@ -130,7 +133,8 @@ class _Attended(Lookup):
         self._query = query
 
     def gradient(self, grad_output: ArrayLike) -> Gradient:
-        query, grad = self._query, self._checked(grad_output)
+        query = self._query
+        grad = self._checked(grad_output)
         weights, of_scores = self._backward(grad)
         terms = (query.term(grad, weights), query.term(query.scaled, of_scores))
         return Gradient(TableGradient(self._table.ref, terms, self._seen))
@@ -197,9 +201,11 @@ class PreparedCandidates(_Scored):
         bias: ArrayLike | None,
     ) -> None:
         super().__init__(table, query, ids, offsets, scale, None)
-        spec, shape = table.spec, self.batch.shape
+        spec = table.spec
+        shape = self.batch.shape
         try:
-            self.log, self._bias = as_flag("log", log), None
+            self.log = as_flag("log", log)
+            self._bias = None
             if bias is not None:
                 self._bias = as_floats("bias", bias, spec.compute_type, shape, copy=True)
         except Error as error:
@@ -222,7 +228,8 @@ class _Normalised(Lookup):
     def __init__(self, query: PreparedCandidates, y: Array, seen: dict[int, int]) -> None:
         values = HOST.cast(y.copy(), query.table.spec.dtype).reshape(query.batch.shape)
         super().__init__(query.table, values, seen)
-        self._query, self._y = query, y
+        self._query = query
+        self._y = y
 
     def gradient(self, grad_output: ArrayLike) -> Gradient:
         query = self._query
@@ -233,5 +240,6 @@ class _Normalised(Lookup):
         return self._query.query_gradient(self._of_scores(grad_output))
 
     def _of_scores(self, grad_output: ArrayLike) -> Array:
-        dy, query = self._checked(grad_output).reshape(-1, 1), self._query
+        dy = self._checked(grad_output).reshape(-1, 1)
+        query = self._query
         return HOST.softmax_backward(self._y, dy, query.batch.offsets, log=query.log).reshape(-1)

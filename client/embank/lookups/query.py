@@ -28,7 +28,9 @@ class Lookup(abc.ABC):
 
     def __init__(self, table: OpenTable, values: Array, seen: dict[int, int]) -> None:
         self.values = values
-        self._table, self._shape, self._seen = table, values.shape, seen
+        self._table = table
+        self._shape = values.shape
+        self._seen = seen
         self._spec = table.spec
 
     def __repr__(self) -> str:

@@ -1,4 +1,17 @@
-"""A call on a stream, which survives a broken connection."""
+"""One request to one shard, resent until it is answered or the shard has been silent too long.
+
+The caller blocks on its own stream, with no timeout of its own. The watchdog's thread keeps the
+deadline through `tick`. After a fifth of the timeout without word, it sends a `Probe` that asks
+whether the shard is working on this call. A yes extends the deadline, as does each further frame of
+the answer. At the deadline it cancels the stream, which wakes the caller. So the timeout bounds
+silence, and not the length of a call.
+
+When a stream breaks, the request is sent again, through grpcio, which waits for a shard that is
+down and can tell why a stream failed.
+
+Invariant: a request is resent unchanged, which is safe because lookups change nothing and changes
+are numbered. A stream is reused only after its whole answer has been read.
+"""
 
 import contextlib
 import time
@@ -40,11 +53,14 @@ class Call:
     ) -> None:
         request.call = connection.next_call()
         request.seen.position, request.seen.epoch = connection.seen
-        self._connection, self._method = connection, method
-        self._request, self._payload = request, payload
+        self._connection = connection
+        self._method = method
+        self._request = request
+        self._payload = payload
         self._stream: Stream | None = None
         self._probe: Any = None
-        self._deadline = self._next_probe = 0.0
+        self._deadline = 0.0
+        self._next_probe = 0.0
         self.sends = 0
         try:
             self._send()
@@ -52,10 +68,10 @@ class Call:
             self.cancel()
             raise
 
-    def reply(self, patience: float) -> Reply:
-        """Wait for the answer, through at most `patience` seconds without word from the shard."""
+    def reply(self, timeout: float) -> Reply:
+        """Wait for the answer, through at most `timeout` seconds without word from the shard."""
         connection = self._connection
-        self._heard(time.monotonic(), patience)
+        self._extend_deadline(time.monotonic(), timeout)
         connection.watchdog.watched.add(self)
         try:
             while True:
@@ -70,17 +86,17 @@ class Call:
             self.cancel()
 
     def cancel(self) -> None:
-        """Does nothing once the answer has been read."""
+        """Close the stream. Does nothing once the answer has been read."""
         stream, self._stream = self._stream, None
         if stream:
             stream.close()
 
     def tick(self, now: float) -> None:
-        """On the watchdog's thread."""
+        """On the watchdog's thread: probe a silent call, and cancel it at its deadline."""
         if self._probe and self._probe.done():
             probe, self._probe = self._probe, None
             if probe.code() is grpc.StatusCode.OK and probe.result().working:
-                self._heard(now, self._connection.timeout)
+                self._extend_deadline(now, self._connection.timeout)
         if now >= self._deadline:
             if stream := self._stream:
                 stream.cancel()
@@ -89,8 +105,9 @@ class Call:
             with contextlib.suppress(Error):
                 self._probe = self._connection.probe(self._request.call)
 
-    def _heard(self, now: float, patience: float) -> None:
-        self._deadline, self._next_probe = now + patience, now + patience / 5
+    def _extend_deadline(self, now: float, timeout: float) -> None:
+        self._deadline = now + timeout
+        self._next_probe = now + timeout / 5
 
     def _send(self) -> None:
         self._stream = self._connection.take_stream(self._method.path, direct=not self.sends)
@@ -98,7 +115,8 @@ class Call:
         self._stream.send(self._payload.messages(self._request))
 
     def _receive(self) -> Reply:
-        connection, stream = self._connection, self._stream
+        connection = self._connection
+        stream = self._stream
         assert stream
         response, first = parse(self._method.response, stream.receive())
         payload = assemble(response, first, lambda: self._next_frame(stream))
@@ -114,5 +132,5 @@ class Call:
         raise about(connection.label, status.from_failure(response.failure))
 
     def _next_frame(self, stream: Stream) -> bytes | memoryview:
-        self._heard(time.monotonic(), self._connection.timeout)
+        self._extend_deadline(time.monotonic(), self._connection.timeout)
         return stream.receive()

@@ -28,11 +28,14 @@ class NotNow(Exception):
 
 class Connection:
     def __init__(self, address: str, settings: Settings, watchdog: Watchdog) -> None:
-        self.address, self.timeout, self.watchdog = address, settings.timeout, watchdog
+        self.address = address
+        self.timeout = settings.timeout
+        self.watchdog = watchdog
         self.label = f"the shard at {address}"  # The cluster renames it once it knows its number.
         self.seen = (0, 0)  # The position and epoch of the shard's highest mark.
         self.closed = False
-        self._metadata, self._tls = token_metadata(settings.token), settings.tls
+        self._metadata = token_metadata(settings.token)
+        self._tls = settings.tls
         self._channel = open_channel(address, settings.tls)
         self.streams = Streams(address, self._channel, settings, watchdog)
         self._calls = itertools.count(int.from_bytes(os.urandom(7)))
@@ -46,7 +49,8 @@ class Connection:
 
     def describe(self, request: pb.DescribeRequest, deadline: float) -> pb.DescribeResponse:
         request.seen.position, request.seen.epoch = self.seen
-        fault = None  # Believed when seen twice: a shard that stops also breaks a handshake.
+        # A shard that stops also breaks a handshake, so report a TLS fault only when it repeats.
+        fault = None
         while True:
             try:
                 with self._while_open():
@@ -56,11 +60,9 @@ class Connection:
                         metadata=self._metadata,
                     )
             except grpc.RpcError as failure:
-                # It did not wait for the channel, because that would hide why it is not ready.
-                last, fault = (
-                    fault,
-                    handshake_fault(self.address, self._tls, failure.details() or ""),
-                )
+                # The call does not use wait_for_ready, which would hide why connecting fails.
+                last = fault
+                fault = handshake_fault(self.address, self._tls, failure.details() or "")
                 if fault and (fault == last or time.monotonic() > deadline - RETRY_SECONDS):
                     raise Unauthenticated(f"{self.label}: {fault}") from None
                 self.pause_or_raise(failure, deadline)
@@ -71,10 +73,11 @@ class Connection:
                 return response
 
     def next_call(self) -> int:
-        """A number by which `probe` asks after a call."""
+        """A new id for a call, by which `probe` asks about it."""
         return next(self._calls)
 
     def note(self, mark: pb.Mark) -> None:
+        """Keep the highest mark. Requests repeat it, so that a shard that lost data can tell."""
         if mark.position > self.seen[0]:
             self.seen = (mark.position, mark.epoch)
 
@@ -89,10 +92,11 @@ class Connection:
             return self._probe.future(request, timeout=self.timeout, metadata=self._metadata)
 
     def pause_or_raise(self, failure: Exception, deadline: float) -> None:
-        """After a call broke off: return when it is time to send it again, if it may be."""
+        """After a call broke off: sleep before the resend, or raise if it must not be resent."""
         said = str(failure) if isinstance(failure, NotNow) else ""
         if isinstance(failure, grpc.RpcError):
-            code, details = failure.code().name, failure.details() or ""
+            code = failure.code().name
+            details = failure.details() or ""
             if code not in _BROKEN:
                 raise about(self.label, status.from_code(code, details)) from None
             said = details if code not in ("CANCELLED", "DEADLINE_EXCEEDED") else ""

@@ -2,6 +2,14 @@
 
 In grpcio a message passes through several threads and is copied three times on the client's side.
 Here it goes between the arrays and the socket directly. The shard sees an ordinary gRPC client.
+`http2.Exchange` does the framing, and this file the system calls and the locking.
+
+Three threads may do I/O, one at a time under `_io_lock`: the caller, a helper that sends the rest
+of a request too long for the socket's buffer, and the watchdog, which answers pings while the
+stream is idle. Any thread may `cancel`, which shuts the socket down and so wakes a blocked reader.
+
+Invariant: the stream is either exactly in step with the shard, or broken for good. Any error or
+interruption during I/O breaks it, and nothing is repaired: the call is resent through grpcio.
 """
 
 import contextlib
@@ -20,9 +28,10 @@ from embank_protos.wire.grpc_options import PING_SECONDS
 _CONNECT_SECONDS = 5.0
 _READ_AHEAD = 32 << 10
 _MOST_PARTS = 1024  # In one system call: IOV_MAX.
-_WAIT, _DONT_WAIT = 0, int(socket.MSG_DONTWAIT)
+_WAIT = 0
+_DONT_WAIT = int(socket.MSG_DONTWAIT)
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
-# So that the system gives up a machine that has vanished as soon as gRPC's pings would.
+# TCP keepalive, set to detect a dead host as soon as gRPC's pings would.
 _TCP_OPTIONS = {
     "TCP_NODELAY": 1,
     "TCP_KEEPIDLE": PING_SECONDS,
@@ -41,10 +50,13 @@ class DirectStream:
         self._arrivals.register(self._socket, select.POLLIN)
         self._exchange = Exchange(address, path, metadata)
         self._ahead = memoryview(bytearray(_READ_AHEAD))
-        self._using = threading.Lock()  # Held by whoever reads or writes.
-        # Or `cancel` could hit a file number that is used anew. A signal's handler may re-enter.
-        self._closing = threading.RLock()
-        self._midway = self._broken = self._closed = False
+        self._io_lock = threading.Lock()  # Held by whoever reads or writes.
+        # Keeps `cancel` from shutting down a file descriptor that has been closed and reused.
+        # Re-entrant, because a signal handler may close the stream.
+        self._close_lock = threading.RLock()
+        self._io_unfinished = False
+        self._broken = False
+        self._closed = False
         try:
             self._greet()
         except BaseException:
@@ -58,8 +70,11 @@ class DirectStream:
     def send(self, messages: Iterable[Buffers]) -> None:
         self._use(self._start_sending, messages)
         if (self._exchange.outgoing.size or self._exchange.held.size) and not self._broken:
-            # The caller has other shards to send to. Without a thread, `receive` sends the rest.
-            rest = threading.Thread(None, self._use, "embank-send", (self._send_rest,), daemon=True)
+            # Send the rest in the background, so that the caller can go on to other shards.
+            # If no thread can be started, `receive` sends it.
+            rest = threading.Thread(
+                target=self._use, name="embank-send", args=(self._send_rest,), daemon=True
+            )
             with contextlib.suppress(RuntimeError):
                 rest.start()
 
@@ -71,47 +86,47 @@ class DirectStream:
 
     def cancel(self) -> None:
         self._broken = True
-        with self._closing, contextlib.suppress(OSError):
+        with self._close_lock, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Never waits for a reader, which a signal's handler may have interrupted."""
         self._closed = True
         self.cancel()
-        if self._using.acquire(blocking=False):  # Otherwise its holder comes back here.
+        if self._io_lock.acquire(blocking=False):  # Otherwise its holder closes it on release.
             try:
-                with self._closing:
+                with self._close_lock:
                     self._socket.close()
                     self._exchange.close()
             finally:
-                self._using.release()
+                self._io_lock.release()
 
     def tick(self) -> None:
         """On the watchdog's thread: answer the shard's pings while no caller reads."""
-        if self._using.acquire(blocking=False):
+        if self._io_lock.acquire(blocking=False):
             try:
                 self._attempt(self._catch_up)
             finally:
-                self._using.release()
+                self._io_lock.release()
             if self._closed:
                 self.close()
 
     def _use(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
-            with self._using:
+            with self._io_lock:
                 self._attempt(work, *arguments)
         finally:
             if self._closed:
                 self.close()
 
     def _attempt(self, work: Callable[..., None], *arguments: Any) -> None:
-        # Ctrl-C can fall between a system call and the note of what it moved. Going on would send
-        # some bytes twice, so work that did not come to its end breaks the stream.
-        if self._midway:
+        # Ctrl-C can fall between a system call and the record of how many bytes it moved. Going on
+        # could send some twice, so I/O that was interrupted breaks the stream.
+        if self._io_unfinished:
             self.cancel()
         if self._broken:
             return
-        self._midway = True
+        self._io_unfinished = True
         try:
             work(*arguments)
         except BlockingIOError:
@@ -122,12 +137,13 @@ class DirectStream:
             if error.errno is None:  # Such as a TimeoutError from a signal's handler.
                 raise
             self.cancel()
-        self._midway = False
+        self._io_unfinished = False
 
     def _greet(self) -> None:
-        """The system also accepts connections for a server that cannot take them."""
+        """Wait for the server's SETTINGS: the kernel accepts connections even if it is stuck."""
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if 0 < most_files < 2 * self._socket.fileno():  # The other half is left to the trainer.
+        # Leave half of the process's file descriptors to the trainer.
+        if 0 < most_files < 2 * self._socket.fileno():
             raise OSError(errno.EMFILE, "few files may still be opened")
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name in _TCP_OPTIONS.keys() & vars(socket):
@@ -158,7 +174,7 @@ class DirectStream:
                 self._read(_WAIT)
 
     def _catch_up(self) -> None:
-        """Read and write what can be without waiting. A long answer is left to its caller."""
+        """Do the I/O that needs no waiting. The rest of a long answer is left to its caller."""
         while self._arrivals.poll(0) and len(self._exchange.messages) < 2:
             self._read(_DONT_WAIT)
         self._write(_DONT_WAIT)

@@ -15,16 +15,38 @@ from embank_protos.limits import MAX_MESSAGE_BYTES
 from embank_protos.wire.buffers import Buffers
 from embank_protos.wire.framing import varint
 
-_DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GO_AWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
-_END_STREAM, _ACK, _END_HEADERS, _PADDED = 1, 1, 4, 8
-_ENABLE_PUSH, _INITIAL_WINDOW, _MAX_FRAME = 2, 4, 5
-_CONNECTION, _STREAM = 0, 1
+# Frame types.
+_DATA = 0
+_HEADERS = 1
+_RESET = 3
+_SETTINGS = 4
+_PING = 6
+_GO_AWAY = 7
+_WINDOW_UPDATE = 8
+
+# Flags.
+_END_STREAM = 1
+_ACK = 1
+_END_HEADERS = 4
+_PADDED = 8
+
+# Settings.
+_ENABLE_PUSH = 2
+_INITIAL_WINDOW = 4
+_MAX_FRAME = 5
+
+# Stream ids.
+_CONNECTION = 0
+_STREAM = 1
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-_FIRST_WINDOW, _LARGEST_WINDOW = 2**16 - 1, 2**31 - 1
-_FIRST_FRAME, _LARGEST_FRAME = 2**14, 2**24 - 1
+_FIRST_WINDOW = 2**16 - 1
+_LARGEST_WINDOW = 2**31 - 1
+_FIRST_FRAME = 2**14
+_LARGEST_FRAME = 2**24 - 1
 _WINDOW_STEP = 2**30  # Bytes received, after which the windows are opened again.
-_PORTION = 2 << 20  # The answer to a ping waits behind no more, which counts on a slow link.
+# The most bytes framed at once, so that on a slow link a ping's ACK never queues behind more.
+_PORTION = 2 << 20
 _NEVER_INDEXED = b"\x10"
 
 _FRAME = struct.Struct(">IBI")  # the length and the type, flags, the stream
@@ -46,7 +68,9 @@ class Exchange:
         self.greeted = False  # Whether the server has sent its settings.
         self.retiring = False  # Whether it wants no further call, though it finishes this one.
         self._windows = [_FIRST_WINDOW, _FIRST_WINDOW]  # The connection's and the stream's.
-        self._first_window, self._most_in_frame, self._received = _FIRST_WINDOW, _FIRST_FRAME, 0
+        self._first_window = _FIRST_WINDOW
+        self._most_in_frame = _FIRST_FRAME
+        self._received = 0
         self._reader = self._read_frames()
         self.wanted = next(self._reader)
 
@@ -63,7 +87,8 @@ class Exchange:
 
     def release(self) -> bool:
         """Move a portion of `held` to `outgoing`, and say whether flow control allowed any."""
-        held, windows = self.held, self._windows
+        held = self.held
+        windows = self._windows
         portion = left = min(held.size, _PORTION, *windows)
         while left > 0:
             size = min(left, self._most_in_frame)
@@ -75,13 +100,14 @@ class Exchange:
         return portion > 0
 
     def received(self, filled: int, more: memoryview) -> None:
-        """So many bytes have been put into `wanted`, and `more` came after them."""
+        """Advance the parser: `filled` bytes went into `wanted`, and `more` came after them."""
         wanted = self.wanted[filled:]
         while more or not wanted:
             wanted = wanted or next(self._reader)
             if size := min(len(wanted), len(more)):
                 wanted[:size] = more[:size]
-                wanted, more = wanted[size:], more[size:]
+                wanted = wanted[size:]
+                more = more[size:]
         self.wanted = wanted
 
     def close(self) -> None:
@@ -93,8 +119,9 @@ class Exchange:
         self.outgoing.add([frame], len(frame))
 
     def _read_frames(self) -> Generator[memoryview, None, None]:
-        """Yields each place that the next bytes go to, and goes on when that is full."""
-        head, messages = memoryview(bytearray(_FRAME.size)), _read_messages(self.messages)
+        """The parser. It yields the buffer for the next bytes, and is resumed when that is full."""
+        head = memoryview(bytearray(_FRAME.size))
+        messages = _read_messages(self.messages)
         place = next(messages)
         while True:
             yield head
@@ -107,16 +134,17 @@ class Exchange:
                 continue
             if flags & (_END_STREAM | _PADDED) or stream != _STREAM:
                 raise Broken("an unusual frame of data")
-            self._count(size)
+            self._refill_windows(size)
             while size:
-                piece, place = place[:size], place[size:]
+                piece = place[:size]
+                place = place[size:]
                 yield piece
                 size -= len(piece)
                 del piece  # An idle stream must not keep its last message.
                 while not place:
                     place = next(messages)
 
-    def _count(self, size: int) -> None:
+    def _refill_windows(self, size: int) -> None:
         self._received += size
         if self._received >= _WINDOW_STEP:
             for stream in (_CONNECTION, _STREAM):
@@ -124,7 +152,7 @@ class Exchange:
             self._received = 0
 
     def _control(self, kind: int, flags: int, stream: int, body: bytes) -> None:
-        if kind == _GO_AWAY and any(body[:4]) and not any(body[4:8]):  # The last stream; an error.
+        if kind == _GO_AWAY and _is_graceful(body):
             self.retiring = True
         elif kind in (_RESET, _GO_AWAY) or (kind == _HEADERS and flags & _END_STREAM):
             raise Broken("the stream has ended")
@@ -133,9 +161,9 @@ class Exchange:
         elif kind == _PING and not flags & _ACK:
             self._add(_PING, _ACK, _CONNECTION, body)
         elif kind == _SETTINGS and not flags & _ACK:
-            self._settle(body)
+            self._apply_settings(body)
 
-    def _settle(self, body: bytes) -> None:
+    def _apply_settings(self, body: bytes) -> None:
         if len(body) % _SETTING.size:
             raise Broken("settings of a wrong length")
         for setting, value in _SETTING.iter_unpack(body):
@@ -146,6 +174,12 @@ class Exchange:
                 self._most_in_frame = min(max(value, _FIRST_FRAME), _LARGEST_FRAME)
         self._add(_SETTINGS, _ACK, _CONNECTION, b"")
         self.greeted = True
+
+
+def _is_graceful(go_away: bytes) -> bool:
+    """Whether a GOAWAY frame lets our stream finish, and names no error."""
+    last_stream, error_code = go_away[:4], go_away[4:8]
+    return any(last_stream) and not any(error_code)
 
 
 def _read_messages(whole: collections.deque[memoryview]) -> Iterator[memoryview]:

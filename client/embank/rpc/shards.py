@@ -93,7 +93,9 @@ def _cancel(calls: Mapping[int, Call]) -> None:
 
 
 def _in_order(connections: list[Connection], found: list[pb.DescribeResponse]) -> list[Connection]:
+    """Sort the connections by shard, and refuse one that is foreign, doubled or missing."""
     pairs = sorted(zip(connections, found, strict=True), key=lambda pair: pair[1].shard)
+    # The majority decides the cluster's size and name, so that the error blames the odd one out.
     counts = collections.Counter(shard.shards for _, shard in pairs)
     names = collections.Counter(shard.cluster for _, shard in pairs if shard.cluster)
     size = max(counts, key=lambda count: (counts[count], count == len(pairs)))

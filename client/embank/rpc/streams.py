@@ -1,4 +1,12 @@
-"""The streams to one shard, each kept for the next call when its own has ended."""
+"""The pool of long-lived streams to one shard.
+
+A call takes an idle stream for its method, and returns it after the answer. The first goes through
+grpcio's channel, which connects, waits for the shard and reports errors. Once such a stream has had
+an answer, and if there is no TLS, a background thread opens a faster `DirectStream`, which later
+calls prefer. Each method opens at most one a second. If that fails, calls stay on the channel.
+
+Invariant: a stream carries one call at a time, and an idle one has no answer outstanding.
+"""
 
 import collections
 import contextlib
@@ -81,12 +89,13 @@ class ChannelStream:
 
 
 class Streams:
-    """Thread-safe. A channel's stream that has had an answer is replaced by a direct one."""
+    """Thread-safe."""
 
     def __init__(
         self, address: str, channel: grpc.Channel, settings: Settings, watchdog: Watchdog
     ) -> None:
-        self._address, self._channel = address, channel
+        self._address = address
+        self._channel = channel
         self._metadata = token_metadata(settings.token)
         self._goes_direct = settings.direct_streams and settings.tls is None
         # The idle ones, and when the next direct one may be opened, by the method's path.
@@ -94,12 +103,17 @@ class Streams:
         self._of_channel: dict[str, list[ChannelStream]] = collections.defaultdict(list)
         self._next_opening: dict[str, float] = {}
         self._opened: weakref.WeakSet[DirectStream] = weakref.WeakSet()
-        self._lock, self._closed = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._closed = False
         watchdog.watch_while_alive(self)
 
     def take(self, path: str, direct: bool) -> Stream:
-        """Without `direct`, one that can tell why it fails. A closed channel raises ValueError."""
-        stream, of_channel = direct and _pop(self._direct[path]), _pop(self._of_channel[path])
+        """An idle stream or a new one. A closed channel raises `ValueError`.
+
+        Without `direct` it is one of the channel's, which can tell why it fails.
+        """
+        stream = _pop(self._direct[path]) if direct else None
+        of_channel = _pop(self._of_channel[path])
         if stream and of_channel:
             of_channel.close()  # It holds one of the shard's threads.
         return stream or of_channel or ChannelStream(self._channel, path, self._metadata)
@@ -117,7 +131,7 @@ class Streams:
             stream.tick()
 
     def prepare_fork(self) -> None:
-        """A fork waits for gRPC's threads to pause, which an idle stream delays by a second."""
+        """Close the channel's idle streams, which would delay gRPC's fork hook by a second."""
         for idle in list(self._of_channel.values()):
             while stream := _pop(idle):
                 stream.close_and_wait()
@@ -134,12 +148,14 @@ class Streams:
 
     def _start_opening(self, path: str) -> None:
         if time.monotonic() >= self._next_opening.get(path, 0):
-            self._next_opening[path] = math.inf
+            self._next_opening[path] = math.inf  # Until this attempt ends.
             with contextlib.suppress(RuntimeError):  # No thread can be started.
-                threading.Thread(None, self._open, "embank-connect", (path,), daemon=True).start()
+                threading.Thread(
+                    target=self._open, name="embank-connect", args=(path,), daemon=True
+                ).start()
 
     def _open(self, path: str) -> None:
-        with contextlib.suppress(OSError, Broken):  # The channel's streams go on.
+        with contextlib.suppress(OSError, Broken):  # Calls then stay on the channel.
             stream = DirectStream(self._address, path, self._metadata)
             with self._lock:
                 if self._closed:

@@ -80,19 +80,19 @@ def handshake_fault(address: str, tls: TLS | None, details: str) -> str | None:
         return None
     # gRPC says no more than that the socket closed, so try a handshake that tells why.
     host, _, port = address.rpartition(":")
-    shaken = False
+    handshake_done = False
     try:
         with (
             socket.create_connection((host.strip("[]"), int(port)), _HANDSHAKE_SECONDS) as plain,
             _context(tls or TLS()).wrap_socket(plain) as secure,
         ):
-            shaken = True
+            handshake_done = True
             refused = not secure.recv(1)  # A shard that accepts speaks first.
     except (ssl.SSLError, ConnectionError) as error:
-        refused = shaken or "ALERT" in str(error)
+        refused = handshake_done or "ALERT" in str(error)
     except OSError:
         return None
-    if tls is None and (shaken or refused):
+    if tls is None and (handshake_done or refused):
         return "it uses TLS with a certificate; pass connect(tls=embank.TLS(ca=...))"
     return "it refused this client's certificate; check TLS(cert=..., key=...)" if refused else None
 
@@ -100,7 +100,8 @@ def handshake_fault(address: str, tls: TLS | None, details: str) -> str | None:
 def _context(tls: TLS) -> ssl.SSLContext:
     """For checking files and diagnosing. No call travels on it, so it verifies no peer."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
     if tls.ca:
         context.load_verify_locations(tls.ca)

@@ -1,4 +1,10 @@
-"""The thread that keeps deadlines, so that callers can block on their own streams."""
+"""The thread that keeps deadlines, so that callers can block on their own streams.
+
+A client has one. At least four times a second it calls `tick` on every call that is being waited
+for, which probes or cancels it, and on every shard's streams, which answer pings while idle.
+
+Invariant: `tick` never waits for the network, since that would delay every other deadline.
+"""
 
 import threading
 import time
@@ -13,12 +19,13 @@ class Watched(Protocol):
 class Watchdog:
     def __init__(self, timeout: float) -> None:
         self.watched: set[Watched] = set()
-        self._lasting: list[weakref.ref[Watched]] = []
-        self._period, self._stopped = min(0.25, timeout / 10), threading.Event()
+        self._weakly_watched: list[weakref.ref[Watched]] = []
+        self._period = min(0.25, timeout / 10)
+        self._stopped = threading.Event()
         threading.Thread(target=self._run, name="embank-watchdog", daemon=True).start()
 
     def watch_while_alive(self, watched: Watched) -> None:
-        self._lasting.append(weakref.ref(watched))
+        self._weakly_watched.append(weakref.ref(watched))
 
     def stop(self) -> None:
         self._stopped.set()
@@ -28,6 +35,6 @@ class Watchdog:
             self._tick()
 
     def _tick(self) -> None:
-        for watched in (*self.watched.copy(), *(reference() for reference in self._lasting)):
+        for watched in (*self.watched.copy(), *(reference() for reference in self._weakly_watched)):
             if watched:
                 watched.tick(time.monotonic())

@@ -10,11 +10,16 @@ from embank_protos.v1 import table_pb2 as pb
 
 
 class TableRef:
-    """Shared by all of a client's handles to one table, and moved on when a load replaces it."""
+    """A table's id, spec and mode, shared by all of a client's handles to it.
+
+    A load replaces a table by one with a new id and the same lineage. `refresh` follows it.
+    """
 
     def __init__(self, info: pb.TableInfo, find: Callable[[str], pb.TableInfo | None]) -> None:
-        self.id, self.lineage = info.id, info.lineage
-        self.spec, self.mode = decode_spec(info.spec), decode_mode(info.mode)
+        self.id = info.id
+        self.lineage = info.lineage
+        self.spec = decode_spec(info.spec)
+        self.mode = decode_mode(info.mode)
         self.dropped = False  # By this client.
         self._find = find
 
@@ -23,7 +28,7 @@ class TableRef:
             raise NotFound(f"{self.spec.label} has been dropped")
 
     def check_suits(self, dim: int, compute_type: DType) -> None:
-        """Refuse what was made for the table that a load has since replaced by an unlike one."""
+        """Refuse a lookup or a gradient from before a load that changed the width or the type."""
         if dim != self.spec.dim or compute_type != self.spec.compute_type:
             raise InvalidArgument(
                 f"this was made for rows of {dim} {compute_type}, but a load has since made them "
@@ -32,12 +37,15 @@ class TableRef:
 
     def update(self, info: pb.TableInfo) -> None:
         if info.id != self.id:
-            self.spec, self.id = decode_spec(info.spec), info.id
-        self.mode, self.dropped = decode_mode(info.mode), False
+            self.spec = decode_spec(info.spec)
+            self.id = info.id
+        self.mode = decode_mode(info.mode)
+        self.dropped = False
 
     def refresh(self) -> bool:
         """Ask the shards again. Returns whether a call built for the old table suits the new."""
-        old, info = self.spec, self._find(self.spec.name)
+        old = self.spec
+        info = self._find(self.spec.name)
         if info is None or info.lineage != self.lineage:
             raise NotFound(f"{old.label} has been dropped") from None
         self.update(info)

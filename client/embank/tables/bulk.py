@@ -10,7 +10,7 @@ from embank.session import Session
 from embank.sharding.scatter_gather import ShardQuery, ShardResult, ask, entry_values, merge_entries
 from embank.sharding.split import split_rows
 from embank.sharding.table_ref import TableRef
-from embank_kernels.dtypes import UINT8, Array
+from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import NotFound
 from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
 from embank_protos.codecs.status import ModeChanged
@@ -22,7 +22,7 @@ _PIECE_BYTES = 16 << 20
 
 
 def following_loads(table: TableRef, call: Callable[[], T]) -> T:
-    """Make a call that is safe to repeat, again if a load has replaced the table meanwhile."""
+    """Make an idempotent call, and retry it once if a load or a new mode has changed the table."""
     table.check_alive()
     try:
         return call()
@@ -34,7 +34,7 @@ def following_loads(table: TableRef, call: Callable[[], T]) -> T:
 
 def rows_in_a_piece(session: Session, table: TableRef) -> int:
     size = min(_PIECE_BYTES, session.cluster.max_call_bytes // 2)
-    return max(1, size // (table.spec.row_bytes + 8))
+    return max(1, size // (table.spec.row_bytes + INT64.itemsize))
 
 
 def read_values(session: Session, table: TableRef, ids: Array) -> Array:
@@ -72,7 +72,9 @@ def write(session: Session, table: TableRef, chunk: Chunk) -> None:
     def send(piece: Chunk) -> None:
         requests = {}
         for part in split_rows(piece.ids, session.shards):
-            request, payload = requests[part.shard] = pb.ChangeRequest(), PayloadWriter()
+            request = pb.ChangeRequest()
+            payload = PayloadWriter()
+            requests[part.shard] = request, payload
             request.write.table = table.id
             own = piece if part.entries is None else piece.take(part.entries)
             encode_chunk(request.write.rows, payload, own)
@@ -89,7 +91,8 @@ def scan(session: Session, table: TableRef, most_rows: int, with_state: bool) ->
 
     `with_state` adds the slots, and gives the master copy of the values if there is one.
     """
-    count, scanned = min(most_rows, rows_in_a_piece(session, table)), None
+    count = min(most_rows, rows_in_a_piece(session, table))
+    scanned: int | None = None  # The table's id, fixed by the first call.
 
     def fetch(shard: int, start: int) -> tuple[Chunk, int]:
         query = pb.Query(
@@ -107,10 +110,12 @@ def scan(session: Session, table: TableRef, most_rows: int, with_state: bool) ->
         start: int | None = 0
         while start is not None:
             # Only the first call may follow a load: one scan never mixes two tables.
-            chunk, after = (
-                fetch(shard, start) if scanned else following_loads(table, lambda: fetch(0, 0))
-            )
-            scanned, start = scanned or table.id, after or None
+            if scanned:
+                chunk, after = fetch(shard, start)
+            else:
+                chunk, after = following_loads(table, lambda: fetch(0, 0))
+                scanned = table.id
+            start = after or None  # A shard answers 0 at its end.
             if len(chunk.ids):
                 yield chunk
 

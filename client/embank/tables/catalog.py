@@ -1,4 +1,21 @@
-"""Creating, finding and dropping tables, in the order that table.proto lays down."""
+"""Creating, finding, replacing and dropping tables, with no coordinator but shard 0.
+
+Shard 0 decides which table has a name, and its stage there is the stage of the whole table.
+
+- Create: propose a random id to shard 0, which answers with the table that has the name. Create
+  that one on the other shards, write its first rows if it has any, and mark it READY on the others
+  and last on shard 0.
+- Drop: mark it DROPPING on shard 0, drop it on the others, and last on shard 0.
+- Replace, for a load: put a placeholder under the name on shard 0, drop the old table, and create
+  the new one with the old lineage, which open handles follow.
+
+Invariant: shard 0 is the first to have a name and the last to lose it, and a table that is READY
+there exists on every shard. A shard that lacks such a table has lost data.
+
+Every step is idempotent, so any client finishes a CREATING or DROPPING table that it meets. A
+FILLING or LOADING one needs rows that only its writer has. Others wait while its count of writes
+grows, and take the writer for dead when that stalls. table.proto specifies the same order.
+"""
 
 import contextlib
 import secrets
@@ -17,7 +34,8 @@ from embank_protos.spec import TableSpec, check_name
 from embank_protos.v1 import shard_pb2
 from embank_protos.v1 import table_pb2 as pb
 
-_STALL_SECONDS, _POLL_SECONDS = 10.0, 0.05
+_STALL_SECONDS = 10.0
+_POLL_SECONDS = 0.05
 _STAGES_WITH_A_WRITER = (pb.STAGE_FILLING, pb.STAGE_LOADING)
 
 Fill = Callable[[TableRef], None]
@@ -47,11 +65,12 @@ class Catalog:
     ) -> TableRef:
         """`fill` writes the first rows, and is called by one creator only."""
         if mode is not None:
-            encode_mode(mode)  # Which refuses a wrong one before anything is made.
+            encode_mode(mode)  # Validate it before anything is created.
         exist_ok = as_flag("exist_ok", exist_ok)
         stage = pb.STAGE_FILLING if fill else pb.STAGE_CREATING
         while True:
-            info, mine = self._settled(spec.name), False
+            info = self._settled(spec.name)
+            mine = False
             if info and info.stage == pb.STAGE_LOADING:
                 raise _incomplete(info)
             with contextlib.suppress(NotFound):  # Dropped meanwhile, so start again.
@@ -81,11 +100,21 @@ class Catalog:
                 raise AlreadyExists(f"{spec.label} was created by another client during the load")
             return info
 
-        # Shard 0 never lacks the name, so handles wait and a load that dies is seen to have. A
-        # table of one element holds it, so that the old rows and the new need not fit together.
+        # A placeholder of one element keeps the name on shard 0 while the old table is dropped.
+        # Open handles then wait, a load that dies leaves a trace, and the old and the new rows
+        # need not fit in memory together.
         if olds:
-            holder = TableSpec(spec.name, 1, 1, FLOAT32, False, Constant(0), 0, None)
-            replaces = take_name(holder, replaces).id
+            placeholder = TableSpec(
+                name=spec.name,
+                dim=1,
+                rows=1,
+                dtype=FLOAT32,
+                master_weights=False,
+                init=Constant(0),
+                seed=0,
+                rule=None,
+            )
+            replaces = take_name(placeholder, replaces).id
             for id in {old.id for old in olds}:
                 self._drop(id)
         info = take_name(spec, replaces)
@@ -113,10 +142,12 @@ class Catalog:
 
     def whole(self, name: str) -> list[pb.TableInfo | None]:
         """As `describe`, refusing a table that a shard has lost."""
-        # The shards are not asked at one instant, so a create or a drop can look like a loss. Seen
-        # three times it is one, for then the middle round lies within the other two.
+        # The shards are asked one after another, so a concurrent create or drop can look like a
+        # loss. Report one only after three mismatches in a row: the second round then ran wholly
+        # between two others that saw no create or drop under way.
         for _ in range(3):
-            first, *_ = infos = self.describe(name)
+            infos = self.describe(name)
+            first = infos[0]
             ids = [info.id if info else None for info in infos]
             if len(set(ids)) == 1 or (first and first.stage != pb.STAGE_READY):
                 return infos
@@ -127,25 +158,29 @@ class Catalog:
         )
 
     def _successor(self, name: str) -> pb.TableInfo | None:
-        """As `find`, but it changes nothing: a push asks this while it holds up other changes."""
+        """As `find`, but it sends no change: a push calls this with the queue's lock held."""
         info = self._settled(name, finish_drop=False)
         if info and info.stage in _STAGES_WITH_A_WRITER:
             raise _incomplete(info)
         return info if info and info.stage == pb.STAGE_READY else None
 
     def _settled(self, name: str, finish_drop: bool = True) -> pb.TableInfo | None:
-        """Shard 0's table, once no drop is under way and no writer of its rows makes progress."""
+        """Shard 0's table, once any drop is finished and any writer has finished or stalled."""
         patience = min(_STALL_SECONDS, self._session.settings.timeout / 2)
-        progress, deadline = None, 0.0
+        progress = None
+        deadline = 0.0
         while True:
-            first, *_ = infos = self.whole(name)
+            infos = self.whole(name)
+            first = infos[0]
             if first and first.stage == pb.STAGE_DROPPING and finish_drop:
                 self._drop(first.id)
                 continue
             if first is None or first.stage not in _STAGES_WITH_A_WRITER:
                 return first
-            if (now := [info and (info.id, info.writes) for info in infos]) != progress:
-                progress, deadline = now, time.monotonic() + patience
+            writes = [(info.id, info.writes) if info else None for info in infos]
+            if writes != progress:
+                progress = writes
+                deadline = time.monotonic() + patience
             elif time.monotonic() > deadline:
                 return first
             time.sleep(_POLL_SECONDS)
@@ -171,6 +206,7 @@ class Catalog:
         return info, info.id == create.table
 
     def _adopt(self, info: pb.TableInfo, mode: Mode | None) -> TableRef:
+        """Open a table that another client created, and finish creating it if need be."""
         if info.stage == pb.STAGE_CREATING:
             self._complete(info, None)
         if mode is not None:
@@ -188,6 +224,7 @@ class Catalog:
             raise
 
     def _complete(self, info: pb.TableInfo, fill: Fill | None) -> pb.TableInfo:
+        """Create shard 0's table on the other shards, fill it, and mark it READY."""
         others = range(1, self._session.shards)
         create = shard_pb2.CreateTable(
             table=info.id, lineage=info.lineage, spec=info.spec, stage=info.stage, mode=info.mode
@@ -216,6 +253,7 @@ class Catalog:
         self._session.change_each(request, shards)
 
     def _bind(self, info: pb.TableInfo) -> TableRef:
+        """The session's one `TableRef` for this lineage, brought up to date."""
         table_refs = self._session.table_refs
         if (ref := table_refs.get(info.lineage)) is None:
             ref = table_refs.setdefault(info.lineage, TableRef(info, self._successor))

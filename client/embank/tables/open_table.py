@@ -71,7 +71,8 @@ class OpenTable:
         return bulk.following_loads(self.ref, self._describe)
 
     def set_hyperparameters(self, values: Mapping[str, object]) -> None:
-        rule, label = self.spec.rule, self.spec.label
+        rule = self.spec.rule
+        label = self.spec.label
         if rule is None:
             raise InvalidArgument(f"{label} is frozen, so it has no hyperparameters")
         try:
@@ -130,7 +131,7 @@ class OpenTable:
         self.session.queue.push(self.session.prepare_push([gradient]))
 
     def dots(self, layout: Layout, *queries: Array) -> list[Array]:
-        """For each array of queries, every entry's product with its bag's, in one round trip."""
+        """For each array of queries, every entry's row times its bag's query. One round trip."""
         asks = [ShardQuery(self.ref, pb.QUERY_KIND_DOT, layout.parts(), queries=q) for q in queries]
         return [
             entry_values(answers, layout.ids.shape, self.spec.compute_type)
@@ -157,16 +158,15 @@ class OpenTable:
 def checked_chunk(
     spec: TableSpec, ids: Array, values: ArrayLike | None, state: Mapping[str, ArrayLike] | None
 ) -> Chunk:
-    """What a caller gave to `write`, for checked ids of any shape."""
+    """Check the arguments of `write` and flatten them. `ids` have been checked already."""
     try:
         if state is not None and not isinstance(state, Mapping):
             raise InvalidArgument(f"state is {type(state).__name__}, but must be a dict of slots")
         if values is not None:
             values = as_array("values", values)
             dtype = spec.dtype if values.dtype == spec.dtype else spec.compute_type
-            values = as_floats("values", values, dtype, (*ids.shape, spec.dim)).reshape(
-                -1, spec.dim
-            )
+            values = as_floats("values", values, dtype, (*ids.shape, spec.dim))
+            values = values.reshape(-1, spec.dim)
         slots = {name: _slot(spec, name, given, ids.shape) for name, given in (state or {}).items()}
         chunk = Chunk(ids.reshape(-1), values, slots)
         check_values(chunk, spec)
@@ -176,12 +176,13 @@ def checked_chunk(
 
 
 def _slot(spec: TableSpec, name: str, given: ArrayLike, shape: tuple[int, ...]) -> Array:
-    column, label = slot_column(spec, name), slot_label(name)
+    column = slot_column(spec, name)
+    label = slot_label(name)
     if column.dtype == INT64:
         array = as_array(label, given)
         # PyTorch keeps its counters as floats.
-        whole = array.dtype.kind == "f" and bool(
-            (abs(array) <= 2**53).all() and not (array % 1).any()
-        )
-        given = array.astype(INT64) if whole else as_ids(label, array)
+        if array.dtype.kind == "f" and (abs(array) <= 2**53).all() and not (array % 1).any():
+            given = array.astype(INT64)
+        else:
+            given = as_ids(label, array)
     return as_floats(label, given, column.dtype, (*shape, *column.shape)).reshape(-1, *column.shape)

@@ -40,7 +40,8 @@ class _ToTable(torch.autograd.Function):
     def forward(
         ctx: Any, leaf: Tensor, lookup: Lookup, device: torch.device, collector: Collector
     ) -> Tensor:
-        ctx.lookup, ctx.collector = lookup, collector
+        ctx.lookup = lookup
+        ctx.collector = collector
         return _values(lookup, device)
 
     @staticmethod
@@ -53,7 +54,9 @@ class _ToTable(torch.autograd.Function):
 class _ToSource(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, source: Tensor, lookup: Lookup) -> Tensor:
-        ctx.lookup, ctx.device, ctx.dtype = lookup, source.device, source.dtype
+        ctx.lookup = lookup
+        ctx.device = source.device
+        ctx.dtype = source.dtype
         return values.clone()  # An input that is returned as it is could not be changed in place.
 
     @staticmethod

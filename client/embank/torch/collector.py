@@ -15,7 +15,8 @@ from embank_kernels.cpu.scans import all_finite
 from embank_kernels.errors import InvalidArgument
 
 _MOST_TERMS = 64  # Beyond this they are summed, so that memory follows the rows touched.
-# A power of two, so that factors are read back exactly, and too small to add to any norm.
+# The proxy gradient's first value. A power of two, so that a factor applied to it is read back
+# exactly, and so small that it adds nothing to a gradient norm.
 _UNIT = 2.0**-200
 
 
@@ -80,10 +81,13 @@ class Collector:
         return self.proxy.grad
 
     def _follow_gpu(self) -> None:
-        # A GradScaler on a GPU copies its scale to a gradient on the CPU, and does not wait for it.
+        """Move the proxy to the GPU once CUDA is in use."""
+        # A GradScaler on a GPU copies its scale to the CPU without synchronising, so a gradient
+        # there could be unscaled by a value that has not arrived.
         if not self.proxy.is_cuda and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             with torch.inference_mode(False):
-                grad, self.proxy.grad = self._grad, None
+                grad = self._grad
+                self.proxy.grad = None
                 self.proxy.data = self.proxy.data.cuda()
                 self.proxy.grad = grad.to(self.proxy.device)
 

@@ -59,7 +59,8 @@ class EmbeddingBag(_RowsModule):
     ) -> None:
         super().__init__(table, padding_idx)
         check_mode(mode, weighted=False)
-        self.mode, self.include_last_offset = mode, include_last_offset
+        self.mode = mode
+        self.include_last_offset = include_last_offset
 
     @classmethod
     def from_torch(
@@ -145,6 +146,7 @@ class EmbeddingBag(_RowsModule):
         return self._forward(input, offsets, per_sample_weights)
 
     def extra_repr(self) -> str:
+        """Describe the settings, for `repr`."""
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
     def _plan(
@@ -248,7 +250,8 @@ class Embedding(_RowsModule):
         return self._forward(input)
 
     def _plan(self, input: Any) -> Plan[Tensor]:
-        table, device = self.table, device_of(input)
+        table = self.table
+        device = device_of(input)
         if self.padding_idx is None:
             return [Need(Rows(table, to_host(input)), device)], lambda rows: rows
         ids = self._open_table.checked_ids(to_host(input))
@@ -274,7 +277,8 @@ class EmbeddingBagCollection(TableModule[dict[str, Tensor]]):
             raise InvalidArgument(f"tables is {tables!r}, but must map features to tables")
         super().__init__(tables.values())
         check_mode(mode, weighted=False)
-        self.mode, self._features = mode, list(tables)
+        self.mode = mode
+        self._features = list(tables)
         for collector in self._collectors:
             self._session.check_own(collector.open_table.ref)
 
@@ -300,6 +304,7 @@ class EmbeddingBagCollection(TableModule[dict[str, Tensor]]):
         return self._forward(features)
 
     def extra_repr(self) -> str:
+        """Describe the settings, for `repr`."""
         names = {feature: table.name for feature, table in self.tables.items()}
         return f"{names}, mode={self.mode!r}"
 
@@ -308,7 +313,9 @@ class EmbeddingBagCollection(TableModule[dict[str, Tensor]]):
             raise InvalidArgument(
                 f"features is a {type(features).__name__}, but must be a dict of (ids, offsets)"
             )
-        tables, names, needs = self.tables, list(features), []
+        tables = self.tables
+        names = list(features)
+        needs = []
         for name, given in features.items():
             try:
                 if name not in tables:
@@ -322,7 +329,9 @@ class EmbeddingBagCollection(TableModule[dict[str, Tensor]]):
         parts = [given] if isinstance(given, Tensor) else given
         if not isinstance(parts, tuple | list) or not 1 <= len(parts) <= 3:
             raise InvalidArgument("it must be (ids, offsets) or (ids, offsets, weights)")
-        ids, offsets, weights = (*parts, None, None)[:3]
+        ids = parts[0]
+        offsets = parts[1] if len(parts) > 1 else None
+        weights = parts[2] if len(parts) > 2 else None
         bags = Bags(
             table,
             to_host(ids),

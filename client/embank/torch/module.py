@@ -43,7 +43,8 @@ class Prefetched:
     """A lookup under way, from `module.prefetch`. Call that module with it, once and alone."""
 
     def __init__(self, module: torch.nn.Module, plan: Plan[Any], future: Future[list[Lookup]]):
-        self._module, self._plan = module, plan
+        self._module = module
+        self._plan = plan
         self._future: Future[list[Lookup]] | None = future
 
     def _take(self, module: torch.nn.Module) -> tuple[Plan[Any], list[Lookup]]:
@@ -121,7 +122,8 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
             needs, finish = self._plan(first, *rest)
             lookups = self._round_trip(needs)()
         elif all(other is None for other in rest):
-            (needs, finish), lookups = first._take(self)  # noqa: SLF001
+            plan, lookups = first._take(self)  # noqa: SLF001
+            needs, finish = plan
         else:
             raise InvalidArgument("a prefetched lookup goes alone: give prefetch all the arguments")
         return finish(*map(self._tensor, needs, lookups))
@@ -155,4 +157,5 @@ class OneTableModule(TableModule[Tensor]):
         return self._collectors[0].open_table
 
     def extra_repr(self) -> str:
+        """Describe the settings, for `repr`."""
         return f"{self._open_table.spec.label}, dim={self.table.dim}"

@@ -87,7 +87,8 @@ class Optimizer(torch.optim.Optimizer):
         try:
             self._step()
         except BaseException:
-            # GradScaler removes these only after a step that returns, and would else scale twice.
+            # GradScaler removes these only if the step returns. Left here, they would make the next
+            # step apply the scale twice.
             vars(self).pop("grad_scale", None)
             vars(self).pop("found_inf", None)
             raise
@@ -144,6 +145,7 @@ class Optimizer(torch.optim.Optimizer):
             try:
                 session.queue.push(push)
             except BaseException as error:
+                # A push that was sent now owns the gradients, and `retry()` sends them again.
                 if not isinstance(error, Error) or error._push is not None:  # noqa: SLF001
                     self.zero_grad()
                 raise
@@ -175,7 +177,8 @@ class _Group:
         self._sent_to: int | None = None  # The table's id, which a load changes.
 
     def start(self) -> dict[str, Hyperparameter]:
-        info, mode = self._ask(), self.open_table.ref.mode
+        info = self._fetch_hyperparameters()
+        mode = self.open_table.ref.mode
         trainers = mode.trainers if isinstance(mode, Sync) else _world_size()
         if trainers > 1 and info.mode.WhichOneof("kind") is None:
             warnings.warn(
@@ -188,7 +191,7 @@ class _Group:
 
     def send(self, values: dict[str, Any]) -> None:
         if self._sent_to != self.open_table.ref.id:
-            self._ask()
+            self._fetch_hyperparameters()
         try:
             wanted = self._rule.typed({name: values[name] for name in self._sent if name in values})
         except Error as error:
@@ -208,13 +211,14 @@ class _Group:
             )
         return rule
 
-    def _ask(self) -> pb.TableInfo:
+    def _fetch_hyperparameters(self) -> pb.TableInfo:
         table = self.open_table
         info = Catalog(table.session).find(table.spec.name)
         if info is None or info.lineage != table.ref.lineage:
             raise NotFound(f"{table.spec.label} has been dropped")
         table.ref.update(info)
-        self._sent, self._sent_to = decode_hyperparameters(info.hyperparameters), info.id
+        self._sent = decode_hyperparameters(info.hyperparameters)
+        self._sent_to = info.id
         return info
 
 

@@ -64,7 +64,8 @@ class Rprop(torch.optim.Rprop):
             with torch.enable_grad():
                 loss = closure()
         for group in self.param_groups:
-            # The parameters that have a gradient, and their grad, prev, step_size and step.
+            # PyTorch fills five parallel lists: the parameters that have a gradient, and their
+            # grad, prev, step_size and step.
             columns: list[list[Tensor]] = [[], [], [], [], []]
             has_complex = self._init_group(group, *columns)  # type: ignore[no-untyped-call]
             others = []
@@ -117,7 +118,8 @@ def _fused_step(
 
 def _pytorch_step(group: dict[str, Any], rows: list[tuple[Tensor, ...]], has_complex: bool) -> None:
     weights, grads, prevs, sizes, steps = map(list, zip(*rows, strict=True))
-    (shrink, grow), (low, high) = group["etas"], group["step_sizes"]
+    shrink, grow = group["etas"]
+    low, high = group["step_sizes"]
     options = {
         name: group[name] for name in ("foreach", "capturable", "maximize", "differentiable")
     }

@@ -52,7 +52,8 @@ class SampledSoftmaxLoss(OneTableModule):
             raise InvalidArgument(
                 f"reduction is {reduction!r}, but must be one of {', '.join(_REDUCTIONS)}"
             )
-        self.scale, self.reduction = as_finite("scale", scale), reduction
+        self.scale = as_finite("scale", scale)
+        self.reduction = reduction
         self.remove_accidental_hits = as_flag("remove_accidental_hits", remove_accidental_hits)
 
     def forward(
@@ -93,7 +94,8 @@ class SampledSoftmaxLoss(OneTableModule):
         positive_log_q: Any = None,
         negative_log_q: Any = None,
     ) -> Plan[Tensor]:
-        table, device = self.table, device_of(positives)
+        table = self.table
+        device = device_of(positives)
         try:
             positives = as_ids("positives", to_host(positives))
             negatives = as_ids("negatives", to_host(negatives))

@@ -49,7 +49,8 @@ class SparseSoftmax(torch.nn.Module):
 
     def __init__(self, dim: int = -1, log: bool = False) -> None:
         super().__init__()
-        self.dim, self.log = dim, log
+        self.dim = dim
+        self.log = log
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply `sparse_softmax`.
@@ -66,6 +67,7 @@ class SparseSoftmax(torch.nn.Module):
         return sparse_softmax(x, self.dim, self.log)
 
     def extra_repr(self) -> str:
+        """Describe the settings, for `repr`."""
         return f"dim={self.dim}, log={self.log}"
 
 
@@ -74,7 +76,8 @@ class _Softmax(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, dim: int, log: bool) -> Tensor:
         with kernels_on(x.device):
             y = _tensor(kernels.sparse_softmax(_arrays(x), dim, log))
-        ctx.dim, ctx.log = dim, log
+        ctx.dim = dim
+        ctx.log = log
         ctx.save_for_backward(y)
         return y
 
@@ -89,7 +92,8 @@ class _Softmax(torch.autograd.Function):
 
 
 def _arrays(x: Tensor) -> Sparse:
-    x, shape = x.detach(), tuple(x.shape)
+    x = x.detach()
+    shape = tuple(x.shape)
     if x.layout == torch.sparse_csr:
         return Csr(
             as_array(x.crow_indices()), as_array(x.col_indices()), as_array(x.values()), shape

@@ -30,7 +30,8 @@ def encode_chunk_file(chunk: Chunk) -> list[bytes | memoryview]:
 
 def decode_chunk_file(data: bytes, spec: TableSpec) -> Chunk:
     """Raises `ValueError` unless these are whole rows of such a table."""
-    header, columns = Header(io.BytesIO(data), len(data)), _columns(spec)
+    header = Header(io.BytesIO(data), len(data))
+    columns = _columns(spec)
     if set(header.keys) != set(columns):
         raise ValueError(f"it has the tensors {header.keys}, not {list(columns)}")
     rows = header.find("ids")[0].bytes // INT64.itemsize

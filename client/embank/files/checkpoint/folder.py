@@ -1,4 +1,15 @@
-"""A checkpoint's folder: new files first, then the manifest, and only then away with the old."""
+"""A checkpoint's folder, and how a save replaces the checkpoint atomically.
+
+The manifest lists a checkpoint's files, and files that it does not list mean nothing. A save:
+
+1. writes and syncs its files, the new manifest too, under names with a new random token;
+2. syncs the folder, renames the manifest over the old one, and syncs the folder again;
+3. removes the files of other tokens, unless a load is reading the folder.
+
+The rename is the commit point. Invariant: at any moment, also after a crash, every file that the
+manifest lists is whole and on the disk. No file is changed after it is written, and what a killed
+save leaves behind is removed by the next one.
+"""
 
 import contextlib
 import secrets
@@ -24,15 +35,17 @@ MANIFEST = "manifest.embank.json"
 
 
 class Draft:
-    """The files of a save, which count for nothing until `publish`."""
+    """The files of a save, which are no part of the checkpoint until `publish`."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._token = folder, secrets.token_hex(8)
+        self._folder = folder
+        self._token = secrets.token_hex(8)
         self._names: list[str] = []
         self._published = False
 
     def add(self, suffix: str, *parts: bytes | memoryview) -> SavedFile:
-        name, digest = f"embank-{self._token}-{len(self._names):06}.{suffix}", xxhash.xxh3_64()
+        name = f"embank-{self._token}-{len(self._names):06}.{suffix}"
+        digest = xxhash.xxh3_64()
         self._names.append(name)
         with file_errors("write", self._folder / name), new_file(self._folder / name) as file:
             for part in parts:

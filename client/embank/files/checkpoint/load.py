@@ -38,12 +38,14 @@ def load(
     allow_eviction: bool,
     progress: Progress | None,
 ) -> bytes | None:
-    folder, names = as_path(path), None if tables is None else chosen_names(tables)
+    folder = as_path(path)
+    names = None if tables is None else chosen_names(tables)
     with opened(folder) as manifest:
         chosen = _choose(folder, manifest, names)
         extra = None if manifest.extra is None else read_file(folder, manifest.extra)
         total = sum(file.bytes for table in chosen for file in table.chunks)
-        meter, needs = Meter(progress, "checking", total), []
+        meter = Meter(progress, "checking", total)
+        needs = []
         for table in chosen:
             rows = _check_files(folder, table, session.shards, meter)
             if not allow_eviction:
@@ -84,7 +86,8 @@ def _chunks(folder: Path, table: SavedTable, meter: Meter, check: bool) -> Itera
 
 def _check_files(folder: Path, table: SavedTable, shards: int, meter: Meter) -> Array:
     """Returns how many rows each shard gets."""
-    spec, rows = table.spec, np.zeros(shards, INT64)
+    spec = table.spec
+    rows = np.zeros(shards, INT64)
     for chunk in _chunks(folder, table, meter, check=True):
         rows += fit_check.rows_by_shard(chunk.ids, shards)
     if spec.rows not in (None, rows.sum()):
@@ -96,7 +99,7 @@ def _check_files(folder: Path, table: SavedTable, shards: int, meter: Meter) -> 
 def _in_an_order_that_fits(
     shards: Sequence[pb.DescribeResponse], tables: list[SavedTable], needs: list[list[int]]
 ) -> list[SavedTable]:
-    """Each table takes the place of its namesake, so those that free memory go first."""
+    """Order the tables so that those which free memory go first, and check that each fits."""
     sizes = [{info.spec.name: info.bytes for info in shard.tables} for shard in shards]
     count = len({table.spec.name for table in tables}.union(*sizes))
     if count > MAX_TABLES:

@@ -1,4 +1,8 @@
-"""Taking turns at a checkpoint's folder. The system frees the locks of a process that dies."""
+"""`flock` locks on a checkpoint's folder. The kernel frees those of a process that dies.
+
+Saves exclude each other through a lock file. Loads share a lock on the folder itself, which a save
+must get alone to remove old files. On a file system without locks, all go on unlocked.
+"""
 
 import contextlib
 import errno
@@ -17,6 +21,7 @@ def saving(folder: Path) -> Iterator[None]:
     path = folder / _LOCK_FILE
     while True:
         with _locked(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, fcntl.LOCK_EX) as descriptor:
+            # A save unlinks the file before it unlocks, so check that the path is still this file.
             try:
                 if not os.path.samestat(os.fstat(descriptor), path.stat()):
                     continue

@@ -57,7 +57,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
         "format": _FORMAT,
         "version": VERSION,
         "tables": [_encode_table(table) for table in manifest.tables],
-        "extra": manifest.extra and vars(manifest.extra),
+        "extra": None if manifest.extra is None else vars(manifest.extra),
     }
     return _sealed(json.dumps(fields, indent=1).encode().removeprefix(b"{\n") + b"\n")
 
@@ -79,15 +79,19 @@ def decode_manifest(data: bytes, path: Path) -> Manifest:
 
 
 def _sealed(rest: bytes) -> bytes:
+    """Put the first line, which opens the JSON object with the checksum, before the rest."""
     return b'{"xxh3_64": "%s",\n%s' % (checksum(rest).encode(), rest)
 
 
 def _encode_table(table: SavedTable) -> dict[str, Any]:
-    spec, mode = encode_spec(table.spec), table.mode and encode_mode(table.mode)
+    spec = encode_spec(table.spec)
+    mode = None
+    if table.mode is not None:
+        mode = json_format.MessageToDict(encode_mode(table.mode), preserving_proto_field_name=True)
     return {
         "spec": json_format.MessageToDict(spec, preserving_proto_field_name=True),
         "hyperparameters": table.hyperparameters,
-        "mode": mode and json_format.MessageToDict(mode, preserving_proto_field_name=True),
+        "mode": mode,
         "chunks": [vars(chunk) for chunk in table.chunks],
     }
 
@@ -101,7 +105,8 @@ def _decode(fields: dict[str, Any]) -> Manifest:
 
 def _decode_table(fields: dict[str, Any]) -> SavedTable:
     spec = decode_spec(json_format.ParseDict(fields["spec"], pb.TableSpec()))
-    rule, mode = spec.rule, fields["mode"]
+    rule = spec.rule
+    mode = fields["mode"]
     return SavedTable(
         spec,
         rule.changed(rule.hyperparameters, fields["hyperparameters"]) if rule else {},

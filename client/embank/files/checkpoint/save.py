@@ -28,7 +28,8 @@ def save(
     extra: bytes | None,
     progress: Progress | None,
 ) -> None:
-    folder, names = as_path(path), None if tables is None else chosen_names(tables)
+    folder = as_path(path)
+    names = None if tables is None else chosen_names(tables)
     if not isinstance(extra, bytes | bytearray | memoryview | None):
         raise InvalidArgument(f"extra is {type(extra).__name__}, but must be bytes or None")
     extra = None if extra is None else bytes(extra)
@@ -56,7 +57,7 @@ def _find(session: Session, names: list[str] | None) -> Iterator[tuple[pb.TableI
 
 
 def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter) -> SavedTable:
-    table = TableRef(info, lambda _: None)  # It follows no load, so the rows are of this spec.
+    table = TableRef(info, lambda _: None)  # Never follows a load, so rows match this spec.
     files: list[Future[SavedFile]] = []
     with ThreadPoolExecutor(1, "embank-save") as disk:  # Writes a chunk while the next one comes.
         for chunk in bulk.scan(session, table, sys.maxsize, with_state=True):

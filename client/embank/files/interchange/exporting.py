@@ -30,7 +30,8 @@ def export(
     session.queue.flush()
     table.check_alive()
     table.refresh()
-    spec, id_at_start = table.spec, table.id
+    spec = table.spec
+    id_at_start = table.id
     if spec.rows is None and suffix == ".npy":
         raise InvalidArgument(
             f"{spec.label} has no `rows`, so its ids must go with it, but a .npy file holds "
@@ -54,7 +55,8 @@ def export(
 
 
 def _in_order(session: Session, table: TableRef, dtype: DType, meter: Meter) -> Iterator[Array]:
-    rows, step = table.spec.rows or 0, bulk.rows_in_a_piece(session, table)
+    rows = table.spec.rows or 0
+    step = bulk.rows_in_a_piece(session, table)
     for start in range(0, rows, step):
         ids = np.arange(start, min(start + step, rows), dtype=INT64)
         values = _cast(table.spec, ids, bulk.read_values(session, table, ids), dtype)
@@ -66,8 +68,10 @@ def _in_order(session: Session, table: TableRef, dtype: DType, meter: Meter) -> 
 def _spooled(
     session: Session, table: TableRef, dtype: DType, folder: Path, meter: Meter
 ) -> Iterator[dict[str, Stream]]:
-    """Headers begin with the number of rows, which is known only when the scan has ended."""
-    spec, step, rows = table.spec, bulk.rows_in_a_piece(session, table), 0
+    """Scan into temporary files: a header needs the number of rows, known only after the scan."""
+    spec = table.spec
+    step = bulk.rows_in_a_piece(session, table)
+    rows = 0
     with tempfile.TemporaryFile(dir=folder) as ids, tempfile.TemporaryFile(dir=folder) as values:
         for chunk in bulk.scan(session, table, sys.maxsize, with_state=False):
             assert chunk.values is not None
@@ -85,8 +89,10 @@ def _spooled(
 
 
 def _last_of_each(ids: Array) -> Array:
+    """A mask of each id's last occurrence."""
     keep = np.zeros(len(ids), bool)
-    keep[::-1][np.unique(ids[::-1], return_index=True)[1]] = True
+    _, from_the_end = np.unique(ids[::-1], return_index=True)
+    keep[len(ids) - 1 - from_the_end] = True
     return keep
 
 

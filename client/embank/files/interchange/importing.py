@@ -30,8 +30,9 @@ def import_rows(
     """Set the rows of a table, or make a frozen one. Returns how many rows the file has."""
     check_name(name)
     with open_rows(as_path(path), key) as stored:
-        catalog, dtype = Catalog(session), _table_type(stored)
-        # What an import that was cut short has left is made anew.
+        catalog = Catalog(session)
+        dtype = _table_type(stored)
+        # A table left half filled by an interrupted import is created again.
         first = catalog.describe(name)[0]
         half_made = first is not None and first.stage == pb.STAGE_FILLING
         info = None if half_made else catalog.find(name)
@@ -53,8 +54,9 @@ def import_rows(
 
 
 def _table_type(stored: StoredRows) -> DType:
-    """That of a new table for these arrays, if they are rows and ids."""
-    path, (dtype, shape) = stored.weight.path, stored.weight.tensor
+    """The dtype of a new table for these arrays. Refuses any that are not rows and ids."""
+    path = stored.weight.path
+    dtype, shape = stored.weight.tensor
     if len(shape) != 2 or "float" not in dtype.name:
         raise InvalidArgument(
             f"{path}: the tensor is {shape} of {dtype.name}, but must be (rows, dim) of floats"
@@ -64,7 +66,9 @@ def _table_type(stored: StoredRows) -> DType:
         raise InvalidArgument(
             f"{path}: ids is {ids.shape} of {ids.dtype.name}, but must be {shape[:1]} of integers"
         )
-    return FLOATS.get(dtype.name, FLOAT16 if dtype.itemsize == 1 else FLOAT64)
+    if dtype.name in FLOATS:
+        return FLOATS[dtype.name]
+    return FLOAT16 if dtype.itemsize == 1 else FLOAT64  # For 8-bit floats and long doubles.
 
 
 def _frozen_spec(name: str, stored: StoredRows, dtype: DType) -> TableSpec:
@@ -119,7 +123,8 @@ def _check_rows(
 
 
 def _chunks(stored: StoredRows, spec: TableSpec, meter: Meter) -> Iterator[Chunk]:
-    rows, step = stored.weight.tensor.shape[0], max(1, _PIECE_ELEMENTS // (spec.dim + 2))
+    rows = stored.weight.tensor.shape[0]
+    step = max(1, _PIECE_ELEMENTS // (spec.dim + 2))
     for start in range(0, rows, step):
         values = stored.weight.rows(start, start + step)
         ids = stored.ids.rows(start, start + step) if stored.ids else np.arange(len(values)) + start

@@ -48,7 +48,8 @@ class StoredArray:
     def rows(self, start: int, stop: int) -> Array:
         """In this machine's byte order and row-major, whatever the file's are."""
         dtype, (rows, *rest) = self.tensor
-        count, width = min(stop, rows) - start, math.prod(rest)
+        count = min(stop, rows) - start
+        width = math.prod(rest)
         with _read_errors(self.path):
             if self.column_major:
                 array = np.empty((count, width), dtype)
@@ -104,7 +105,7 @@ def _open_npz(path: Path, key: str | None, files: contextlib.ExitStack) -> list[
     arrays = []
     for member in (members[name] for name in _choose(list(members), key)):
         array = _npy_array(path, files.enter_context(archive.open(member)), member.file_size)
-        if array.column_major:  # Its rows take many seeks, and each would unpack it anew.
+        if array.column_major:  # Reading rows takes many seeks, each of which decompresses.
             unpacked = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             shutil.copyfileobj(array.file, unpacked)
             array = StoredArray(path, unpacked, 0, array.tensor, column_major=True)

@@ -12,7 +12,8 @@ from embank.files.safetensors_header import Tensor, encode_header
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument
 
-WEIGHT, IDS = "weight", "ids"
+WEIGHT = "weight"
+IDS = "ids"
 _SUFFIXES = (".safetensors", ".npy", ".npz")
 
 
