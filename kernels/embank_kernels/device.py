@@ -1,13 +1,23 @@
 """What a back end provides. Nothing above asks which one it runs on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Protocol
 
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.program.graph import Program
-from embank_kernels.types import Groups, Survey, Term
+from embank_kernels.types import (
+    BlockLayout,
+    Blocks,
+    Groups,
+    RowFormat,
+    SpanGroups,
+    Spans,
+    Survey,
+    Term,
+    Terms,
+)
 
 
 class Update(Protocol):
@@ -27,6 +37,31 @@ class Update(Protocol):
         Neither `groups.ids`, `term.ids` nor `term.offsets` is read. A group with a negative
         position is left out. A row that would store a value that is not finite stays as it was;
         their number is returned, as something that `int()` takes once the device has finished.
+        """
+
+
+class Reader(Protocol):
+    """The lookup of a list of tables, with one kernel for each kind of row among them at most."""
+
+    def __call__(
+        self, spans: Spans, kinds: Array, weights: Array | None, layout: BlockLayout
+    ) -> Blocks:
+        """Each span's block, as its `SpanKind` says. All arrays, in and out, are on the host.
+
+        `spans.ids` are the addresses of the rows on the device. `weights` is as in `Terms`, and
+        counts in sums alone. Each block has the bits that `gather`, `pool` or `pool_max` would give,
+        and the gaps between blocks are zeros.
+        """
+
+
+class Updates(Protocol):
+    """The updates of a list of distinct tables, with one kernel for each kind of rule at most."""
+
+    def __call__(self, active: Array, positions: Array, groups: SpanGroups, terms: Terms) -> Array:
+        """Run the `Update` of each `active` span. All arrays, in and out, are on the host.
+
+        Operands and scalars are those that the tables' records have now. `positions` has one for
+        each group, and is not read where a span is not active. Returns each span's skipped rows.
         """
 
 
@@ -59,6 +94,15 @@ class Device(Protocol):
     def download(self, arrays: Sequence[Array | None]) -> list[Any]:
         """Device arrays on the host, in one copy. `None` stays `None`. May return its input."""
 
+    def address_of(self, array: Array) -> int:
+        """Where an array starts in the device's memory."""
+
+    def write_pieces(self, targets: Array, sizes: Array, write: Callable[[Array], None]) -> None:
+        """Set `sizes[i]` bytes at each address `targets[i]`. Both are int64, on the host.
+
+        `write` is given addresses on the host in place of `targets`, and puts the bytes there.
+        """
+
     def cast(self, array: Array, dtype: DType) -> Array:
         """Between the four float types, rounding to nearest even. May return its input."""
 
@@ -78,8 +122,12 @@ class Device(Protocol):
         offsets: Array,
         weights: Array | None = None,
         mean: bool = False,
+        spare: Array | None = None,
     ) -> Array:
-        """Each bag's sum or mean, `(bags, dim)` in the compute type. An empty bag gives zeros."""
+        """Each bag's sum or mean, `(bags, dim)` in the compute type. An empty bag gives zeros.
+
+        With `spare`, which is like `rows`, a negative position `p` stands for `spare[~p]`.
+        """
 
     def check_and_pool(
         self,
@@ -104,8 +152,15 @@ class Device(Protocol):
         An empty bag gives zeros and `NO_ENTRY`.
         """
 
-    def dot(self, rows: Array, positions: Array, offsets: Array, queries: Array) -> Array:
-        """For each entry, its row's product with its bag's query: `(entries,)`."""
+    def dot(
+        self,
+        rows: Array,
+        positions: Array,
+        offsets: Array,
+        queries: Array,
+        spare: Array | None = None,
+    ) -> Array:
+        """For each entry, its row's product with its bag's query. `spare` is as in `pool`."""
 
     def softmax(
         self, values: Array, offsets: Array, order: Array | None = None, log: bool = False
@@ -134,6 +189,12 @@ class Device(Protocol):
         Operand `GRADIENT` of the program is the summed gradient, in the compute type. The others
         are `(rows, dim)` arrays, or `(rows,)` if they hold one value a row.
         """
+
+    def reader(self, formats: Sequence[RowFormat]) -> Reader:
+        """For batches whose spans have these formats."""
+
+    def updates(self, updates: Sequence[Update], records: Array) -> Updates:
+        """For batches with a span for each of these, and for each record at these addresses."""
 
     def run(self, program: Program, operands: Sequence[Array], scalars: Array) -> None:
         """Run a program over 2-D arrays with any strides, in place, as one kernel.

@@ -36,3 +36,10 @@ def run_offsets(xp: ModuleType, index: Sequence[Array], count: int) -> Array:
         begins[1:-1] |= line[1:] != line[:-1]
     begins[0] = begins[-1] = True
     return xp.flatnonzero(begins)  # type: ignore[no-any-return]
+
+
+def running_totals(sizes: Sequence[int] | Array) -> Array:
+    """On the host, where each of these stretches starts if they lie end to end, and their end."""
+    totals = np.zeros(len(sizes) + 1, INT64)
+    totals[1:] = sizes
+    return totals.cumsum()

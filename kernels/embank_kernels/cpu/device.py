@@ -1,21 +1,24 @@
 """The CPU as a `Device`."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from embank_kernels.cpu import dense, group, memory, scans, softmax, sums, update
 from embank_kernels.cpu import rows as row_kernels
+from embank_kernels.cpu.addresses import address_of
+from embank_kernels.cpu.batched.reading import CpuReader
+from embank_kernels.cpu.batched.updating import CpuUpdates
 from embank_kernels.cpu.threads import Threads
-from embank_kernels.device import Update
-from embank_kernels.dtypes import INT32, UINT8, Array, DType, compute_type
+from embank_kernels.device import Reader, Update, Updates
+from embank_kernels.dtypes import INT32, Array, DType, compute_type
 from embank_kernels.offsets import even_offsets
 from embank_kernels.program.graph import Program
-from embank_kernels.types import Groups, Survey, Term
+from embank_kernels.types import Groups, RowFormat, Survey, Term
 
 _NOTHING_TO_DO = contextlib.nullcontext()
 
@@ -45,6 +48,12 @@ class CpuDevice:
     def download(self, arrays: Sequence[Array | None]) -> list[Any]:
         return list(arrays)
 
+    def address_of(self, array: Array) -> int:
+        return address_of(array)
+
+    def write_pieces(self, targets: Array, sizes: Array, write: Callable[[Array], None]) -> None:
+        write(targets)
+
     def cast(self, array: Array, dtype: DType) -> Array:
         if array.dtype == dtype:
             return array
@@ -71,8 +80,9 @@ class CpuDevice:
         offsets: Array,
         weights: Array | None = None,
         mean: bool = False,
+        spare: Array | None = None,
     ) -> Array:
-        pooled = self._pool(rows, positions, offsets, weights, mean)
+        pooled = self._pool(rows, positions, offsets, weights, mean, spare)
         assert pooled is not None
         return pooled
 
@@ -99,25 +109,58 @@ class CpuDevice:
         return None if pooled is None else self.cast(pooled, rows.dtype)
 
     def _pool(
-        self, rows: Array, positions: Array, offsets: Array, weights: Array | None, mean: bool
+        self,
+        rows: Array,
+        positions: Array,
+        offsets: Array,
+        weights: Array | None,
+        mean: bool,
+        spare: Array | None = None,
     ) -> Array | None:
-        bags, (count, dim) = len(offsets) - 1, rows.shape
+        bags, dim = len(offsets) - 1, rows.shape[1]
         out = np.empty((bags, dim), compute_type(rows.dtype))
-        kernel = row_kernels.pool(rows.dtype, dim, weights is not None, mean)
-        arguments = (out, rows, count, positions, offsets) + (() if weights is None else (weights,))
-        return None if self._threads.split(kernel, bags, len(positions) * dim, *arguments) else out
+        gave_up = self._threads.split(
+            row_kernels.pool(rows.dtype, dim, out.dtype, weights is not None),
+            bags,
+            len(positions) * dim,
+            address_of(out),
+            dim * out.itemsize,
+            *_source(rows, positions, spare),
+            offsets,
+            *row_kernels.Weights.arguments(weights),
+            mean,
+            len(rows) if spare is None else row_kernels.ANY_POSITION,
+        )
+        return None if gave_up else out
 
     def pool_max(self, rows: Array, positions: Array, offsets: Array) -> tuple[Array, Array]:
         bags, dim = len(offsets) - 1, rows.shape[1]
         out, winners = np.empty((bags, dim), compute_type(rows.dtype)), np.empty((bags, dim), INT32)
-        kernel, work = row_kernels.pool_max(rows.dtype, dim), len(positions) * dim
-        self._threads.split(kernel, bags, work, out, winners, rows, positions, offsets)
+        self._threads.split(
+            row_kernels.pool_max(rows.dtype, dim, out.dtype),
+            bags,
+            len(positions) * dim,
+            address_of(out),
+            dim * out.itemsize,
+            *_source(rows, positions),
+            offsets,
+            address_of(winners),
+            0,
+        )
         return out, winners
 
-    def dot(self, rows: Array, positions: Array, offsets: Array, queries: Array) -> Array:
+    def dot(
+        self,
+        rows: Array,
+        positions: Array,
+        offsets: Array,
+        queries: Array,
+        spare: Array | None = None,
+    ) -> Array:
         out = np.empty(len(positions), compute_type(rows.dtype))
         kernel, work = row_kernels.dot(rows.dtype, rows.shape[1]), len(positions) * rows.shape[1]
-        self._threads.split(kernel, len(offsets) - 1, work, out, rows, positions, offsets, queries)
+        source = _source(rows, positions, spare)
+        self._threads.split(kernel, len(offsets) - 1, work, out, *source, offsets, queries)
         return out
 
     def softmax(
@@ -151,6 +194,12 @@ class CpuDevice:
     def compile_update(self, program: Program, dtypes: Sequence[DType], dim: int) -> Update:
         return update.CpuUpdate(self._threads, program, dtypes, dim)
 
+    def reader(self, formats: Sequence[RowFormat]) -> Reader:
+        return CpuReader(self._threads, formats)
+
+    def updates(self, updates: Sequence[Update], records: Array) -> Updates:
+        return CpuUpdates(self._threads, cast(Sequence[update.CpuUpdate], updates), records)
+
     def run(self, program: Program, operands: Sequence[Array], scalars: Array) -> None:
         dense.run(self._threads, program, operands, scalars)
 
@@ -158,4 +207,14 @@ class CpuDevice:
 def _copy_rows(rows: Array, positions: Array, packed: Array, scatter: bool) -> None:
     if packed.size:
         kernel = row_kernels.copy_rows(packed.nbytes // len(packed), scatter)
-        kernel(rows.view(UINT8), positions, packed.view(UINT8), len(positions))
+        kernel(0, len(positions), address_of(packed), *_source(rows, positions))
+
+
+def _source(rows: Array, positions: Array, spare: Array | None = None) -> tuple[object, ...]:
+    base, step, positions, count = row_kernels.Source.arguments(rows, positions)
+    if spare is None:
+        return base, step, positions, count
+    addresses = positions * step + base
+    outside = np.flatnonzero(positions < 0)
+    addresses[outside] = ~positions[outside] * step + address_of(spare)
+    return 0, 1, addresses, count

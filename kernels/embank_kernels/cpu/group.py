@@ -9,7 +9,7 @@ from embank_kernels.jit.functions import GOLDEN, smaller
 from embank_kernels.jit.values import Value, select
 from embank_kernels.types import Groups
 
-_CACHED_BITS = 17  # A table this large stays in the second-level cache.
+CACHED_BITS = 17  # A table this large stays in the second-level cache.
 _AHEAD = 16
 
 
@@ -17,9 +17,9 @@ def distinct(ids: Array) -> tuple[Array, Array]:
     """The distinct ids in order of first appearance, and each entry's place among them."""
     count = len(ids)
     # Each collision is a mispredicted branch, so the table is sparse while that fits the cache.
-    bits = max((2 * count + 1).bit_length(), min((4 * count + 1).bit_length(), _CACHED_BITS))
+    bits = max((2 * count + 1).bit_length(), min((4 * count + 1).bit_length(), CACHED_BITS))
     unique, places = np.empty(count + 1, INT64), np.empty(count, INT64)
-    find = _distinct(bits > _CACHED_BITS)
+    find = distinct_kernel(bits > CACHED_BITS)
     found = find(ids, count, np.zeros(1 << bits, INT32), bits, unique, places)
     return unique[1 : found + 1], places
 
@@ -31,7 +31,7 @@ def _home(key: Value, bits: Value) -> Value:
 
 
 @kernel
-def _distinct(k: Builder, prefetch: bool) -> None:
+def distinct_kernel(k: Builder, prefetch: bool) -> None:
     ids, count, slots, bits = k.array(INT64), k.integer(), k.array(INT32), k.integer()
     unique, places = k.array(INT64), k.array(INT64)
     # Slots hold a place in `unique`, from 1. Place 0 stands for an empty slot, and is made to match

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from embank_kernels.cpu import memory
+from embank_kernels.cpu.addresses import address_of
 from embank_kernels.dtypes import INT32, INT64, UINT64, Array
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import kernel
@@ -35,7 +36,8 @@ class HashMap:
         self._heads = memory.allocate((1,), INT32, _BUCKETS_A_POSITION * most_positions)
         # No result depends on it, and no choice of ids can make long chains without knowing it.
         self._salt = secrets.randbits(63)
-        self._find, self._add, self._remove, self._split = _find(), _add(), _remove(), _split()
+        self._find, self._add = find_kernel(), add_kernel()
+        self._remove, self._split = _remove(), _split()
 
     def grow(self, capacity: int) -> None:
         if capacity <= len(self.ids):
@@ -63,6 +65,14 @@ class HashMap:
         """Free distinct positions that are in use."""
         ids = self.ids[positions]
         self._remove(*self._chains(), ids, len(ids), np.empty(len(ids), INT64), positions)
+
+    def words(self) -> list[int]:
+        """What `find_kernel` and `add_kernel` take first, when a kernel calls them.
+
+        It holds until the map grows.
+        """
+        ids, links, heads, *numbers = self._chains()
+        return [address_of(ids), address_of(links), address_of(heads), *numbers]
 
     def _chains(self) -> tuple[Array, Array, Array, int, int, int]:
         buckets = len(self._heads)
@@ -111,7 +121,7 @@ class _Chains:
 
 
 @kernel
-def _find(k: Builder) -> None:
+def find_kernel(k: Builder) -> None:
     chains, keys, count, positions = _Chains(k), k.array(INT64), k.integer(), k.array(INT64)
     for entry, bucket in chains.entries(keys, count, positions):
         link, found = k.variable(chains.heads[bucket]), k.variable(-1)
@@ -124,7 +134,7 @@ def _find(k: Builder) -> None:
 
 
 @kernel
-def _add(k: Builder) -> None:
+def add_kernel(k: Builder) -> None:
     chains, keys, count = _Chains(k), k.array(INT64), k.integer()
     work, positions = k.array(INT64), k.array(INT64)
     for entry, bucket in chains.entries(keys, count, work):

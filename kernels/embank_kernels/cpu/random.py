@@ -23,12 +23,12 @@ def draw(
 ) -> Array:
     """`shift + scale * x`, where `x` is standard normal, or uniform from 0 to 1."""
     rows = np.empty((len(ids), dim), dtype)
-    _draw(dtype, normal)(rows, ids, len(ids), dim, seed, shift, scale)
+    draw_kernel(dtype, normal)(rows, ids, len(ids), dim, seed, shift, scale)
     return rows
 
 
 @kernel
-def _draw(k: Builder, dtype: DType, normal: bool) -> None:
+def draw_kernel(k: Builder, dtype: DType, normal: bool) -> None:
     rows, ids, count, dim = k.array(dtype), k.array(INT64), k.integer(), k.integer()
     seed, shift, scale = k.integer(), k.real(), k.real()
     lanes = k.vector(range(_LANES), INT64)
@@ -38,6 +38,15 @@ def _draw(k: Builder, dtype: DType, normal: bool) -> None:
             bits = mix(key + (lanes + column + 1).to(UINT64) * GOLDEN)
             x = _normal(bits) if normal else _uniform(bits)
             rows.store(row * dim + column, shift + scale * x.to(FLOAT64), lanes + column < dim)
+
+
+@kernel
+def constant_kernel(k: Builder, dtype: DType) -> None:
+    """Takes the arguments of `draw_kernel`, and writes `shift` everywhere."""
+    rows, _, count, dim = k.array(dtype), k.array(INT64), k.integer(), k.integer()
+    _, shift = k.integer(), k.real()
+    for index, lanes in k.blocks(count * dim, _LANES):
+        rows[index] = shift.spread(lanes)
 
 
 def _uniform(bits: Value) -> Value:

@@ -18,25 +18,30 @@ def shard_of(key: Value, shards: int) -> Value:
 def shards_of(ids: Array, shards: int) -> Array:
     """The shard of each of these contiguous int64 ids."""
     owners = np.empty(len(ids), INT64)
-    _shards_of(shards)(ids, len(ids), owners)
+    shards_kernel(shards)(ids, len(ids), owners)
     return owners
 
 
 @kernel
-def _shards_of(k: Builder, shards: int) -> None:
+def shards_kernel(k: Builder, shards: int) -> None:
     ids, count, owners = k.array(INT64), k.integer(), k.array(INT64)
     for entry in k.range(count):
         owners[entry] = shard_of(ids[entry], shards)
 
 
 @kernel
-def place_entries(k: Builder) -> None:
-    owners, offsets, bags = k.array(INT64), k.array(INT64), k.integer()
-    next_entry, last_bag, entries, bag_numbers, ends = (k.array(INT64) for _ in range(5))
-    for bag in k.range(bags):
-        for entry in k.range(offsets[bag], offsets[bag + 1]):
-            shard = owners[entry]
-            at, slot = next_entry[shard], last_bag[shard]
-            slot += (~bag_numbers[slot].equals(bag)).to(INT64)
-            entries[at], bag_numbers[slot], ends[slot] = entry, bag, at + 1
-            next_entry[shard], last_bag[shard] = at + 1, slot
+def any_foreign(k: Builder, shards: int) -> None:
+    """Whether any id belongs to another shard than the given one."""
+    ids, count, shard = k.array(INT64), k.integer(), k.integer()
+    differences = k.variable(0)
+    for entry in k.range(count):
+        differences.value |= shard_of(ids[entry], shards) ^ shard
+    k.finish(~differences.value.equals(0))
+
+
+@kernel
+def blocks_kernel(k: Builder, shards: int) -> None:
+    """The block of each id, which is its row's position in a table with `rows`."""
+    ids, count, blocks = k.array(INT64), k.integer(), k.array(INT64)
+    for entry, lanes in k.blocks(count, 4):
+        blocks[entry] = ids.load(entry, lanes).to(UINT64) // shards

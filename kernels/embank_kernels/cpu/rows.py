@@ -1,114 +1,192 @@
 """Kernels that read or write whole rows at random positions.
 
-Each is compiled for one row width, so that a block of a row is one LLVM vector and stays in
-registers. Their time goes on memory, so each asks for rows well before it needs them.
+Each is compiled for one row width, so that a row's sums stay in registers. Their time goes on
+memory, so each asks for rows well before it needs them.
 """
 
 import operator
 
-from embank_kernels.dtypes import INT32, INT64, UINT8, UINT64, DType, compute_type
+from embank_kernels.cpu.addresses import address_of
+from embank_kernels.cpu.tiles import Pass, passes
+from embank_kernels.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT8,
+    UINT64,
+    Array,
+    DType,
+    compute_type,
+)
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.functions import larger, smaller
-from embank_kernels.jit.values import Number, Value, intrinsic, select
+from embank_kernels.jit.values import Value, intrinsic, select
 from embank_kernels.types import NO_ENTRY
 
-_BLOCK_BYTES = 256  # Eight AVX2 registers.
-_AHEAD = 32
+ANY_POSITION = -1  # As a count of rows: without a sign, no position reaches it.
+_AHEAD = 32  # entries
+_MOST_PREFETCHED = 256  # Bytes of a row that is then read straight through.
+_DOT_LANES = 16
 
 
-def block_lanes(dtype: DType) -> int:
-    return _BLOCK_BYTES // compute_type(dtype).itemsize
+class Source:
+    """The arguments that say where each entry's row lies: at `base + positions[entry] * step`.
+
+    A table has its address as `base` and the size of a row as `step`. With 0 and 1, the positions
+    are addresses themselves, so rows of many tables can be mixed.
+    """
+
+    def __init__(self, k: Builder, dtype: DType) -> None:
+        self._k, self._dtype = k, dtype
+        self._base, self._step = k.integer(), k.integer()
+        self.positions, self._entries = k.array(INT64), k.integer()
+
+    @staticmethod
+    def arguments(rows: Array, positions: Array) -> tuple[int, int, Array, int]:
+        step = rows.itemsize * (rows.shape[1] if rows.ndim == 2 else 1)
+        return address_of(rows), step, positions, len(positions)
+
+    def row(self, entry: Value) -> Pointer:
+        return self._k.pointer(self._base + self.positions[entry] * self._step, self._dtype)
+
+    def coming(self, entry: Value) -> Pointer:
+        """A row that will be needed soon."""
+        return self.row(smaller(entry + _AHEAD, self._entries - 1))
 
 
-def _prefetch(
-    rows: Pointer, positions: Pointer, entry: Value, count: Value, dim: int, column: Number, n: int
-) -> None:
-    rows.prefetch(positions[smaller(entry + _AHEAD, count - 1)] * dim + column, n)
+class Weights:
+    """The arguments that give a weight for each entry: their address, and their size, or 0."""
+
+    def __init__(self, k: Builder) -> None:
+        self._k, self.address, self.size = k, k.integer(), k.integer()
+
+    @staticmethod
+    def arguments(weights: Array | None) -> tuple[int, int]:
+        return (0, 0) if weights is None else (address_of(weights), weights.itemsize)
+
+    def starting_at(self, entry: Value) -> tuple[Value, Value]:
+        """The arguments for a kernel that numbers its entries from this one."""
+        return self.address + entry * self.size, self.size
+
+    def of(self, entry: Value, real: DType) -> Value:
+        k = self._k
+        weight = k.variable(0, real)
+        for dtype in (FLOAT32, FLOAT64):
+            with k.when(self.size.equals(dtype.itemsize)):
+                weight.value = k.pointer(self.address, dtype)[entry].to(real)
+        return weight.value
+
+
+class _Pooling:
+    """The arguments of every pooling kernel. Bag `b` goes to the address `out + b * stride`."""
+
+    def __init__(self, k: Builder, dtype: DType, result: DType) -> None:
+        self._k, self._result = k, result
+        self.first, self.last = k.integer(), k.integer()
+        self._out, self._stride = k.integer(), k.integer()
+        self.source, self.offsets = Source(k, dtype), k.array(INT64)
+
+    def out(self, bag: Value) -> Pointer:
+        return self._k.pointer(self._out + bag * self._stride, self._result)
 
 
 @kernel
 def copy_rows(k: Builder, size: int, scatter: bool) -> None:
     """Rows of `size` bytes, from their positions to a packed array, or back if `scatter`."""
-    rows, positions, packed, count = k.array(UINT8), k.array(INT64), k.array(UINT8), k.integer()
-    for entry in k.range(count):
-        _prefetch(rows, positions, entry, count, size, 0, min(size, _BLOCK_BYTES))
-        placed, dense = rows + positions[entry] * size, packed + entry * size
-        source, target = (dense, placed) if scatter else (placed, dense)
-        for column, lanes in k.blocks(size, 64):
-            target[column] = source.load(column, lanes)
+    first, last, packed, source = k.integer(), k.integer(), k.integer(), Source(k, UINT8)
+    for entry in k.range(first, last):
+        Pass(0, min(size, _MOST_PREFETCHED), []).prefetch(source.coming(entry))
+        placed, dense = source.row(entry), k.pointer(packed + entry * size, UINT8)
+        origin, target = (dense, placed) if scatter else (placed, dense)
+        for part in passes(k, size, UINT8):
+            for column, lanes in part.tiles:
+                target[column] = origin.load(column, lanes)
 
 
 @kernel
 def add_rows(k: Builder, dtype: DType, dim: int) -> None:
-    """`rows[positions] += values`."""
-    rows, positions, values, count = k.array(dtype), k.array(INT64), k.array(dtype), k.integer()
-    for entry in k.range(count):
-        row = rows + positions[entry] * dim
-        for column, lanes in k.blocks(dim, block_lanes(dtype)):
-            row[column] = row.load(column, lanes) + values.load(entry * dim + column, lanes)
+    """As `copy_rows` with `scatter`, adding to the rows."""
+    first, last, packed, source = k.integer(), k.integer(), k.integer(), Source(k, dtype)
+    for entry in k.range(first, last):
+        row, values = source.row(entry), k.pointer(packed, dtype) + entry * dim
+        for part in passes(k, dim, dtype):
+            sums = [row.load(*tile) + values.load(*tile) for tile in part.tiles]
+            for (column, _), total in zip(part.tiles, sums, strict=True):
+                row[column] = total
 
 
 @kernel
-def pool(k: Builder, dtype: DType, dim: int, weighted: bool, mean: bool) -> None:
-    """Gives up at a position outside the rows, and then returns 1."""
-    real = compute_type(dtype)
-    first, last, out, rows = k.integer(), k.integer(), k.array(real), k.array(dtype)
-    row_count, positions, offsets = k.integer().to(UINT64), k.array(INT64), k.array(INT64)
-    weights = k.array(real) if weighted else None
-    count = offsets[last]
-    for bag in k.range(first, last):
-        start, stop = offsets[bag], offsets[bag + 1]
-        for column, lanes in k.blocks(dim, block_lanes(dtype)):
-            total = k.variable(0, real, lanes)
+def pool(k: Builder, dtype: DType, dim: int, result: DType, weighted: bool) -> None:
+    """Gives up at a position that is not below `row_count`, and then returns 1."""
+    real, given = compute_type(dtype), _Pooling(k, dtype, result)
+    weights, mean, row_count = Weights(k), k.integer() > 0, k.integer().to(UINT64)
+    source = given.source
+    for bag in k.range(given.first, given.last):
+        start, stop, out = given.offsets[bag], given.offsets[bag + 1], given.out(bag)
+        for part in passes(k, dim, real):
+            totals = [k.variable(0, real, lanes) for _, lanes in part.tiles]
             for entry in k.range(start, stop):
-                _prefetch(rows, positions, entry, count, dim, column, lanes)
-                position = positions[entry]
-                with k.when(position.to(UINT64) >= row_count):
+                part.prefetch(source.coming(entry))
+                with k.when(source.positions[entry].to(UINT64) >= row_count):
                     k.finish(1)
-                row = rows.load(position * dim + column, lanes)
-                total.value += row if weights is None else row * weights[entry]
-            if mean:
-                total.value /= larger(stop - start, 1).to(real)
-            out[bag * dim + column] = total.value
+                row, weight = source.row(entry), weights.of(entry, real) if weighted else None
+                for total, tile in zip(totals, part.tiles, strict=True):
+                    total.value += row.load(*tile) if weight is None else row.load(*tile) * weight
+            with k.when(mean):
+                size = larger(stop - start, 1).to(real)
+                for total in totals:
+                    total.value /= size
+            for total, (column, _) in zip(totals, part.tiles, strict=True):
+                out[column] = total.value
 
 
 @kernel
-def pool_max(k: Builder, dtype: DType, dim: int) -> None:
-    real = compute_type(dtype)
-    first, last, out, winners = k.integer(), k.integer(), k.array(real), k.array(INT32)
-    rows, positions, offsets = k.array(dtype), k.array(INT64), k.array(INT64)
-    count = offsets[last]
-    for bag in k.range(first, last):
-        start, stop = offsets[bag], offsets[bag + 1]
-        for column, lanes in k.blocks(dim, block_lanes(dtype)):
-            best, winner = k.variable(0, real, lanes), k.variable(NO_ENTRY, INT32, lanes)
+def pool_max(k: Builder, dtype: DType, dim: int, result: DType) -> None:
+    """Bag `b` has its winners from `winners[b * dim]`, and `origin` is the entry that they call 0."""
+    real, given = compute_type(dtype), _Pooling(k, dtype, result)
+    winners, origin, source = k.pointer(k.integer(), INT32), k.integer(), given.source
+    for bag in k.range(given.first, given.last):
+        start, stop, out = given.offsets[bag], given.offsets[bag + 1], given.out(bag)
+        for part in passes(k, dim, real, registers_a_tile=2):
+            bests = [k.variable(0, real, lanes) for _, lanes in part.tiles]
+            leaders = [k.variable(NO_ENTRY, INT32, lanes) for _, lanes in part.tiles]
+            tiles = list(zip(part.tiles, bests, leaders, strict=True))
             with k.when(start < stop):
-                best.value = rows.load(positions[start] * dim + column, lanes)
-                winner.value = start.to(INT32)
+                for tile, best, leader in tiles:
+                    best.value = source.row(start).load(*tile)
+                    leader.value = (start - origin).to(INT32)
             for entry in k.range(start, stop):
-                _prefetch(rows, positions, entry, count, dim, column, lanes)
-                row = rows.load(positions[entry] * dim + column, lanes)
-                winner.value = select(row > best.value, entry.to(INT32), winner.value)
-                best.value = larger(row, best.value)
-            out[bag * dim + column], winners[bag * dim + column] = best.value, winner.value
+                part.prefetch(source.coming(entry))
+                row, number = source.row(entry), (entry - origin).to(INT32)
+                for tile, best, leader in tiles:
+                    values = row.load(*tile)
+                    leader.value = select(values > best.value, number, leader.value)
+                    best.value = larger(values, best.value)
+            for (column, _), best, leader in tiles:
+                out[column] = best.value
+                winners[bag * dim + column] = leader.value
 
 
 @kernel
 def dot(k: Builder, dtype: DType, dim: int) -> None:
+    """Entry `e` of bag `b` goes to `out[e]`, and its query starts at `queries[b * dim]`."""
     real = compute_type(dtype)
-    first, last, out, rows = k.integer(), k.integer(), k.array(real), k.array(dtype)
-    positions, offsets, queries = k.array(INT64), k.array(INT64), k.array(real)
-    count, width = offsets[last], min(dim, 16)
+    first, last, out, source = k.integer(), k.integer(), k.array(real), Source(k, dtype)
+    offsets, queries = k.array(INT64), k.array(real)
+    lanes = min(_DOT_LANES, 1 << (dim.bit_length() - 1))
+    whole = dim - dim % lanes
+    coming = Pass(0, min(dim, 4 * _MOST_PREFETCHED // dtype.itemsize), [])
     for bag in k.range(first, last):
         for entry in k.range(offsets[bag], offsets[bag + 1]):
-            _prefetch(rows, positions, entry, count, dim, 0, min(dim, block_lanes(dtype)))
-            row, query = rows + positions[entry] * dim, queries + bag * dim
-            wide, rest = k.variable(0, real, width), k.variable(0, real)
-            for column, lanes in k.blocks(dim, width):
+            coming.prefetch(source.coming(entry))
+            row, query, sums = source.row(entry), queries + bag * dim, k.variable(0, real, lanes)
+            for column, _ in k.blocks(whole, lanes):
                 a, b = row.load(column, lanes), query.load(column, lanes)
-                if lanes == width:
-                    wide.value = intrinsic("fmuladd", a, b, wide.value)
-                else:
-                    rest.value = (a * b).reduce(operator.add)
-            out[entry] = wide.value.reduce(operator.add) + rest.value
+                sums.value = intrinsic("fmuladd", a, b, sums.value)
+            if whole < dim:  # The last vector overlaps, and its repeated lanes are left out.
+                products = row.load(dim - lanes, lanes) * query.load(dim - lanes, lanes)
+                is_new = k.vector(range(dim - lanes, dim), INT32) >= whole
+                sums.value += select(is_new, products, 0)
+            out[entry] = sums.value.reduce(operator.add)

@@ -15,11 +15,11 @@ _MOST = 2**63 - 1
 
 
 def all_finite(array: Array) -> bool:
-    return not _any_not_finite(array.dtype)(array, array.size)
+    return not any_not_finite(array.dtype)(array, array.size)
 
 
 @kernel
-def _any_not_finite(k: Builder, dtype: DType) -> None:
+def any_not_finite(k: Builder, dtype: DType) -> None:
     array = k.array(dtype)
     count = k.integer()
     found = k.variable(0, BOOL, _LANES)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from embank_kernels.cpu.addresses import address_of
 from embank_kernels.cpu.render import LANES, Renderer
 from embank_kernels.cpu.sums import GroupSum
 from embank_kernels.cpu.threads import Threads
-from embank_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType
+from embank_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8, Array, DType
 from embank_kernels.jit.builder import CACHE_LINE, Builder, Pointer, narrow, widen
 from embank_kernels.jit.compile import kernel, register_bytes
 from embank_kernels.jit.entry import Kernel
@@ -20,6 +21,7 @@ from embank_kernels.types import Groups, Term
 
 _LINES_AHEAD = 96  # Cache lines of rows that are asked for before they are needed.
 _BURST = 8  # rows
+_WIDEST_TYPE = 8  # bytes
 _MOST_ON_STACK = 256  # Elements of a row that are kept on the stack.
 
 
@@ -29,8 +31,11 @@ class CpuUpdate:
     def __init__(
         self, threads: Threads, program: Program, dtypes: Sequence[DType], dim: int
     ) -> None:
-        self._threads, self._dtypes, self._dim = threads, tuple(dtypes), dim
-        self._kernel: Kernel = _update(program, self._dtypes, dim)
+        self._threads = threads
+        self.kernel: Kernel = _update(program, tuple(dtypes), dim)
+        self.work_a_row = 2 * dim * (len(dtypes) - 1)
+        self.scratch_bytes = 0 if dim <= _MOST_ON_STACK else len(dtypes) * dim * _WIDEST_TYPE
+        self._dtypes = [dtype for number, dtype in enumerate(dtypes) if number != GRADIENT]
 
     def __call__(
         self,
@@ -40,23 +45,30 @@ class CpuUpdate:
         groups: Groups,
         term: Term,
     ) -> int:
-        run = self._kernel if self._dim <= _MOST_ON_STACK else self._run_wide
-        work = len(positions) * self._dim * 2 * len(operands)
-        arguments = (scalars, positions, *GroupSum.arguments(groups, term), *operands)
-        return self._threads.split(run, len(positions), work, *arguments)
+        if [operand.dtype for operand in operands] != self._dtypes:
+            raise TypeError(f"the update takes operands of {self._dtypes}")
+        addresses = np.array([address_of(operand) for operand in operands], INT64)
+        arguments = (addresses, scalars, positions, *GroupSum.arguments(groups, term))
 
-    def _run_wide(self, *arguments: object) -> int:
-        return self._kernel(*arguments, *(np.empty(self._dim, dtype) for dtype in self._dtypes))
+        def run(first: int, last: int) -> int:
+            return self.kernel(first, last, np.empty(self.scratch_bytes, UINT8), *arguments)
+
+        return self._threads.split(run, len(positions), len(positions) * self.work_a_row)
 
 
 @kernel
 def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -> None:
-    first, last, scalars, positions = k.integer(), k.integer(), k.array(FLOAT64), k.array(INT64)
+    first, last, scratch = k.integer(), k.integer(), k.array(UINT8)
+    addresses, scalars, positions = k.array(INT64), k.array(FLOAT64), k.array(INT64)
     gradient = GroupSum(k, dtypes[GRADIENT], dim)
-    arrays = {number: k.array(dtype) for number, dtype in enumerate(dtypes) if number != GRADIENT}
+    numbers = [number for number in range(len(dtypes)) if number != GRADIENT]
+    arrays = {n: k.pointer(addresses[place], dtypes[n]) for place, n in enumerate(numbers)}
     widths = [dim if kind is Kind.ELEMENT else 1 for kind in program.operands]
     # The summed gradient, and a row's old values until its new ones are known to be finite.
-    spare = [k.scratch(dtype, dim) if dim <= _MOST_ON_STACK else k.array(dtype) for dtype in dtypes]
+    if dim <= _MOST_ON_STACK:
+        spare = [k.scratch(dtype, dim) for dtype in dtypes]
+    else:
+        spare = [(scratch + n * dim * _WIDEST_TYPE).view(dtype) for n, dtype in enumerate(dtypes)]
     lines = sum(-(-widths[n] * dtypes[n].itemsize // CACHE_LINE) for n in arrays)
     distance = max(1, min(_BURST, _LINES_AHEAD // lines))
     renderer, skipped = Renderer(k, program, dtypes, scalars), k.variable(0)

@@ -123,6 +123,18 @@ class Pointer:
                 f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)"
             )
 
+    def add_atomically(self, index: Number, amount: Value) -> None:
+        """For a counter that other threads may add to at the same time."""
+        self.code.assign(f"atomicrmw add ptr {(self + index).name}, {amount.typed} monotonic")
+
+    @property
+    def address(self) -> Value:
+        return self.code.value(f"ptrtoint ptr {self.name} to i64", INT64)
+
+    def view(self, dtype: DType) -> "Pointer":
+        """The same memory as elements of another type."""
+        return Pointer(self.code, self.name, dtype)
+
     def _stored(self, value: Number) -> Value:
         if not isinstance(value, Value):
             value = self.code.constant(value, FLOAT64 if is_float(self.dtype) else self.dtype)
@@ -221,6 +233,29 @@ class Builder(Code):
                 yield column, 1
         elif width % lanes:
             yield whole, width % lanes
+
+    def pointer(self, address: Value, dtype: DType) -> Pointer:
+        """The memory at an address that was given as an integer."""
+        return Pointer(self, self.assign(f"inttoptr {address.typed} to ptr"), dtype)
+
+    def call(self, kernel: Value, *arguments: Pointer | Number) -> Value:
+        """Run the kernel at an address, and give its result. Nothing checks the arguments."""
+        words = self.scratch(INT64, len(arguments))
+        for number, argument in enumerate(arguments):
+            words[number] = argument.address if isinstance(argument, Pointer) else argument
+        return self.value(f"call i64 {self.pointer(kernel, INT64).name}(ptr {words.name})", INT64)
+
+    def copy(self, target: Pointer, source: Pointer, size: Value) -> None:
+        """Copy `size` bytes, which do not overlap."""
+        self.declarations["declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)"] = None
+        arguments = f"ptr {target.name}, ptr {source.name}, {size.typed}, i1 0"
+        self.lines.append(f"call void @llvm.memcpy.p0.p0.i64({arguments})")
+
+    def clear(self, target: Pointer, size: Value) -> None:
+        """Set `size` bytes to zero."""
+        self.declarations["declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)"] = None
+        arguments = f"ptr {target.name}, i8 0, {size.typed}, i1 0"
+        self.lines.append(f"call void @llvm.memset.p0.i64({arguments})")
 
     def finish(self, result: Number = 0) -> None:
         """Return an integer from the kernel. Falling off its end returns 0."""

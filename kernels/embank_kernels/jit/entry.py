@@ -185,3 +185,9 @@ def function(entry: Any, kernel: Any, arguments: Sequence[tuple[DType, str | Non
     own = (np.array(words, np.uint64).tobytes(), entry, kernel, tuple(arguments))
     compiled: Kernel = _new_function(_definition(entry.get_function_address("entry")), own, None)
     return compiled
+
+
+def entry_point(kernel: Kernel) -> int:
+    """The address at which `Builder.call` runs a kernel. It holds while `kernel` is kept alive."""
+    description = kernel.__self__[0]  # type: ignore[attr-defined]
+    return int(np.frombuffer(description, np.uint64, 1)[0])

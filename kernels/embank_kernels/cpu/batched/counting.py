@@ -1,0 +1,127 @@
+"""Reading the records of many tables, and keeping their counts of pushes and updates."""
+
+import numpy as np
+
+from embank_kernels.dtypes import BOOL, INT64, UINT8, Array
+from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import larger
+from embank_kernels.jit.values import Value
+from embank_kernels.records import STALENESS_BOUNDS, Field
+
+
+def read_fields(records: Array, field: Field, words: int = 1) -> Array:
+    """`(len(records), words)`: so many words of each record, from `field` on."""
+    values = np.empty((len(records), words), INT64)
+    _read_fields()(len(records), records, field, words, values)
+    return values
+
+
+@kernel
+def _read_fields(k: Builder) -> None:
+    count, records, field, words = k.integer(), k.array(INT64), k.integer(), k.integer()
+    values = k.array(INT64)
+    for table in k.range(count):
+        for word in k.range(words):
+            values[table * words + word] = k.pointer(records[table], INT64)[field + word]
+
+
+def add_to_field(records: Array, field: Field, amounts: Array) -> None:
+    _add_to_field()(len(records), records, field, amounts)
+
+
+@kernel
+def _add_to_field(k: Builder) -> None:
+    count, records, field, amounts = k.integer(), k.array(INT64), k.integer(), k.array(INT64)
+    for table in k.range(count):
+        k.pointer(records[table], INT64).add_atomically(field, amounts[table])
+
+
+def _age(record: Pointer, seen: Value) -> Value:
+    return larger(record[Field.UPDATES] - seen, 0)
+
+
+def _is_stale(record: Pointer, seen: Value) -> Value:
+    most = record[Field.MAX_STALENESS]
+    return (seen >= 0) & (most >= 0) & (_age(record, seen) > most)
+
+
+def choose_updates(records: Array, present: Array, seen: Array, steps: Array, active: Array) -> int:
+    """Mark as `active` the gradients that are Async updates and are not too old.
+
+    `seen` and `steps` have -1 for none. Returns the first `present` span that has a step for an
+    Async table or none for a Sync table, or else -1.
+    """
+    return _choose_updates()(len(records), records, present, seen, steps, active)
+
+
+@kernel
+def _choose_updates(k: Builder) -> None:
+    count, records, present = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
+    seen, steps, active = k.array(INT64), k.array(INT64), k.array(BOOL).view(UINT8)
+    for span in k.range(count):
+        record, is_present = k.pointer(records[span], INT64), present[span] > 0
+        is_sync = record[Field.IS_SYNC] > 0
+        with k.when(is_present & (is_sync ^ (steps[span] >= 0))):
+            k.finish(span)
+        active[span] = is_present & ~is_sync & ~_is_stale(record, seen[span])
+    k.finish(-1)
+
+
+def count_ages(records: Array, present: Array, seen: Array) -> None:
+    """Count how old each Async gradient is, before it is applied."""
+    _count_ages()(len(records), records, present, seen)
+
+
+@kernel
+def _count_ages(k: Builder) -> None:
+    count, records = k.integer(), k.array(INT64)
+    present, seen = k.array(BOOL).view(UINT8), k.array(INT64)
+    for span in k.range(count):
+        record = k.pointer(records[span], INT64)
+        with k.when((present[span] > 0) & (seen[span] >= 0) & record[Field.IS_SYNC].equals(0)):
+            age = _age(record, seen[span])
+            passed = (k.vector(STALENESS_BOUNDS, INT64) < age).to(INT64)
+            record[passed.reduce(Value.__add__) + int(Field.STALENESS)] += 1
+            record[Field.STALENESS_SUM] += age
+            record[Field.PUSHES_STALE] += _is_stale(record, seen[span]).to(INT64)
+
+
+def due_for_a_sample(records: Array, active: Array, now: int) -> list[int]:
+    """The `active` spans whose tables want an update sampled."""
+    spans = np.empty(len(records), INT64)
+    count = _due()(len(records), records, active, now, spans)
+    return spans[:count].tolist() if count else []
+
+
+@kernel
+def _due(k: Builder) -> None:
+    count, records, active = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
+    now, spans, found = k.integer(), k.array(INT64), k.variable(0)
+    for span in k.range(count):
+        with k.when(
+            (active[span] > 0) & (k.pointer(records[span], INT64)[Field.SAMPLE_DUE] <= now)
+        ):
+            spans[found.value] = span
+            found.value += 1
+    k.finish(found.value)
+
+
+def count_updates(records: Array, active: Array, first_groups: Array, skipped: Array) -> None:
+    """Count an update of each `active` span, as if all its ids had rows."""
+    _count_updates()(len(records), records, active, first_groups, skipped)
+
+
+@kernel
+def _count_updates(k: Builder) -> None:
+    count, records, active = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
+    first_groups, skipped = k.array(INT64), k.array(INT64)
+    for span in k.range(count):
+        with k.when(active[span] > 0):
+            record = k.pointer(records[span], INT64)
+            record[Field.UPDATES] += 1
+            record[Field.NEW_UPDATES] += 1
+            record[Field.ROWS_UPDATED] += (
+                first_groups[span + 1] - first_groups[span] - skipped[span]
+            )
+            record[Field.ROWS_SKIPPED] += skipped[span]

@@ -1,0 +1,208 @@
+"""From the ids of many tables to their rows, through the tables' records.
+
+`records` has the address of each span's record, and `bounds` says where each span's ids start.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from embank_kernels.cpu import hashmap
+from embank_kernels.cpu.addresses import KernelTable
+from embank_kernels.dtypes import BOOL, INT64, UINT8, UINT64, Array
+from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import larger
+from embank_kernels.jit.values import Value, select
+from embank_kernels.records import Field, Fill
+
+_LANES = 8
+_MAP_WORDS = Field.COUNT - Field.MAP
+
+
+@functools.cache
+def _map_kernels() -> KernelTable:
+    return KernelTable((hashmap.find_kernel(), hashmap.add_kernel()))
+
+
+class _Tables:
+    """The first arguments of each kernel here."""
+
+    def __init__(self, k: Builder) -> None:
+        self._k, self.count, self._records = k, k.integer(), k.array(INT64)
+        self.ids, self.bounds = k.array(INT64), k.array(INT64)
+
+    def record(self, span: Value) -> Pointer:
+        return self._k.pointer(self._records[span], INT64)
+
+    def size(self, span: Value) -> Value:
+        return self.bounds[span + 1] - self.bounds[span]
+
+    def find(self, span: Value, map_kernels: Pointer, positions: Pointer) -> None:
+        """Write the position of each of a span's ids, or -1."""
+        k, record, start = self._k, self.record(span), self.bounds[span]
+        arguments = (self.ids + start, self.size(span), positions + start)
+        with k.when(record[Field.ROWS] > 0):
+            k.call(record[Field.BLOCKS], *arguments)
+        with k.when(record[Field.ROWS].equals(0)):
+            k.call(map_kernels[0], *_map_of(record), *arguments)
+
+
+def _map_of(record: Pointer) -> list[Value]:
+    return [record[Field.MAP + word] for word in range(_MAP_WORDS)]
+
+
+def first_misplaced(records: Array, ids: Array, bounds: Array) -> int:
+    """The first span with an id that is outside its table or is another shard's, or -1."""
+    return _first_misplaced()(len(records), records, ids, bounds)
+
+
+@kernel
+def _first_misplaced(k: Builder) -> None:
+    tables = _Tables(k)
+    for span in k.range(tables.count):
+        record, ids, size = tables.record(span), tables.ids + tables.bounds[span], tables.size(span)
+        wrong = k.variable((record[Field.PART] < 0) & (size > 0))
+        with k.when(record[Field.ROWS] > 0):
+            rows, outside = record[Field.ROWS].to(UINT64), k.variable(0, BOOL, _LANES)
+            for entry, lanes in k.blocks(size, _LANES):
+                outside.value |= ids.load(entry, lanes).to(UINT64) >= rows
+            wrong.value |= outside.value.any()
+        with k.when(~record[Field.ANY_FOREIGN].equals(0)):
+            wrong.value |= k.call(record[Field.ANY_FOREIGN], ids, size, record[Field.PART]) > 0
+        with k.when(wrong.value):
+            k.finish(span)
+    k.finish(-1)
+
+
+class Found(NamedTuple):
+    addresses: Array  # of each entry's served row on the device
+    updates: Array  # that each span's table has had
+    unknown: Array  # the entries whose ids are not stored, and whose addresses are not set
+
+
+def find_rows(records: Array, ids: Array, bounds: Array) -> Found:
+    """For a lookup, which it counts in the records."""
+    addresses, unknown = np.empty(len(ids), INT64), np.empty(len(ids) + 1, INT64)
+    updates = np.empty(len(records), INT64)
+    tables = (len(records), records, ids, bounds, _map_kernels().addresses)
+    count = _find_rows()(*tables, addresses, updates, unknown)
+    return Found(addresses, updates, unknown[:count])
+
+
+@kernel
+def _find_rows(k: Builder) -> None:
+    tables, map_kernels = _Tables(k), k.array(INT64)
+    addresses, updates, unknown, missing = *(k.array(INT64) for _ in range(3)), k.variable(0)
+    for span in k.range(tables.count):
+        record, start, size = tables.record(span), tables.bounds[span], tables.size(span)
+        updates[span] = record[Field.UPDATES]
+        record.add_atomically(Field.IDS_LOOKED_UP, size)
+        tables.find(span, map_kernels, addresses)
+        with k.when(record[Field.ROWS].equals(0)):
+            for entry in k.range(start, start + size):
+                unknown[missing.value] = entry
+                missing.value += (addresses[entry] < 0).to(INT64)
+        served, row_bytes = record[Field.SERVED], record[Field.SERVED_BYTES]
+        for entry in k.range(start, start + size):
+            addresses[entry] = served + addresses[entry] * row_bytes
+    k.finish(missing.value)
+
+
+class Needs(NamedTuple):
+    """What an update needs before it can run."""
+
+    positions: Array  # of each id: -1 if it is new. Not set where the span is `by_hand`.
+    new: Array  # for each span, the ids that `add_ids` will add
+    by_hand: Array  # the spans whose ids Python must place, since more is to do than `add_ids` does
+    bytes: int  # by which `add_ids` will raise the tables' memory
+
+
+def find_needs(records: Array, ids: Array, bounds: Array, active: Array) -> Needs:
+    """For the `active` spans, whose ids are distinct. It changes nothing."""
+    positions, (new, by_hand) = np.empty(len(ids), INT64), np.empty((2, len(records) + 1), INT64)
+    tables = (len(records), records, ids, bounds, _map_kernels().addresses)
+    count = _find_needs()(*tables, active, positions, new, by_hand)
+    return Needs(positions, new[:-1], by_hand[:count], int(new[-1]))
+
+
+@kernel
+def _find_needs(k: Builder) -> None:
+    tables, map_kernels, active = _Tables(k), k.array(INT64), k.array(BOOL).view(UINT8)
+    positions, new, by_hand = k.array(INT64), k.array(INT64), k.array(INT64)
+    left_to_python, size = k.variable(0), k.variable(0)
+    for span in k.range(tables.count):
+        record, missing = tables.record(span), k.variable(0)
+        is_active = active[span] > 0
+        is_left = k.variable(is_active & (record[Field.BY_HAND] > 0))
+        with k.when(is_active & ~is_left.value):
+            tables.find(span, map_kernels, positions)
+            with k.when(record[Field.ROWS].equals(0)):
+                for entry in k.range(tables.bounds[span], tables.bounds[span + 1]):
+                    missing.value += (positions[entry] < 0).to(INT64)
+                rows = record[Field.COUNT] + missing.value
+                is_left.value = rows > record[Field.ALLOCATED]
+                with k.when(~is_left.value):
+                    size.value += _growth(record, rows) * record[Field.BYTES_A_ROW]
+        new[span] = select(is_left.value, 0, missing.value)
+        by_hand[left_to_python.value] = span
+        left_to_python.value += is_left.value.to(INT64)
+    new[tables.count] = size.value
+    k.finish(left_to_python.value)
+
+
+def _growth(record: Pointer, rows: Value) -> Value:
+    return larger(rows - record[Field.CAPACITY], 0)
+
+
+def add_ids(records: Array, ids: Array, bounds: Array, needs: Needs) -> Array:
+    """Give the new ids the next positions of their tables, in order, and return those ids."""
+    added, work = np.empty((2, needs.new.sum()), INT64)
+    tables = (len(records), records, ids, bounds, _map_kernels().addresses)
+    _add_ids()(*tables, needs.new, needs.positions, added, work, np.empty_like(work))
+    return added  # type: ignore[no-any-return]
+
+
+@kernel
+def _add_ids(k: Builder) -> None:
+    tables, map_kernels = _Tables(k), k.array(INT64)
+    new, positions, added, work, taken = (k.array(INT64) for _ in range(5))
+    done = k.variable(0)
+    for span in k.range(tables.count):
+        with k.when(new[span] > 0):
+            record, own, count = tables.record(span), added + done.value, k.variable(0)
+            for entry in k.range(tables.bounds[span], tables.bounds[span + 1]):
+                with k.when(positions[entry] < 0):
+                    positions[entry] = taken[count.value] = record[Field.COUNT] + count.value
+                    own[count.value] = tables.ids[entry]
+                    count.value += 1
+            k.call(map_kernels[1], *_map_of(record), own, count.value, work, taken)
+            done.value += count.value
+            record[Field.COUNT] += count.value
+            growth = _growth(record, record[Field.COUNT])
+            record[Field.CAPACITY] += growth
+            record[Field.BYTES] += growth * record[Field.BYTES_A_ROW]
+
+
+def fill_rows(records: Array, ids: Array, bounds: Array, fills: Field, targets: Array) -> None:
+    """Write the first values of each span's ids, on the host.
+
+    `targets` is `(spans, n)`: where the rows go for each of the `n` fills from that field on, or 0.
+    """
+    _fill_rows()(len(records), records, ids, bounds, fills, targets, targets.shape[1])
+
+
+@kernel
+def _fill_rows(k: Builder) -> None:
+    tables, fills, targets, fill_count = _Tables(k), k.integer(), k.array(INT64), k.integer()
+    for span in k.range(tables.count):
+        record, ids, size = tables.record(span), tables.ids + tables.bounds[span], tables.size(span)
+        for number in k.range(fill_count):
+            fill, target = (
+                record + (fills + number * len(Fill)),
+                targets[span * fill_count + number],
+            )
+            with k.when((size > 0) & ~target.equals(0)):
+                values = (record[Field.SEED], fill[Fill.SHIFT], fill[Fill.SCALE])
+                k.call(fill[Fill.KERNEL], target, ids, size, fill[Fill.WIDTH], *values)
