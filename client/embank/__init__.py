@@ -8,10 +8,11 @@ from embank import forking  # noqa: F401  It must come before anything that impo
 # isort: split
 
 from embank import expr, init, optim
-from embank.changes.gradient import Gradient
+from embank.changes.gradient import FeatureGradient, Gradient
 from embank.client import Client, connect
 from embank.local import LocalCluster
 from embank.lookups.attention import Attention, Candidates
+from embank.lookups.features import FeatureLookup, Features
 from embank.lookups.pooling import Bags, Rows
 from embank.lookups.query import Lookup
 from embank.parameter import Parameter
@@ -47,6 +48,9 @@ __all__ = [
     "Csr",
     "DataLoss",
     "Error",
+    "FeatureGradient",
+    "FeatureLookup",
+    "Features",
     "Gradient",
     "Internal",
     "InvalidArgument",

@@ -9,12 +9,13 @@ from typing import Literal, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from embank.changes.gradient import Gradient, table_gradient_of
+from embank.changes.gradient import FeatureGradient, Gradient, parts_of
 from embank.files.atomic import PathLike
 from embank.files.checkpoint.load import load
 from embank.files.checkpoint.save import save
 from embank.files.progress import Progress
-from embank.lookups.query import Lookup, Query, prepared_query_of, round_trip
+from embank.lookups.query import Lookup, Query, prepared_query_of
+from embank.lookups.round_trip import round_trip
 from embank.lookups.sparse_softmax import SparseLike, remote_softmax
 from embank.parameter import Parameter, parameter_spec, value_chunk
 from embank.rpc.settings import read_settings
@@ -302,7 +303,7 @@ class Client:
         run = round_trip(self._session, map(prepared_query_of, queries))
         return self._session.in_background(run)
 
-    def push(self, *gradients: Gradient) -> None:
+    def push(self, *gradients: Gradient | FeatureGradient) -> None:
         """Make one update of each table, on the sum of its gradients, and wait until it is applied.
 
         A push is applied exactly once, and is atomic on each shard but not across shards. If the
@@ -310,8 +311,8 @@ class Client:
         or `abandon()` on the error: until then, later pushes are refused.
 
         Args:
-            *gradients: From `lookup.gradient`, `table.gradient` or `parameter.gradient`, on tables
-                that this client opened.
+            *gradients: From `lookup.gradient`, `table.gradient`, `parameter.gradient` or a lookup
+                of `Features`, on tables that this client opened.
 
         Raises:
             InvalidArgument: A gradient is not finite, or its table is frozen, was opened by another
@@ -323,9 +324,9 @@ class Client:
             StepTimeout: Other ranks did not push to a `Sync` table in time.
             PermissionDenied: The token is read-only, or another trainer has taken this rank.
         """
-        self._session.queue.push(self._session.prepare_push(map(table_gradient_of, gradients)))
+        self._session.queue.push(self._session.prepare_push(parts_of(gradients)))
 
-    def push_async(self, *gradients: Gradient) -> Future[None]:
+    def push_async(self, *gradients: Gradient | FeatureGradient) -> Future[None]:
         """Queue a `push`, which is sent in the background and in order.
 
         If four are pending, this waits for one to finish. Pushes queued behind one that fails are
@@ -344,7 +345,7 @@ class Client:
             Error: An earlier push is unfinished. Nothing was sent.
         """
         queue = self._session.queue
-        return queue.push_async(self._session.prepare_push(map(table_gradient_of, gradients)))
+        return queue.push_async(self._session.prepare_push(parts_of(gradients)))
 
     def flush(self) -> None:
         """Wait for all pending pushes.

@@ -15,15 +15,16 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from embank.changes.delivery import Delivery, to_each
-from embank.changes.gradient import TableGradient
+from embank.changes.gradient import BatchGradient, TableGradient
 from embank.changes.push import Push
 from embank.changes.queue import MOST_IN_FLIGHT, ChangeQueue
 from embank.rpc.settings import Settings
 from embank.rpc.shards import Cluster, Requests
+from embank.sharding.table_list import TableLists
 from embank.sharding.table_ref import TableRef
 from embank_kernels.errors import InvalidArgument, Unavailable
 from embank_protos.v1 import shard_pb2 as pb
@@ -54,6 +55,7 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.table_refs: dict[int, TableRef] = {}  # By lineage.
+        self.table_lists = TableLists(functools.partial(_check_own, self.table_refs))
         self._own: _Process | None = _Process(settings)
         self._seen = [connection.seen for connection in self._own.cluster.connections]
         self.shards = self._own.cluster.size
@@ -72,18 +74,10 @@ class Session:
 
     def check_own(self, table: TableRef) -> None:
         """Refuse a table that another client opened, or that this one dropped."""
-        if self.table_refs.get(table.lineage) is not table:
-            table.check_alive()
-            raise InvalidArgument(
-                f"{table.spec.label} was opened by another client; open it with client.table(name)"
-            )
+        _check_own(self.table_refs, table)
 
-    def prepare_push(self, gradients: Iterable[TableGradient]) -> Push:
-        checked = []
-        for gradient in gradients:
-            self.check_own(gradient.table)
-            checked.append(gradient)
-        return Push(self.cluster, self.queue.ranks, checked)
+    def prepare_push(self, gradients: Sequence[TableGradient | BatchGradient]) -> Push:
+        return Push(self.cluster, self.queue.ranks, self.table_lists, gradients)
 
     def change(self, requests: Requests) -> dict[int, pb.ChangeResponse]:
         with self.queue.turn() as sequence:
@@ -137,6 +131,14 @@ class Session:
                     connection.seen = seen
                 self._own = own
             return self._own
+
+
+def _check_own(refs: dict[int, TableRef], table: TableRef) -> None:
+    if refs.get(table.lineage) is not table:
+        table.check_alive()
+        raise InvalidArgument(
+            f"{table.spec.label} was opened by another client; open it with client.table(name)"
+        )
 
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()

@@ -10,7 +10,8 @@ from embank.files.interchange.exporting import export
 from embank.files.progress import Progress
 from embank.lookups.attention import Attention, Candidates
 from embank.lookups.pooling import Bags, PoolingMode
-from embank.lookups.query import Lookup, Query, prepared_query_of, run_queries
+from embank.lookups.query import Lookup, Query, prepared_query_of
+from embank.lookups.round_trip import run_queries
 from embank.tables import bulk
 from embank.tables.handle import Handle
 from embank.tables.open_table import checked_chunk

@@ -49,8 +49,8 @@ class Reader(Protocol):
         """Each span's block, as its `SpanKind` says. All arrays, in and out, are on the host.
 
         `spans.ids` are the addresses of the rows on the device. `weights` is as in `Terms`, and
-        counts in sums alone. Each block has the bits that `gather`, `pool` or `pool_max` would give,
-        and the gaps between blocks are zeros.
+        counts in sums alone. Each block has the bits that `gather`, `pool` or `pool_max` would
+        give, and the gaps between blocks are zeros.
         """
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from embank_kernels.checks import as_finite
-from embank_kernels.cpu.random import draw
+from embank_kernels.cpu.random import constant_kernel, draw_kernel
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.jit.entry import Kernel
 
 _FURTHEST_NORMAL = 6.7  # The generator draws nothing further from the mean, in standard deviations.
 
@@ -80,12 +81,20 @@ class Constant(Init):
 
 def first_values(init: Init, seed: int, ids: Array, dim: int, dtype: DType) -> Array:
     """The rows of these ids before any update, on the host, as float32 or float64."""
+    rows = np.empty((len(ids), dim), dtype)
+    kernel, shift, scale = first_values_kernel(init, dtype)
+    kernel(rows, ids, len(ids), dim, seed, shift, scale)
+    return rows
+
+
+def first_values_kernel(init: Init, dtype: DType) -> tuple[Kernel, float, float]:
+    """The kernel that writes first values as `dtype`, and the shift and scale to give it."""
     if isinstance(init, Normal):
-        return draw(seed, ids, dim, dtype, normal=True, shift=init.mean, scale=init.std)
+        return draw_kernel(dtype, True), init.mean, init.std
     if isinstance(init, Uniform):
-        return draw(seed, ids, dim, dtype, normal=False, shift=init.low, scale=init.high - init.low)
+        return draw_kernel(dtype, False), init.low, init.high - init.low
     assert isinstance(init, Constant)
-    return np.full((len(ids), dim), init.value, dtype)
+    return constant_kernel(dtype), init.value, 0.0
 
 
 def largest_magnitude(init: Init) -> float:

@@ -8,6 +8,7 @@ from importlib import metadata
 from embank_kernels.errors import Error, Internal
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
+from embank_protos.wire.grpc_options import PROTOCOL
 from embank_server.changes import change_for
 from embank_server.changes.base import Change
 from embank_server.state.record import DiskCounts, Log, NoLog, Record
@@ -57,6 +58,7 @@ class Shard:
             memory_used_bytes=state.memory.used,
             metrics_address=self.metrics_address,
             version=self._version,
+            protocol=PROTOCOL,
         )
 
     def change(self, request: pb.ChangeRequest, payload: memoryview) -> tuple[Change, bool]:
@@ -70,7 +72,7 @@ class Shard:
             change.refused()
             raise
         if not applied:
-            change.repeated()
+            change.repeated(payload)
         return change, not applied
 
     def replay(self, record: Record) -> None:
@@ -78,8 +80,8 @@ class Shard:
         change = change_for(self.state, record.request)
         with contextlib.ExitStack() as cleanup:
             change.prepare(record.payload, cleanup)
-            with self.state.lock.exclusive, self.state.device.call():
-                change.check()
+            with self.state.changing:
+                self._check(change)
                 self._apply(change, record)
 
     def expire_rows(self) -> None:
@@ -101,29 +103,41 @@ class Shard:
             return False
         with contextlib.ExitStack() as cleanup:
             change.prepare(payload, cleanup)
-            with state.lock.exclusive, state.device.call():
+            with state.changing:
                 # The first copy of this call may have been applied while this one was prepared.
                 if numbered and state.clients.is_repeat(request.client, request.number):
                     return False
                 self._check_not_broken()
-                change.check()
+                self._check(change)
                 record = Record(
-                    self._epoch, state.history.mark[1] + 1, state.now(), request, payload
+                    self._epoch, state.history.mark.position + 1, state.now(), request, payload
                 )
                 self.log.append(record)
                 self._apply(change, record)
         return True
 
+    def _check(self, change: Change) -> None:
+        with self.state.device.call():
+            change.check()
+
     def _apply(self, change: Change, record: Record) -> None:
+        state = self.state
+        with state.lock.exclusive:
+            try:
+                with state.device.call():
+                    change.apply(record.time)
+            except Exception:
+                _logger.exception("change %d failed after it was accepted", record.position)
+                self.broken = True
+                self._check_not_broken()
+            state.history.advance(record.epoch)
+            if record.request.client:
+                state.clients.record(record.request.client, record.request.number)
         try:
-            change.apply(record.time)
-        except Exception:
-            _logger.exception("change %d failed after it was accepted", record.position)
-            self.broken = True
-            self._check_not_broken()
-        self.state.history.advance(record.epoch)
-        if record.request.client:
-            self.state.clients.record(record.request.client, record.request.number)
+            with state.device.call():
+                change.applied()
+        except Exception:  # The change stands, so its caller must not hear of a refusal.
+            _logger.exception("change %d was applied, but could not be sampled", record.position)
 
     def _check_not_broken(self) -> None:
         if self.broken:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import pytest
 
-import embank
 from tests.harness.needs import REPOSITORY
 from tests.harness.processes import Shards
 from tests.release import trainer
@@ -57,8 +56,3 @@ def test_todays_source_is_not_on_the_releases_path(release):
     path = release.run("-c", "import sys; print(*sys.path, sep='\\n')").splitlines()
     assert str(release.folder / "server") in path
     assert str(REPOSITORY / "server") not in path
-
-
-def test_the_releases_own_shards_start(release):
-    with release.shards() as shards, embank.connect(shards.addresses) as client:
-        assert client.tables() == []

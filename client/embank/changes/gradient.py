@@ -1,15 +1,17 @@
-"""A table's gradient, kept in the form that it was made in."""
+"""Gradients, of one table or of many, kept in the form that they were made in."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from embank.sharding.split import Layout
+from embank.sharding.route import Route
+from embank.sharding.table_list import TableList
 from embank.sharding.table_ref import TableRef
 from embank_kernels.backends import HOST
+from embank_kernels.cpu.batched.blocks import term_of
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.gradient import join, row_term, sorted_rows
-from embank_kernels.types import Term
+from embank_kernels.types import Term, Terms
 
 
 class TableGradient(NamedTuple):
@@ -21,7 +23,7 @@ class TableGradient(NamedTuple):
     table: TableRef
     terms: tuple[Term, ...]
     seen: Mapping[int, int]  # By shard: its count of updates at the oldest lookup, for staleness.
-    layout: Layout | None = None  # Of the only term's ids, if its lookup has computed it.
+    source: tuple[Route, int] | None = None  # The lookup and the span that the only term is of.
 
     def plus(self, other: "TableGradient") -> "TableGradient":
         if other.table.lineage != self.table.lineage:
@@ -42,6 +44,30 @@ class TableGradient(NamedTuple):
 
     def coalesce(self) -> "TableGradient":
         return TableGradient(self.table, (row_term(*self.rows()),), self.seen)
+
+
+class BatchGradient(NamedTuple):
+    """The gradients of many tables, with a span for each. A table may have several."""
+
+    tables: TableList
+    terms: Terms
+    seen: Mapping[int, Array]  # By shard: what `TableGradient.seen` has, for each span, or -1.
+    route: Route | None = None  # That of its lookup, which had the same spans.
+    is_finite: bool = False  # If that is known.
+
+    def by_table(self) -> list[TableGradient]:
+        """One for each span, sharing its arrays."""
+        tables = self.tables
+        return [
+            TableGradient(
+                ref, (term_of(self.terms, tables.formats, span),), seen_by_table(self.seen, span)
+            )
+            for span, ref in enumerate(tables.refs)
+        ]
+
+
+def seen_by_table(seen: Mapping[int, Array], span: int) -> dict[int, int]:
+    return {shard: count for shard, counts in seen.items() if (count := counts.item(span)) >= 0}
 
 
 class Gradient:
@@ -86,6 +112,43 @@ class Gradient:
     @property
     def _terms(self) -> tuple[Term, ...]:
         return self._gradient.terms
+
+
+class FeatureGradient:
+    """The gradient of all the tables of some `Features`, from `found.gradient`, for `client.push`.
+
+    It is immutable, and holds its own copy of the arrays. Such gradients add with `+` or `sum`.
+    """
+
+    def __init__(self, parts: tuple[BatchGradient, ...]) -> None:
+        self._parts = parts
+
+    def __repr__(self) -> str:
+        tables = {ref for part in self._parts for ref in part.tables.refs}
+        entries = sum(len(part.terms.spans.ids) for part in self._parts)
+        return f"<FeatureGradient of {len(tables)} tables, {entries} entries>"
+
+    def __add__(self, other: "FeatureGradient") -> "FeatureGradient":
+        if not isinstance(other, FeatureGradient):
+            return NotImplemented
+        return FeatureGradient(self._parts + other._parts)
+
+    def __radd__(self, other: Literal[0]) -> "FeatureGradient":
+        """Lets `sum` add gradients."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+
+def parts_of(
+    gradients: Iterable[Gradient | FeatureGradient],
+) -> list[TableGradient | BatchGradient]:
+    """Unwrap what a push was given, and refuse anything else."""
+    parts: list[TableGradient | BatchGradient] = []
+    for gradient in gradients:
+        if isinstance(gradient, FeatureGradient):
+            parts += gradient._parts  # noqa: SLF001
+        else:
+            parts.append(table_gradient_of(gradient))
+    return parts
 
 
 def table_gradient_of(gradient: Gradient) -> TableGradient:

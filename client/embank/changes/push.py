@@ -1,62 +1,46 @@
-"""One push: its gradients summed, checked, clipped and split, and then delivered."""
+"""One push: its gradients checked, combined and split, and then delivered."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
+from embank.changes.combining import combined, current
 from embank.changes.delivery import ChangeSequence, Delivery
-from embank.changes.gradient import TableGradient
+from embank.changes.gradient import BatchGradient, TableGradient
+from embank.changes.shares import Share, shares_of
 from embank.changes.sync_ranks import SyncRanks
-from embank.rpc.shards import Cluster
-from embank.sharding.split import Layout, Part
+from embank.rpc.shards import Cluster, Requests
+from embank.sharding.table_list import TableLists
 from embank.sharding.table_ref import TableRef
-from embank_kernels.backends import HOST
-from embank_kernels.cpu.scans import all_finite
-from embank_kernels.cpu.sums import sum_places
-from embank_kernels.dtypes import FLOAT64
-from embank_kernels.errors import Error, InvalidArgument, NotFound, about
-from embank_kernels.gradient import join, row_term, summed
-from embank_kernels.optim.clip import ClipByGlobalNorm, ClipByNorm
-from embank_kernels.types import Term
-from embank_protos.codecs.gradients import WireBags, check_term, encode_empty_term, encode_term
-from embank_protos.codecs.modes import Sync
+from embank_kernels.errors import NotFound
+from embank_protos.codecs import batches
+from embank_protos.codecs.batches import Line
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.limits import check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import ALIGNMENT
 from embank_protos.wire.payload import PayloadWriter
 
-_CLIPS_BY_NORM = (ClipByNorm, ClipByGlobalNorm)
-
-
-class _Outgoing(NamedTuple):
-    """One table's gradient, ready to be encoded."""
-
-    table: TableRef
-    shares: dict[int, tuple[WireBags, Term]]  # By shard.
-    seen: Mapping[int, int]
+_MOST_ARRAYS = 6  # In one message. Each may be followed by a gap.
 
 
 class Push:
     """Making one runs all of the client's own checks, and sends nothing."""
 
     def __init__(
-        self, cluster: Cluster, ranks: SyncRanks, gradients: Sequence[TableGradient]
+        self,
+        cluster: Cluster,
+        ranks: SyncRanks,
+        lists: TableLists,
+        gradients: Sequence[TableGradient | BatchGradient],
     ) -> None:
-        self._cluster, self._ranks = cluster, ranks
-        totals: dict[int, TableGradient] = {}
-        for gradient in gradients:
-            key = gradient.table.lineage
-            totals[key] = totals[key].plus(gradient) if key in totals else gradient
-        terms = _clipped({total.table: _checked_term(total, ranks) for total in totals.values()})
-        self._outgoing = [
-            _split(total, terms[total.table], cluster.size) for total in totals.values()
-        ]
-        self._check_size()
+        self._cluster, self._ranks, self._lists = cluster, ranks, lists
+        self._gradient: BatchGradient | None = None
+        self._shares: dict[int, Share] = {}
         self._delivery: Delivery | None = None
         self._stepping: list[int] = []  # The ids of the Sync tables in the delivery.
+        if gradients:
+            self._split(combined(lists, gradients))
 
     @property
     def applied_shards(self) -> tuple[int, ...]:
@@ -64,6 +48,8 @@ class Push:
 
     def deliver(self, sequence: ChangeSequence, is_retry: bool) -> None:
         """May be called again after it raises."""
+        if self._gradient is None:
+            return
         try:
             self._send(sequence)
         except (NotFound, ModeChanged):
@@ -72,115 +58,56 @@ class Push:
             if is_retry or (self._delivery and not self._delivery.untouched):
                 raise
             self.forget_steps()
-            if not all([item.table.refresh() for item in self._outgoing]):  # noqa: C419
+            suits = [table.refresh() for table in self._gradient.tables.refs]
+            if not all(suits):
                 raise
             self._delivery = None
             self._send(sequence)
-        for table in self._stepping:
-            self._ranks.advance(table)
+        self._ranks.advance(self._stepping)
 
     def forget_steps(self) -> None:
         for table in self._stepping:
             self._ranks.forget(table)
 
+    def _split(self, gradient: BatchGradient) -> None:
+        tables = gradient.tables
+        if tables.narrowest_sync is not None:
+            self._ranks.rank(tables.refs[tables.narrowest_sync])
+        shares = shares_of(gradient, self._cluster.all_on_cpu)
+        overhead = tables.lines.nbytes + _MOST_ARRAYS * ALIGNMENT
+        for share in shares.values():
+            check_call_bytes("the push", share.bytes + overhead, self._cluster.max_call_bytes)
+        self._gradient, self._shares = gradient, shares
+
     def _send(self, sequence: ChangeSequence) -> None:
         if self._delivery is None:
-            self._delivery = Delivery(sequence, self._requests(sequence))
+            assert self._gradient
+            if self._gradient.tables.generation is not TableRef.generation:
+                self._split(current(self._lists, self._gradient))
+            self._delivery = Delivery(sequence, self._requests(sequence, self._gradient))
         self._delivery.send()
 
-    def _requests(
-        self, sequence: ChangeSequence
-    ) -> dict[int, tuple[pb.ChangeRequest, PayloadWriter]]:
-        requests: dict[int, tuple[pb.ChangeRequest, PayloadWriter]] = {}
+    def _requests(self, sequence: ChangeSequence, gradient: BatchGradient) -> Requests:
+        tables, shares, rank, steps = gradient.tables, self._shares, 0, None
         self._stepping = []
-        for table, shares, seen in self._outgoing:
-            step = None
-            if isinstance(table.mode, Sync):
-                step = self._ranks.step(sequence, table)
-                self._stepping.append(table.id)
-            for shard in shares if step is None else range(self._cluster.size):
-                if shard not in requests:
-                    requests[shard] = pb.ChangeRequest(), PayloadWriter()
-                request, payload = requests[shard]
-                message = request.push.gradients.add(
-                    table=table.id, step=step, seen_updates=seen.get(shard)
-                )
-                if shard in shares:
-                    encode_term(message, payload, *shares[shard])
-                else:
-                    encode_empty_term(message, payload, table.spec)
-                if step is not None:
-                    request.push.rank, request.push.trainer = (
-                        self._ranks.rank(table),
-                        self._ranks.trainer,
-                    )
+        if tables.narrowest_sync is not None:
+            rank = self._ranks.rank(tables.refs[tables.narrowest_sync])
+            steps = np.full(len(tables.refs), -1)
+            stepping = [tables.refs[span] for span in tables.sync_spans]
+            steps[tables.sync_spans] = self._ranks.steps(sequence, stepping)
+            self._stepping = [tables.ids[span] for span in tables.sync_spans]
+            # A step must be filled on every shard that holds its table, with or without ids.
+            shares = dict.fromkeys(tables.stepping, Share.empty(len(tables.refs))) | shares
+        requests = {}
+        for shard, share in shares.items():
+            request, payload = requests[shard] = pb.ChangeRequest(), PayloadWriter()
+            push, lines = request.push_batch, tables.lines.copy()
+            lines[Line.KIND] = share.kinds
+            if shard in gradient.seen:
+                lines[Line.SEEN] = gradient.seen[shard]
+            if steps is not None and shard in tables.stepping:
+                np.copyto(lines[Line.STEP], steps, where=tables.stepping[shard])
+                push.rank, push.trainer = rank, self._ranks.trainer
+            batches.encode_batch(push.batch, payload, lines, share.packed, share.weights)
+            batches.encode_blocks(push.blocks, payload, share.blocks)
         return requests
-
-    def _check_size(self) -> None:
-        sizes = [0] * self._cluster.size
-        for item in self._outgoing:
-            for shard, (bags, term) in item.shares.items():
-                for array in (bags.ids, bags.offsets, term.values, term.weights, term.winners):
-                    if array is not None:
-                        sizes[shard] += array.nbytes + ALIGNMENT
-        check_call_bytes("the push", max(sizes), self._cluster.max_call_bytes)
-
-
-def _checked_term(gradient: TableGradient, ranks: SyncRanks) -> Term:
-    table = gradient.table
-    table.check_alive()
-    if isinstance(table.mode, Sync):
-        ranks.rank(table)
-    try:
-        if table.spec.rule is None:
-            raise InvalidArgument("it is frozen, since it was made with optimizer=None")
-        for term in gradient.terms:
-            table.check_suits(term.values.shape[1], term.values.dtype)
-            check_term(term)
-    except Error as error:
-        raise about(table.spec.label, error) from None
-    return join(gradient.terms)
-
-
-def _clipped(terms: dict[TableRef, Term]) -> dict[TableRef, Term]:
-    """With the clips by norm applied, which only a client can do: a shard sees just its part."""
-    clips = {
-        table: rule.clip
-        for table in terms
-        if (rule := table.spec.rule) and isinstance(rule.clip, _CLIPS_BY_NORM)
-    }
-    if not clips:
-        return terms
-    sums = {table: summed(HOST, terms[table]) for table in clips}
-    norms = {}
-    for table, (_, rows) in sums.items():
-        # Scaled by this, so that squares do not overflow.
-        largest = float(np.abs(rows).max(initial=0)) or 1.0
-        if not math.isfinite(largest):
-            raise InvalidArgument(f"{table.spec.label}: the gradient's norm is not finite")
-        norms[table] = largest * math.sqrt(np.square(rows / largest).sum(dtype=FLOAT64))
-    shared = math.hypot(
-        *(norms[table] for table, clip in clips.items() if isinstance(clip, ClipByGlobalNorm))
-    )
-    for table, clip in clips.items():
-        norm = shared if isinstance(clip, ClipByGlobalNorm) else norms[table]
-        if norm > clip.limit:
-            ids, rows = sums[table]
-            terms[table] = row_term(ids, (rows * np.float64(clip.limit / norm)).astype(rows.dtype))
-    return terms
-
-
-def _split(gradient: TableGradient, term: Term, shards: int) -> _Outgoing:
-    layout = gradient.layout
-    if layout is None or layout.ids is not term.ids:
-        layout = Layout(term.ids, term.offsets, shards)
-    parts: list[Part] | None = None
-    # Decided as for one shard, so that a row's sum is taken in one way on any number of them.
-    if layout.rows_are_fewer(gradient.table.spec.dim, 1):
-        unique, places = layout.distinct()
-        rows = sum_places(places, len(unique), term)
-        if all_finite(rows):  # Otherwise the shard must see the overflow, and skip that row.
-            parts, term = layout.row_parts(), row_term(unique, rows)
-    parts = layout.parts() if parts is None else parts
-    shares = {part.shard: (part.bags, part.of_term(term)) for part in parts}
-    return _Outgoing(gradient.table, shares, gradient.seen)

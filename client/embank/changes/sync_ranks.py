@@ -63,12 +63,16 @@ class SyncRanks:
             )
         return self._rank
 
-    def step(self, sequence: ChangeSequence, table: TableRef) -> int:
-        """The step that the next push fills. After leaving, this waits for the next round."""
-        return self._place(sequence, table).step
+    def steps(self, sequence: ChangeSequence, tables: list[TableRef]) -> list[int]:
+        """The step that the next push fills in each. After leaving, this waits for a new round."""
+        places = self._places
+        for table in [table for table in tables if table.id not in places]:
+            self._place(sequence, table)
+        return [places[table.id].step for table in tables]
 
-    def advance(self, table_id: int) -> None:
-        self._places[table_id].step += 1
+    def advance(self, table_ids: list[int]) -> None:
+        for table_id in table_ids:
+            self._places[table_id].step += 1
 
     def forget(self, table_id: int) -> None:
         """Have the next push ask the shards where this rank stands."""
@@ -79,7 +83,7 @@ class SyncRanks:
     ) -> None:
         place = self._place(sequence, table)
         self.forget(table.id)
-        self._send_leave(sequence, table, range(sequence.cluster.size), place.round, timeout)
+        self._send_leave(sequence, table, table.shards, place.round, timeout)
         self._members.pop(table.id, None)
 
     def tables_to_leave(self) -> list[TableRef]:
@@ -109,7 +113,7 @@ class SyncRanks:
         while lagging := {s: step for s, step in steps.items() if step < max(steps.values())}:
             self._send_empty_gradients(sequence, table, lagging)
             steps |= {shard: step + 1 for shard, step in lagging.items()}
-        return _Place(latest, steps[0])
+        return _Place(latest, steps[table.shards[0]])
 
     def _send_empty_gradients(
         self, sequence: ChangeSequence, table: TableRef, steps: dict[int, int]
@@ -131,7 +135,7 @@ class SyncRanks:
             take_over=table.id not in self._ever_joined,
             wait=wait,
         )
-        requests = to_each(range(sequence.cluster.size), pb.ChangeRequest(join_steps=join))
+        requests = to_each(table.shards, pb.ChangeRequest(join_steps=join))
         responses = Delivery(sequence, requests).send()
         self._ever_joined.add(table.id)
         return {shard: response.place for shard, response in responses.items()}

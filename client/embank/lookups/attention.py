@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embank.changes.gradient import Gradient, TableGradient
-from embank.lookups.query import Lookup, PreparedQuery, Query, checked_table
+from embank.lookups.query import Lookup, Query, SingleQuery, checked_table
 from embank.sharding.scatter_gather import (
     ShardQuery,
     ShardResult,
@@ -14,7 +14,7 @@ from embank.sharding.scatter_gather import (
     entry_values,
     seen_updates,
 )
-from embank.sharding.split import Layout, Part
+from embank.sharding.split import Part, Split
 from embank.tables.handle import Handle
 from embank.tables.open_table import OpenTable
 from embank_kernels.backends import HOST
@@ -27,7 +27,7 @@ from embank_kernels.types import Term
 from embank_protos.v1 import shard_pb2 as pb
 
 
-class _Scored(PreparedQuery):
+class _Scored(SingleQuery):
     def __init__(
         self,
         table: OpenTable,
@@ -47,11 +47,11 @@ class _Scored(PreparedQuery):
         self.table = table
         self.batch = batch
         self.scaled = self._times_scale(queries)
-        self.layout = Layout(batch.ids, batch.offsets, table.session.shards)
+        self.split = Split(table.ref, batch.ids, batch.offsets)
 
     def query_gradient(self, of_scores: Array) -> Array:
         table = self.table
-        weighted = ShardQuery(table.ref, pb.QUERY_KIND_SUM, self.layout.parts(), of_scores)
+        weighted = ShardQuery(self.split, pb.QUERY_KIND_SUM, of_scores)
         (answers,) = ask(table.session.cluster, [weighted])
         shape = (self.batch.bags, table.spec.dim)
         return self._times_scale(bag_sums(answers, shape, self.scaled.dtype))
@@ -100,8 +100,7 @@ class Attention(Query):
 
 class PreparedAttention(_Scored):
     def shard_query(self) -> ShardQuery:
-        parts = self.layout.parts()
-        return ShardQuery(self.table.ref, pb.QUERY_KIND_ATTENTION, parts, queries=self.scaled)
+        return ShardQuery(self.split, pb.QUERY_KIND_ATTENTION, queries=self.scaled)
 
     def finish(self, answers: list[ShardResult]) -> Lookup:
         spec = self.table.spec
@@ -145,7 +144,7 @@ class _Attended(Lookup):
     def _backward(self, grad: Array) -> tuple[Array, Array]:
         """Each entry's weight, and the gradient of its score."""
         query = self._query
-        scores, of_weights = self._table.dots(query.layout, query.scaled, grad)
+        scores, of_weights = self._table.dots(query.split, query.scaled, grad)
         weights, _ = HOST.softmax(scores[:, None], query.batch.offsets)
         of_scores = HOST.softmax_backward(weights, of_weights[:, None], query.batch.offsets)
         return weights.reshape(-1), of_scores.reshape(-1)
@@ -212,8 +211,7 @@ class PreparedCandidates(_Scored):
             raise about(spec.label, error) from None
 
     def shard_query(self) -> ShardQuery:
-        parts = self.layout.parts()
-        return ShardQuery(self.table.ref, pb.QUERY_KIND_DOT, parts, queries=self.scaled)
+        return ShardQuery(self.split, pb.QUERY_KIND_DOT, queries=self.scaled)
 
     def finish(self, answers: list[ShardResult]) -> Lookup:
         scores = entry_values(answers, self.batch.ids.shape, self.scaled.dtype)
@@ -234,7 +232,7 @@ class _Normalised(Lookup):
     def gradient(self, grad_output: ArrayLike) -> Gradient:
         query = self._query
         term = query.term(query.scaled, self._of_scores(grad_output))
-        return Gradient(TableGradient(self._table.ref, (term,), self._seen, query.layout))
+        return Gradient(TableGradient(self._table.ref, (term,), self._seen))
 
     def input_gradient(self, grad_output: ArrayLike) -> Array:
         return self._query.query_gradient(self._of_scores(grad_output))

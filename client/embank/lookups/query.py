@@ -1,22 +1,23 @@
 """What all queries and their results have in common.
 
-A public `Query` wraps a `PreparedQuery`, which holds the checked arguments, says what to ask the
-shards, and turns their answers into a `Lookup`.
+A public `Query` wraps a `PreparedQuery`, which holds the checked arguments and makes the `Lookup`.
+It is a `SpanQuery` if it can be a span of a batch, and otherwise a `SingleQuery`.
 """
 
 import abc
-from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
 from embank.changes.gradient import Gradient
-from embank.session import Session
-from embank.sharding.scatter_gather import ShardQuery, ShardResult, ask
+from embank.sharding.route import Route
+from embank.sharding.scatter_gather import ShardQuery, ShardResult
 from embank.tables.handle import Handle, open_table_of
 from embank.tables.open_table import OpenTable
 from embank_kernels.checks import as_floats
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import Error, InvalidArgument, about
+from embank_kernels.types import SpanKind
 
 
 class Lookup(abc.ABC):
@@ -80,10 +81,34 @@ class Lookup(abc.ABC):
             raise about(spec.label, error) from None
 
 
-class PreparedQuery(abc.ABC):
+class SpanResult(NamedTuple):
+    values: Array  # The caller's own, in the type and shape of the span's block.
+    winners: Array | None
+    seen: dict[int, int]
+    source: tuple[Route, int]
+
+
+class PreparedQuery:
     """A query with its arguments checked and copied. It may be run any number of times."""
 
     table: OpenTable
+
+
+class SpanQuery(PreparedQuery):
+    """Rows, sums or maxima. All those of one round trip travel as one batch."""
+
+    ids: Array
+    offsets: Array
+    kind: SpanKind
+    is_mean = False
+    weights: Array | None = None
+
+    @abc.abstractmethod
+    def finish(self, result: SpanResult) -> Lookup: ...
+
+
+class SingleQuery(PreparedQuery):
+    """A query that travels in a message of its own."""
 
     @abc.abstractmethod
     def shard_query(self) -> ShardQuery:
@@ -117,18 +142,3 @@ def checked_table(table: object) -> OpenTable:
         if opened.spec.parameter_shape is None:
             return opened
     raise InvalidArgument(f"table is {table!r}, but must be a Table")
-
-
-def round_trip(session: Session, queries: Iterable[PreparedQuery]) -> Callable[[], list[Lookup]]:
-    """Checks the queries now, and runs them when called."""
-    checked = []
-    for query in queries:
-        session.check_own(query.table.ref)
-        checked.append(query)
-    return lambda: run_queries(session, checked)
-
-
-def run_queries(session: Session, queries: Sequence[PreparedQuery]) -> list[Lookup]:
-    """In one round trip."""
-    answers = ask(session.cluster, [query.shard_query() for query in queries])
-    return [query.finish(own) for query, own in zip(queries, answers, strict=True)]

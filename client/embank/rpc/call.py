@@ -26,7 +26,7 @@ from embank_kernels.errors import Error, about
 from embank_protos.codecs import status
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import assemble, parse
-from embank_protos.wire.grpc_options import SERVICE
+from embank_protos.wire.grpc_options import PROTOCOL, SERVICE
 from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
 
@@ -52,6 +52,7 @@ class Call:
         self, connection: Connection, method: Method, request: Any, payload: PayloadWriter
     ) -> None:
         request.call = connection.next_call()
+        request.protocol = PROTOCOL
         request.seen.position, request.seen.epoch = connection.seen
         self._connection = connection
         self._method = method

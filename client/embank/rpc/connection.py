@@ -16,7 +16,7 @@ from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Unauthenticated, Unavailable, about
 from embank_protos.codecs import status
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.wire.grpc_options import SERVICE
+from embank_protos.wire.grpc_options import PROTOCOL, SERVICE
 
 RETRY_SECONDS = 0.05
 _BROKEN = ("UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN")
@@ -48,6 +48,7 @@ class Connection:
         self._channel.close()
 
     def describe(self, request: pb.DescribeRequest, deadline: float) -> pb.DescribeResponse:
+        request.protocol = PROTOCOL
         request.seen.position, request.seen.epoch = self.seen
         # A shard that stops also breaks a handshake, so report a TLS fault only when it repeats.
         fault = None

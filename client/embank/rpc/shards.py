@@ -12,6 +12,7 @@ from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Error, InvalidArgument, OutcomeUnknown, Unavailable
 from embank_protos.limits import check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.grpc_options import PROTOCOL
 from embank_protos.wire.payload import PayloadWriter
 
 Requests = Mapping[int, tuple[Any, PayloadWriter]]  # By shard.
@@ -30,11 +31,14 @@ class Cluster:
                 self.connections.append(Connection(address, settings, self._watchdog))
             found = self.describe()
             self.connections = _in_order(self.connections, found)
+            for shard in found:
+                _check_protocol(self.connections[shard.shard], shard)
         except BaseException:
             self.close()
             raise
         self.size = len(found)
         self.max_call_bytes = min(shard.max_call_bytes for shard in found)
+        self.all_on_cpu = all(shard.device == "cpu" for shard in found)
         self.name = next((shard.cluster for shard in found if shard.cluster), "")
         self.unnamed = sorted(shard.shard for shard in found if not shard.cluster)
 
@@ -85,6 +89,14 @@ class Cluster:
         finally:
             _cancel(calls)
         return outcomes
+
+
+def _check_protocol(connection: Connection, shard: pb.DescribeResponse) -> None:
+    if shard.protocol < PROTOCOL:
+        raise InvalidArgument(
+            f"{connection.label} speaks protocol {shard.protocol}, but this client needs "
+            f"{PROTOCOL}; upgrade the shards first, since they go on serving older clients"
+        )
 
 
 def _cancel(calls: Mapping[int, Call]) -> None:

@@ -1,16 +1,17 @@
 """Queries sent in one message a shard, and the shards' parts of an answer put together."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from embank.rpc.call import LOOKUP
+from embank.rpc.call import LOOKUP, Reply
 from embank.rpc.shards import Cluster
-from embank.sharding.split import Part
+from embank.sharding.split import Part, Split
 from embank.sharding.table_ref import TableRef
 from embank_kernels.backends import HOST
-from embank_kernels.cpu.rows import add_rows
+from embank_kernels.cpu.addresses import address_of
+from embank_kernels.cpu.rows import Source, add_rows
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import NotFound
 from embank_protos.codecs.gradients import encode_bags
@@ -18,13 +19,22 @@ from embank_protos.v1 import arrays_pb2
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import DTYPES, PayloadReader, PayloadWriter
 
+T = TypeVar("T")
+
+
+class LookupRequests(dict[int, tuple[pb.LookupRequest, PayloadWriter]]):
+    """By shard. One is begun when it is first asked for."""
+
+    def __missing__(self, shard: int) -> tuple[pb.LookupRequest, PayloadWriter]:
+        request = self[shard] = pb.LookupRequest(), PayloadWriter()
+        return request
+
 
 class ShardQuery(NamedTuple):
     """One query of one table, over all its shards."""
 
-    table: TableRef
+    split: Split
     kind: pb.QueryKind
-    parts: list[Part]
     weights: Array | None = None  # For each entry of the whole batch.
     queries: Array | None = None  # For each bag of the whole batch.
 
@@ -44,38 +54,53 @@ class ShardResult(NamedTuple):
         return self.array(self.result.values)
 
 
-def ask(cluster: Cluster, asks: Sequence[ShardQuery]) -> list[list[ShardResult]]:
-    """For each ask, an answer for each of its parts."""
+def following_loads(tables: Iterable[TableRef], lookup: Callable[[], T]) -> T:
+    """Make a lookup, and once more if a load has replaced a table by one that suits it."""
     try:
-        return _ask(cluster, asks)
+        return lookup()
     except NotFound:
-        if not all([table.refresh() for table in {item.table for item in asks}]):  # noqa: C419
+        suits = [table.refresh() for table in set(tables)]
+        if not all(suits):
             raise
-    return _ask(cluster, asks)
+    return lookup()
 
 
-def _ask(cluster: Cluster, asks: Sequence[ShardQuery]) -> list[list[ShardResult]]:
-    requests: dict[int, tuple[pb.LookupRequest, PayloadWriter]] = {}
-    for table, kind, parts, weights, queries in asks:
-        table.check_alive()
-        for part in parts:
-            if part.shard not in requests:
-                requests[part.shard] = pb.LookupRequest(), PayloadWriter()
+def ask(cluster: Cluster, queries: Sequence[ShardQuery]) -> list[list[ShardResult]]:
+    """For each query, a result for each of its parts."""
+
+    def attempt() -> list[list[ShardResult]]:
+        requests = LookupRequests()
+        parts = add_queries(requests, queries)
+        return results_of(parts, cluster.call(LOOKUP, requests))
+
+    return following_loads((query.split.table for query in queries), attempt)
+
+
+def add_queries(requests: LookupRequests, queries: Sequence[ShardQuery]) -> list[list[Part]]:
+    """Returns the parts that each query was split into."""
+    all_parts = []
+    for split, kind, weights, vectors in queries:
+        split.table.check_alive()
+        all_parts.append(split.parts())
+        for part in all_parts[-1]:
             request, payload = requests[part.shard]
-            query = request.queries.add(table=table.id, kind=kind)
+            query = request.queries.add(table=split.table.id, kind=kind)
             encode_bags(query.bags, payload, part.bags)
             if weights is not None:
                 payload.add(query.weights, part.of_entries(weights))
-            if queries is not None:
-                payload.add(query.queries, part.of_bags(queries))
-    replies = cluster.call(LOOKUP, requests)
+            if vectors is not None:
+                payload.add(query.queries, part.of_bags(vectors))
+    return all_parts
+
+
+def results_of(all_parts: list[list[Part]], replies: dict[int, Reply]) -> list[list[ShardResult]]:
     results = {shard: iter(reply.response.results) for shard, reply in replies.items()}
     return [
         [
             ShardResult(part, next(results[part.shard]), replies[part.shard].payload)
-            for part in item.parts
+            for part in parts
         ]
-        for item in asks
+        for parts in all_parts
     ]
 
 
@@ -107,9 +132,10 @@ def add_bags(pieces: list[tuple[Part, Array]], shape: tuple[int, int], dtype: DT
     total = np.zeros(shape, dtype)
     for part, values in pieces:
         assert part.bag_numbers is not None
-        if values.shape != (len(part.bag_numbers), shape[1]):
+        if values.shape != (len(part.bag_numbers), shape[1]) or values.dtype != dtype:
             raise TypeError(f"a shard's answer has shape {values.shape}")
-        add_rows(dtype, shape[1])(total, part.bag_numbers, values, len(values))
+        rows = Source.arguments(total, part.bag_numbers)
+        add_rows(dtype, shape[1])(0, len(values), address_of(values), *rows)
     return total
 
 

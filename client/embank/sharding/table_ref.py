@@ -15,8 +15,16 @@ class TableRef:
     A load replaces a table by one with a new id and the same lineage. `refresh` follows it.
     """
 
-    def __init__(self, info: pb.TableInfo, find: Callable[[str], pb.TableInfo | None]) -> None:
+    # Replaced whenever any table's id, mode or existence changes, as far as this process knows.
+    # What is worked out from tables keeps it, and is worked out again once it differs.
+    generation = object()
+
+    def __init__(
+        self, info: pb.TableInfo, shard_count: int, find: Callable[[str], pb.TableInfo | None]
+    ) -> None:
         self.id = info.id
+        self._every_shard = tuple(range(shard_count))
+        self.shards = tuple(info.placement) or self._every_shard  # Those that hold its rows.
         self.lineage = info.lineage
         self.spec = decode_spec(info.spec)
         self.mode = decode_mode(info.mode)
@@ -36,11 +44,20 @@ class TableRef:
             )
 
     def update(self, info: pb.TableInfo) -> None:
+        mode = decode_mode(info.mode)
+        if (info.id, mode, False) == (self.id, self.mode, self.dropped):
+            return
         if info.id != self.id:
             self.spec = decode_spec(info.spec)
+            self.shards = tuple(info.placement) or self._every_shard
             self.id = info.id
-        self.mode = decode_mode(info.mode)
+        self.mode = mode
         self.dropped = False
+        TableRef.generation = object()
+
+    def mark_dropped(self) -> None:
+        self.dropped = True
+        TableRef.generation = object()
 
     def refresh(self) -> bool:
         """Ask the shards again. Returns whether a call built for the old table suits the new."""

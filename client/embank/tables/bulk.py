@@ -8,7 +8,7 @@ import numpy as np
 from embank.rpc.call import LOOKUP
 from embank.session import Session
 from embank.sharding.scatter_gather import ShardQuery, ShardResult, ask, entry_values, merge_entries
-from embank.sharding.split import split_rows
+from embank.sharding.split import Split
 from embank.sharding.table_ref import TableRef
 from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import NotFound
@@ -71,7 +71,7 @@ def write(session: Session, table: TableRef, chunk: Chunk) -> None:
 
     def send(piece: Chunk) -> None:
         requests = {}
-        for part in split_rows(piece.ids, session.shards):
+        for part in Split(table, piece.ids).parts():
             request = pb.ChangeRequest()
             payload = PayloadWriter()
             requests[part.shard] = request, payload
@@ -126,5 +126,5 @@ def _ask_in_pieces(
     table.check_alive()
     step = rows_in_a_piece(session, table)
     for start in range(0, len(ids), step):
-        parts = split_rows(ids[start : start + step], session.shards)
-        yield slice(start, start + step), ask(session.cluster, [ShardQuery(table, kind, parts)])[0]
+        piece = slice(start, start + step)
+        yield piece, ask(session.cluster, [ShardQuery(Split(table, ids[piece]), kind)])[0]

@@ -128,7 +128,7 @@ class Catalog:
             self._drop(id)
         for ref in list(self._session.table_refs.values()):
             if ref.spec.name == name:
-                ref.dropped = True
+                ref.mark_dropped()
                 del self._session.table_refs[ref.lineage]
 
     def names(self, parameters: bool) -> list[str]:
@@ -236,7 +236,7 @@ class Catalog:
                     f'shard {shard} has a table "{info.spec.name}" that shard 0 has lost; drop it'
                 )
         if fill:
-            fill(TableRef(info, lambda _: None))
+            fill(TableRef(info, self._session.shards, lambda _: None))
         self._set_stage(info.id, pb.STAGE_READY, others)
         self._set_stage(info.id, pb.STAGE_READY, range(1))
         return info
@@ -256,7 +256,9 @@ class Catalog:
         """The session's one `TableRef` for this lineage, brought up to date."""
         table_refs = self._session.table_refs
         if (ref := table_refs.get(info.lineage)) is None:
-            ref = table_refs.setdefault(info.lineage, TableRef(info, self._successor))
+            ref = table_refs.setdefault(
+                info.lineage, TableRef(info, self._session.shards, self._successor)
+            )
         ref.update(info)
         return ref
 

@@ -10,7 +10,7 @@ from embank.changes.delivery import Delivery, to_each
 from embank.changes.gradient import TableGradient
 from embank.session import Session
 from embank.sharding.scatter_gather import ShardQuery, ask, entry_values
-from embank.sharding.split import Layout
+from embank.sharding.split import Split
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
@@ -130,11 +130,11 @@ class OpenTable:
     def push(self, gradient: TableGradient) -> None:
         self.session.queue.push(self.session.prepare_push([gradient]))
 
-    def dots(self, layout: Layout, *queries: Array) -> list[Array]:
+    def dots(self, split: Split, *queries: Array) -> list[Array]:
         """For each array of queries, every entry's row times its bag's query. One round trip."""
-        asks = [ShardQuery(self.ref, pb.QUERY_KIND_DOT, layout.parts(), queries=q) for q in queries]
+        asks = [ShardQuery(split, pb.QUERY_KIND_DOT, queries=q) for q in queries]
         return [
-            entry_values(answers, layout.ids.shape, self.spec.compute_type)
+            entry_values(answers, split.ids.shape, self.spec.compute_type)
             for answers in ask(self.session.cluster, asks)
         ]
 

@@ -8,7 +8,8 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from embank.lookups.query import Lookup, Query, prepared_query_of, round_trip
+from embank.lookups.query import Lookup, Query, prepared_query_of
+from embank.lookups.round_trip import round_trip
 from embank.session import Session
 from embank.table import Table
 from embank.tables.open_table import OpenTable

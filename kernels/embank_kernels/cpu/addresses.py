@@ -1,6 +1,7 @@
 """Arrays and kernels as plain addresses, so that one kernel can work through many of them."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +21,16 @@ def _address(k: Builder, dtype: DType) -> None:
     k.finish(k.array(dtype).address)
 
 
-class KernelTable:
-    """Kernels for another kernel to call. It keeps them alive, so `addresses` stay good."""
+class _KernelTable(np.ndarray[Any, Any]):
+    kernels: list[Kernel | None]
 
-    def __init__(self, kernels: Iterable[Kernel | None]) -> None:
-        self._kernels = list(kernels)
-        self.addresses = np.array([entry_point(k) if k else 0 for k in self._kernels], INT64)
+
+def kernel_table(kernels: Iterable[Kernel | None]) -> Array:
+    """The addresses of kernels for another kernel to call, with 0 for `None`.
+
+    The array itself keeps them alive, so machine code cannot be freed during a call that takes it.
+    """
+    own = list(kernels)
+    table = np.array([entry_point(each) if each else 0 for each in own], INT64).view(_KernelTable)
+    table.kernels = own
+    return table

@@ -6,9 +6,7 @@ operations that IEEE 754 defines exactly, and no function of the system's mathem
 
 import math
 
-import numpy as np
-
-from embank_kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, Array, DType
+from embank_kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 from embank_kernels.jit.builder import Builder
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.functions import GOLDEN, mix, polynomial
@@ -18,17 +16,9 @@ _LANES = 16
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
-def draw(
-    seed: int, ids: Array, dim: int, dtype: DType, normal: bool, shift: float, scale: float
-) -> Array:
-    """`shift + scale * x`, where `x` is standard normal, or uniform from 0 to 1."""
-    rows = np.empty((len(ids), dim), dtype)
-    draw_kernel(dtype, normal)(rows, ids, len(ids), dim, seed, shift, scale)
-    return rows
-
-
 @kernel
 def draw_kernel(k: Builder, dtype: DType, normal: bool) -> None:
+    """`shift + scale * x`, where `x` is standard normal, or uniform from 0 to 1."""
     rows, ids, count, dim = k.array(dtype), k.array(INT64), k.integer(), k.integer()
     seed, shift, scale = k.integer(), k.real(), k.real()
     lanes = k.vector(range(_LANES), INT64)
@@ -44,7 +34,7 @@ def draw_kernel(k: Builder, dtype: DType, normal: bool) -> None:
 def constant_kernel(k: Builder, dtype: DType) -> None:
     """Takes the arguments of `draw_kernel`, and writes `shift` everywhere."""
     rows, _, count, dim = k.array(dtype), k.array(INT64), k.integer(), k.integer()
-    _, shift = k.integer(), k.real()
+    _seed, shift, _scale = k.integer(), k.real(), k.real()
     for index, lanes in k.blocks(count * dim, _LANES):
         rows[index] = shift.spread(lanes)
 

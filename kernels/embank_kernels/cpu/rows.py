@@ -144,7 +144,7 @@ def pool(k: Builder, dtype: DType, dim: int, result: DType, weighted: bool) -> N
 
 @kernel
 def pool_max(k: Builder, dtype: DType, dim: int, result: DType) -> None:
-    """Bag `b` has its winners from `winners[b * dim]`, and `origin` is the entry that they call 0."""
+    """Bag `b` has its winners from `winners[b * dim]` on. They count entries from `origin`."""
     real, given = compute_type(dtype), _Pooling(k, dtype, result)
     winners, origin, source = k.pointer(k.integer(), INT32), k.integer(), given.source
     for bag in k.range(given.first, given.last):

@@ -27,12 +27,9 @@ class WireBags(NamedTuple):
     size: int  # of every bag, if there are no offsets
 
 
-def shorten(ids: Array, offsets: Array | None) -> WireBags:
-    """`offsets=None` stands for bags of one."""
+def shorten(ids: Array, offsets: Array) -> WireBags:
     if (narrow := scans.converted(ids, INT32, -(2**31), 2**31 - 1)) is not None:
         ids = narrow
-    if offsets is None:
-        return WireBags(ids, None, 1)
     size = scans.common_size(offsets)
     return WireBags(ids, None if size else offsets.astype(INT32), size)
 
@@ -94,14 +91,20 @@ def decode_term(message: shard_pb2.Gradient, payload: PayloadReader, spec: Table
         weights = payload.take("weights", message.weights, real, ids.shape)
     if message.HasField("winners"):
         winners = payload.take("winners", message.winners, (INT32,), shape)
-        inside = (winners >= offsets[:-1, None]) & (winners < offsets[1:, None])
-        if (wrong := ~inside & ((winners >= 0) | (winners < EVERY_ENTRY))).any():
-            raise InvalidArgument(
-                f"{first_where('winners', winners, wrong)}, but must be in its bag, -1 or -2"
-            )
     term = Term(ids, offsets, values, weights, winners)
+    check_winners(term)
     check_term(term)
     return term
+
+
+def check_winners(term: Term) -> None:
+    if (winners := term.winners) is None:
+        return
+    inside = (winners >= term.offsets[:-1, None]) & (winners < term.offsets[1:, None])
+    if (wrong := ~inside & ((winners >= 0) | (winners < EVERY_ENTRY))).any():
+        raise InvalidArgument(
+            f"{first_where('winners', winners, wrong)}, but must be in its bag, -1 or -2"
+        )
 
 
 def check_term(term: Term) -> None:

@@ -78,17 +78,19 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("seen", "name", "all_tables")
+    __slots__ = ("seen", "name", "all_tables", "protocol")
     SEEN_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ALL_TABLES_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     seen: Mark
     name: str
     all_tables: bool
-    def __init__(self, seen: _Optional[_Union[Mark, _Mapping]] = ..., name: _Optional[str] = ..., all_tables: bool = ...) -> None: ...
+    protocol: int
+    def __init__(self, seen: _Optional[_Union[Mark, _Mapping]] = ..., name: _Optional[str] = ..., all_tables: bool = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version")
+    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version", "protocol")
     MARK_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +102,7 @@ class DescribeResponse(_message.Message):
     MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     METRICS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     mark: Mark
     shard: int
     shards: int
@@ -111,7 +114,8 @@ class DescribeResponse(_message.Message):
     memory_used_bytes: int
     metrics_address: str
     version: str
-    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
+    protocol: int
+    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
     __slots__ = ("call",)
@@ -161,37 +165,71 @@ class Result(_message.Message):
     updates: int
     def __init__(self, values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., winners: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., log_sum_exp: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ..., updates: _Optional[int] = ...) -> None: ...
 
+class Batch(_message.Message):
+    __slots__ = ("spans", "ids", "lengths", "weights")
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    spans: _arrays_pb2.Array
+    ids: _arrays_pb2.Array
+    lengths: _arrays_pb2.Array
+    weights: _arrays_pb2.Array
+    def __init__(self, spans: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., ids: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., lengths: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., weights: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
+
+class Blocks(_message.Message):
+    __slots__ = ("values", "winners")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    WINNERS_FIELD_NUMBER: _ClassVar[int]
+    values: _arrays_pb2.Array
+    winners: _arrays_pb2.Array
+    def __init__(self, values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., winners: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
+
+class BatchResult(_message.Message):
+    __slots__ = ("blocks", "updates")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    blocks: Blocks
+    updates: _arrays_pb2.Array
+    def __init__(self, blocks: _Optional[_Union[Blocks, _Mapping]] = ..., updates: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
+
 class LookupRequest(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "queries")
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "queries", "batch", "protocol")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
     payload: bytes
     payload_size: int
     call: int
     seen: Mark
     queries: _containers.RepeatedCompositeFieldContainer[Query]
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ...) -> None: ...
+    batch: Batch
+    protocol: int
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "results")
+    __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "results", "batch")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
     payload: bytes
     payload_size: int
     failure: Failure
     mark: Mark
     results: _containers.RepeatedCompositeFieldContainer[Result]
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ...) -> None: ...
+    batch: BatchResult
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., batch: _Optional[_Union[BatchResult, _Mapping]] = ...) -> None: ...
 
 class Gradient(_message.Message):
     __slots__ = ("table", "bags", "values", "weights", "winners", "seen_updates", "step")
@@ -221,6 +259,18 @@ class Push(_message.Message):
     trainer: int
     def __init__(self, gradients: _Optional[_Iterable[_Union[Gradient, _Mapping]]] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ...) -> None: ...
 
+class PushBatch(_message.Message):
+    __slots__ = ("batch", "blocks", "rank", "trainer")
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    batch: Batch
+    blocks: Blocks
+    rank: int
+    trainer: int
+    def __init__(self, batch: _Optional[_Union[Batch, _Mapping]] = ..., blocks: _Optional[_Union[Blocks, _Mapping]] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ...) -> None: ...
+
 class Write(_message.Message):
     __slots__ = ("table", "rows")
     TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -236,20 +286,22 @@ class Register(_message.Message):
     def __init__(self, cluster: _Optional[str] = ...) -> None: ...
 
 class CreateTable(_message.Message):
-    __slots__ = ("table", "lineage", "spec", "stage", "mode", "replaces")
+    __slots__ = ("table", "lineage", "spec", "stage", "mode", "replaces", "placement")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     REPLACES_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     table: int
     lineage: int
     spec: _table_pb2.TableSpec
     stage: _table_pb2.Stage
     mode: _table_pb2.UpdateMode
     replaces: int
-    def __init__(self, table: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[_table_pb2.TableSpec, _Mapping]] = ..., stage: _Optional[_Union[_table_pb2.Stage, str]] = ..., mode: _Optional[_Union[_table_pb2.UpdateMode, _Mapping]] = ..., replaces: _Optional[int] = ...) -> None: ...
+    placement: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, table: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[_table_pb2.TableSpec, _Mapping]] = ..., stage: _Optional[_Union[_table_pb2.Stage, str]] = ..., mode: _Optional[_Union[_table_pb2.UpdateMode, _Mapping]] = ..., replaces: _Optional[int] = ..., placement: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SetStage(_message.Message):
     __slots__ = ("table", "stage")
@@ -280,6 +332,12 @@ class SetHyperparameters(_message.Message):
     table: int
     values: _containers.RepeatedCompositeFieldContainer[_rule_pb2.Hyperparameter]
     def __init__(self, table: _Optional[int] = ..., values: _Optional[_Iterable[_Union[_rule_pb2.Hyperparameter, _Mapping]]] = ...) -> None: ...
+
+class SetManyHyperparameters(_message.Message):
+    __slots__ = ("tables",)
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedCompositeFieldContainer[SetHyperparameters]
+    def __init__(self, tables: _Optional[_Iterable[_Union[SetHyperparameters, _Mapping]]] = ...) -> None: ...
 
 class Expire(_message.Message):
     __slots__ = ("table",)
@@ -324,7 +382,7 @@ class Leave(_message.Message):
     def __init__(self, table: _Optional[int] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ..., round: _Optional[int] = ...) -> None: ...
 
 class ChangeRequest(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave")
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "protocol")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -343,6 +401,9 @@ class ChangeRequest(_message.Message):
     EXPIRE_FIELD_NUMBER: _ClassVar[int]
     JOIN_STEPS_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
+    PUSH_BATCH_FIELD_NUMBER: _ClassVar[int]
+    SET_MANY_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
     payload: bytes
     payload_size: int
@@ -361,7 +422,10 @@ class ChangeRequest(_message.Message):
     expire: Expire
     join_steps: JoinSteps
     leave: Leave
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ...) -> None: ...
+    push_batch: PushBatch
+    set_many_hyperparameters: SetManyHyperparameters
+    protocol: int
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class ChangeResponse(_message.Message):
     __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "repeated", "client", "table", "place")
@@ -398,7 +462,7 @@ class SparseArray(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., indices: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., indptr: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
 
 class SoftmaxRequest(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "input", "axis", "log", "gradient")
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "input", "axis", "log", "gradient", "protocol")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -408,6 +472,7 @@ class SoftmaxRequest(_message.Message):
     AXIS_FIELD_NUMBER: _ClassVar[int]
     LOG_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
     payload: bytes
     payload_size: int
@@ -417,7 +482,8 @@ class SoftmaxRequest(_message.Message):
     axis: int
     log: bool
     gradient: _arrays_pb2.Array
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., input: _Optional[_Union[SparseArray, _Mapping]] = ..., axis: _Optional[int] = ..., log: bool = ..., gradient: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
+    protocol: int
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., input: _Optional[_Union[SparseArray, _Mapping]] = ..., axis: _Optional[int] = ..., log: bool = ..., gradient: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class SoftmaxResponse(_message.Message):
     __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "output")

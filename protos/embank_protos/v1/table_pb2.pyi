@@ -106,7 +106,7 @@ class UpdateMode(_message.Message):
     def __init__(self, asynchronous: _Optional[_Union[UpdateMode.Async, _Mapping]] = ..., synchronous: _Optional[_Union[UpdateMode.Sync, _Mapping]] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("id", "lineage", "spec", "stage", "mode", "hyperparameters", "rows", "bytes", "updates", "writes")
+    __slots__ = ("id", "lineage", "spec", "stage", "mode", "hyperparameters", "rows", "bytes", "updates", "writes", "placement")
     ID_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +117,7 @@ class TableInfo(_message.Message):
     BYTES_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     lineage: int
     spec: TableSpec
@@ -127,4 +128,5 @@ class TableInfo(_message.Message):
     bytes: int
     updates: int
     writes: int
-    def __init__(self, id: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., stage: _Optional[_Union[Stage, str]] = ..., mode: _Optional[_Union[UpdateMode, _Mapping]] = ..., hyperparameters: _Optional[_Iterable[_Union[_rule_pb2.Hyperparameter, _Mapping]]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., updates: _Optional[int] = ..., writes: _Optional[int] = ...) -> None: ...
+    placement: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., stage: _Optional[_Union[Stage, str]] = ..., mode: _Optional[_Union[UpdateMode, _Mapping]] = ..., hyperparameters: _Optional[_Iterable[_Union[_rule_pb2.Hyperparameter, _Mapping]]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., updates: _Optional[int] = ..., writes: _Optional[int] = ..., placement: _Optional[_Iterable[int]] = ...) -> None: ...

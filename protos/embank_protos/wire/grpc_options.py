@@ -6,6 +6,7 @@ from embank_kernels.errors import InvalidArgument
 from embank_protos.limits import MAX_MESSAGE_BYTES
 
 SERVICE = "embank.v1.ShardService"
+PROTOCOL = 1  # shard.proto says what each number adds.
 
 PING_SECONDS = 10
 _PING_MS = 1000 * PING_SECONDS

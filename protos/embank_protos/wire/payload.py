@@ -52,6 +52,12 @@ class PayloadWriter:
             self._parts.append(bytes(gap))
         self.size += array.nbytes + gap
 
+    def add_bytes(self, data: Array) -> int:
+        """Append bytes that several fields will describe, and return where they start."""
+        start = self.size
+        self.add(pb.Array(), data)
+        return start
+
     def messages(self, message: Envelope) -> list[Buffers]:
         """The serialized messages that carry `message` and this payload on a stream."""
         if self.size <= FRAME_BYTES:
@@ -72,6 +78,12 @@ class PayloadWriter:
     def whole(self, message: Envelope) -> bytes:
         """As one serialized message, whatever the size."""
         return framed(self._parts, self.size, message.SerializeToString()).joined()
+
+
+def describe_array(field: pb.Array, dtype: DType, shape: tuple[int, ...], offset: int) -> None:
+    """Point `field` into bytes from `PayloadWriter.add_bytes`."""
+    field.dtype, field.offset = CODES[dtype], offset
+    field.shape.extend(shape)
 
 
 class PayloadReader:

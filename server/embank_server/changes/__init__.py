@@ -1,4 +1,8 @@
-"""Every way in which a shard's state changes."""
+"""Every way in which a shard's state changes.
+
+Each kind is a subclass of `base.Change`, listed here under its field of `ChangeRequest`. `Shard`
+takes them all through the same phases, live and in recovery.
+"""
 
 from embank_kernels.errors import InvalidArgument
 from embank_protos.v1 import shard_pb2 as pb
@@ -8,6 +12,7 @@ from embank_server.state.state import State
 
 _KINDS: dict[str | None, type[Change]] = {
     "push": push.Push,
+    "push_batch": push.Push,
     "write": rows.Write,
     "expire": rows.Expire,
     "create_table": tables.CreateTable,
@@ -15,6 +20,7 @@ _KINDS: dict[str | None, type[Change]] = {
     "drop_table": tables.DropTable,
     "set_mode": tables.SetMode,
     "set_hyperparameters": tables.SetHyperparameters,
+    "set_many_hyperparameters": tables.SetHyperparameters,
     "register": members.Register,
     "join_steps": members.JoinSteps,
     "leave": members.Leave,

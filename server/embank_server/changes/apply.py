@@ -1,123 +1,115 @@
-"""Running tables' rules on gradients, and making room for the rows that this adds."""
+"""Running the rules of a list of tables on their gradients."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from embank_kernels.backends import HOST
-from embank_kernels.cpu.group import distinct
+from embank_kernels.cpu.batched import blocks, counting, grouping, joining, locating
 from embank_kernels.device import Device
 from embank_kernels.dtypes import Array
-from embank_kernels.errors import Error, about
-from embank_kernels.gradient import row_term, summed
-from embank_kernels.types import Groups, Term
+from embank_kernels.offsets import running_totals
+from embank_kernels.records import MOST_OPERANDS, Field
+from embank_kernels.types import SpanGroups, Terms
 from embank_protos.codecs.modes import Sync
-from embank_server.state.memory import Memory
+from embank_server.changes.room import Need
 from embank_server.tables.sync_steps import Held
 from embank_server.tables.table import Table
-
-Need = tuple[Table, list[Array]]  # A table, and the ids that are to change in it.
-
-
-class Pending(NamedTuple):
-    """A gradient for one update, grouped, on the host."""
-
-    table: Table
-    groups: Groups
-    term: Term
+from embank_server.tables.table_list import TableList
 
 
-def may_not_fit(memory: Memory, needs: Sequence[Need], held_bytes: int) -> bool:
-    """Whether `make_room` could refuse. It looks at no id, and so is quick."""
-    size = held_bytes
-    for table, parts in needs:
-        room = table.index.room_at_most(sum(map(len, parts)))
-        if room is None:
-            return True
-        size += table.bytes_at(room) - table.bytes_at(table.index.room)
-    return memory.used + size > memory.limit
+class Pending:
+    """One update of each `active` table. No other change may come between making and applying it.
 
-
-def make_room(
-    memory: Memory, needs: Sequence[Need], held_bytes: int = 0, admit_all: bool = False
-) -> None:
-    """Grow each table to take its ids, or refuse. Each array's ids are distinct. No row changes.
-
-    Tables grow by just what they need, so the whole limit is usable, and recovery needs no more
-    memory than the changes took at first.
+    Making one changes nothing, so lookups may go on meanwhile. Then the caller makes room for
+    `by_hand()` and `needs.bytes`, and calls `sample_before`, `apply` and `sample_after`.
     """
-    growing = []
-    for table, parts in needs:
-        if table.spec.rows is None and parts:
-            ids = parts[0] if len(parts) == 1 else distinct(np.concatenate(parts))[0]
-            queues = table.steps.held.values() if table.steps else ()
-            try:
-                room = table.index.room_for(ids, admit_all, max(map(len, queues), default=1))
-            except Error as error:
-                raise about(table.spec.label, error) from None
-            if room != table.index.room:
-                growing.append((table, room))
-    size = sum(table.bytes_at(room) - table.bytes_at(table.index.room) for table, room in growing)
-    what = f"adding rows to {growing[0][0].spec.label}" if growing else "holding the gradient"
-    memory.require(size + held_bytes, what)
-    for table, room in growing:
-        table.grow(room)
+
+    def __init__(self, tables: TableList, terms: Terms, groups: SpanGroups, active: Array) -> None:
+        self.tables, self._terms, self._groups, self._active = tables, terms, groups, active
+        self.needs = locating.find_needs(tables.records, groups.ids, groups.first_groups, active)
+        self._samples: list[Callable[[], None]] = []
+
+    def by_hand(self) -> list[Need]:
+        """The tables whose ids are placed one table at a time."""
+        return [
+            (self.tables.tables[span], [self._groups.ids[self._own(span)]])
+            for span in self.needs.by_hand.tolist()
+        ]
+
+    def sample_before(self) -> None:
+        tables, started = self.tables, time.perf_counter()
+        for span in counting.due_for_a_sample(tables.records, self._active, int(started * 1e9)):
+            table, groups = tables.tables[span], grouping.groups_of(self._groups, span)
+            term = blocks.term_of(self._terms, tables.formats, span)
+            if after := table.stats.before(table, groups, term, started):
+                self._samples.append(after)
+            started = time.perf_counter()
+
+    def apply(self, device: Device, now: float) -> None:
+        """Under the exclusive lock."""
+        tables, groups, positions = self.tables, self._groups, self.needs.positions
+        for span in self.needs.by_hand.tolist():
+            table, own = tables.tables[span], self._own(span)
+            positions[own] = table.place(groups.ids[own], now, admit_all=False)
+            table.record[Field.ROWS_UPDATED] -= np.count_nonzero(positions[own] < 0)
+        if tables.any_may_grow and self.needs.new.any():
+            self._add_rows(device)
+        skipped = tables.update(self._active, positions, groups, self._terms)
+        counting.count_updates(tables.records, self._active, groups.first_groups, skipped)
+
+    def sample_after(self) -> None:
+        for after in self._samples:
+            after()
+
+    def _own(self, span: int) -> slice:
+        return slice(*self._groups.first_groups[span : span + 2].tolist())
+
+    def _add_rows(self, device: Device) -> None:
+        """A table's new rows are consecutive, so each of its arrays gets one piece."""
+        records, groups, new = self.tables.records, self._groups, self.needs.new
+        first_new = counting.read_fields(records, Field.COUNT)
+        ids = locating.add_ids(records, groups.ids, groups.first_groups, self.needs)
+        row_bytes = counting.read_fields(records, Field.OPERAND_BYTES, MOST_OPERANDS)
+        targets = counting.read_fields(records, Field.OPERANDS, MOST_OPERANDS)
+        targets += first_new * row_bytes
+        bounds = running_totals(new)
+        device.write_pieces(
+            targets,
+            new[:, None] * row_bytes,
+            lambda places: locating.fill_rows(records, ids, bounds, Field.FILLS, places),
+        )
 
 
-def finished_steps(table: Table, now: float, complete_only: bool = True) -> list[Pending]:
-    """End the steps of a Sync table that can end, and return an update for each."""
+def step_update(tables: TableList, gradients: Sequence[Held]) -> Pending:
+    """The update that ends a step of a cohort, from its ranks' gradients in order."""
+    mode, formats = tables.tables[0].mode, tables.formats
+    assert isinstance(mode, Sync)
+    spans = np.arange(len(tables.tables))
+    terms = gradients[0].terms
+    if len(gradients) > 1:
+        terms = joining.join([(held.terms, spans) for held in gradients], formats)
+        if mode.reduce == "mean":
+            terms = grouping.summed(terms, grouping.group(terms.spans), formats, spans)
+            blocks.divide(terms.spans, terms.blocks, formats, len(gradients))
+            return Pending(tables, terms, grouping.singletons(terms.spans), tables.everywhere)
+    groups = grouping.group(terms.spans) if len(gradients) > 1 else grouping.singletons(terms.spans)
+    return Pending(tables, terms, groups, tables.everywhere)
+
+
+def release(tables: TableList, gradients: Sequence[Held]) -> None:
+    """Stop counting the memory of gradients that were held."""
+    for held in gradients:
+        counting.add_to_field(tables.records, Field.HELD_BYTES, -held.table_bytes())
+
+
+def finish_steps(device: Device, table: Table, now: float, complete_only: bool = True) -> None:
+    """End the steps that can end, of a table that shares no barrier and has room for them."""
     assert table.steps
-    assert isinstance(table.mode, Sync)
-    updates = []
     while gradients := table.steps.take_step(now, complete_only):
-        term = _reduced(gradients, table.mode.reduce == "mean")
-        updates.append(Pending(table, HOST.group(term.ids, term.offsets), term))
-    return updates
-
-
-def _reduced(gradients: list[Held], mean: bool) -> Term:
-    if len(gradients) == 1:
-        return row_term(*gradients[0])
-    term = row_term(*(np.concatenate(arrays) for arrays in zip(*gradients, strict=True)))
-    if not mean:
-        return term
-    ids, rows = summed(HOST, term)
-    rows /= len(gradients)
-    return row_term(ids, rows)
-
-
-def apply_updates(device: Device, updates: Sequence[Pending], now: float) -> None:
-    """One update of each table, in order, with one copy to the device unless a table recurs."""
-    if len({update.table.id for update in updates}) < len(updates):
-        for update in updates:
-            apply_updates(device, [update], now)
-        return
-    placed = [table.place(groups.ids, now, admit_all=False) for table, groups, _ in updates]
-    needed: list[Array | None] = []
-    for positions, (_, groups, term) in zip(placed, updates, strict=True):
-        needed += (positions, *groups[1:], term.values, term.weights, term.winners)
-    arrays, outcomes = device.upload(needed), []
-    for number, (table, groups, term) in enumerate(updates):
-        where, starts, entries, bags, values, weights, winners = arrays[7 * number : 7 * number + 7]
-        sampled = table.stats.before(
-            table.storage, table.hyperparameters, placed[number], groups, term
-        )
-        assert table.run_update
-        skipped = table.run_update(
-            table.storage.operands,
-            table.scalars,
-            where,
-            Groups(groups.ids, starts, entries, bags),
-            Term(term.ids, term.offsets, values, weights, winners),
-        )
-        outcomes.append((skipped, sampled))
-    for (table, _, _), positions, (skipped, sampled) in zip(updates, placed, outcomes, strict=True):
-        admitted = len(positions) if table.spec.rows else int(np.count_nonzero(positions >= 0))
-        skipped = int(skipped)
-        table.updates += 1
-        table.counts.updates += 1
-        table.counts.rows_updated += admitted - skipped
-        table.counts.rows_skipped += skipped
-        if sampled:
-            sampled()
+        tables = TableList([table], device)
+        release(tables, gradients)
+        update = step_update(tables, gradients)
+        update.sample_before()
+        update.apply(device, now)
+        update.sample_after()

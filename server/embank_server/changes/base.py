@@ -18,9 +18,11 @@ StillWanted = Callable[[], None]
 class Change:
     """One request to change the shard's state. Subclasses override the phases that they need.
 
-    1. `prepare` runs without the shard's lock.
-    2. Under the exclusive lock, `check` may refuse. Then the change is logged, and `apply` runs.
-    3. `answer` runs after the lock is released, and may wait.
+    1. `prepare` runs under no lock, beside other changes.
+    2. Then it is this change's turn: it holds `state.changing`, and lookups go on. `check` may
+       refuse, and otherwise the change is logged.
+    3. `apply` alone takes the exclusive lock, which keeps lookups out. `applied` ends the turn.
+    4. `answer` runs under no lock, and may wait.
 
     Recovery runs `prepare`, `check` and `apply`. A repeat runs only `repeated` and `answer`.
     """
@@ -30,18 +32,24 @@ class Change:
         self.request = request
 
     def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
-        """Decode, validate and do the slow work. `cleanup` unwinds once the lock is released."""
+        """Decode, validate and do the slow work. `cleanup` unwinds when its turn has ended."""
 
     def check(self) -> None:
-        """Refuse if the state does not allow the change, and take the memory that it needs."""
+        """Refuse if the state does not allow the change, and take the memory that it needs.
+
+        What lookups read, such as a table's arrays, may move only under the exclusive lock.
+        """
 
     def apply(self, now: float) -> None:
         """Change the state. It is logged already, so this must not refuse, or read a clock."""
 
+    def applied(self) -> None:
+        """Take the samples that metrics want of it."""
+
     def refused(self) -> None:
         """Count a refused change in the metrics."""
 
-    def repeated(self) -> None:
+    def repeated(self, payload: memoryview) -> None:
         """Count a duplicate of an applied change in the metrics."""
 
     def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:

@@ -4,8 +4,9 @@ from embank_kernels.errors import Error, InvalidArgument, about
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.spec import check_name
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.changes.apply import apply_updates, finished_steps, make_room
+from embank_server.changes.apply import finish_steps
 from embank_server.changes.base import Change, StillWanted
+from embank_server.changes.room import make_room
 from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.table import Table
 
@@ -37,8 +38,8 @@ def _steps_of(table: Table) -> SyncSteps:
 class JoinSteps(Change):
     def check(self) -> None:
         message = self.request.join_steps
-        table = self.state.table(message.table)
-        steps = self._steps = _steps_of(table)
+        table = self._table = self.state.table(message.table)
+        steps = _steps_of(table)
         try:
             steps.check_rank(message.rank)
             if message.rank in steps.owners and not message.take_over:
@@ -47,7 +48,9 @@ class JoinSteps(Change):
             raise about(table.spec.label, error) from None
 
     def apply(self, now: float) -> None:
-        self._steps.owners[self.request.join_steps.rank] = self.request.join_steps.trainer
+        message = self.request.join_steps
+        self.state.cohorts.separate(self._table)
+        _steps_of(self._table).owners[message.rank] = message.trainer
 
     def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
         message = self.request.join_steps
@@ -70,7 +73,7 @@ class Leave(Change):
     def check(self) -> None:
         message = self.request.leave
         table = self._table = self.state.table(message.table)
-        steps = self._steps = _steps_of(table)
+        steps = _steps_of(table)
         try:
             steps.check_owner(message.rank, message.trainer)
             if message.round > steps.round:
@@ -78,10 +81,13 @@ class Leave(Change):
         except Error as error:
             raise about(table.spec.label, error) from None
         if message.round == steps.round and steps.waits_only_for(message.rank):
-            make_room(self.state.memory, [(table, steps.held_ids())])
+            needs = [(table, steps.held_ids(table.span_in_steps))]
+            make_room(self.state.memory, needs, exclusive=self.state.lock.exclusive)
 
     def apply(self, now: float) -> None:
-        if self.request.leave.round == self._steps.round:
-            self._steps.left.add(self.request.leave.rank)
-            apply_updates(self.state.device, finished_steps(self._table, now), now)
-            self._steps.end_round_if_all_left()
+        self.state.cohorts.separate(self._table)
+        steps = _steps_of(self._table)
+        if self.request.leave.round == steps.round:
+            steps.left.add(self.request.leave.rank)
+            finish_steps(self.state.device, self._table, now)
+            steps.end_round_if_all_left()

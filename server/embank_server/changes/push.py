@@ -3,145 +3,232 @@
 import contextlib
 from typing import NamedTuple
 
-from embank_kernels.backends import HOST
+import numpy as np
+
+from embank_kernels.cpu.batched import counting, grouping, joining
+from embank_kernels.dtypes import BOOL, UINT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
-from embank_protos.codecs.gradients import decode_term
-from embank_protos.codecs.modes import Async
+from embank_kernels.records import Field
+from embank_kernels.types import SpanGroups, Terms
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.limits import check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.wire.payload import PayloadReader
-from embank_server.changes.apply import (
-    Pending,
-    apply_updates,
-    finished_steps,
-    make_room,
-    may_not_fit,
-)
+from embank_server.changes.apply import Pending, release, step_update
 from embank_server.changes.base import Change, StillWanted
-from embank_server.tables.sync_steps import Held
-from embank_server.tables.table import Counts
+from embank_server.changes.push_forms import BatchForm, ListForm, Outline
+from embank_server.changes.room import Need, adding_rows, make_room, may_not_fit
+from embank_server.state.cohorts import Cohort
+from embank_server.state.state import State
+from embank_server.tables.sync_steps import Held, SyncSteps
+from embank_server.tables.table_list import TableList
 
 
-class _Part(NamedTuple):
-    message: pb.Gradient
-    update: Pending
-    held: Held | None  # For a step of a Sync table.
+class _Prepared(NamedTuple):
+    tables: TableList
+    terms: Terms
+    groups: SpanGroups
+    stepping: Array  # The spans that have a step.
+    held: Held | None  # Their gradients.
+
+
+class _Deposit(NamedTuple):
+    """What a push brings one cohort of Sync tables."""
+
+    steps: SyncSteps
+    tables: TableList
+    step: int
+    held: Held | None  # `None` if the rank has filled that step before.
 
 
 class Push(Change):
+    def __init__(self, state: State, request: pb.ChangeRequest) -> None:
+        super().__init__(state, request)
+        self._message = request.push_batch if request.HasField("push_batch") else request.push
+        self._outline: Outline | None = None
+        self._prepared: _Prepared | None = None
+        self._updates: list[Pending] = []
+        self._deposits: list[_Deposit] = []
+        # One table of each cohort that it waits for, with the step, and the cohorts' version then.
+        self._awaited: list[tuple[int, int]] = []
+        self._cohort_version: int | None = None
+
     def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
-        reader = PayloadReader(payload, self.state.config.max_call_bytes)
-        self._parts: dict[int, _Part] = {}
-        for message in self.request.push.gradients:
-            table = self.state.table(message.table)
-            try:
-                if table.spec.rule is None:
-                    raise InvalidArgument("it is frozen, since it was made with optimizer=None")
-                if table.id in self._parts:
-                    raise InvalidArgument("the push has two gradients for it, but may have one")
-                term = decode_term(message, reader, table.spec)
-                table.check_owned(term.ids)
-            except Error as error:
-                raise about(table.spec.label, error) from None
-            groups, held = self.state.group_cache.group(table.id, term.ids, term.offsets), None
-            if message.HasField("step"):
-                size = len(groups.ids) * table.spec.dim * term.values.itemsize
-                what = f"{table.spec.label}: the gradient, as rows held for its step,"
-                check_call_bytes(what, size, self.state.config.max_call_bytes)
-                held = Held(groups.ids.copy(), HOST.sum_rows(groups, term))
-            self._parts[table.id] = _Part(message, Pending(table, groups, term), held)
+        cleanup.callback(self._let_go)
+        form = self._read(payload)
+        tables = self.state.table_list(form.outline.key)
+        tables.update  # noqa: B018  It refuses frozen and repeated tables.
+        terms = form.terms(tables)
+        tables.check_ids(terms.spans)
+        groups = self.state.group_cache.group(terms.spans)
+        (stepping,) = (form.outline.steps >= 0).nonzero()
+        held = self._summed(tables, terms, groups, stepping) if len(stepping) else None
+        self._prepared = _Prepared(tables, terms, groups, stepping, held)
 
     def check(self) -> None:
-        needs, coming, held_bytes = [], [], 0
-        for part in self._parts.values():
-            table = self.state.table(part.message.table)
-            try:
-                self._check_mode(part)
-            except Error as error:
-                raise about(table.spec.label, error) from None
-            ids, rank = part.update.groups.ids, self.request.push.rank
-            if table.steps is None:
-                needs.append((table, [] if _is_stale(part) else [ids]))
-            elif part.held and part.message.step == table.steps.next_step(rank):
-                if table.steps.waits_only_for(rank):
-                    needs.append((table, [*table.steps.held_ids(), ids]))
-                else:
-                    held_bytes += part.held.bytes
-                    if table.spec.rows is None:
-                        coming.append((table, [*table.steps.held_ids(), ids]))
-        # A held gradient whose rows cannot fit would have every push that ends its step refused.
-        if coming and may_not_fit(self.state.memory, needs + coming, held_bytes):
-            needs += coming
-        make_room(self.state.memory, needs, held_bytes)
+        assert self._prepared
+        assert self._outline
+        tables, terms, groups, stepping, _ = self._prepared
+        key, present, seen, steps = self._outline
+        self.state.table_list(key)  # A table may have gone since.
+        active = np.empty(len(present), BOOL)
+        if (span := counting.choose_updates(tables.records, present, seen, steps, active)) >= 0:
+            has = "no step" if steps[span] < 0 else "a step"
+            message = f"its update mode is {tables.tables[span].mode}, but the gradient has {has}"
+            raise about(tables.label(span), ModeChanged(message))
+        if len(stepping) < len(present):
+            self._updates.append(Pending(tables, terms, groups, active))
+        if len(stepping):
+            for cohort in self.state.cohorts.of_push(tables, steps):
+                self._check_step(cohort, int(steps[cohort.spans[0]]))
+        self._make_room()
+        for update in self._updates:
+            update.sample_before()
 
     def apply(self, now: float) -> None:
-        updates, rank = [], self.request.push.rank
-        for part in self._parts.values():
-            table = part.update.table
-            if table.steps is None:
-                if part.message.HasField("seen_updates"):
-                    table.stats.observe_staleness(_age(part))
-                if _is_stale(part):
-                    table.counts.pushes_stale += 1
-                else:
-                    updates.append(part.update)
-            elif part.held and part.message.step == table.steps.next_step(rank):
-                table.steps.deposit(rank, part.held, now)
-                updates += finished_steps(table, now)
+        assert self._prepared
+        assert self._outline
+        counting.count_ages(
+            self._prepared.tables.records, self._outline.present, self._outline.seen
+        )
+        for steps, tables, step, held in self._deposits:
+            if held is None:
+                repeats = np.ones_like(tables.records)
+                counting.add_to_field(tables.records, Field.PUSHES_REPEATED, repeats)
             else:
-                table.counts.pushes_repeated += 1
-        self._parts = {}  # They hold the payload, and the answer may be long in coming.
-        apply_updates(self.state.device, updates, now)
+                steps.deposit(self._message.rank, held, now)
+                counting.add_to_field(tables.records, Field.HELD_BYTES, held.table_bytes())
+                release(tables, steps.take_step(now))
+            if steps.holds(self._message.rank, step):
+                self._awaited.append((tables.tables[0].id, step))
+        self._cohort_version = self.state.cohorts.version
+        for update in self._updates:
+            update.apply(self.state.device, now)
+
+    def applied(self) -> None:
+        for update in self._updates:
+            update.sample_after()
 
     def refused(self) -> None:
-        for counts in self._counts():
-            counts.pushes_rejected += 1
+        self._count(Field.PUSHES_REJECTED)
 
-    def repeated(self) -> None:
-        for counts in self._counts():
-            counts.pushes_repeated += 1
+    def repeated(self, payload: memoryview) -> None:
+        self._read(payload)
+        self._count(Field.PUSHES_REPEATED)
 
     def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
-        for message in self.request.push.gradients:
-            if message.HasField("step"):
-                self._wait_for(message.table, message.step, still_wanted)
+        for table, step in self._awaited:
+            self._wait_for(table, step, still_wanted)
+        is_repeat = self._cohort_version is None
+        if is_repeat or (self._awaited and self._cohort_version != self.state.cohorts.version):
+            assert self._outline  # No table can stand for others, so each is asked.
+            for table, step in zip(self._table_ids(), self._outline.steps.tolist(), strict=True):
+                if step >= 0:
+                    self._wait_for(table, step, still_wanted)
+
+    def _read(self, payload: memoryview) -> BatchForm | ListForm:
+        message, most_bytes = self._message, self.state.config.max_call_bytes
+        form: BatchForm | ListForm
+        if isinstance(message, pb.PushBatch):
+            form = BatchForm(message, payload, most_bytes)
+        else:
+            form = ListForm(message, payload, most_bytes)
+        self._outline = form.outline
+        return form
+
+    def _let_go(self) -> None:
+        """These hold the payload, and the answer may be long in coming."""
+        self._prepared, self._updates, self._deposits = None, [], []
+
+    def _summed(self, tables: TableList, terms: Terms, groups: SpanGroups, spans: Array) -> Held:
+        sizes = (np.diff(groups.first_groups) * tables.formats.real_bytes)[spans]
+        what = f"{tables.label(spans[sizes.argmax()])}: the gradient, as rows held for its step,"
+        check_call_bytes(what, int(sizes.max()), self.state.config.max_call_bytes)
+        return Held(
+            grouping.summed(terms, groups, tables.formats, spans), tables.formats.take(spans)
+        )
+
+    def _check_step(self, cohort: Cohort, step: int) -> None:
+        steps, rank, tables = cohort.steps, self._message.rank, self.state.table_list(cohort.key)
+        try:
+            steps.check_owner(rank, self._message.trainer)
+            if rank in steps.left:
+                raise ModeChanged(f"rank {rank} has left, and must join again")
+            if step > (expected := steps.next_step(rank)):
+                raise InvalidArgument(
+                    f"step is {step}, but rank {rank} has not pushed step {expected}"
+                )
+        except Error as error:
+            raise about(tables.label(0), error) from None
+        held = self._held_for(cohort, tables) if step == expected else None
+        self._deposits.append(_Deposit(steps, tables, step, held))
+        if held and steps.waits_only_for(rank):
+            self._updates.append(step_update(tables, steps.completed_by(rank, held)))
+
+    def _held_for(self, cohort: Cohort, tables: TableList) -> Held:
+        assert self._prepared
+        stepping, held = self._prepared.stepping, self._prepared.held
+        assert held
+        if np.array_equal(cohort.spans, stepping):
+            return held
+        targets = np.full(len(stepping), -1)
+        targets[stepping.searchsorted(cohort.spans)] = np.arange(len(cohort.spans))
+        return Held(joining.join([(held.terms, targets)], tables.formats), tables.formats)
+
+    def _make_room(self) -> None:
+        memory, needs, size, purpose = self.state.memory, list[Need](), 0, "holding the gradient"
+        for update in self._updates:
+            needs += update.by_hand()
+            if update.needs.bytes:
+                size += update.needs.bytes
+                purpose = adding_rows(update.tables.tables[update.needs.new.argmax()])
+        waiting = [
+            deposit
+            for deposit in self._deposits
+            if deposit.held and not deposit.steps.waits_only_for(self._message.rank)
+        ]
+        size += sum(int(deposit.held.table_bytes().sum()) for deposit in waiting if deposit.held)
+        # A held gradient whose rows cannot fit would have every push that ends its step refused.
+        coming = [need for deposit in waiting for need in self._rows_to_come(deposit, size)]
+        if coming and may_not_fit(memory, needs + coming, size):
+            needs += coming
+        if needs or size:
+            make_room(memory, needs, size, exclusive=self.state.lock.exclusive, purpose=purpose)
+
+    def _rows_to_come(self, deposit: _Deposit, other_bytes: int) -> list[Need]:
+        """The ids held for the tables that may grow, unless they clearly fit."""
+        steps, tables, _, held = deposit
+        assert held
+        if not tables.any_may_grow:
+            return []
+        if tables.are_plain:
+            all_held = [held, *(other for queue in steps.held.values() for other in queue)]
+            most = sum(len(other.terms.spans.ids) for other in all_held) * tables.most_bytes_a_row
+            memory = self.state.memory
+            if memory.used + other_bytes + len(self._deposits) * most <= memory.limit:
+                return []
+        return [
+            (table, [*steps.held_ids(span), held.rows_of(span)[0]])
+            for span, table in enumerate(tables.tables)
+            if table.spec.rows is None
+        ]
 
     def _wait_for(self, table: int, step: int, still_wanted: StillWanted) -> None:
         self.wait_for_steps(
             table,
-            lambda steps: steps.holds(self.request.push.rank, step),
+            lambda steps: steps.holds(self._message.rank, step),
             lambda steps: f"{steps.missing_text()} did not push step {steps.step}",
             still_wanted,
             since_step_opened=True,
         )
 
-    def _check_mode(self, part: _Part) -> None:
-        table, push = part.update.table, self.request.push
-        if (table.steps is None) != (part.held is None):
-            has = "no step" if part.held is None else "a step"
-            raise ModeChanged(f"its update mode is {table.mode}, but the gradient has {has}")
-        if table.steps is None:
-            return
-        table.steps.check_owner(push.rank, push.trainer)
-        if push.rank in table.steps.left:
-            raise ModeChanged(f"rank {push.rank} has left, and must join again")
-        if part.message.step > (expected := table.steps.next_step(push.rank)):
-            raise InvalidArgument(
-                f"step is {part.message.step}, but rank {push.rank} has not pushed step {expected}"
-            )
+    def _table_ids(self) -> list[int]:
+        return np.frombuffer(self._outline.key, UINT64).tolist() if self._outline else []
 
-    def _counts(self) -> list[Counts]:
-        ids = {message.table for message in self.request.push.gradients}
-        return [table.counts for table in self.state.all_tables() if table.id in ids]
-
-
-def _age(part: _Part) -> int:
-    return max(0, part.update.table.updates - part.message.seen_updates)
-
-
-def _is_stale(part: _Part) -> bool:
-    mode = part.update.table.mode
-    if not isinstance(mode, Async) or mode.max_staleness is None:
-        return False
-    return part.message.HasField("seen_updates") and _age(part) > mode.max_staleness
+    def _count(self, field: Field) -> None:
+        if self._outline:
+            pushed = {
+                id for id, has in zip(self._table_ids(), self._outline.present, strict=True) if has
+            }
+            tables = [table for id in pushed if (table := self.state.tables.get(id))]
+            records = np.array([table.record_address for table in tables], np.int64)
+            counting.add_to_field(records, field, np.ones_like(records))

@@ -10,8 +10,8 @@ from embank_kernels.errors import Error, about
 from embank_protos.codecs.chunks import check_values, decode_chunk
 from embank_protos.v1 import table_pb2
 from embank_protos.wire.payload import PayloadReader
-from embank_server.changes.apply import make_room
 from embank_server.changes.base import Change
+from embank_server.changes.room import make_room
 
 _WRITABLE = (table_pb2.STAGE_READY, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
 
@@ -38,7 +38,8 @@ class Write(Change):
 
     def check(self) -> None:
         table = self.state.table(self._table.id, _WRITABLE)
-        make_room(self.state.memory, [(table, [self._chunk.ids])], admit_all=True)
+        needs = [(table, [self._chunk.ids])]
+        make_room(self.state.memory, needs, admit_all=True, exclusive=self.state.lock.exclusive)
 
     def apply(self, now: float) -> None:
         positions = self._table.place(self._chunk.ids, now, admit_all=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Iterable
 
 from embank_kernels.errors import (
     AlreadyExists,
@@ -11,14 +12,16 @@ from embank_kernels.errors import (
     ResourceExhausted,
     about,
 )
+from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.modes import decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.codecs.specs import decode_spec
 from embank_protos.limits import MAX_TABLES, size_text
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
-from embank_server.changes.apply import apply_updates, finished_steps, make_room
+from embank_server.changes.apply import finish_steps
 from embank_server.changes.base import Change, StillWanted
+from embank_server.changes.room import make_room
 from embank_server.tables.table import Table
 
 _FIRST_STAGES = (table_pb2.STAGE_CREATING, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
@@ -44,7 +47,8 @@ class CreateTable(Change):
         if len(state.tables) >= MAX_TABLES and not old:
             raise ResourceExhausted(f"there are {MAX_TABLES} tables, which is the limit")
         lineage = message.lineage or message.table
-        table = Table(message.table, lineage, spec, state.config.shard, state.config.shards)
+        config = state.config
+        table = Table(message.table, lineage, spec, config.shard, config.shards, message.placement)
         table.stage = message.stage
         if message.mode.WhichOneof("kind"):
             table.set_mode(mode)
@@ -63,7 +67,7 @@ class CreateTable(Change):
         if self._table:
             if old := self.state.named(self._table.spec.name):
                 self.state.drop(old.id)
-            self.state.tables[self._table.id] = self._table
+            self.state.add(self._table)
             self._reservation.close()
             _logger.info("created %s: %s", self._table.spec.label, size_text(self._table.bytes))
 
@@ -91,7 +95,7 @@ class SetStage(Change):
         self._table = self.state.table(self.request.set_stage.table, allowed)
 
     def apply(self, now: float) -> None:
-        self._table.stage = self.request.set_stage.stage
+        self.state.set_stage(self._table, self.request.set_stage.stage)
 
 
 class DropTable(Change):
@@ -106,27 +110,39 @@ class SetMode(Change):
         self._mode = decode_mode(self.request.set_mode.mode)
         table = self._table = self.state.table(self.request.set_mode.table)
         if table.steps and not table.keeps_steps(self._mode):
-            make_room(self.state.memory, [(table, table.steps.held_ids())])
+            needs = [(table, table.steps.held_ids(table.span_in_steps))]
+            make_room(self.state.memory, needs, exclusive=self.state.lock.exclusive)
 
     def apply(self, now: float) -> None:
+        self.state.cohorts.separate(self._table)
         if self._table.steps and not self._table.keeps_steps(self._mode):
-            updates = finished_steps(self._table, now, complete_only=False)
-            apply_updates(self.state.device, updates, now)
+            finish_steps(self.state.device, self._table, now, complete_only=False)
         self._table.set_mode(self._mode)
 
 
 class SetHyperparameters(Change):
+    """Of one table, or of many."""
+
     def check(self) -> None:
-        message = self.request.set_hyperparameters
-        stages = (table_pb2.STAGE_READY, table_pb2.STAGE_LOADING)
-        table = self._table = self.state.table(message.table, stages)
-        try:
-            if table.spec.rule is None:
-                raise InvalidArgument("it is frozen, so it has no hyperparameters")
-            changes = decode_hyperparameters(message.values)
-            self._values = table.spec.rule.changed(table.hyperparameters, changes)
-        except Error as error:
-            raise about(table.spec.label, error) from None
+        request = self.request
+        messages: Iterable[pb.SetHyperparameters] = request.set_many_hyperparameters.tables
+        if request.HasField("set_hyperparameters"):
+            messages = [request.set_hyperparameters]
+        self._values: dict[Table, dict[str, Hyperparameter]] = {}
+        for message in messages:
+            table = self.state.table(
+                message.table, (table_pb2.STAGE_READY, table_pb2.STAGE_LOADING)
+            )
+            try:
+                if table.spec.rule is None:
+                    raise InvalidArgument("it is frozen, so it has no hyperparameters")
+                if table in self._values:
+                    raise InvalidArgument("the request names it twice, but may name it once")
+                changes = decode_hyperparameters(message.values)
+                self._values[table] = table.spec.rule.changed(table.hyperparameters, changes)
+            except Error as error:
+                raise about(table.spec.label, error) from None
 
     def apply(self, now: float) -> None:
-        self._table.set_hyperparameters(self._values)
+        for table, values in self._values.items():
+            table.set_hyperparameters(values)

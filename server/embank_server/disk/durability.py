@@ -55,7 +55,7 @@ class Durability:
         expiring = any(table.spec.expire_after for table in self._state.all_tables())
         if snapshot and (self._counts.log_bytes or expiring):
             self.snapshot()
-        with self._state.lock.exclusive:
+        with self._state.changing:
             self._log.refusal = "the shard has stopped"
         self._log.file.close()
         self._folder.close()
@@ -93,7 +93,7 @@ class Durability:
         self._log = DiskLog(recovery.resume_log(), self._room, self._counts, state.config.fsync)
         self._shard.log = self._log
         self._snapshot_bytes = recovery.snapshot_bytes
-        self._snapshot_position = state.history.mark[1] - recovery.records
+        self._snapshot_position = state.history.mark.position - recovery.records
         self._counts.log_bytes = recovery.log_bytes
         self._counts.recovery_seconds = time.monotonic() - started
         _logger.info(
@@ -117,7 +117,7 @@ class Durability:
             spare = room.spare_bytes()
         except OSError:  # The attempt will report it.
             return True
-        records = self._state.history.mark[1] - self._snapshot_position
+        records = self._state.history.mark.position - self._snapshot_position
         usual = max(_LEAST_LOG_BYTES, _LOG_TO_SNAPSHOT * room.snapshot_bytes)
         if max(log_bytes, records * _RECORD_BYTES) >= (self._state.config.snapshot_after or usual):
             return True
@@ -137,17 +137,17 @@ class Durability:
         idle_log = folder.add_log()
         try:
             with self._snapshot_file() as file:
-                with state.lock.exclusive, state.device.call():
+                with state.changing, state.lock.exclusive, state.device.call():
                     self._check_wanted()
                     snapshot = Snapshot(state, file)
                     idle_log, self._log.file = self._log.file, idle_log
-                    position, replaced = state.history.mark[1], self._counts.log_bytes
+                    position, replaced = state.history.mark.position, self._counts.log_bytes
                 snapshot.write(self._check_wanted)
                 folder.adopt_snapshot(file)
         finally:
             idle_log.close()
         self._snapshot_position, self._snapshot_bytes = position, file.size
-        with state.lock.exclusive:
+        with state.changing:
             self._counts.log_bytes -= replaced
 
     @contextlib.contextmanager

@@ -12,7 +12,7 @@ from embank_server.state.record import DiskCounts, Record
 
 _STAMP = struct.Struct("<QQd")  # epoch, position, time
 # Other changes are small, and a user needs them to connect and to drop tables on a full disk.
-_NEED_ROOM = ("push", "write", "create_table")
+_NEED_ROOM = ("push", "push_batch", "write", "create_table")
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def decode_record(frame: Frame) -> Record:
 
 
 class DiskLog:
-    """Used under the shard's exclusive lock."""
+    """Used by one change at a time."""
 
     def __init__(self, file: FrameWriter, room: FreeSpace, counts: DiskCounts, fsync: bool) -> None:
         self.file = file

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from embank_kernels.dtypes import INT64, UINT8, UINT64, Array
+from embank_kernels.records import Field
 from embank_protos.codecs.modes import decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.codecs.specs import decode_spec
@@ -90,11 +91,16 @@ def _capture_table(table: Table) -> list[Section]:
         members = {"left": np.fromiter(steps.left, INT64), "owners": _pairs(steps.owners.items())}
         sections.append(Section("steps", {"table": table.id, **values}, members))
         sections += [
-            Section("held", {"table": table.id, "rank": rank}, held._asdict())
+            Section("held", {"table": table.id, "rank": rank}, _held_arrays(held, table))
             for rank, queue in steps.held.items()
             for held in queue
         ]
     return sections
+
+
+def _held_arrays(held: Held, table: Table) -> dict[str, Array]:
+    ids, rows = held.rows_of(table.span_in_steps)
+    return {"ids": ids, "rows": rows}
 
 
 def _pairs(items: Iterable[tuple[int, int]]) -> Array:
@@ -118,7 +124,9 @@ def _restore_shard(state: State, values: dict[str, Any], arrays: dict[str, Array
 def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
     info = pb.TableInfo.FromString(arrays["info"].tobytes())
     config = state.config
-    table = Table(info.id, info.lineage, decode_spec(info.spec), config.shard, config.shards)
+    table = Table(
+        info.id, info.lineage, decode_spec(info.spec), config.shard, config.shards, info.placement
+    )
     table.stage = info.stage
     table.updates = info.updates
     table.writes = info.writes
@@ -130,7 +138,7 @@ def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array
     table.allocate(state.device, state.memory.limit, fill=False)
     with state.device.call():
         table.import_state(_within("index.", arrays))
-    state.tables[table.id] = table
+    state.add(table)
 
 
 def _restore_steps(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
@@ -145,10 +153,10 @@ def _restore_steps(state: State, values: dict[str, Any], arrays: dict[str, Array
 
 def _restore_held(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
     table = state.tables[values["table"]]
-    held = Held(arrays["ids"], arrays["rows"])
+    held = Held.of_rows(arrays["ids"], arrays["rows"])
     assert table.steps
     table.steps.held.setdefault(values["rank"], collections.deque()).append(held)
-    table.steps.bytes += held.bytes
+    table.record[Field.HELD_BYTES] += held.table_bytes()[0]
 
 
 def _restore_rows(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:

@@ -37,10 +37,11 @@ _GAUGES = {
 
 def table_metrics(state: State) -> Iterator[Metric]:
     tables = {table.spec.name: table for table in state.all_tables()}
+    counts = {name: table.counts for name, table in tables.items()}
     for field, description in _COUNTERS.items():
         counter = CounterMetricFamily(f"embank_{field}", description, labels=["table"])
-        for name, table in tables.items():
-            counter.add_metric([name], getattr(table.counts, field))
+        for name, own in counts.items():
+            counter.add_metric([name], getattr(own, field))
         yield counter
 
     gauges = {
@@ -57,7 +58,8 @@ def table_metrics(state: State) -> Iterator[Metric]:
         for key, value in _gauges(table, state):
             gauges[key].add_metric([name], value)
         stats = table.stats
-        staleness.add_metric([name], stats.staleness.buckets(), stats.staleness.sum)
+        ages = stats.staleness()
+        staleness.add_metric([name], ages.buckets(), ages.sum)
         if stats.step_sizes:
             step_sizes.add_metric([name], stats.step_sizes.buckets(), stats.step_sizes.sum)
     yield from (*gauges.values(), step_sizes, staleness)

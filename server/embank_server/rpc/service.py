@@ -16,10 +16,11 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import assemble, parse
 from embank_protos.wire.grpc_options import SERVICE
 from embank_protos.wire.payload import PayloadWriter
-from embank_server.lookups.queries import PreparedLookup
+from embank_server.lookups.request import PreparedLookup
 from embank_server.lookups.sparse_softmax import serve_softmax
 from embank_server.metrics.collector import Load, Metrics
 from embank_server.shard import Shard
+from embank_server.state.group_cache import Lookahead
 from embank_server.state.memory import InFlight
 
 # Each stream holds a thread. The pool has more than this, so that health checks always get one.
@@ -31,8 +32,11 @@ _logger = logging.getLogger(__name__)
 class _Call:
     """One request and its response, and the budgets that they hold."""
 
-    def __init__(self, service: "Service", context: grpc.ServicerContext) -> None:
+    def __init__(
+        self, service: "Service", context: grpc.ServicerContext, lookahead: Lookahead | None = None
+    ) -> None:
         self._service, self._context = service, context
+        self.lookahead = lookahead  # That of its stream.
         self.payload, self.output = memoryview(b""), PayloadWriter()
         self.afterwards: Callable[[], None] | None = None  # For when the answer has left.
         self._inbound = self._outbound = 0
@@ -121,7 +125,9 @@ class Service:
         lookup = PreparedLookup(self._state, request, call.payload)
         call.take_outbound(lookup.size)
         lookup.run(response, call.output)
-        call.afterwards = lookup.foresee_push
+        if call.lookahead and (spans := lookup.expected_push()):
+            expected = call.lookahead.expect(spans)
+            call.afterwards = expected.prepare if expected else None
 
     def _change(self, request: pb.ChangeRequest, response: pb.ChangeResponse, call: _Call) -> None:
         change, response.repeated = self._shard.change(request, call.payload)
@@ -154,9 +160,13 @@ class Service:
 
     def _streaming(self, method: _Method) -> Callable[..., Iterator[bytes]]:
         def handler(frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-            with self._thread(context), contextlib.suppress(grpc.RpcError):
+            with (
+                self._thread(context),
+                contextlib.suppress(grpc.RpcError),
+                contextlib.closing(Lookahead(self._state.group_cache)) as lookahead,
+            ):
                 for frame in frames:
-                    call = _Call(self, context)
+                    call = _Call(self, context, lookahead)
                     try:
                         response, error, unread = self._serve(method, frame, frames, call)
                         del frame  # An idle stream must not keep its last request or response.

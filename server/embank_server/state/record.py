@@ -31,7 +31,7 @@ class DiskCounts:
 
 class Log(Protocol):
     def append(self, record: Record) -> None:
-        """Keep the record, or raise and keep none of it. Called under the shard's lock."""
+        """Keep the record, or raise and keep none of it. One change at a time calls this."""
 
 
 class NoLog:

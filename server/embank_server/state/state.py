@@ -4,19 +4,27 @@ import threading
 import time
 from collections.abc import Collection
 
+import numpy as np
+
+from embank_kernels.cpu.batched.counting import read_fields
 from embank_kernels.device import Device
+from embank_kernels.dtypes import INT64, UINT64
 from embank_kernels.errors import NotFound
+from embank_kernels.records import Field
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.config import Config, Share
+from embank_server.state.cohorts import Cohorts
 from embank_server.state.dedup import ClientNumbers
 from embank_server.state.epochs import Epochs
 from embank_server.state.group_cache import GroupCache
 from embank_server.state.memory import Memory
 from embank_server.state.rwlock import ReadWriteLock
-from embank_server.tables.table import Counts, Table
-from embank_server.tables.update_stats import UpdateStats
+from embank_server.tables.table import Table
+from embank_server.tables.table_list import TableList
 
 _MOST_DROPPED = 65_536
+_MOST_LISTED_SPANS = 1 << 18  # Over all the lists of tables that are remembered.
+_SPANS_A_LIST = 32  # What a list itself costs, in spans.
 _READY = (pb.STAGE_READY,)
 
 
@@ -28,11 +36,17 @@ class State:
         self.dropped: dict[int, None] = {}  # Ids that are never to be created, oldest first.
         self.clients, self.history = ClientNumbers(config.max_clients), Epochs()
         self.lock, self.group_cache = ReadWriteLock(), GroupCache()
-        self.creating = threading.Lock()  # Held, before `lock`, while a new table is allocated.
+        # Held, before `lock`, by one change at a time, from its check until it has been applied.
+        self.changing = threading.Lock()
+        self.creating = threading.Lock()  # Held, before both, while a new table is allocated.
+        self.cohorts = Cohorts(self.tables.__getitem__, self.lock.exclusive)
+        self._lists: dict[bytes, TableList] = {}
+        self._listed_spans = 0
+        self._catalog_changed()
         limit = config.memory_limit
         self.memory = Memory(
             int(device.total_memory() * limit.fraction) if isinstance(limit, Share) else limit,
-            lambda: sum(table.bytes for table in self.all_tables()),
+            self._bytes_in_tables,
         )
         self.start_clock(0.0)
 
@@ -46,7 +60,7 @@ class State:
     def forget_counts(self) -> None:
         """Start the metrics from zero: what recovery applied is not new work."""
         for table in self.all_tables():
-            table.counts, table.stats = Counts(), UpdateStats(table.spec)
+            table.forget_counts()
 
     def all_tables(self) -> list[Table]:
         """Safe without the lock."""
@@ -66,8 +80,43 @@ class State:
             raise NotFound(f"{table.spec.label} cannot be used: it is still {stage}")
         return table
 
+    def table_list(self, key: bytes) -> TableList:
+        """The ready tables with these ids, from `key_of`. Safe without the lock."""
+        lists = self._lists  # If a table goes meanwhile, a new list lands in a discarded cache.
+        if (known := lists.get(key)) is None:
+            known = TableList([*map(self.table, np.frombuffer(key, UINT64).tolist())], self.device)
+            self._listed_spans += len(known.tables) + _SPANS_A_LIST
+            if self._listed_spans > _MOST_LISTED_SPANS:
+                lists.clear()
+                self._listed_spans = 0
+            lists[key] = known
+        return known
+
+    def add(self, table: Table) -> None:
+        self.tables[table.id] = table
+        self._catalog_changed()
+
+    def set_stage(self, table: Table, stage: pb.Stage) -> None:
+        table.stage = stage
+        self._catalog_changed()
+
     def drop(self, id: int) -> None:
-        self.tables.pop(id, None)
+        if table := self.tables.get(id):
+            self.cohorts.separate(table)
+            del self.tables[id]
+            self._catalog_changed()
         self.dropped[id] = None
         if len(self.dropped) > _MOST_DROPPED:
             del self.dropped[next(iter(self.dropped))]
+
+    def _catalog_changed(self) -> None:
+        self._lists = {}
+        self._listed_spans = 0
+        # The records go with their addresses, so that a reader without the lock keeps them alive.
+        tables = self.all_tables()
+        addresses = np.array([table.record_address for table in tables], INT64)
+        self._records = addresses, [table.record for table in tables]
+
+    def _bytes_in_tables(self) -> int:
+        addresses, _alive = self._records
+        return int(read_fields(addresses, Field.BYTES, 2).sum())  # With HELD_BYTES.

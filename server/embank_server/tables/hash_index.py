@@ -15,6 +15,9 @@ Invariant: which ids are admitted and evicted, and which positions they get, dep
 changes and their logged times. It does not depend on the capacity, the hash's salt or a clock. The
 log names no evicted rows, so recovery relies on making the same choices again.
 
+An index with neither part `is_plain`. A new id then simply takes the next position, and a kernel
+does that for many tables at once, in place of `place`: see `embank_kernels.cpu.batched.locating`.
+
 The `watcher` hears of every position before it changes, which lets a snapshot copy it first.
 """
 
@@ -26,6 +29,7 @@ from embank_kernels.cpu import hashmap, memory
 from embank_kernels.cpu.time_tree import FREE, UpdateTimes
 from embank_kernels.dtypes import FLOAT64, INT64, Array
 from embank_kernels.errors import ResourceExhausted
+from embank_kernels.records import Field
 from embank_protos.spec import TableSpec
 from embank_server.tables import admission
 from embank_server.tables.index import Capacity, Placed, Watcher
@@ -39,8 +43,8 @@ _IMPORT_ROWS = 1 << 18
 class HashIndex:
     """A new row takes the lowest free position. Among equally old rows, the lowest is evicted."""
 
-    def __init__(self, spec: TableSpec, shard: int, shards: int) -> None:
-        self.count = self.capacity = 0
+    def __init__(self, spec: TableSpec, shard: int, shards: int, record: Array) -> None:
+        self._record = record  # It holds the counts, since kernels add rows too.
         self._spec = spec
         self._share = spec.share_of_max_rows(shard, shards)
         fitting = memory.total_memory() // hashmap.BYTES_A_POSITION
@@ -51,6 +55,20 @@ class HashIndex:
         self._last_update = 0.0
         pushes = spec.admit_after or 1
         self._admission = admission.Admission(pushes) if pushes > 1 else None
+        self.is_plain = not (self._times or self._admission)
+        self._publish_map()
+
+    @property
+    def count(self) -> int:
+        return int(self._record[Field.COUNT])
+
+    @count.setter
+    def count(self, rows: int) -> None:
+        self._record[Field.COUNT] = rows
+
+    @property
+    def capacity(self) -> int:
+        return int(self._record[Field.CAPACITY])
 
     @property
     def room(self) -> Capacity:
@@ -94,13 +112,14 @@ class HashIndex:
             return None
         return Capacity(rows, self.room.waiting + ids if self._admission else 0)
 
-    def grow(self, room: Capacity) -> None:
-        self._map.grow(room.rows)
+    def grow(self, room: Capacity, spare_rows: int = 0) -> None:
+        self._map.grow(room.rows + spare_rows)
+        self._publish_map()
         if self._times:
             self._times.grow(room.rows)
         if self._admission:
             self._admission.grow(room.waiting)
-        self.capacity = room.rows
+        self._record[Field.CAPACITY] = room.rows
 
     def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:
         positions = self.find(ids)
@@ -172,6 +191,9 @@ class HashIndex:
     def finish_import(self) -> None:
         for start in range(0, self.capacity, _IMPORT_ROWS):
             self._map.add(*self.stored(start, start + _IMPORT_ROWS))
+
+    def _publish_map(self) -> None:
+        self._record[Field.MAP : Field.COUNT] = self._map.words()
 
     def _add(self, ids: Array, watcher: Watcher) -> Array:
         count = self.count + len(ids)

@@ -14,9 +14,10 @@ from embank_kernels.dtypes import Array
 class Histogram:
     """One thread at a time may observe. A reader may find `sum` one observation behind."""
 
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds, self._counts = bounds, [0] * (len(bounds) + 1)
-        self.sum = 0.0
+    def __init__(self, bounds: Sequence[float], counts: Sequence[int] = (), sum: float = 0) -> None:
+        self._bounds = bounds
+        self._counts = list(counts) or [0] * (len(bounds) + 1)
+        self.sum = float(sum)
 
     def observe(self, value: float) -> None:
         self._counts[bisect.bisect_left(self._bounds, value)] += 1

@@ -31,8 +31,15 @@ class Index(Protocol):
     What it decides depends only on the changes made to it and their times, never on its room.
     """
 
-    count: int  # rows stored
-    capacity: int  # every position is below this
+    is_plain: bool  # Whether placing ids takes no bookkeeping for admission or eviction.
+
+    @property
+    def count(self) -> int:
+        """The rows stored."""
+
+    @property
+    def capacity(self) -> int:
+        """Every position is below this."""
 
     @property
     def room(self) -> Capacity: ...
@@ -52,7 +59,8 @@ class Index(Protocol):
     def room_at_most(self, ids: int) -> Capacity | None:
         """An upper bound on `room_for` for this many ids, or `None` if that might raise."""
 
-    def grow(self, room: Capacity) -> None: ...
+    def grow(self, room: Capacity, spare_rows: int = 0) -> None:
+        """`spare_rows` more are made ready for a kernel to add, and are not part of the room."""
 
     def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:
         """Positions for distinct ids that are about to change. `grow` has made room for them."""
@@ -80,9 +88,11 @@ class Index(Protocol):
 class DenseIndex:
     """For a table with `rows`: every row exists from the start, at the number of its block."""
 
+    is_plain = True
+
     def __init__(self, rows: int, shard: int, shards: int) -> None:
         self._shard, self._shards = shard, shards
-        self.count = self.capacity = placement.rows_on(rows, shard, shards)
+        self.count = self.capacity = placement.rows_on(rows, shard, shards) if shard >= 0 else 0
         self.room = Capacity(self.capacity)
 
     def bytes_at(self, room: Capacity) -> int:
@@ -97,7 +107,7 @@ class DenseIndex:
     def room_at_most(self, ids: int) -> Capacity | None:
         return self.room
 
-    def grow(self, room: Capacity) -> None:
+    def grow(self, room: Capacity, spare_rows: int = 0) -> None:
         assert room == self.room
 
     def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:

@@ -1,10 +1,14 @@
 """A table's arrays on the device: the served rows, their master copy and the slots."""
 
+import math
+
 import numpy as np
 
 from embank_kernels.device import Device
-from embank_kernels.dtypes import Array
-from embank_kernels.init import first_values
+from embank_kernels.dtypes import FLOAT64, UINT64, Array, DType
+from embank_kernels.init import Constant, Init, first_values, first_values_kernel
+from embank_kernels.jit.entry import Kernel, entry_point
+from embank_kernels.records import Field, Fill
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
 
@@ -14,6 +18,7 @@ class Storage:
 
     def __init__(self, device: Device, spec: TableSpec, capacity: int, most_rows: int) -> None:
         self._device, self._spec = device, spec
+        self._fill_kernels: list[Kernel] = []  # The record points to them.
         shape = (capacity, spec.dim)
         self.served = device.allocate(shape, spec.dtype, most_rows)
         self.master = (
@@ -43,6 +48,41 @@ class Storage:
             self.master = grow(self.master, capacity)
         for name, slot in self.slots.items():
             self.slots[name] = grow(slot, capacity)
+
+    def publish(self, record: Array) -> None:
+        """Tell kernels where the arrays are now."""
+        addresses = [self._device.address_of(operand) for operand in self.operands]
+        record[Field.OPERANDS : Field.OPERANDS + len(addresses)] = addresses
+        record[Field.SERVED] = self._device.address_of(self.served)
+
+    def describe(self, record: Array) -> None:
+        """Tell kernels the size of each array's rows and, if rows may come, their first values."""
+        spec = self._spec
+        sizes = [math.prod(operand.shape[1:]) * operand.itemsize for operand in self.operands]
+        record[Field.OPERAND_BYTES : Field.OPERAND_BYTES + len(sizes)] = sizes
+        record[Field.SERVED_BYTES] = spec.dim * spec.dtype.itemsize
+        if spec.rows:
+            return
+        inits = [
+            spec.init,
+            *(Constant(slot.first) for slot in (spec.rule.slots if spec.rule else ())),
+        ]
+        inits += [] if self.master is None else [spec.init]
+        fills = [
+            (init, operand.dtype, math.prod(operand.shape[1:]))
+            for init, operand in zip(inits, self.operands, strict=True)
+        ]
+        for number, fill in enumerate(fills):
+            self._describe_fill(record[Field.FILLS + number * len(Fill) :], *fill)
+        unknown = Constant(0) if spec.unknown == "zeros" else spec.init
+        self._describe_fill(record[Field.UNKNOWN_FILL :], unknown, spec.dtype, spec.dim)
+        record.view(UINT64)[Field.SEED] = spec.seed
+
+    def _describe_fill(self, words: Array, init: Init, dtype: DType, width: int) -> None:
+        kernel, shift, scale = first_values_kernel(init, dtype)
+        self._fill_kernels.append(kernel)
+        words[Fill.KERNEL], words[Fill.WIDTH] = entry_point(kernel), width
+        words.view(FLOAT64)[[Fill.SHIFT, Fill.SCALE]] = shift, scale
 
     def first_rows(self, ids: Array, with_slots: bool = True) -> Chunk:
         """What these ids hold before any update."""

@@ -13,29 +13,57 @@ Invariant: `held[rank]` is never empty, and has that rank's gradients for `step`
 on, without a gap. A push is deposited only for `next_step(rank)`, so no rank counts twice in a
 step.
 
+Tables that are pushed together share one barrier: see `embank_server.state.cohorts`.
+
 Nothing here blocks or locks. The caller holds the shard's lock, and waits on `progress` without it.
 """
 
 import collections
+import functools
 import threading
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from embank_kernels.dtypes import Array
+import numpy as np
+
+from embank_kernels.cpu.batched.blocks import NO_WINNERS, term_of
+from embank_kernels.cpu.batched.formats import Formats
+from embank_kernels.cpu.batched.grouping import row_spans
+from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import InvalidArgument, PermissionDenied
+from embank_kernels.types import Blocks, RowFormat, Terms
 from embank_protos.codecs.status import ModeChanged
 
 _MOST_RANKS_NAMED = 16
 
 
 class Held(NamedTuple):
-    """One rank's gradient for one step, summed, on the host."""
+    """One rank's gradient for one step, on the host: each table's distinct ids and their rows."""
 
-    ids: Array
-    rows: Array
+    terms: Terms
+    formats: Formats
 
-    @property
-    def bytes(self) -> int:
-        return self.ids.nbytes + self.rows.nbytes
+    @classmethod
+    def of_rows(cls, ids: Array, rows: Array) -> "Held":
+        """For one table. It shares the arrays."""
+        blocks = Blocks(rows.reshape(-1).view(UINT8), NO_WINNERS, np.array([[0], [-1]], INT64))
+        spans = row_spans(ids, np.array([0, len(ids)], INT64))
+        return cls(Terms(spans, blocks), _formats_of_one(RowFormat(rows.dtype, rows.shape[1])))
+
+    def rows_of(self, span: int) -> tuple[Array, Array]:
+        """One table's ids and rows, as views."""
+        term = term_of(self.terms, self.formats, span)
+        return term.ids, term.values
+
+    def table_bytes(self) -> Array:
+        rows = np.diff(self.terms.spans.first_entries)
+        sizes: Array = rows * (INT64.itemsize + self.formats.real_bytes)
+        return sizes
+
+
+@functools.lru_cache(maxsize=256)
+def _formats_of_one(row: RowFormat) -> Formats:
+    return Formats([row])
 
 
 class SyncSteps:
@@ -50,7 +78,7 @@ class SyncSteps:
         self.held: dict[int, collections.deque[Held]] = {}
         self.left: set[int] = set()
         self.owners: dict[int, int] = {}  # For each rank, the trainer that holds it.
-        self.bytes = 0
+        self.cohort: tuple[int, ...] = ()  # The ids of the tables that share this, if several do.
         self.progress = threading.Event()  # Set, and replaced, when a step or a round ends.
 
     def check_rank(self, rank: int) -> None:
@@ -81,14 +109,32 @@ class SyncSteps:
     def waits_only_for(self, rank: int) -> bool:
         return len(self.held) + len(self.left) >= self.trainers - 1 and self._missing() == [rank]
 
-    def held_ids(self) -> list[Array]:
-        return [held.ids for queue in self.held.values() for held in queue]
+    def held_ids(self, span: int) -> list[Array]:
+        return [held.rows_of(span)[0] for queue in self.held.values() for held in queue]
+
+    def completed_by(self, rank: int, held: Held) -> list[Held]:
+        """What `take_step` will give once the one missing rank has deposited this."""
+        first = {other: queue[0] for other, queue in self.held.items()} | {rank: held}
+        return [first[other] for other in sorted(first)]
+
+    def standing(self) -> Hashable:
+        """Equal for two barriers that hold nothing, if the same pushes would do alike to both."""
+        members = frozenset(self.left), frozenset(self.owners.items())
+        return self.trainers, self.round, self.step, members
+
+    def part(self, span: int) -> "SyncSteps":
+        """A barrier that stands where this one does, for one of its tables alone."""
+        own = SyncSteps(self.trainers)
+        own.round, own.step, own.opened = self.round, self.step, self.opened
+        own.left, own.owners = self.left.copy(), self.owners.copy()
+        for rank, queue in self.held.items():
+            own.held[rank] = collections.deque(Held.of_rows(*held.rows_of(span)) for held in queue)
+        return own
 
     def deposit(self, rank: int, held: Held, now: float) -> None:
         if not self.held:
             self.opened = now
         self.held.setdefault(rank, collections.deque()).append(held)
-        self.bytes += held.bytes
 
     def take_step(self, now: float, complete_only: bool = True) -> list[Held]:
         """End the current step if it is complete, and return its gradients in rank order."""
@@ -97,17 +143,16 @@ class SyncSteps:
         gradients = [self.held[rank].popleft() for rank in sorted(self.held)]
         if gradients:
             self.held = {rank: queue for rank, queue in self.held.items() if queue}
-            self.bytes -= sum(held.bytes for held in gradients)
             self.step = self.step + 1
             self.opened = now
-            self._announce()
+            self.announce()
         return gradients
 
     def end_round_if_all_left(self) -> None:
         if len(self.left) == self.trainers:
             self.left.clear()
             self.round, self.step = self.round + 1, 0
-            self._announce()
+            self.announce()
 
     def missing_text(self) -> str:
         """The ranks that the current step waits for."""
@@ -116,12 +161,13 @@ class SyncSteps:
     def members_text(self) -> str:
         return _ranks_text([rank for rank in range(self.trainers) if rank not in self.left])
 
-    def _missing(self) -> list[int]:
-        return [r for r in range(self.trainers) if r not in self.held and r not in self.left]
-
-    def _announce(self) -> None:
+    def announce(self) -> None:
+        """Wake the calls that wait."""
         progress, self.progress = self.progress, threading.Event()
         progress.set()
+
+    def _missing(self) -> list[int]:
+        return [r for r in range(self.trainers) if r not in self.held and r not in self.left]
 
 
 def _ranks_text(ranks: list[int]) -> str:

@@ -1,17 +1,22 @@
 """One shard's part of a table. The caller holds the shard's lock and brackets the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from embank_kernels.checks import first_where
+from embank_kernels.cpu import routing
+from embank_kernels.cpu.addresses import address_of, kernel_table
 from embank_kernels.cpu.group import distinct
+from embank_kernels.cpu.hashmap import MOST_POSITIONS
 from embank_kernels.device import Device, Update
-from embank_kernels.dtypes import INT64, Array
+from embank_kernels.dtypes import FLOAT64, INT64, Array
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.init import Constant, first_values
 from embank_kernels.optim.rule import Hyperparameter
 from embank_kernels.program.graph import GRADIENT
-from embank_protos import placement
+from embank_kernels.records import Field
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.codecs.modes import Async, Mode, Sync, encode_mode
 from embank_protos.codecs.rules import encode_hyperparameters
@@ -27,9 +32,12 @@ from embank_server.tables.update_stats import UpdateStats
 
 _FILL_BYTES = 1 << 20  # First values are made in pieces that stay in the cache.
 _SLOT_PREFIX = "slot."
+# A table that grows makes spare rows ready, which kernels then add without any Python: an eighth of
+# its rows, but at least so many bytes and at most so many rows, which bounds the pause.
+_LEAST_SPARE_BYTES, _MOST_SPARE_ROWS = 256 << 10, 1 << 16
 
 
-@dataclass
+@dataclass(frozen=True)
 class Counts:
     """Since the process started. They are for metrics, and no part of the table's state."""
 
@@ -44,27 +52,52 @@ class Counts:
 
 
 class Table:
-    """Takes no memory until `allocate`, so that `bytes` can be asked first."""
+    """Takes no memory until `allocate`, so that `bytes` can be asked first.
 
-    def __init__(self, id: int, lineage: int, spec: TableSpec, shard: int, shards: int) -> None:
+    `placement` lists the shards that hold the table, and is empty if all do.
+    """
+
+    def __init__(
+        self,
+        id: int,
+        lineage: int,
+        spec: TableSpec,
+        shard: int,
+        shards: int,
+        placement: Sequence[int] = (),
+    ) -> None:
         self.id, self.lineage, self.spec = id, lineage, spec
+        self.placement = tuple(placement)
         self._shard, self._shards = shard, shards
+        self._holders: Sequence[int] = self.placement or range(shards)
+        part = self._holders.index(shard) if shard in self._holders else -1
+
+        # What kernels know of the table, and count for it. See `embank_kernels.records`.
+        self.record = np.zeros(
+            Field.SCALARS + (spec.rule.program.scalars if spec.rule else 0), INT64
+        )
+        self.record_address = address_of(self.record)
+        self.scalars = self.record[Field.SCALARS :].view(FLOAT64)
+        self.record[[Field.ROWS, Field.PART, Field.MAX_STALENESS]] = spec.rows or 0, part, -1
+
         self.stage = pb.STAGE_CREATING
         self.mode: Mode = Async()
         self._mode_chosen = False  # Trainers warn of a mode that is only the default.
-        self.steps: SyncSteps | None = None  # Set while the mode is Sync.
-        self.updates = self.writes = 0
+        self.steps: SyncSteps | None = None  # Set while the mode is Sync. A cohort shares it.
+        self.span_in_steps = 0  # Which span of the held gradients is this table's.
+        self.writes = 0
         self.hyperparameters: dict[str, Hyperparameter] = {}
-        self.scalars: Array = np.empty(0)
         if spec.rule:
             self.set_hyperparameters(spec.rule.hyperparameters)
+        parts = len(self._holders)
         self.index: Index = (
-            DenseIndex(spec.rows, shard, shards) if spec.rows else HashIndex(spec, shard, shards)
+            DenseIndex(spec.rows, part, parts)
+            if spec.rows
+            else HashIndex(spec, part, parts, self.record)
         )
-        # Called before rows, slots or the index's bookkeeping change, with their positions. One
-        # change may call it several times, also with positions that the table has just grown by.
-        self.watcher: Watcher | None = None
-        self.counts, self.stats = Counts(), UpdateStats(spec)
+        self.watcher = None
+        self.record[Field.BYTES_A_ROW] = self.bytes_at(Capacity(1)) - self.bytes_at(Capacity(0))
+        self.stats = UpdateStats(spec, self.record)
         self._encoded_spec = encode_spec(spec)
 
     def allocate(self, device: Device, memory_limit: int, fill: bool = True) -> None:
@@ -72,11 +105,18 @@ class Table:
 
         Without `fill` the rows are left to `import_rows`.
         """
-        spec, capacity = self.spec, self.index.capacity
+        spec, capacity, parts = self.spec, self.index.capacity, len(self._holders)
         self._device = device
-        self.run_update: Update | None = self._compile(device)
-        most_rows = 0 if spec.rows else memory_limit // spec.row_bytes
-        self.storage = Storage(device, spec, capacity, most_rows)
+        self.update: Update | None = self._compile(device)
+        self._routing = kernel_table(
+            (routing.any_foreign(parts) if parts > 1 else None, routing.blocks_kernel(parts))
+        )
+        self.record[[Field.ANY_FOREIGN, Field.BLOCKS]] = self._routing
+        self._most_rows = 0 if spec.rows else min(memory_limit // spec.row_bytes, MOST_POSITIONS)
+        self.storage = Storage(device, spec, capacity, self._most_rows)
+        self.record[Field.BYTES] = self.bytes_at(self.index.room)
+        self.storage.describe(self.record)
+        self.storage.publish(self.record)
         self.storage.first_rows(np.empty(0, INT64))  # Compiles what new rows will need.
         step = max(1, _FILL_BYTES // spec.row_bytes)
         for start in range(0, capacity if fill else 0, step):
@@ -85,15 +125,53 @@ class Table:
                 self.storage.write(positions, self.storage.first_rows(ids))
 
     @property
+    def updates(self) -> int:
+        return int(self.record[Field.UPDATES])
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self.record[Field.UPDATES] = count
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(*self.record[Field.NEW_UPDATES : Field.STALENESS_SUM].tolist())
+
+    def forget_counts(self) -> None:
+        self.record[Field.SAMPLE_DUE : Field.SEED] = 0
+        self.stats = UpdateStats(self.spec, self.record)
+
+    @property
+    def watcher(self) -> Watcher | None:
+        """Called before rows, slots or the index's bookkeeping change, with their positions.
+
+        One change may call it several times, also with positions that the table has just grown by.
+        """
+        return self._watcher
+
+    @watcher.setter
+    def watcher(self, watcher: Watcher | None) -> None:
+        self._watcher = watcher
+        self.record[Field.BY_HAND] = watcher is not None or not self.index.is_plain
+
+    @property
     def bytes(self) -> int:
-        return self.bytes_at(self.index.room) + (self.steps.bytes if self.steps else 0)
+        return self.bytes_at(self.index.room) + int(self.record[Field.HELD_BYTES])
 
     def bytes_at(self, room: Capacity) -> int:
         return room.rows * self.spec.row_bytes + self.index.bytes_at(room)
 
     def grow(self, room: Capacity) -> None:
-        self.storage.grow(room.rows)
-        self.index.grow(room)
+        """Under the exclusive lock, since arrays may move."""
+        allocated = int(self.record[Field.ALLOCATED])
+        if room.rows > allocated:
+            allocated = room.rows + self._spare_rows(room.rows)
+        try:
+            self.storage.grow(allocated)
+        finally:  # Some arrays may have moved before another was refused.
+            self.storage.publish(self.record)
+        self.index.grow(room, allocated - room.rows)
+        self.record[Field.ALLOCATED] = allocated
+        self.record[Field.BYTES] = self.bytes_at(self.index.room)
 
     def info(self) -> pb.TableInfo:
         return pb.TableInfo(
@@ -107,11 +185,13 @@ class Table:
             bytes=self.bytes,
             updates=self.updates,
             writes=self.writes,
+            placement=self.placement,
         )
 
     def set_hyperparameters(self, values: dict[str, Hyperparameter]) -> None:
         assert self.spec.rule
-        self.hyperparameters, self.scalars = values, self.spec.rule.scalars(values)
+        self.hyperparameters = values
+        self.scalars[:] = self.spec.rule.scalars(values)
 
     def keeps_steps(self, mode: Mode) -> bool:
         """Whether steps in progress can go on under this mode."""
@@ -121,40 +201,44 @@ class Table:
         if not self.keeps_steps(mode):
             self.steps = SyncSteps(mode.trainers) if isinstance(mode, Sync) else None
         self.mode, self._mode_chosen = mode, True
+        staleness = mode.max_staleness if isinstance(mode, Async) else None
+        self.record[Field.MAX_STALENESS] = -1 if staleness is None else staleness
+        self.record[Field.IS_SYNC] = isinstance(mode, Sync)
 
     def check_owned(self, ids: Array) -> None:
-        if (
-            self._shards > 1
-            and (wrong := placement.shards_of(ids, self._shards) != self._shard).any()
-        ):
-            owner = placement.shards_of(ids[wrong][:1], self._shards)[0]
+        if self._shards == 1:
+            return
+        owners = np.asarray(self._holders)[routing.shards_of(ids, len(self._holders))]
+        if (wrong := owners != self._shard).any():
             raise InvalidArgument(
-                f"{first_where('ids', ids, wrong)}, which belongs to shard {owner}, "
+                f"{first_where('ids', ids, wrong)}, which belongs to shard {owners[wrong][0]}, "
                 f"but this is shard {self._shard} of {self._shards}"
             )
 
-    def rows_for(self, ids: Array, most_bytes: int) -> tuple[Array, Array]:
-        """Served rows on the device, and on the host each id's position in them."""
+    def rows_for(self, ids: Array, most_bytes: int) -> tuple[Array, Array | None]:
+        """On the host, the positions and `spare` rows that `Device.pool` takes for these ids."""
         positions = self.index.find(ids)
         if self.spec.rows or positions.min(initial=0) >= 0:
-            return self.storage.served, positions
-        # An unknown id is not stored, so the kernel gets a copy of just the rows that it needs.
-        unique, places = distinct(ids)
-        size = len(unique) * self.spec.dim * self.spec.compute_type.itemsize
-        check_call_bytes(
-            f"{self.spec.label}: the rows of a lookup with unknown ids", size, most_bytes
-        )
-        return self._device.upload([self.read(unique, slots=False).values])[0], places
+            return positions, None
+        entries = np.flatnonzero(positions < 0)
+        unknown, places = distinct(ids[entries])
+        size = len(unknown) * self.spec.dim * self.spec.compute_type.itemsize
+        check_call_bytes(f"{self.spec.label}: the rows of a lookup's unknown ids", size, most_bytes)
+        positions[entries] = ~places
+        return positions, self._unknown_rows(unknown)
 
-    def read(self, ids: Array, slots: bool) -> Chunk:
-        """Served rows, and their state if asked, with first values for unknown ids."""
+    def read(self, ids: Array, slots: bool, for_update: bool = False) -> Chunk:
+        """Served rows, and their state if asked, with first values for unknown ids.
+
+        `for_update` gives the rows as an update would find them, from the master copy if any.
+        """
         positions = self.index.find(ids)
         known = positions >= 0
         if known.all():
-            return self.storage.read(ids, positions, False, slots)
-        stored = self.storage.read(ids[known], positions[known], False, slots)
+            return self.storage.read(ids, positions, for_update, slots)
+        stored = self.storage.read(ids[known], positions[known], for_update, slots)
         first = self.storage.first_rows(ids[~known], slots)
-        fresh = 0 if self.spec.unknown == "zeros" else first.values
+        fresh = 0 if self.spec.unknown == "zeros" and not for_update else first.values
         assert stored.values is not None
         return Chunk(
             ids,
@@ -165,13 +249,13 @@ class Table:
     def place(self, ids: Array, now: float, admit_all: bool) -> Array:
         """The positions of distinct ids that are about to change. New rows get first values."""
         positions, new, evicted = self.index.place(ids, now, admit_all, self._before_change)
-        self.counts.rows_evicted += evicted
+        self.record[Field.ROWS_EVICTED] += evicted
         if new is not None:
             self.storage.write(positions[new], self.storage.first_rows(ids[new]))
         return positions
 
     def expire(self, now: float) -> None:
-        self.counts.rows_evicted += self.index.expire(now, self._before_change)
+        self.record[Field.ROWS_EVICTED] += self.index.expire(now, self._before_change)
 
     def export_state(self) -> dict[str, Array]:
         """A copy of what belongs to no one position. `capacity` says how many positions exist.
@@ -190,7 +274,8 @@ class Table:
     def import_state(self, state: dict[str, Array]) -> None:
         """On a new table: this, then `import_rows` for every position, then `finish_import`."""
         self.index.import_state(state)
-        self.storage.grow(self.index.capacity)
+        if self.spec.rows is None:
+            self.grow(self.index.room)
 
     def import_rows(self, positions: Array, arrays: dict[str, Array]) -> None:
         slots = {name: arrays[_SLOT_PREFIX + name] for name in self.spec.slots}
@@ -199,6 +284,17 @@ class Table:
 
     def finish_import(self) -> None:
         self.index.finish_import()
+
+    def _spare_rows(self, rows: int) -> int:
+        if not self.index.is_plain:
+            return 0
+        wanted = max(rows // 8, _LEAST_SPARE_BYTES // int(self.record[Field.BYTES_A_ROW]))
+        return max(0, min(wanted, _MOST_SPARE_ROWS, self._most_rows - rows))
+
+    def _unknown_rows(self, ids: Array) -> Array:
+        spec = self.spec
+        init = Constant(0) if spec.unknown == "zeros" else spec.init
+        return first_values(init, spec.seed, ids, spec.dim, spec.dtype)
 
     def _before_change(self, positions: Array) -> None:
         if self.watcher and len(positions):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from embank_kernels.backends import HOST
 from embank_kernels.dtypes import Array
 from embank_kernels.optim.rprop import Rprop
 from embank_kernels.optim.rule import Hyperparameter
+from embank_kernels.records import STALENESS_BOUNDS, Field
 from embank_kernels.types import Groups, Term
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
 from embank_server.tables.histogram import Histogram
-from embank_server.tables.storage import Storage
+from embank_server.tables.index import Index
 
 Hyperparameters: TypeAlias = Mapping[str, Hyperparameter]
 
@@ -26,7 +27,6 @@ _SHARE_OF_TIME = 0.005
 _MOST_SECONDS_CHARGED = 0.005  # A sample that took longer was held up by something else.
 _BOUND_TOLERANCE = 1e-6  # A rule holds its bounds in float32.
 _STEP_SIZE_BUCKETS = (1e-6, 1e-5, 1e-4, 1e-3, 0.01, 0.1, 1.0, 10.0, 100.0)
-_STALENESS_BUCKETS = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024)
 _MINIBATCH_BOUNDS = Rprop.minibatch(lr=1.0).step_sizes
 
 
@@ -39,6 +39,15 @@ class Sums(NamedTuple):
     flips: int = 0
     at_min: int = 0
     at_max: int = 0
+
+
+class Sampled(Protocol):
+    """What sampling reads of a table."""
+
+    index: Index
+    hyperparameters: dict[str, Hyperparameter]
+
+    def read(self, ids: Array, slots: bool, for_update: bool = False) -> Chunk: ...
 
 
 class _Turns:
@@ -58,46 +67,51 @@ _turns = _Turns()
 
 
 class UpdateStats:
-    """Is written to under the shard's exclusive lock, and read without a lock."""
+    """Is written to by one change at a time, and read without a lock."""
 
-    def __init__(self, spec: TableSpec) -> None:
+    def __init__(self, spec: TableSpec, record: Array) -> None:
         self._most_rows = max(_FEWEST_ROWS, _SAMPLE_ELEMENTS // spec.dim)
-        self._taken, self._due = 0, 0.0
+        self._record = record
+        self._taken = 0
         self._recent: tuple[Sums, ...] = ()
-        self.staleness = Histogram(_STALENESS_BUCKETS)
         self.step_sizes = Histogram(_STEP_SIZE_BUCKETS) if _is_rprop(spec) else None
 
     def before(
-        self,
-        storage: Storage,
-        values: Hyperparameters,
-        positions: Array,
-        groups: Groups,
-        term: Term,
+        self, table: Sampled, groups: Groups, term: Term, started: float
     ) -> Callable[[], None] | None:
-        """Look at an update that is about to run. If it is sampled, returns what to call after."""
-        start = time.perf_counter()
-        if start < self._due or not len(chosen := self._choose(positions)):
+        """Read some rows that an update is about to change, and return what to call after it.
+
+        Lookups may go on during both, but no other change may come between them.
+        """
+        if not len(chosen := self._choose(len(groups.ids))):
             return None
-        ids, where, slots = groups.ids[chosen], positions[chosen], self.step_sizes is not None
+        ids, slots = groups.ids[chosen], self.step_sizes is not None
         gradient = HOST.sum_rows(_subset(groups, chosen), term)
-        old = storage.read(ids, where, True, slots)
-        spent = time.perf_counter() - start
+        old = table.read(ids, slots, for_update=True)
+        spent = time.perf_counter() - started
 
         def after() -> None:
             resumed = time.perf_counter()
+            admitted = np.flatnonzero(table.index.find(ids) >= 0)
+            if not len(admitted):
+                return
+            new = table.read(ids[admitted], slots, for_update=True)
             with np.errstate(all="ignore"):
-                sums = self._measure(gradient, old, storage.read(ids, where, True, slots), values)
+                sums = self._measure(
+                    gradient[admitted], old.take(admitted), new, table.hyperparameters
+                )
             self._recent = (*self._recent, sums)[-_RECENT_SAMPLES:]
             self._taken += 1
             if self._taken >= FIRST_UPDATES:
-                self._due = _turns.after(spent + time.perf_counter() - resumed)
+                due = _turns.after(spent + time.perf_counter() - resumed)
+                self._record[Field.SAMPLE_DUE] = due * 1e9
 
         return after
 
-    def observe_staleness(self, updates: int) -> None:
-        """Note how many updates old a gradient's lookup was."""
-        self.staleness.observe(updates)
+    def staleness(self) -> Histogram:
+        """How many updates old the gradients' lookups were."""
+        total, *counts = self._record[Field.STALENESS_SUM : Field.SEED].tolist()
+        return Histogram(STALENESS_BOUNDS, counts, total)
 
     def recent(self) -> Sums | None:
         """The last few samples together, or `None` before the first."""
@@ -108,11 +122,10 @@ class UpdateStats:
         """`None` unless the rule is Rprop."""
         return None if self.step_sizes is None else _bounds(values)
 
-    def _choose(self, positions: Array) -> Array:
+    def _choose(self, groups: int) -> Array:
         """Evenly spaced groups, from a start that moves so that a repeated batch is seen whole."""
-        stride = max(1, -(-len(positions) // self._most_rows))
-        chosen = np.arange(self._taken % stride, len(positions), stride)
-        return chosen[positions[chosen] >= 0]
+        stride = max(1, -(-groups // self._most_rows))
+        return np.arange(self._taken % stride, groups, stride)
 
     def _measure(self, gradient: Array, old: Chunk, new: Chunk, values: Hyperparameters) -> Sums:
         assert old.values is not None

@@ -116,9 +116,10 @@ def _table_contents(table):
     contents = {"info": table.info(), "scalars": table.scalars.tolist()}
     contents["rows"] = [array.tobytes() for array in arrays]
     if steps := table.steps:
-        contents["steps"] = {k: v for k, v in vars(steps).items() if k not in ("held", "progress")}
+        unstored = ("held", "progress", "cohort")
+        contents["steps"] = {k: v for k, v in vars(steps).items() if k not in unstored}
         contents["held"] = {
-            rank: [(held.ids.tolist(), held.rows.tolist()) for held in queue]
+            rank: [[a.tolist() for a in held.rows_of(table.span_in_steps)] for held in queue]
             for rank, queue in steps.held.items()
         }
     return contents

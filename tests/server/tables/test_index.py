@@ -14,7 +14,7 @@ from embank_kernels.init import Normal
 from embank_protos import placement
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
-from embank_server.changes.apply import make_room
+from embank_server.changes.room import make_room
 from embank_server.state.memory import Memory
 from embank_server.tables import admission, hash_index
 from embank_server.tables.table import Table

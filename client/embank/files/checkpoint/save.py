@@ -57,7 +57,8 @@ def _find(session: Session, names: list[str] | None) -> Iterator[tuple[pb.TableI
 
 
 def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter) -> SavedTable:
-    table = TableRef(info, lambda _: None)  # Never follows a load, so rows match this spec.
+    # It never follows a load, so the rows match this spec.
+    table = TableRef(info, session.shards, lambda _: None)
     files: list[Future[SavedFile]] = []
     with ThreadPoolExecutor(1, "embank-save") as disk:  # Writes a chunk while the next one comes.
         for chunk in bulk.scan(session, table, sys.maxsize, with_state=True):

@@ -36,7 +36,7 @@ def import_rows(
         first = catalog.describe(name)[0]
         half_made = first is not None and first.stage == pb.STAGE_FILLING
         info = None if half_made else catalog.find(name)
-        table = TableRef(info, lambda _: None) if info else None
+        table = TableRef(info, session.shards, lambda _: None) if info else None
         spec = table.spec if table else _frozen_spec(name, stored, dtype)
         _check_shape(stored, spec)
         size = stored.weight.tensor.bytes

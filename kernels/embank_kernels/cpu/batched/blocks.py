@@ -1,12 +1,14 @@
 """Laying out, checking and scaling the blocks of floats that belong to spans."""
 
+import operator
+
 import numpy as np
 
 from embank_kernels.cpu.batched.arguments import BlocksIn, SpansIn
 from embank_kernels.cpu.batched.formats import Formats, SizesIn
 from embank_kernels.cpu.rows import Weights
 from embank_kernels.cpu.scans import any_not_finite
-from embank_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType
+from embank_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.entry import Kernel
@@ -53,11 +55,12 @@ def _lay_out(k: Builder) -> None:
     totals[0], totals[1], totals[2] = size.value, winners.value, seen.value
 
 
-def empty_blocks(layout: BlockLayout) -> Blocks:
+def empty_blocks(layout: BlockLayout, winners: Array | None = None) -> Blocks:
     """Blocks that are yet to be written. The gaps between them are zeros, since they travel."""
     values = np.empty(layout.value_bytes, UINT8)
     _clear_gaps()(values, len(values), layout.places, layout.places.shape[1])
-    winners = np.empty(layout.winner_count, INT32) if layout.winner_count else NO_WINNERS
+    if winners is None:
+        winners = np.empty(layout.winner_count, INT32) if layout.winner_count else NO_WINNERS
     return Blocks(values, winners, layout.places)
 
 
@@ -123,7 +126,7 @@ def _find_faults(k: Builder) -> None:
             k.call(not_finite[span], blocks.values(span), spans.bags(span) * dim) > 0
         )
         for real in (FLOAT32, FLOAT64):
-            with k.when((weights.size > 0) & _is_of(sizes, span, real)):
+            with k.when((weights.size > 0) & sizes.is_of(span, real)):
                 for entry in k.range(origin, spans.first_entries[span + 1]):
                     wrong.value |= is_not_finite(weights.of(entry, real))
         with k.when(blocks.has_winners(span)):
@@ -137,10 +140,6 @@ def _find_faults(k: Builder) -> None:
         faulty[span] = wrong.value
         found.value |= wrong.value
     k.finish(found.value)
-
-
-def _is_of(sizes: SizesIn, span: Value, real: DType) -> Value:
-    return sizes.real_bytes(span).equals(sizes.dim(span) * real.itemsize)
 
 
 def norms(spans: Spans, blocks: Blocks, formats: Formats, wanted: Array) -> Array:
@@ -157,7 +156,7 @@ def _norms(k: Builder) -> None:
     for span in k.range(count):
         elements = (first_bags[span + 1] - first_bags[span]) * sizes.dim(span)
         for real in (FLOAT32, FLOAT64):
-            with k.when((wanted[span] > 0) & _is_of(sizes, span, real)):
+            with k.when((wanted[span] > 0) & sizes.is_of(span, real)):
                 result[span] = _norm(k, blocks.values(span).view(real), elements)
 
 
@@ -173,7 +172,7 @@ def _norm(k: Builder, values: Pointer, count: Value) -> Value:
     for index, lanes in k.blocks(count, _LANES):
         scaled, squares = values.load(index, lanes).to(FLOAT64) / unit, whole if lanes > 1 else rest
         squares.value += scaled * scaled
-    return unit * intrinsic("sqrt", whole.value.reduce(Value.__add__) + rest.value)
+    return unit * intrinsic("sqrt", whole.value.reduce(operator.add) + rest.value)
 
 
 def scale(spans: Spans, blocks: Blocks, formats: Formats, factors: Array) -> None:
@@ -197,7 +196,7 @@ def _rescale(k: Builder, divide: bool) -> None:
             numbers[span],
         )
         for real in (FLOAT32, FLOAT64):
-            with k.when(~number.equals(1) & _is_of(sizes, span, real)):
+            with k.when(~number.equals(1) & sizes.is_of(span, real)):
                 values = blocks.values(span).view(real)
                 for index, lanes in k.blocks(elements, _LANES):
                     old = values.load(index, lanes)

@@ -1,5 +1,7 @@
 """Reading the records of many tables, and keeping their counts of pushes and updates."""
 
+import operator
+
 import numpy as np
 
 from embank_kernels.dtypes import BOOL, INT64, UINT8, Array
@@ -82,7 +84,7 @@ def _count_ages(k: Builder) -> None:
         with k.when((present[span] > 0) & (seen[span] >= 0) & record[Field.IS_SYNC].equals(0)):
             age = _age(record, seen[span])
             passed = (k.vector(STALENESS_BOUNDS, INT64) < age).to(INT64)
-            record[passed.reduce(Value.__add__) + int(Field.STALENESS)] += 1
+            record[passed.reduce(operator.add) + int(Field.STALENESS)] += 1
             record[Field.STALENESS_SUM] += age
             record[Field.PUSHES_STALE] += _is_stale(record, seen[span]).to(INT64)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from embank_kernels.cpu.addresses import KernelTable
-from embank_kernels.dtypes import INT64, Array
+from embank_kernels.cpu.addresses import kernel_table
+from embank_kernels.dtypes import INT64, Array, DType
 from embank_kernels.jit.builder import Builder
 from embank_kernels.jit.entry import Kernel
 from embank_kernels.jit.values import Value
@@ -22,7 +22,7 @@ class Formats:
         self.sizes = np.array(sizes, INT64).reshape(-1, 3)
         self.dims, self.stored_bytes, self.real_bytes = self.sizes.T.copy()
         self.mean_dim = int(self.dims.sum()) // max(len(rows), 1)
-        self._tables: dict[tuple[Any, ...], KernelTable] = {}
+        self._tables: dict[tuple[Any, ...], Array] = {}
         self._taken: tuple[bytes, Formats] | None = None
 
     def kernels(self, build: Callable[..., Kernel], *options: Any) -> Array:
@@ -30,9 +30,9 @@ class Formats:
         table = self._tables.get((build, options))
         if table is None:
             built = {row: build(row, *options) for row in set(self.rows)}
-            table = KernelTable(built[row] for row in self.rows)
+            table = kernel_table(built[row] for row in self.rows)
             table = self._tables.setdefault((build, options), table)
-        return table.addresses
+        return table
 
     def take(self, spans: Array) -> "Formats":
         """Those of some spans. The last answer is kept, since the same is asked at every step."""
@@ -56,3 +56,7 @@ class SizesIn:
 
     def real_bytes(self, span: Value) -> Value:
         return self._sizes[3 * span + 2]
+
+    def is_of(self, span: Value, real: DType) -> Value:
+        """Whether that is the span's compute type."""
+        return self.real_bytes(span).equals(self.dim(span) * real.itemsize)

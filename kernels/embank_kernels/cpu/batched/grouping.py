@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embank_kernels.cpu import group as single
-from embank_kernels.cpu.addresses import KernelTable
+from embank_kernels.cpu.addresses import kernel_table
 from embank_kernels.cpu.batched.arguments import BlocksIn, GroupsIn, SpansIn
 from embank_kernels.cpu.batched.blocks import empty_blocks, lay_out
 from embank_kernels.cpu.batched.formats import Formats, SizesIn
@@ -36,7 +36,7 @@ def distinct(ids: Array, first_entries: Array, wanted: Array = _ALL) -> Distinct
     unique, places = np.empty(len(ids) + 1, INT64), np.empty(len(ids), INT64)
     first_ids = np.empty(count + 1, INT64)
     slots = np.empty(1 << _most_bits()(count, first_entries), INT32)
-    finders = _finders().addresses
+    finders = _finders()
     found = _distinct()(
         count, ids, first_entries, wanted, len(wanted), finders, slots, unique, first_ids, places
     )
@@ -44,8 +44,8 @@ def distinct(ids: Array, first_entries: Array, wanted: Array = _ALL) -> Distinct
 
 
 @functools.cache
-def _finders() -> KernelTable:
-    return KernelTable(single.distinct_kernel(prefetch) for prefetch in (False, True))
+def _finders() -> Array:
+    return kernel_table(single.distinct_kernel(prefetch) for prefetch in (False, True))
 
 
 def _bits(k: Builder, entries: Value) -> Value:
@@ -119,6 +119,12 @@ def _gather(k: Builder) -> None:
                 cursor = cursors + places[entry]
                 at = cursor[0]
                 entries[at], bags[at], cursor[0] = entry - origin, bag, at + 1
+
+
+def singletons(spans: Spans) -> SpanGroups:
+    """The groups of `row_spans` whose ids are known to be distinct."""
+    numbers = spans.offsets[:-1] - spans.first_entries[:-1].repeat(np.diff(spans.first_entries))
+    return SpanGroups(spans.ids, spans.offsets, numbers, numbers, spans.first_entries)
 
 
 def groups_of(groups: SpanGroups, span: int) -> Groups:

@@ -29,6 +29,15 @@ def spans_of(ids: Sequence[Array], offsets: Sequence[Array]) -> Spans:
     return Spans(np.concatenate([_NO_IDS, *ids]), joined, first_bags, first_entries)
 
 
+def first_spans(spans: Spans, count: int) -> Spans:
+    """The first so many spans, as views."""
+    ids, offsets, first_bags, first_entries = spans
+    if count == len(first_bags) - 1:
+        return spans
+    ids, offsets = ids[: first_entries[count]], offsets[: first_bags[count] + 1]
+    return Spans(ids, offsets, first_bags[: count + 1], first_entries[: count + 1])
+
+
 def weights_of(weights: Sequence[Array | None], first_entries: Array) -> Array | None:
     """The spans' weights end to end, with ones for a span that has none, unless none has any."""
     given = [(span, own) for span, own in enumerate(weights) if own is not None]

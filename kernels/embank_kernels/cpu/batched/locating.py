@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from embank_kernels.cpu import hashmap
-from embank_kernels.cpu.addresses import KernelTable
+from embank_kernels.cpu.addresses import kernel_table
 from embank_kernels.dtypes import BOOL, INT64, UINT8, UINT64, Array
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import kernel
@@ -22,8 +22,8 @@ _MAP_WORDS = Field.COUNT - Field.MAP
 
 
 @functools.cache
-def _map_kernels() -> KernelTable:
-    return KernelTable((hashmap.find_kernel(), hashmap.add_kernel()))
+def _map_kernels() -> Array:
+    return kernel_table((hashmap.find_kernel(), hashmap.add_kernel()))
 
 
 class _Tables:
@@ -86,7 +86,7 @@ def find_rows(records: Array, ids: Array, bounds: Array) -> Found:
     """For a lookup, which it counts in the records."""
     addresses, unknown = np.empty(len(ids), INT64), np.empty(len(ids) + 1, INT64)
     updates = np.empty(len(records), INT64)
-    tables = (len(records), records, ids, bounds, _map_kernels().addresses)
+    tables = (len(records), records, ids, bounds, _map_kernels())
     count = _find_rows()(*tables, addresses, updates, unknown)
     return Found(addresses, updates, unknown[:count])
 
@@ -110,6 +110,27 @@ def _find_rows(k: Builder) -> None:
     k.finish(missing.value)
 
 
+def point_to_rows(
+    records: Array, found: Found, bounds: Array, places: Array, starts: Array, base: int
+) -> None:
+    """Set the address of unknown entry `i` to row `places[i]` of its span's block.
+
+    `bounds` is into `found.unknown`, and the blocks lie at `base + starts`.
+    """
+    tables = (len(records), records, found.unknown, bounds)
+    _point_to_rows()(*tables, places, starts, base, found.addresses)
+
+
+@kernel
+def _point_to_rows(k: Builder) -> None:
+    tables, places, starts = _Tables(k), k.array(INT64), k.array(INT64)
+    base, addresses, entries = k.integer(), k.array(INT64), tables.ids
+    for span in k.range(tables.count):
+        row_bytes = tables.record(span)[Field.SERVED_BYTES]
+        for number in k.range(tables.bounds[span], tables.bounds[span + 1]):
+            addresses[entries[number]] = base + starts[span] + places[number] * row_bytes
+
+
 class Needs(NamedTuple):
     """What an update needs before it can run."""
 
@@ -122,7 +143,7 @@ class Needs(NamedTuple):
 def find_needs(records: Array, ids: Array, bounds: Array, active: Array) -> Needs:
     """For the `active` spans, whose ids are distinct. It changes nothing."""
     positions, (new, by_hand) = np.empty(len(ids), INT64), np.empty((2, len(records) + 1), INT64)
-    tables = (len(records), records, ids, bounds, _map_kernels().addresses)
+    tables = (len(records), records, ids, bounds, _map_kernels())
     count = _find_needs()(*tables, active, positions, new, by_hand)
     return Needs(positions, new[:-1], by_hand[:count], int(new[-1]))
 
@@ -159,7 +180,7 @@ def _growth(record: Pointer, rows: Value) -> Value:
 def add_ids(records: Array, ids: Array, bounds: Array, needs: Needs) -> Array:
     """Give the new ids the next positions of their tables, in order, and return those ids."""
     added, work = np.empty((2, needs.new.sum()), INT64)
-    tables = (len(records), records, ids, bounds, _map_kernels().addresses)
+    tables = (len(records), records, ids, bounds, _map_kernels())
     _add_ids()(*tables, needs.new, needs.positions, added, work, np.empty_like(work))
     return added  # type: ignore[no-any-return]
 

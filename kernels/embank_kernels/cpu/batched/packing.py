@@ -1,5 +1,6 @@
-"""Spans to and from their short form on the wire: counts, narrow ids, and lengths if they differ."""
+"""Spans to and from their form on the wire: counts, narrow ids, and lengths if they differ."""
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from embank_kernels.dtypes import INT32, INT64, UINT8, UINT64, Array, DType
 from embank_kernels.jit.builder import Builder
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.functions import larger, smaller
-from embank_kernels.jit.values import Value, select
+from embank_kernels.jit.values import select
 from embank_kernels.types import SpanKind, Spans
 
 MOST_IN_A_BATCH = 2**31 - 1  # Of bags, and of entries. Winners are int32.
@@ -48,7 +49,7 @@ def _survey(k: Builder) -> None:
             lengths = offsets.load(bag + 1, lanes) - offsets.load(bag, lanes)
             differences.value |= lengths ^ usual
             longest.value = larger(lengths, longest.value)
-    are_even = differences.value.reduce(Value.__or__).equals(0)
+    are_even = differences.value.reduce(operator.or_).equals(0)
     k.finish(select(are_even, 0, longest.value.reduce(larger)))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embank_kernels.cpu.addresses import KernelTable
+from embank_kernels.cpu.addresses import kernel_table
 from embank_kernels.cpu.batched.arguments import BlocksIn, GroupsIn, overlaps
 from embank_kernels.cpu.rows import Weights
 from embank_kernels.cpu.threads import Threads
@@ -21,7 +21,7 @@ class CpuUpdates:
 
     def __init__(self, threads: Threads, updates: Sequence[CpuUpdate], records: Array) -> None:
         self._threads, self._records = threads, records
-        self._kernels = KernelTable(update.kernel for update in updates)
+        self._kernels = kernel_table(update.kernel for update in updates)
         self._scratch_bytes = max((update.scratch_bytes for update in updates), default=0)
         self._work_a_row = sum(update.work_a_row for update in updates) // max(len(updates), 1)
         self._run = _update()
@@ -34,7 +34,7 @@ class CpuUpdates:
             len(positions) * self._work_a_row,
             len(active),
             self._records,
-            self._kernels.addresses,
+            self._kernels,
             active,
             positions,
             *groups,

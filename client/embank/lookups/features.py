@@ -1,0 +1,284 @@
+"""Pooled lookups of many features at once, at a cost that does not grow with their number."""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from embank.changes.gradient import BatchGradient, FeatureGradient
+from embank.lookups.feature_batch import FeatureBatch, as_feature_batch
+from embank.lookups.feature_plan import Feature, FeaturePlan
+from embank.lookups.pooling import PoolingMode
+from embank.lookups.query import checked_table
+from embank.rpc.call import LOOKUP
+from embank.session import Session
+from embank.sharding.batch_query import BatchQuery
+from embank.sharding.route import Route
+from embank.sharding.scatter_gather import LookupRequests, following_loads
+from embank.sharding.table_ref import TableRef
+from embank.tables.handle import Handle
+from embank_kernels.bags import check_mode
+from embank_kernels.checks import as_floats
+from embank_kernels.cpu.batched import joining, outputs
+from embank_kernels.cpu.batched.blocks import empty_blocks, lay_out
+from embank_kernels.cpu.batched.deduplicating import ALWAYS
+from embank_kernels.dtypes import INT64, Array
+from embank_kernels.errors import Error, InvalidArgument, about
+from embank_kernels.types import Terms
+
+T = TypeVar("T")
+
+
+class Features:
+    """Named features, each a batch of bags pooled from one table, looked up together.
+
+    A lookup takes the ids of all the features in one array, and gives one array. Tables may differ
+    in width, type, optimizer and kind, and features may share one. Thread-safe.
+
+    Args:
+        tables: Each feature's `Table`, by the feature's name. Their order is that of the input and
+            of the result's columns. All must have been opened by one client.
+        mode: How a bag's rows are pooled: "sum", "mean" or "max". A mapping gives one for every
+            feature.
+        padding_idx: An id that is left out of the bags. A negative one counts from the end of a
+            table with `rows`. A mapping gives one for some of the features.
+
+    Raises:
+        InvalidArgument: There is no feature, a mapping names an unknown one or lacks a mode, or a
+            value is wrong. The message names the feature.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, Handle],
+        *,
+        mode: PoolingMode | Mapping[str, PoolingMode] = "sum",
+        padding_idx: int | Mapping[str, int | None] | None = None,
+    ) -> None:
+        if not isinstance(tables, Mapping) or not tables:
+            raise InvalidArgument(f"tables is {tables!r}, but must map features to tables")
+        modes: Mapping[str, PoolingMode] = _by_feature("mode", mode, tables)
+        paddings = _by_feature("padding_idx", padding_idx, tables)
+        self._features: list[Feature] = []
+        for name, table in tables.items():
+            try:
+                opened = checked_table(table)
+                if name not in modes:
+                    raise InvalidArgument("mode lacks it, but must have one for every feature")
+                check_mode(modes[name], weighted=False)
+                if not self._features:
+                    self._session = opened.session
+                self._session.check_own(opened.ref)
+            except Error as error:
+                raise about(f"feature {name!r}", error) from None
+            self._features.append(Feature(name, opened.ref, modes[name], paddings.get(name)))
+        self._plan = FeaturePlan(self._session, self._features)
+
+    def __repr__(self) -> str:
+        return f"<Features: {len(self._features)}, with {self._plan.width} columns>"
+
+    @property
+    def columns(self) -> dict[str, slice]:
+        """Each feature's columns in a result, in order."""
+        return dict(self._current_plan().columns)
+
+    def lookup(
+        self, ids: ArrayLike, lengths: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> "FeatureLookup":
+        """Pool every feature's bags, in one round trip. It sees every push that has returned.
+
+        Args:
+            ids: Integers. With `lengths` they are flat: all of the first feature's bags, and then
+                the next feature's. Without, they are `(features, batch)` for bags of one id, or
+                `(features, batch, length)`.
+            lengths: How many ids each bag has, shaped `(features, batch)`, or laid flat.
+            weights: A factor for each id, shaped as `ids`. It must be 1 in a feature whose mode is
+                not "sum".
+
+        Returns:
+            The result, whose `values` are `(batch, the sum of the features' dims)`.
+
+        Raises:
+            InvalidArgument: An id is outside a table with `rows`, or an argument has a wrong type,
+                shape or value. The message names the feature.
+            NotFound: A table has been dropped.
+            Unavailable: A shard gave no answer.
+        """
+        plan = self._current_plan()
+        return self._run(plan, as_feature_batch(plan, ids, lengths, weights))
+
+    def lookup_async(
+        self, ids: ArrayLike, lengths: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> "Future[FeatureLookup]":
+        """As `lookup`, in the background. The arguments are checked and copied before it returns.
+
+        With too many lookups in flight, it waits for one to finish.
+
+        Args:
+            ids: As in `lookup`.
+            lengths: As in `lookup`.
+            weights: As in `lookup`.
+
+        Returns:
+            A future of the result, or of the shards' error.
+
+        Raises:
+            InvalidArgument: As in `lookup`.
+        """
+        plan = self._current_plan()
+        batch = as_feature_batch(plan, ids, lengths, weights)
+        return self._session.in_background(lambda: self._run(plan, batch))
+
+    def _current_plan(self) -> FeaturePlan:
+        plan = self._plan
+        if plan.generation is not TableRef.generation:
+            plan = self._plan = FeaturePlan(self._session, self._features)
+        return plan
+
+    def _run(self, plan: FeaturePlan, batch: FeatureBatch) -> "FeatureLookup":
+        query = _ask(self._session, plan, batch, as_rows=False)
+        shape = (batch.size, plan.width)
+        is_one_block = len(plan.features) == 1
+        values = query.new_output(shape, plan.dtype, is_one_block)
+        winners = query.finish(plan.outputs(values, len(plan.features)), plan.dtype)
+        return FeatureLookup(_Backward(self._session, plan, batch, query, winners), values)
+
+
+def _by_feature(
+    name: str, given: T | Mapping[str, T], features: Mapping[str, object]
+) -> Mapping[str, T]:
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(features, given)
+    if unknown := [key for key in given if key not in features]:
+        raise InvalidArgument(f"{name} names {unknown[0]!r}, which is not one of the features")
+    return given
+
+
+def _ask(session: Session, plan: FeaturePlan, batch: FeatureBatch, as_rows: bool) -> BatchQuery:
+    def attempt() -> BatchQuery:
+        tables = plan.tables
+        if tables.generation is not TableRef.generation:
+            tables = plan.tables_now(session)
+        if as_rows:
+            route = Route(tables, batch.spans, np.full(len(plan.kinds), ALWAYS, INT64))
+        else:
+            route = Route.shortest(tables, batch.spans)
+        query, requests = BatchQuery(route, plan.kinds, batch.weights), LookupRequests()
+        query.add_to(requests)
+        query.receive(session.cluster.call(LOOKUP, requests))
+        return query
+
+    return following_loads(plan.tables.refs, attempt)
+
+
+class _Backward:
+    """What a lookup keeps for its gradients."""
+
+    def __init__(
+        self,
+        session: Session,
+        plan: FeaturePlan,
+        batch: FeatureBatch,
+        query: BatchQuery,
+        winners: Array,
+    ) -> None:
+        self.plan, self.batch = plan, batch
+        self._session, self._winners = session, winners
+        self._route, self._layout, self._seen = query.route, query.layout, query.seen
+
+    def table_gradient(self, grad: Array) -> tuple[BatchGradient, ...]:
+        plan, spans, weights = self.plan, self.batch.spans, self.batch.weights
+        count = len(plan.trained_tables.refs)
+        if not count:
+            return ()
+        route: Route | None = self._route
+        tables, layout, seen = self._route.tables, self._layout, self._seen
+        if count < len(plan.kinds):
+            tables, spans, route = plan.trained_tables, joining.first_spans(spans, count), None
+            layout = lay_out(tables.formats, plan.kinds[:count], *spans[2:])
+            seen = {shard: counts[:count] for shard, counts in seen.items()}
+            weights = None if weights is None else weights[: len(spans.ids)]
+        blocks = empty_blocks(layout, self._winners[: layout.winner_count])
+        source = plan.outputs(grad, plan.trained_features)
+        is_finite = outputs.spread(tables.formats, spans, source, grad.dtype, blocks)
+        is_finite = is_finite and weights is None  # The push checks weights, in each table's type.
+        gradient = BatchGradient(tables, Terms(spans, blocks, weights), seen, route, is_finite)
+        return (gradient,)
+
+    def weights_gradient(self, grad: Array) -> Array:
+        plan, batch = self.plan, self.batch
+        formats, queries = plan.tables.formats, empty_blocks(self._layout)
+        outputs.spread(
+            formats, batch.spans, plan.outputs(grad, len(plan.features)), grad.dtype, queries
+        )
+        query = _ask(self._session, plan, batch, as_rows=True)
+        assert query.route.form
+        products = outputs.dots(formats, batch.spans, query.route.form, query.arrived, queries)
+        weighted, result = batch.weighted_entries(plan), np.zeros(batch.shape, plan.dtype)
+        result.reshape(-1)[batch.sources[weighted]] = products[weighted]
+        return result
+
+
+class FeatureLookup:
+    """The result of `Features.lookup`, and its backward pass.
+
+    `found[name]` is a view of one feature's columns, and iterating gives the features' names.
+
+    Attributes:
+        values: The pooled rows, `(batch, the sum of the features' dims)`. They are float32, or
+            float64 if any table is. The caller owns the array.
+    """
+
+    def __init__(self, backward: _Backward, values: Array) -> None:
+        self.values = values
+        self._backward = backward
+
+    def __repr__(self) -> str:
+        count = len(self._backward.plan.features)
+        return f"<FeatureLookup of {count} features, shape {self.values.shape}>"
+
+    def __getitem__(self, name: str) -> Array:
+        return self.values[:, self._backward.plan.columns[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._backward.plan.columns)
+
+    def gradient(self, grad_output: ArrayLike) -> FeatureGradient:
+        """Compute the gradient of every table that is not frozen. It is yet to be pushed.
+
+        Args:
+            grad_output: The gradient of the loss with respect to `values`, in the same shape.
+
+        Returns:
+            A gradient for `client.push`, which makes one update of each table, on the sum over its
+            features.
+
+        Raises:
+            InvalidArgument: `grad_output` has a wrong shape or type.
+        """
+        return FeatureGradient(self._backward.table_gradient(self._checked(grad_output)))
+
+    def input_gradient(self, grad_output: ArrayLike) -> Array:
+        """Compute the gradient of the lookup's `weights`.
+
+        This reads the shards' current rows, so call it before pushing.
+
+        Args:
+            grad_output: The gradient of the loss with respect to `values`, in the same shape.
+
+        Returns:
+            The gradient, shaped as `weights`. It is 0 at padding, and outside features that sum.
+
+        Raises:
+            InvalidArgument: The lookup had no weights, or `grad_output` has a wrong shape.
+            NotFound: A table has been dropped.
+        """
+        if self._backward.batch.weights is None:
+            raise InvalidArgument("this lookup has no weights to differentiate")
+        return self._backward.weights_gradient(self._checked(grad_output))
+
+    def _checked(self, grad_output: ArrayLike) -> Array:
+        plan, batch = self._backward.plan, self._backward.batch
+        return as_floats("grad_output", grad_output, plan.dtype, (batch.size, plan.width))

@@ -1,0 +1,74 @@
+"""Running any mix of queries in one message a shard."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from embank.changes.gradient import seen_by_table
+from embank.lookups.query import Lookup, PreparedQuery, SingleQuery, SpanQuery, SpanResult
+from embank.rpc.call import LOOKUP
+from embank.session import Session
+from embank.sharding.batch_query import BatchQuery
+from embank.sharding.route import Route
+from embank.sharding.scatter_gather import LookupRequests, add_queries, following_loads, results_of
+from embank_kernels.cpu.addresses import address_of
+from embank_kernels.cpu.batched import joining
+from embank_kernels.cpu.batched.outputs import Outputs
+from embank_kernels.dtypes import BOOL, INT64, Array
+from embank_kernels.types import SpanKind
+
+
+def round_trip(session: Session, queries: Iterable[PreparedQuery]) -> Callable[[], list[Lookup]]:
+    """Checks the queries now, and runs them when called."""
+    checked = list(queries)
+    session.table_lists.of(tuple([query.table.ref for query in checked]))
+    return lambda: run_queries(session, checked)
+
+
+def run_queries(session: Session, queries: Sequence[PreparedQuery]) -> list[Lookup]:
+    spanning = [query for query in queries if isinstance(query, SpanQuery)]
+    single = [query for query in queries if isinstance(query, SingleQuery)]
+
+    def attempt() -> list[Lookup]:
+        requests, batch = LookupRequests(), _batch_of(session, spanning) if spanning else None
+        if batch:
+            batch.add_to(requests)
+        parts = add_queries(requests, [query.shard_query() for query in single])
+        replies = session.cluster.call(LOOKUP, requests)
+        if batch:
+            batch.receive(replies)
+        span_results = _span_results(batch, spanning) if batch else iter(())
+        answers = iter(results_of(parts, replies) if single else ())
+        return [
+            query.finish(next(span_results if isinstance(query, SpanQuery) else answers))  # type: ignore[attr-defined]
+            for query in queries
+        ]
+
+    return following_loads((query.table.ref for query in queries), attempt)
+
+
+def _batch_of(session: Session, queries: list[SpanQuery]) -> BatchQuery:
+    tables = session.table_lists.of(tuple([query.table.ref for query in queries]))
+    spans = joining.spans_of([query.ids for query in queries], [query.offsets for query in queries])
+    weights = joining.weights_of([query.weights for query in queries], spans.first_entries)
+    kinds = np.array([query.kind for query in queries], INT64)
+    return BatchQuery(Route.shortest(tables, spans), kinds, weights)
+
+
+def _span_results(batch: BatchQuery, queries: list[SpanQuery]) -> Iterator[SpanResult]:
+    route, arrays = batch.route, list[Array]()
+    for query, row in zip(queries, route.tables.formats.rows, strict=True):
+        dtype = row.dtype if query.kind is SpanKind.ROWS else row.real
+        arrays.append(batch.new_output((len(query.offsets) - 1, row.dim), dtype, len(queries) == 1))
+    outputs = Outputs(
+        spans=np.arange(len(queries)),
+        means=np.array([query.is_mean for query in queries], BOOL),
+        first_bags=route.spans.first_bags,
+        starts=np.array([address_of(array) for array in arrays], INT64),
+        strides=np.array([array.shape[1] * array.itemsize for array in arrays], INT64),
+        base=0,
+    )
+    all_winners = batch.finish(outputs, None)
+    for span, (values, at) in enumerate(zip(arrays, batch.layout.places[1].tolist(), strict=True)):
+        winners = None if at < 0 else all_winners[at : at + values.size].reshape(values.shape)
+        yield SpanResult(values, winners, seen_by_table(batch.seen, span), (route, span))

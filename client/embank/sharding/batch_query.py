@@ -1,0 +1,82 @@
+"""The rows, sums and maxima of many tables, asked in one batch a shard and put together."""
+
+import numpy as np
+
+from embank.rpc.call import Reply
+from embank.sharding.route import Route
+from embank.sharding.scatter_gather import LookupRequests
+from embank_kernels.cpu.batched import splitting
+from embank_kernels.cpu.batched.blocks import lay_out, zero_blocks
+from embank_kernels.cpu.batched.outputs import Outputs, finish
+from embank_kernels.dtypes import INT64, Array, DType
+from embank_kernels.errors import Unavailable
+from embank_kernels.types import BlockLayout, Blocks, SpanKind
+from embank_protos.codecs import batches
+from embank_protos.codecs.batches import LOOKUP_LINES, Line
+
+
+class BatchQuery:
+    """`kinds` has a `SpanKind` for each span, and `weights` one for each entry.
+
+    After `receive`, `arrived` has the block of each span in the form that it travelled in, and
+    `seen` has, by shard, how many updates each table had had.
+    """
+
+    def __init__(self, route: Route, kinds: Array, weights: Array | None) -> None:
+        self.route, self.kinds, self.weights = route, kinds, weights
+        self.layout = lay_out(route.tables.formats, kinds, *route.spans[2:])
+        self.seen: dict[int, Array] = {}
+        self._is_own = True  # Whether `arrived` shares its memory with no other results.
+        self._sent_kinds, self._sent_layout = kinds, self.layout
+        if route.form:
+            self._sent_kinds = np.where(route.form.as_rows, SpanKind.ROWS, kinds)
+            self._sent_layout = lay_out(
+                route.tables.formats, self._sent_kinds, *route.travelling[2:]
+            )
+
+    def add_to(self, requests: LookupRequests) -> None:
+        route, weights = self.route, self.weights
+        if weights is not None and route.form:
+            weights = route.form.travelling_weights(route.spans, weights)
+        for part, packed in zip(route.parts, route.packed, strict=True):
+            request, payload = requests[part.shard]
+            lines = route.tables.lines[:LOOKUP_LINES].copy()
+            lines[Line.KIND] = self._sent_kinds
+            batches.encode_batch(request.batch, payload, lines, packed, part.of_entries(weights))
+
+    def receive(self, replies: dict[int, Reply]) -> None:
+        route, kinds, layout = self.route, self._sent_kinds, self._sent_layout
+        if route.parts and route.parts[0].entries is None:
+            self.arrived = self._blocks(replies, route.parts[0].shard, layout)
+            self._is_own = not replies[route.parts[0].shard].response.results
+            return
+        formats, self.arrived = route.tables.formats, zero_blocks(layout)
+        for part in route.parts:
+            blocks = self._blocks(replies, part.shard, lay_out(formats, kinds, *part.spans[2:]))
+            self.seen[part.shard][np.diff(part.spans.first_entries) == 0] = -1
+            splitting.merge(formats, kinds, route.travelling, layout, self.arrived, part, blocks)
+
+    def new_output(self, shape: tuple[int, int], dtype: DType, is_all: bool) -> Array:
+        """An array for `finish` to write. If it `is_all` that was asked, it may be what arrived."""
+        values = self.arrived.values
+        if is_all and self._is_own and not self.route.form and values.flags.writeable:
+            return np.ndarray(shape, dtype, values)
+        return np.empty(shape, dtype)
+
+    def finish(self, outputs: Outputs, result: DType | None) -> Array:
+        """Write the outputs, as `result` or in their blocks' types, and return the winners."""
+        route = self.route
+        asked = (route.tables.formats, self.kinds, self.layout, route.spans, self.weights)
+        return finish(*asked, route.form, self.arrived, outputs, result)
+
+    def _blocks(self, replies: dict[int, Reply], shard: int, layout: BlockLayout) -> Blocks:
+        response, payload = replies[shard]
+        if not response.HasField("batch"):
+            raise Unavailable(
+                f"shard {shard} now runs a release older than this client's; upgrade it"
+            )
+        result = response.batch
+        self.seen[shard] = payload.take(
+            "updates", result.updates, (INT64,), self.kinds.shape
+        ).copy()
+        return batches.decode_blocks(result.blocks, payload, layout)

@@ -1,0 +1,80 @@
+"""The two messages that hold a push, read into the one form that a shard applies."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from embank_kernels.cpu.batched import joining
+from embank_kernels.dtypes import INT64, Array
+from embank_kernels.errors import Error, InvalidArgument, about
+from embank_kernels.types import Terms
+from embank_protos.codecs import batches
+from embank_protos.codecs.batches import Line
+from embank_protos.codecs.gradients import decode_term
+from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import PayloadReader
+from embank_server.tables.table_list import TableList, key_of
+
+_LARGEST = 2**63 - 1
+
+
+class Outline(NamedTuple):
+    """What a push says of each span, apart from its bags. It does not keep the payload alive."""
+
+    key: bytes  # of its tables
+    present: Array  # whether the span is a gradient
+    seen: Array  # -1 for none
+    steps: Array  # -1 for none
+
+
+class BatchForm:
+    def __init__(self, message: pb.PushBatch, payload: memoryview, most_bytes: int) -> None:
+        self._message, self._most_bytes = message, most_bytes
+        self._reader = PayloadReader(payload, most_bytes)
+        lines = self._lines = batches.decode_lines(message.batch, self._reader, batches.PUSH_LINES)
+        steps = lines[Line.STEP].copy()
+        present = (lines[Line.ENTRIES] > 0) | (steps >= 0)
+        self.outline = Outline(lines[Line.TABLE].tobytes(), present, lines[Line.SEEN].copy(), steps)
+
+    def terms(self, tables: TableList) -> Terms:
+        message, reader, formats = self._message, self._reader, tables.formats
+        if (counts := self._lines[Line.SEEN :]).min() < -1:
+            line, span = divmod(int(counts.argmin()), counts.shape[1])
+            name = ("seen_updates", "step")[line]
+            wrong = InvalidArgument(f"{name} is {counts.min()}, but must be -1 or more")
+            raise about(tables.label(span), wrong)
+        batch = batches.decode_batch(
+            message.batch, reader, self._lines, formats, tables.label, self._most_bytes
+        )
+        blocks = batches.decode_blocks(message.blocks, reader, batch.layout)
+        terms = Terms(batch.spans, blocks, batch.weights)
+        batches.check_terms(terms, formats, tables.label)
+        return terms
+
+
+class ListForm:
+    """A message for each table, as clients of protocol 0 send it and their logs hold it."""
+
+    def __init__(self, message: pb.Push, payload: memoryview, most_bytes: int) -> None:
+        gradients = self._gradients = message.gradients
+        self._reader = PayloadReader(payload, most_bytes)
+        self.outline = Outline(
+            key_of([gradient.table for gradient in gradients]),
+            np.ones(len(gradients), bool),
+            np.array([_optional(gradient, "seen_updates") for gradient in gradients], INT64),
+            np.array([_optional(gradient, "step") for gradient in gradients], INT64),
+        )
+
+    def terms(self, tables: TableList) -> Terms:
+        terms = []
+        for gradient, table in zip(self._gradients, tables.tables, strict=True):
+            try:
+                terms.append(decode_term(gradient, self._reader, table.spec))
+            except Error as error:
+                raise about(table.spec.label, error) from None
+        return joining.terms_of(terms, tables.formats)
+
+
+def _optional(gradient: pb.Gradient, name: str) -> int:
+    value: int = getattr(gradient, name)
+    return min(value, _LARGEST) if gradient.HasField(name) else -1

@@ -1,0 +1,76 @@
+"""A lookup: all its parts checked first, and then all of them run against one state."""
+
+from embank_kernels.cpu.batched import joining
+from embank_kernels.errors import Error, InvalidArgument, about
+from embank_kernels.types import SpanKind, Spans
+from embank_protos.limits import MAX_QUERIES, check_call_bytes
+from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import PayloadReader, PayloadWriter
+from embank_server.lookups.pooled import PooledBatch, PooledQueries
+from embank_server.lookups.queries import KINDS, Dot, Query
+from embank_server.state.state import State
+
+_POOLED_KINDS = frozenset[int](SpanKind)
+
+
+class PreparedLookup:
+    """Making one checks the request. `size` is about the memory that it will take."""
+
+    def __init__(self, state: State, request: pb.LookupRequest, payload: memoryview) -> None:
+        self._state, self._count = state, len(request.queries)
+        self._pooled: list[PooledBatch | PooledQueries] = []
+        self._others: dict[int, Query] = {}  # By their number in the request.
+        reader = PayloadReader(payload, state.config.max_call_bytes)
+        self.size = 0
+        if request.HasField("batch"):
+            self._pooled.append(PooledBatch(state, request.batch, reader))
+        if self._count:
+            self._read_queries(request, reader)
+        for pooled in self._pooled:
+            self.size += pooled.size
+        check_call_bytes("the results", self.size, state.config.max_call_bytes)
+        for pooled in self._pooled:  # Any id may be unknown, and need its first values.
+            if pooled.tables.any_may_grow:
+                self.size += pooled.tables.most_unknown_bytes(pooled.spans)
+
+    def run(self, response: pb.LookupResponse, payload: PayloadWriter) -> None:
+        for _ in range(self._count):
+            response.results.add()
+        with self._state.lock.shared, self._state.device.call():
+            for pooled in self._pooled:
+                pooled.run(response, payload)
+            for number, query in self._others.items():
+                response.results[number].updates = query.table.updates
+                query.run(response.results[number], payload)
+
+    def expected_push(self) -> Spans | None:
+        """The bags that a push of this lookup's gradients would most likely bring."""
+        if self._pooled:
+            pooled = self._pooled[0]
+            trainable = pooled.tables.trainable
+            return joining.first_spans(pooled.spans, trainable) if trainable else None
+        scored = [q for q in self._others.values() if type(q) is Dot and q.table.spec.rule]
+        if not scored:
+            return None
+        return joining.spans_of([q.ids.copy() for q in scored], [q.offsets for q in scored])
+
+    def _read_queries(self, request: pb.LookupRequest, reader: PayloadReader) -> None:
+        if self._count > MAX_QUERIES:
+            raise InvalidArgument(f"there are {self._count} queries, but {MAX_QUERIES} may be")
+        pooled = []
+        for number, message in enumerate(request.queries):
+            if message.kind in _POOLED_KINDS:
+                pooled.append((number, message))
+                continue
+            table = self._state.table(message.table)
+            try:
+                if message.kind not in KINDS:
+                    raise InvalidArgument(
+                        f"the query's kind is {message.kind}, which this shard does not know"
+                    )
+                self._others[number] = KINDS[message.kind](self._state, table, message, reader)
+            except Error as error:
+                raise about(table.spec.label, error) from None
+            self.size += self._others[number].size
+        if pooled:
+            self._pooled.append(PooledQueries(self._state, pooled, reader))

@@ -1,0 +1,81 @@
+"""The tables that one request names, with all that a step needs of them worked out once."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from embank_kernels.checks import outside_table
+from embank_kernels.cpu.batched import locating
+from embank_kernels.cpu.batched.formats import Formats
+from embank_kernels.device import Device, Reader, Updates
+from embank_kernels.dtypes import BOOL, INT64, UINT64
+from embank_kernels.errors import Error, InvalidArgument, about
+from embank_kernels.records import Field
+from embank_kernels.types import RowFormat, SpanKind, Spans
+from embank_server.tables.table import Table
+
+
+def key_of(ids: Sequence[int]) -> bytes:
+    """What a list of tables is remembered by: their ids, as a batch holds them."""
+    return np.array(ids, UINT64).tobytes()
+
+
+class TableList:
+    """A table for each span. Nothing in it goes out of date while the tables exist."""
+
+    def __init__(self, tables: Sequence[Table], device: Device) -> None:
+        self.tables, self._device = tuple(tables), device
+        self.key = key_of([table.id for table in tables])
+        self.records = np.array([table.record_address for table in tables], INT64)
+        self.formats = Formats([RowFormat(table.spec.dtype, table.spec.dim) for table in tables])
+        self.everywhere = np.ones(len(tables), BOOL)
+        self.as_rows = np.full(len(tables), SpanKind.ROWS, INT64)
+        may_grow = [table.spec.rows is None for table in tables]
+        self.any_may_grow = any(may_grow)
+        self._unknown_row_bytes = np.where(may_grow, self.formats.stored_bytes, 0)
+        self.are_plain = all(table.index.is_plain for table in tables)
+        self.most_bytes_a_row = max((int(t.record[Field.BYTES_A_ROW]) for t in tables), default=0)
+        # The spans before the first frozen table, which a push may bring as they were looked up.
+        frozen = (span for span, table in enumerate(tables) if table.spec.rule is None)
+        self.trainable = next(frozen, len(tables))
+
+    def label(self, span: int) -> str:
+        return self.tables[span].spec.label
+
+    @functools.cached_property
+    def read(self) -> Reader:
+        return self._device.reader(self.formats.rows)
+
+    @functools.cached_property
+    def update(self) -> Updates:
+        """Refuses a list that no push may name."""
+        updates, seen = [], set()
+        for table in self.tables:
+            if table.update is None:
+                frozen = InvalidArgument("it is frozen, since it was made with optimizer=None")
+                raise about(table.spec.label, frozen)
+            if table.id in seen:
+                twice = InvalidArgument("the push has two gradients for it, but may have one")
+                raise about(table.spec.label, twice)
+            seen.add(table.id)
+            updates.append(table.update)
+        return self._device.updates(updates, self.records)
+
+    def most_unknown_bytes(self, spans: Spans) -> int:
+        """The memory that the first values of these ids take, if none is stored."""
+        return int((spans.first_entries[1:] - spans.first_entries[:-1]) @ self._unknown_row_bytes)
+
+    def check_ids(self, spans: Spans) -> None:
+        """Refuse an id that is outside its table, or that is another shard's."""
+        span = locating.first_misplaced(self.records, spans.ids, spans.first_entries)
+        if span < 0:
+            return
+        table, ids = self.tables[span], spans.ids[slice(*spans.first_entries[span : span + 2])]
+        try:
+            if table.spec.rows and (ids.min() < 0 or ids.max() >= table.spec.rows):
+                raise outside_table(ids, table.spec.rows)
+            table.check_owned(ids)
+        except Error as error:
+            raise about(table.spec.label, error) from None
+        raise AssertionError("a kernel found a fault that the checks do not")
