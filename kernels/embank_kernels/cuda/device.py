@@ -1,20 +1,22 @@
 """An NVIDIA GPU as a `Device`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cupy
 
-from embank_kernels.cuda import dense, memory, softmax, update
+from embank_kernels.cuda import dense, memory, pieces, softmax, update
 from embank_kernels.cuda import ids as id_kernels
 from embank_kernels.cuda import rows as row_kernels
 from embank_kernels.cuda.gpu import Gpu
-from embank_kernels.device import Update
+from embank_kernels.cuda.reading import CudaReader
+from embank_kernels.cuda.updating import CudaUpdates
+from embank_kernels.device import Reader, Update, Updates
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.program.graph import Program
-from embank_kernels.types import Groups, Survey, Term
+from embank_kernels.types import Groups, RowFormat, Survey, Term
 
 
 class CudaDevice:
@@ -44,6 +46,12 @@ class CudaDevice:
     def download(self, arrays: Sequence[Array | None]) -> list[Any]:
         return self._gpu.do(memory.download, arrays)
 
+    def address_of(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def write_pieces(self, targets: Array, sizes: Array, write: Callable[[Array], None]) -> None:
+        self._gpu.do(pieces.write_pieces, targets, sizes, write)
+
     def cast(self, array: Array, dtype: DType) -> Any:
         return array if array.dtype == dtype else self._gpu.do(row_kernels.cast, array, dtype)
 
@@ -63,8 +71,9 @@ class CudaDevice:
         offsets: Array,
         weights: Array | None = None,
         mean: bool = False,
+        spare: Array | None = None,
     ) -> Any:
-        return self._gpu.do(row_kernels.pool, rows, positions, offsets, weights, mean)
+        return self._gpu.do(row_kernels.pool, rows, positions, offsets, weights, mean, spare)
 
     def pool_max(self, rows: Array, positions: Array, offsets: Array) -> tuple[Array, Array]:
         return self._gpu.do(row_kernels.pool_max, rows, positions, offsets)
@@ -82,8 +91,15 @@ class CudaDevice:
         work = row_kernels.check_and_pool
         return self._gpu.do(work, rows, ids, offsets, bags, mode, weights, padding)
 
-    def dot(self, rows: Array, positions: Array, offsets: Array, queries: Array) -> Any:
-        return self._gpu.do(row_kernels.dot, rows, positions, offsets, queries)
+    def dot(
+        self,
+        rows: Array,
+        positions: Array,
+        offsets: Array,
+        queries: Array,
+        spare: Array | None = None,
+    ) -> Any:
+        return self._gpu.do(row_kernels.dot, rows, positions, offsets, queries, spare)
 
     def softmax(
         self, values: Array, offsets: Array, order: Array | None = None, log: bool = False
@@ -103,6 +119,12 @@ class CudaDevice:
 
     def compile_update(self, program: Program, dtypes: Sequence[DType], dim: int) -> Update:
         return self._gpu.do(update.CudaUpdate, program, dtypes, dim)
+
+    def reader(self, formats: Sequence[RowFormat]) -> Reader:
+        return CudaReader(self._gpu, formats)
+
+    def updates(self, updates: Sequence[Update], records: Array) -> Updates:
+        return CudaUpdates(self._gpu, cast("Sequence[update.CudaUpdate]", updates), records)
 
     def run(self, program: Program, operands: Sequence[Array], scalars: Array) -> None:
         self._gpu.do(dense.run, program, operands, scalars)

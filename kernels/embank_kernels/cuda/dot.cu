@@ -1,13 +1,16 @@
 // Each row's product with its bag's query. Settings: Stored, Real.
 // A team takes whole rows, and blockIdx.y shares out a bag's entries.
+// A negative position `p` stands for row `~p` of `spare`.
 
-extern "C" __global__ void dot(Real* out, const Stored* rows, i64 dim, const i64* positions,
-                               const i64* offsets, i64 bags, const Real* queries) {
+extern "C" __global__ void dot(Real* out, const Stored* rows, const Stored* spare, i64 dim,
+                               const i64* positions, const i64* offsets, i64 bags,
+                               const Real* queries) {
   const i64 bag = team_item();
   if (bag >= bags) return;
   const i64 stop = offsets[bag + 1];
   for (i64 entry = offsets[bag] + blockIdx.y; entry < stop; entry += gridDim.y) {
-    const Stored* row = rows + positions[entry] * dim;
+    const i64 position = positions[entry];
+    const Stored* row = position < 0 ? spare + ~position * dim : rows + position * dim;
     Real total = 0;
     for (i64 column = threadIdx.x * VECTOR; column < dim; column += blockDim.x * VECTOR) {
       const Pack<Stored> a = load(row + column);

@@ -9,7 +9,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from embank_kernels.cuda.gpu import Gpu, Pinned
-from embank_kernels.dtypes import Array, DType
+from embank_kernels.dtypes import UINT8, Array, DType
 
 _ALIGNMENT = 256
 # Pinned memory is kept for reuse and cannot be swapped out, so larger copies go without it.
@@ -43,30 +43,60 @@ def grow(gpu: Gpu, array: Any, rows: int) -> Any:
     return larger
 
 
+def zeros(gpu: Gpu, size: int) -> Any:
+    """So many bytes from CuPy's pool, cleared in the order of the current stream."""
+    array = cupy.empty(size, UINT8)
+    if size:
+        runtime.memsetAsync(array.data.ptr, 0, size, gpu.stream())
+    return array
+
+
+class Upload:
+    """Room on the GPU for some host arrays, which lasts as long as this object or a view of it.
+
+    The arrays are read only by `send`, so until then they may be given each other's `addresses`.
+    """
+
+    def __init__(self, arrays: Sequence[Array | None]) -> None:
+        self._arrays = arrays
+        self._starts, self._size = _places(arrays)
+        self._block = cupy.cuda.alloc(max(self._size, 1))
+        self.addresses: list[int] = [self._block.ptr + start for start in self._starts]
+
+    def send(self, gpu: Gpu) -> None:
+        block, size = self._block, self._size
+        placed = [
+            (array, start)
+            for array, start in zip(self._arrays, self._starts, strict=True)
+            if array is not None
+        ]
+        if size > _MOST_STAGED:
+            for array, start in placed:
+                source = np.ascontiguousarray(array)
+                _copy(gpu, block.ptr + start, source.ctypes.data, source.nbytes, _TO_GPU)
+                gpu.wait()
+        elif size:
+            if queue := gpu.queue:
+                if queue.staged_bytes + size > _MOST_STAGED:
+                    queue.finish()
+                queue.staged_bytes += size
+            staged = Pinned(size)
+            for array, start in placed:
+                np.ndarray(array.shape, array.dtype, staged.bytes, start)[...] = array
+            _copy(gpu, block.ptr, staged.address, size, _TO_GPU)
+            gpu.hold(staged)
+
+    def on_device(self, number: int) -> Any:
+        array = self._arrays[number]
+        if array is None:
+            return None
+        return cupy.ndarray(array.shape, array.dtype, self._block + self._starts[number])
+
+
 def upload(gpu: Gpu, arrays: Sequence[Array | None]) -> list[Any]:
-    starts, size = _places(arrays)
-    block = cupy.cuda.alloc(max(size, 1))
-    placed = [pair for pair in zip(arrays, starts, strict=True) if pair[0] is not None]
-    if size > _MOST_STAGED:
-        for array, start in placed:
-            source = np.ascontiguousarray(array)
-            _copy(gpu, block.ptr + start, source.ctypes.data, source.nbytes, _TO_GPU)
-            gpu.wait()
-    elif size:
-        if queue := gpu.queue:
-            if queue.staged_bytes + size > _MOST_STAGED:
-                queue.finish()
-            queue.staged_bytes += size
-        staged = Pinned(size)
-        for array, start in placed:
-            assert array is not None
-            np.ndarray(array.shape, array.dtype, staged.bytes, start)[...] = array
-        _copy(gpu, block.ptr, staged.address, size, _TO_GPU)
-        gpu.hold(staged)
-    return [
-        None if array is None else cupy.ndarray(array.shape, array.dtype, block + start)
-        for array, start in zip(arrays, starts, strict=True)
-    ]
+    room = Upload(arrays)
+    room.send(gpu)
+    return [room.on_device(number) for number in range(len(arrays))]
 
 
 def download(gpu: Gpu, arrays: Sequence[Any]) -> list[Any]:

@@ -24,8 +24,9 @@ def copy_source(word: DType, vector: int) -> str:
 
 
 def pool_source(stored: DType, result: DType, vector: int) -> str:
+    parts = text_of("pool.cuh"), text_of("pool.cu")
     real = compute_type(stored)
-    return assemble(text_of("pool.cu"), vector=vector, Stored=stored, Real=real, Result=result)
+    return assemble(*parts, vector=vector, Stored=stored, Real=real, Result=result)
 
 
 def dot_source(stored: DType, vector: int) -> str:
@@ -59,16 +60,18 @@ def _copy(gpu: Gpu, name: str, packed: Any, rows: Any, positions: Any) -> None:
     gpu.launch(kernel, by_columns(count, dim // vector), (packed, rows, positions, count, dim))
 
 
-def pool(gpu: Gpu, rows: Any, positions: Any, offsets: Any, weights: Any, mean: bool) -> Any:
+def pool(
+    gpu: Gpu, rows: Any, positions: Any, offsets: Any, weights: Any, mean: bool, spare: Any
+) -> Any:
     out = cupy.empty((len(offsets) - 1, rows.shape[1]), compute_type(rows.dtype))
-    _pool(gpu, "pool", out, rows, positions, offsets, _NO_PADDING, None, weights, int(mean))
+    _pool(gpu, "pool", out, rows, spare, positions, offsets, _NO_PADDING, None, weights, int(mean))
     return out
 
 
 def pool_max(gpu: Gpu, rows: Any, positions: Any, offsets: Any) -> tuple[Any, Any]:
     shape = (len(offsets) - 1, rows.shape[1])
     out, winners = cupy.empty(shape, compute_type(rows.dtype)), cupy.empty(shape, INT32)
-    _pool(gpu, "pool_max", out, rows, positions, offsets, _NO_PADDING, None, winners)
+    _pool(gpu, "pool_max", out, rows, None, positions, offsets, _NO_PADDING, None, winners)
     return out, winners
 
 
@@ -85,7 +88,7 @@ def check_and_pool(
     out, fault = cupy.empty((bags, rows.shape[1]), rows.dtype), gpu.flag()
     name, *rest = ("pool_max", None) if mode == "max" else ("pool", weights, int(mode == "mean"))
     skipped = _NO_PADDING if padding is None else padding
-    _pool(gpu, name, out, rows, ids, offsets, skipped, fault.address, *rest)
+    _pool(gpu, name, out, rows, None, ids, offsets, skipped, fault.address, *rest)
     gpu.wait()
     return None if fault.bytes[0] else out
 
@@ -95,6 +98,7 @@ def _pool(
     name: str,
     out: Any,
     rows: Any,
+    spare: Any,
     positions: Any,
     offsets: Any,
     padding: int,
@@ -102,21 +106,22 @@ def _pool(
     *rest: Any,
 ) -> None:
     (count, dim), dtype = out.shape, rows.dtype
-    vector = aligned(vector_for(dim, dtype), (rows,))
+    vector = aligned(vector_for(dim, dtype), (rows, spare))
     given = 0 if offsets is None else offsets.size
-    bags = (rows, len(rows), dim, positions, positions.size, offsets, given, count, padding, fault)
+    table = (rows, len(rows), spare, 0 if spare is None else len(spare), dim)
+    bags = (*table, positions, positions.size, offsets, given, count, padding, fault)
     kernel = gpu.kernel(name, pool_source, dtype, out.dtype, vector)
     gpu.launch(kernel, by_columns(count, dim // vector), (*bags, out, *rest))
 
 
-def dot(gpu: Gpu, rows: Any, positions: Any, offsets: Any, queries: Any) -> Any:
+def dot(gpu: Gpu, rows: Any, positions: Any, offsets: Any, queries: Any, spare: Any) -> Any:
     bags, dim = len(offsets) - 1, rows.shape[1]
     out = cupy.empty(len(positions), compute_type(rows.dtype))
-    vector = aligned(vector_for(dim, rows.dtype), (rows, queries))
+    vector = aligned(vector_for(dim, rows.dtype), (rows, spare, queries))
     spread = len(positions) // (_ENTRIES_A_TEAM * bags or 1)
     gpu.launch(
         gpu.kernel("dot", dot_source, rows.dtype, vector),
         teams(bags, team_size(dim // vector), spread),
-        (out, rows, dim, positions, offsets, bags, queries),
+        (out, rows, spare, dim, positions, offsets, bags, queries),
     )
     return out

@@ -36,6 +36,9 @@ struct Gradient {
   const int* winners;
   Real* partials;
   i64 groups, entry_count, dim;
+  i64 origin;  // `starts` counts from here, since in a batch it runs over all the spans.
+
+  __device__ i64 start_of(i64 group) const { return starts[group] - origin; }
 
   // Entries `start` to `stop`: a whole group, or one of its runs of 2 ** `bits` entries.
   __device__ Pack<Real> sum(i64 group_start, i64 start, i64 stop, int bits, i64 column) const {
@@ -54,7 +57,7 @@ struct Gradient {
   }
 
   __device__ Pack<Real> of_group(i64 group, i64 column) const {
-    const i64 start = starts[group], stop = starts[group + 1];
+    const i64 start = start_of(group), stop = start_of(group + 1);
     int bits = FAN_IN_BITS;
     while (stop - start > i64(1) << bits) bits += FAN_IN_BITS;
     return sum(start, start, stop, bits, column);
@@ -73,8 +76,11 @@ struct Gradient {
     Pack<Real> part = load(values + index);
     if (weights) EACH_ELEMENT(i) part.at[i] *= weights[entry];
     if (winners) {
-      const Pack<int> winner = load(winners + index);
-      EACH_ELEMENT(i) if (winner.at[i] != entry && winner.at[i] != EVERY_ENTRY) part.at[i] = 0;
+      // The winners of a batch lie end to end, so they are not aligned as packs.
+      EACH_ELEMENT(i) {
+        const int winner = winners[index + i];
+        if (winner != entry && winner != EVERY_ENTRY) part.at[i] = 0;
+      }
     }
     return part;
   }

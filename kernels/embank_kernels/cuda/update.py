@@ -1,7 +1,7 @@
 """Launching the sums of a grouped gradient, and the sparse update. sums.cuh has the method."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 
@@ -14,19 +14,32 @@ from embank_kernels.program.graph import GRADIENT, Kind, Program
 from embank_kernels.types import Groups, Term
 
 # Changing this changes the rounding of stored rows, so a log would replay to other values.
-_FAN_IN_BITS = 6
+FAN_IN_BITS = 6
+
+Count = TypeVar("Count", int, Array)
+
+
+def levels_for(largest: int) -> range:
+    """For each level of partial sums that a group of this size needs, log2 of a run's entries."""
+    return range(FAN_IN_BITS, max(largest - 1, 0).bit_length(), FAN_IN_BITS)
+
+
+def places_at(bits: int, entries: Count) -> Count:
+    """The rows that one level of partial sums takes, as in `Gradient::places`."""
+    return 2 * (((entries - 1) >> bits) + 1)
 
 
 def sums_source(real: DType, vector: int) -> str:
-    parts = text_of("sums.cuh"), text_of("sums.cu")
-    return assemble(*parts, vector=vector, Real=real, FAN_IN_BITS=_FAN_IN_BITS)
+    parts = text_of("batch.cuh"), text_of("sums.cuh"), text_of("sums.cu")
+    return assemble(*parts, vector=vector, Real=real, FAN_IN_BITS=FAN_IN_BITS)
 
 
 def update_source(program: Program, dtypes: tuple[DType, ...], vector: int, wide: bool) -> str:
     rule = render(program, dtypes, update=True)
-    parts = text_of("sums.cuh"), text_of("operand.cuh"), rule, text_of("update.cu")
+    headers = text_of("batch.cuh"), text_of("sums.cuh"), text_of("operand.cuh")
+    parts = *headers, rule, text_of("update.cu")
     real = dtypes[GRADIENT]
-    return assemble(*parts, vector=vector, Real=real, FAN_IN_BITS=_FAN_IN_BITS, WIDE=wide)
+    return assemble(*parts, vector=vector, Real=real, FAN_IN_BITS=FAN_IN_BITS, WIDE=wide)
 
 
 def sum_rows(gpu: Gpu, groups: Groups, term: Term) -> Any:
@@ -44,11 +57,11 @@ def _gradient(gpu: Gpu, groups: Groups, term: Term, vector: int) -> tuple[Any, .
     count, entries = len(groups.starts) - 1, len(groups.bags)
     dim, real = term.values.shape[1], term.values.dtype
     largest = entries - count + 1 if count else 0  # The most that one group can have.
-    levels = range(_FAN_IN_BITS, max(largest - 1, 0).bit_length(), _FAN_IN_BITS)
-    places = [2 * (((entries - 1) >> bits) + 1) for bits in levels]
+    levels = levels_for(largest)
+    places = [places_at(bits, entries) for bits in levels]
     partials = cupy.empty((sum(places), dim), real) if places else None
     arrays = (groups.starts, groups.entries, groups.bags, term.values, term.weights, term.winners)
-    fields = (*arrays, partials, count, entries, dim)
+    fields = (*arrays, partials, count, entries, dim, 0)
     for bits, size in zip(levels, places, strict=True):
         kernel = gpu.kernel("sum_runs", sums_source, real, vector)
         gpu.launch(kernel, by_columns(size, dim // vector), (*fields, bits))
@@ -70,18 +83,27 @@ class _Skipped:
 
 
 class CudaUpdate:
-    """See `embank_kernels.device.Update`."""
+    """See `embank_kernels.device.Update`. The public attributes are for `CudaUpdates`."""
 
     def __init__(self, gpu: Gpu, program: Program, dtypes: Sequence[DType], dim: int) -> None:
-        self._gpu, self._program, self._dtypes, self._dim = gpu, program, tuple(dtypes), dim
+        self._gpu, self._program, self._dtypes = gpu, program, tuple(dtypes)
+        self.dim = dim
+        self.real = dtypes[GRADIENT]
+        self.scalars = program.scalars
         self._layout = [
             (dtype, dim if kind is Kind.ELEMENT else 1)
             for number, (dtype, kind) in enumerate(zip(dtypes, program.operands, strict=True))
             if number != GRADIENT
         ]
-        self._vector = vector_for(dim, dtypes[GRADIENT])
-        self._kernel = self._compile(self._vector)
-        gpu.kernel("sum_runs", sums_source, dtypes[GRADIENT], self._vector)
+        self.widths = [width for _, width in self._layout]
+        self._vector = vector_for(dim, self.real)
+        self.wide = dim > WARP * self._vector
+        self.team = team_size(dim // self._vector)
+        # The vector and the team decide the order in which a row is reduced, and so its bits.
+        self.launch_key = (program, self._dtypes, self._vector, self.wide, self.team)
+        self._kernel = self._compile("update", self._vector)
+        self.update_spans = self._compile("update_spans", self._vector)
+        self.sum_spans = gpu.kernel("sum_runs_of_spans", sums_source, self.real, self._vector)
 
     def __call__(
         self,
@@ -93,9 +115,9 @@ class CudaUpdate:
     ) -> Any:
         return self._gpu.do(self._launch, operands, scalars, positions, groups, term)
 
-    def _compile(self, vector: int) -> Kernel:
-        wide = self._dim > WARP * vector
-        return self._gpu.kernel("update", update_source, self._program, self._dtypes, vector, wide)
+    def _compile(self, name: str, vector: int) -> Kernel:
+        wide = self.dim > WARP * vector
+        return self._gpu.kernel(name, update_source, self._program, self._dtypes, vector, wide)
 
     def _launch(
         self,
@@ -106,7 +128,7 @@ class CudaUpdate:
         groups: Groups,
         term: Term,
     ) -> _Skipped:
-        count, dim, real = len(positions), self._dim, self._dtypes[GRADIENT]
+        count, dim, real = len(positions), self.dim, self.real
         if term.values.dtype != real or count != len(groups.starts) - 1:
             raise TypeError(f"an update takes a gradient of {real}, and a position for each group")
         arrays: list[Any] = []
@@ -115,7 +137,7 @@ class CudaUpdate:
                 raise TypeError(f"an operand is {operand.dtype}, but the update takes {dtype}")
             arrays += (operand, width, 1)
         vector = aligned(self._vector, (term.values, term.winners, *operands))
-        kernel = self._kernel if vector == self._vector else self._compile(vector)
+        kernel = self._kernel if vector == self._vector else self._compile("update", vector)
         staged = cupy.empty((count, dim), real) if dim > WARP * vector else None
         gradient = _gradient(gpu, groups, term, vector)
         counter = Pinned(INT64.itemsize)
