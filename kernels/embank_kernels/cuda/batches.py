@@ -42,7 +42,8 @@ def set_fields(structs: Array, *fields: Array | int) -> None:
 
 def padded(sizes: Array) -> Array:
     """Sizes in bytes, rounded up so that what follows each is aligned for any pack."""
-    return (sizes + (PACK_BYTES - 1)) & -PACK_BYTES
+    rounded: Array = (sizes + (PACK_BYTES - 1)) & -PACK_BYTES
+    return rounded
 
 
 class ComputeTypes:

@@ -26,7 +26,8 @@ def levels_for(largest: int) -> range:
 
 def places_at(bits: int, entries: Count) -> Count:
     """The rows that one level of partial sums takes, as in `Gradient::places`."""
-    return 2 * (((entries - 1) >> bits) + 1)
+    places: Count = 2 * (((entries - 1) >> bits) + 1)
+    return places
 
 
 def sums_source(real: DType, vector: int) -> str:

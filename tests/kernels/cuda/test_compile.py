@@ -50,9 +50,9 @@ def assert_all_compile(sources):
 
 
 def test_every_fixed_kernel_compiles():
-    from embank_kernels.cuda import ids, rows, softmax, update
+    from embank_kernels.cuda import ids, pieces, reading, rows, softmax, update
 
-    sources = {ids.survey_source()}
+    sources = {ids.survey_source(), pieces.pieces_source()}
     sources.update(rows.copy_source(word, 16 // word.itemsize) for word in (UINT16, INT32, INT64))
     sources.update(
         rows.cast_source(*pair, 4) for pair in itertools.permutations(FLOATS.values(), 2)
@@ -61,6 +61,7 @@ def test_every_fixed_kernel_compiles():
         real, vector = compute_type(dtype), 16 // dtype.itemsize
         sources |= {rows.pool_source(dtype, real, vector), rows.pool_source(dtype, dtype, 1)}
         sources |= {rows.dot_source(dtype, vector), softmax.softmax_source(dtype)}
+        sources |= {reading.read_source(dtype, vector), reading.read_source(dtype, 1)}
         sources.add(update.sums_source(real, 16 // real.itemsize))
     assert_all_compile(sources)
     files = [f for f in resources.files("embank_kernels.cuda").iterdir() if f.name.endswith(".cu")]

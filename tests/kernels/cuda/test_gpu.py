@@ -12,6 +12,7 @@ from embank_kernels.errors import InvalidArgument, ResourceExhausted
 from embank_kernels.optim import SGD
 from embank_kernels.optim.optimizer import trace
 from embank_kernels.types import Term
+from tests.kernels.cuda.spying import spy
 from tests.kernels.device_cases import assert_same, uploaded_groups
 
 ROWS = np.arange(32, dtype=np.float32).reshape(8, 4)
@@ -22,12 +23,6 @@ def cupy(device):
     if device.name == "cpu":
         pytest.skip("needs --device cuda; test_emulated.py runs it without a GPU")
     return device.xp
-
-
-def spy(monkeypatch, module, name):
-    calls, original = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *given: (calls.append(given), original(*given))[1])
-    return calls
 
 
 def test_a_gpu_that_is_not_there_is_refused():

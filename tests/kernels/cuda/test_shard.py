@@ -1,23 +1,42 @@
 """Shards that keep their tables on the GPU. Run with `--device cuda`."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 
 import embank
-from tests.kernels.device_cases import whole_numbers
+from embank_kernels.records import Field
+from embank_kernels.types import Term
+from embank_protos.codecs.gradients import encode_bags, encode_term, shorten
+from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.framing import parse
+from embank_protos.wire.payload import PayloadWriter
+from embank_server.lookups.request import PreparedLookup
+from tests.kernels.cuda.spying import spy
+from tests.kernels.device_cases import assert_same, whole_numbers
+from tests.server.disk.driving import Driven
 
 ROWS, DIM = 50, 8
 
 
-@pytest.fixture(scope="module")
-def client(device_name):
+@pytest.fixture(scope="module", autouse=True)
+def on_a_gpu(device_name):
     if device_name == "cpu":
         pytest.skip("needs --device cuda; test_emulated.py runs it without a GPU")
-    with (
-        embank.LocalCluster(shards=2, device=device_name) as cluster,
-        embank.connect(cluster.addresses, timeout=20) as client,
-    ):
+
+
+@pytest.fixture(scope="module")
+def cluster(device_name):
+    with embank.LocalCluster(shards=2, device=device_name) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def client(cluster):
+    with embank.connect(cluster.addresses, timeout=20) as client:
         yield client
 
 
@@ -83,3 +102,89 @@ def test_softmax_lookups_and_their_gradients_follow_torch(client, kind):
     np.testing.assert_allclose(
         table.read(np.arange(ROWS)), weight.detach() - weight.grad, atol=1e-5
     )
+
+
+# Rules without row reductions, and no id with more than 64 entries, give the CPU's bits.
+FEATURES = {
+    "sum": {"rows": ROWS, "dim": 8, "optimizer": embank.optim.Adagrad(lr=0.1)},
+    "max": {"rows": ROWS, "dim": 3, "optimizer": embank.optim.SGD(lr=0.1)},
+    "max-any-id": {"dim": 8, "optimizer": embank.optim.Adagrad(lr=0.1)},
+    "mean-any-id": {"dim": 50, "dtype": "float16", "optimizer": embank.optim.Rprop()},
+    "sum-any-id": {"dim": 3, "dtype": "float64", "optimizer": embank.optim.SGD(lr=0.1)},
+}
+
+
+def train_features(addresses, name, update):
+    """Every result of some steps by two trainers, and then every table's rows."""
+    with contextlib.ExitStack() as stack:
+        trainers = [stack.enter_context(embank.connect(addresses, rank=rank)) for rank in (0, 1)]
+        for seed, (feature, options) in enumerate(FEATURES.items()):
+            trainers[0].create_table(f"{name}-{feature}", seed=seed, update=update, **options)
+        tables = [{f: trainer.table(f"{name}-{f}") for f in FEATURES} for trainer in trainers]
+        modes = {feature: feature.split("-")[0] for feature in FEATURES}
+        features = [embank.Features(own, mode=modes) for own in tables]
+        together = 2 if isinstance(update, embank.Sync) else 1
+        threads = stack.enter_context(ThreadPoolExecutor(together))
+        rng, results = np.random.default_rng(0), []
+        for step in range(4):
+            gradients = []
+            for own in features:
+                lengths = rng.integers(0, 5, (len(FEATURES), 6))
+                # Each step brings ids that the tables without rows have not stored.
+                found = own.lookup(rng.integers(0, 20 + 10 * step, lengths.sum()), lengths)
+                results.append(found.values)
+                gradients.append(found.gradient(rng.standard_normal(found.values.shape)))
+            list(threads.map(embank.Client.push, trainers, gradients))
+        return results + [table.read(np.arange(ROWS)) for table in tables[0].values()]
+
+
+@pytest.mark.parametrize("update", [embank.Async(), embank.Sync(2)], ids=["Async", "Sync"])
+def test_steps_over_many_tables_give_what_cpu_shards_give(cluster, update):
+    name = type(update).__name__
+    with embank.LocalCluster(shards=2) as on_cpu:
+        expected = train_features(on_cpu.addresses, name, update)
+    for pair in zip(train_features(cluster.addresses, name, update), expected, strict=True):
+        assert_same(*pair)
+
+
+def step_by_hand(shard, tables, ids):
+    """One lookup and one push of all the tables, with one bag each."""
+    offsets = np.array([0, len(ids)])
+    request, payload = pb.LookupRequest(), PayloadWriter()
+    for table in tables:
+        query = request.queries.add(table=table, kind=pb.QUERY_KIND_SUM)
+        encode_bags(query.bags, payload, shorten(ids, offsets))
+    lookup = PreparedLookup(shard.state, *parse(pb.LookupRequest, payload.whole(request)))
+    lookup.run(pb.LookupResponse(), PayloadWriter())
+    push, payload = pb.Push(trainer=1), PayloadWriter()
+    for table in tables:
+        term = Term(ids, offsets, np.ones((1, shard.state.tables[table].spec.dim), np.float32))
+        encode_term(push.gradients.add(table=table), payload, shorten(ids, offsets), term)
+    shard.send(payload, push=push)
+
+
+def test_a_step_launches_and_copies_as_often_for_40_tables_as_for_10(device, tmp_path, monkeypatch):
+    kinds = [
+        {"dim": 8, "rows": ROWS},
+        {"dim": 8, "rows": None},
+        {"dim": 48, "rows": ROWS, "optimizer": embank.optim.Adagrad()},
+        {"dim": 64, "rows": None, "optimizer": embank.optim.Adagrad()},
+        {"dim": 3, "rows": ROWS, "dtype": "float16"},
+    ]
+    cuda, counts = device.xp.cuda, []
+    with Driven(tmp_path, device.name) as shard:
+        for table in range(1, 51):
+            shard.create(table, **kinds[table % len(kinds)])
+            # Sampling for metrics reads one table at a time, now and then.
+            shard.state.tables[table].record[Field.SAMPLE_DUE] = 2**62
+        step_by_hand(shard, range(1, 51), np.arange(16))  # Makes the tables without rows grow.
+        launches = spy(monkeypatch, cuda.driver, "launchKernel")
+        copies = spy(monkeypatch, cuda.runtime, "memcpyAsync")
+        for tables in (range(1, 11), range(11, 51)):
+            step_by_hand(shard, tables, np.array([16, *[3] * 70]))
+            counts.append((len(launches), len(copies)))
+            launches.clear()
+            copies.clear()
+    # Three groups each pool, sum the hot id's runs, and update. One launch writes the new rows.
+    # The batches go up and down, and the unknown id's first values go up for each of them.
+    assert counts == [(3 * 3 + 1, 2 * 3)] * 2
