@@ -3,56 +3,103 @@
 import numpy as np
 import pytest
 
-from embank_server.state import group_cache
-from embank_server.state.group_cache import GroupCache
+from embank_kernels.cpu.batched import grouping
+from embank_kernels.cpu.batched.joining import spans_of
+from embank_server.state.group_cache import GroupCache, Lookahead
 
 IDS, OFFSETS = np.array([7, 3, 7, 5] * 10), np.array([0, 1, 40])
 
 
 @pytest.fixture
 def groupings(monkeypatch):
-    calls, group = [], group_cache.HOST.group
-    monkeypatch.setattr(group_cache.HOST, "group", lambda *args: (calls.append(1), group(*args))[1])
+    calls, group = [], grouping.group
+    monkeypatch.setattr(grouping, "group", lambda *args: (calls.append(1), group(*args))[1])
     return calls
 
 
+def spans(ids=IDS, offsets=OFFSETS):
+    return spans_of([ids.copy()], [offsets.copy()])
+
+
+def look_up(stream, bags):
+    if expected := stream.expect(bags):
+        expected.prepare()
+
+
 def bags_by_id(groups):
-    spans = zip(groups.ids, groups.starts, groups.starts[1:], strict=False)
-    return {id: groups.bags[start:stop].tolist() for id, start, stop in spans}
+    ranges = zip(groups.ids, groups.starts, groups.starts[1:], strict=False)
+    return {id: groups.bags[start:stop].tolist() for id, start, stop in ranges}
 
 
 @pytest.mark.parametrize(
-    ("table", "ids", "offsets", "grouped_again"),
+    ("ids", "offsets", "grouped_again"),
     [
-        (1, IDS, OFFSETS, False),
-        (2, IDS, OFFSETS, True),
-        (1, np.r_[5, IDS[1:]], OFFSETS, True),
-        (1, np.r_[IDS[:-1], 3], OFFSETS, True),
-        (1, IDS, np.array([0, 2, 40]), True),
-        (1, IDS[:-1], np.array([0, 1, 39]), True),
+        (IDS, OFFSETS, False),
+        (np.r_[5, IDS[1:]], OFFSETS, True),
+        (np.r_[IDS[:-2], 3, IDS[-1]], OFFSETS, True),
+        (np.r_[IDS[:-1], 3], OFFSETS, True),
+        (IDS, np.array([0, 2, 40]), True),
+        (IDS[:-1], np.array([0, 1, 39]), True),
     ],
 )
-def test_only_the_same_bags_are_not_grouped_again(groupings, table, ids, offsets, grouped_again):
-    ahead, expected = GroupCache(), {}
-    ahead.expect([(1, IDS, OFFSETS)])
+def test_only_the_same_bags_are_not_grouped_again(groupings, ids, offsets, grouped_again):
+    cache, expected = GroupCache(), {}
+    look_up(Lookahead(cache), spans())
     for id, bag in zip(ids, np.repeat([0, 1], np.diff(offsets)), strict=True):
         expected.setdefault(id, []).append(bag)
-    assert bags_by_id(ahead.group(table, ids.copy(), offsets.copy())) == expected
+    assert bags_by_id(cache.group(spans(ids, offsets))) == expected
     assert len(groupings) == 1 + grouped_again
 
 
+def test_the_same_bags_in_other_spans_are_grouped_again(groupings):
+    cache = GroupCache()
+    look_up(Lookahead(cache), spans())
+    split = spans_of([IDS[:1], IDS[1:]], [np.array([0, 1]), np.array([0, 39])])
+    assert cache.group(split).ids.tolist() == [7, 3, 7, 5]
+
+
+def test_every_trainer_has_its_own_lookups_grouped(groupings):
+    cache = GroupCache()
+    trainers, evaluator = [Lookahead(cache) for _ in range(16)], Lookahead(cache)
+    for step in range(0, 1000, 100):
+        for number, trainer in enumerate(trainers):
+            look_up(trainer, spans(IDS + step + 2 * number))
+            look_up(trainer, spans(IDS + step + 2 * number + 1))
+            look_up(evaluator, spans(-IDS - number))
+        groupings.clear()
+        for number in range(2 * len(trainers)):
+            cache.group(spans(IDS + step + number))
+        assert not groupings
+
+
 def test_lookups_that_no_push_follows_are_rarely_grouped_until_one_does(groupings):
-    ahead = GroupCache()
+    cache = GroupCache()
+    stream = Lookahead(cache)
     for _ in range(1000):
-        ahead.expect([(1, IDS, OFFSETS)])
+        look_up(stream, spans())
     assert len(groupings) < 25
     for step in range(100):
-        ahead.expect([(1, IDS + step + 1, OFFSETS)])
+        look_up(stream, spans(IDS + step + 1))
         groupings.clear()
-        ahead.group(1, IDS + step + 1, OFFSETS)
+        cache.group(spans(IDS + step + 1))
         assert step <= 65 or not groupings
 
 
 def test_a_lookup_too_large_to_keep_is_not_grouped(groupings):
-    GroupCache().expect([(1, np.zeros(1 << 20, np.int64), np.array([0, 1 << 20]))])
+    look_up(Lookahead(GroupCache()), spans(np.zeros(1 << 21, np.int64), np.array([0, 1 << 21])))
     assert not groupings
+
+
+def test_the_oldest_lookup_makes_room_and_a_closed_stream_keeps_nothing(groupings):
+    cache, size = GroupCache(), 900_000
+    streams = [Lookahead(cache) for _ in range(3)]
+    batches = [spans(np.full(size, number), np.array([0, size])) for number in range(3)]
+    for stream, batch in zip(streams, batches, strict=True):
+        look_up(stream, batch)
+    streams[1].close()
+    grouped_again = []
+    for batch in batches:
+        groupings.clear()
+        cache.group(batch)
+        grouped_again.append(bool(groupings))
+    assert grouped_again == [True, True, False]

@@ -1,0 +1,140 @@
+"""A step makes as many Python calls and kernel calls for 200 tables as for 10."""
+
+import collections
+import sys
+
+import numpy as np
+import pytest
+
+import embank
+from embank import optim
+from embank_kernels.backends import open_device
+from embank_server.config import Address, Config
+from embank_server.disk.durability import Durability
+from embank_server.metrics.collector import Metrics
+from embank_server.rpc.server import Server
+from embank_server.rpc.service import Service
+from embank_server.shard import Shard
+from embank_server.state import memory
+from embank_server.state.state import State
+from embank_server.tables import update_stats
+from tests.deploy.programs import eventually
+
+BATCH = 96
+BY_BYTES = "embank_protos.wire.framing"  # It keeps a cache by the size of a message.
+KINDS = [  # The table's options, the feature's mode, and the length of its bags.
+    ({"rows": 8, "dim": 16, "optimizer": optim.Rprop()}, "sum", 1),
+    ({"rows": 999, "dim": 50, "optimizer": optim.Adagrad(), "dtype": "float16"}, "mean", 6),
+    ({"rows": 999, "dim": 3, "optimizer": optim.Adam(), "dtype": "float64"}, "max", 5),
+    ({"dim": 8, "optimizer": optim.SGD(grad_clip=optim.ClipByNorm(1))}, "sum", 4),
+    ({"rows": 999, "dim": 4, "optimizer": None}, "sum", 4),
+]
+
+
+class Calls:
+    """Counts the calls of embank's own functions and kernels, on each side."""
+
+    def __init__(self):
+        self.counts, self.busy = collections.Counter(), set()
+
+    def count(self, side, frame, event, argument):
+        module = frame.f_globals.get("__name__", "")
+        if event == "call" and module.startswith("embank") and module != BY_BYTES:
+            self.counts[side, frame.f_code.co_qualname] += 1
+        elif event == "c_call" and argument.__name__ == "kernel":
+            self.counts[side, "kernel"] += 1
+
+    def watching(self, handler):
+        """A stream's handler that is counted, and is busy until it asks for its next request."""
+
+        def watched(frames, context):
+            def requests():
+                for frame in frames:
+                    self.busy.add(context)
+                    sys.setprofile(lambda *event: self.count("shard", *event))
+                    yield frame
+                    sys.setprofile(None)
+                    self.busy.remove(context)
+
+            try:
+                yield from handler(requests(), context)
+            finally:
+                sys.setprofile(None)
+                self.busy.discard(context)
+
+        return watched
+
+    def of(self, call, *arguments):
+        sys.setprofile(lambda *event: self.count("client", *event))
+        try:
+            return call(*arguments)
+        finally:
+            sys.setprofile(None)
+            assert eventually(lambda: not self.busy, "an idle shard")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    calls, streaming = Calls(), Service._streaming
+    monkeypatch.setattr(Service, "_streaming", lambda *args: calls.watching(streaming(*args)))
+    monkeypatch.setenv("EMBANK_DIRECT_STREAMS", "0")  # Their reads follow the bytes.
+    monkeypatch.setattr(memory, "_TOO_SMALL_TO_COUNT", 0)  # Small calls skip the budget.
+    # Samples for metrics take a share of the time, whatever the tables. Here each gets just one.
+    monkeypatch.setattr(update_stats, "FIRST_UPDATES", 1)
+    monkeypatch.setattr(update_stats._turns, "after", lambda _: 1e9)
+    return calls
+
+
+@pytest.fixture(params=[1, 2], ids=["1shard", "2shards"])
+def addresses(request, calls, tmp_path):
+    """Shards in this process, so that their calls can be counted. They keep a log."""
+    started = []
+    for number in range(request.param):
+        listen, folder = Address("127.0.0.1", 0), tmp_path / str(number)
+        config = Config(shard=number, shards=request.param, listen=listen, data_dir=folder)
+        shard = Shard(State(config, open_device("cpu")))
+        disk = Durability(shard, folder, lambda: False)
+        disk._room._stale_at = float("inf")  # It adds up the tables now and then, by the clock.
+        disk._room.measure = lambda: None
+        server = Server(config, Service(shard, Metrics(shard)))
+        server.accept()
+        started.append((server, disk))
+    yield [str(server.address) for server, _ in started]
+    for server, disk in started:
+        server.drain()
+        disk.close(snapshot=False)
+
+
+def count_a_step(client, calls, count, update):
+    kinds, rng = [KINDS[number % len(KINDS)] for number in range(count)], np.random.default_rng(0)
+    tables = {
+        f"{count}/{number}": client.create_table(f"{count}/{number}", update=update, **options)
+        for number, (options, _, _) in enumerate(kinds)
+    }
+    modes = {name: mode for name, (_, mode, _) in zip(tables, kinds, strict=True)}
+    features = embank.Features(tables, mode=modes)
+    lengths = np.array([np.full(BATCH, length) for _, _, length in kinds])
+    lengths[1 :: len(KINDS), 0] = 0
+    for step in range(3):  # Each brings ids that are new to the tables without `rows`.
+        ids = [
+            rng.integers(options.get("rows", 50), size=own.sum())
+            + (50 * step if "rows" not in options else 0)
+            for (options, _, _), own in zip(kinds, lengths, strict=True)
+        ]
+        calls.counts.clear()
+        found = calls.of(features.lookup, np.concatenate(ids), lengths)
+        calls.of(client.push, calls.of(found.gradient, np.ones_like(found.values)))
+    return dict(calls.counts)
+
+
+@pytest.mark.parametrize("update", [embank.Async(max_staleness=5), embank.Sync(1)], ids=str)
+def test_a_step_makes_the_same_calls_for_any_number_of_tables(addresses, calls, update):
+    counts = []
+    for count in (10, 200):
+        with embank.connect(addresses, rank=0) as client:
+            counts.append(count_a_step(client, calls, count, update))
+    few, many = counts
+    assert few["shard", "kernel"] > 0
+    assert few["client", "kernel"] > 0
+    assert few["shard", "Pending._add_rows"] == len(addresses)
+    assert many == few
