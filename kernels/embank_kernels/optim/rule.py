@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from embank_kernels.checks import as_finite
-from embank_kernels.dtypes import Array
+from embank_kernels.dtypes import FLOAT64, Array
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.optim.clip import Clip
 from embank_kernels.program.graph import FIRST_SLOT, GRADIENT, WEIGHT, Kind, Op, Program
@@ -58,8 +58,11 @@ class Rule:
 
     def scalars(self, hyperparameters: Mapping[str, Hyperparameter]) -> Array:
         """The values as the program takes them."""
-        flat = [np.ravel(hyperparameters[name]) for name in self.hyperparameters]
-        return np.concatenate([np.empty(0), *flat])
+        flat: list[float] = []
+        for name in self.hyperparameters:
+            value = hyperparameters[name]
+            flat += value if isinstance(value, tuple) else (value,)
+        return np.array(flat, FLOAT64)
 
     def typed(self, changes: Mapping[str, object]) -> dict[str, Hyperparameter]:
         """The changes as floats and tuples, each under a name that the rule has."""
@@ -76,11 +79,9 @@ class Rule:
     ) -> dict[str, Hyperparameter]:
         """`current` with the changes, if the rule allows them."""
         values = {**current, **self.typed(changes)}
-        met = np.zeros((len(self.requirements), 1, 1))
-        interpret(self.checks, list(met), self.scalars(values))
-        for requirement, holds in zip(self.requirements, met.ravel(), strict=True):
-            if not holds:
-                raise unmet(self.name, requirement, values)
+        number = _first_unmet(self.checks, self.scalars(values).tobytes())
+        if number is not None:
+            raise unmet(self.name, self.requirements[number], values)
         return values
 
     @functools.cached_property
@@ -91,6 +92,14 @@ class Rule:
         ]
         used = {owners[int(node.value)] for node in self.program.nodes if node.op is Op.SCALAR}
         return tuple(name for name in self.hyperparameters if name in used)
+
+
+@functools.lru_cache(maxsize=64)
+def _first_unmet(checks: Program, scalars: bytes) -> int | None:
+    """Cached, because a schedule gives many tables the same values at every step."""
+    met = np.zeros((len(checks.operands), 1, 1))
+    interpret(checks, list(met), np.frombuffer(scalars, FLOAT64))
+    return next((number for number, holds in enumerate(met.ravel()) if not holds), None)
 
 
 def as_hyperparameter(name: str, value: object, like: Hyperparameter) -> Hyperparameter:
