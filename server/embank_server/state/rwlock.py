@@ -1,4 +1,4 @@
-"""A lock that lookups share and a change holds alone."""
+"""A lock that lookups share, and that a change holds alone while it is applied."""
 
 import threading
 
