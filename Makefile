@@ -67,9 +67,12 @@ clean:
 	$(BIN)/pip install --quiet -r requirements/lint.txt
 	touch $@
 
-# Without its dependencies, which would replace PyTorch.
+# The peers come without their dependencies, which would replace PyTorch and FBGEMM with GPU builds.
+# What TorchRec does need is installed first, with PyTorch pinned.
 .venv/bench.done: .venv/test.done
-	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0
+	$(BIN)/pip install --quiet -r requirements/test.txt \
+		iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm
+	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@
 
 .venv-oldest/done: pyproject.toml requirements/oldest.txt requirements/test.txt

@@ -10,7 +10,6 @@ import os
 import shutil
 import signal
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,7 +18,8 @@ from pathlib import Path
 import numpy as np
 
 import embank
-from benchmarks.steps import embank_step
+from benchmarks.command import Part, main
+from benchmarks.embank_steps import embank_step
 from benchmarks.timing import Figure, Result, in_turns
 from benchmarks.workloads import WIDE
 
@@ -27,11 +27,6 @@ _NO_SNAPSHOTS = "--snapshot-after=1TB"
 _ROWS, _DIM = 2_000_000, 64  # With Adagrad's one slot, 1 GB.
 _TABLE_BYTES = 2 * 4 * _ROWS * _DIM
 _PROBED = np.arange(0, _ROWS, 997)
-
-
-def run() -> Iterator[Result]:
-    for part in _PARTS.values():
-        yield from part()
 
 
 def log() -> Iterator[Result]:
@@ -139,11 +134,7 @@ def _rate(work: str, seconds: float, copy_seconds: float) -> Figure:
     return Figure(f"{work}, 1 GB table", _TABLE_BYTES / seconds / 1e6, "MB/s", note=note)
 
 
-_PARTS = {part.__name__: part for part in (log, snapshot, restart, checkpoint)}
+PARTS = {part.__name__: Part(part) for part in (log, snapshot, restart, checkpoint)}
 
 if __name__ == "__main__":
-    from benchmarks.__main__ import describe
-
-    for name in sys.argv[1:] or _PARTS:
-        for result in _PARTS[name]():
-            print(describe(result), flush=True)
+    main(PARTS, __doc__)

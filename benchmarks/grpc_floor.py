@@ -9,17 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from benchmarks.peer_process import started
-from benchmarks.workloads import Workload
+from benchmarks.workloads import AnyWorkload
 from embank_protos.wire.grpc_options import CHANNEL_OPTIONS, SERVER_OPTIONS
 
 _HEAD = 4  # A request starts with the size of the answer that it wants.
 
 
 @contextlib.contextmanager
-def floor(workload: Workload) -> Iterator[Callable[[int], None]]:
+def floor(workload: AnyWorkload) -> Iterator[Callable[[int], None]]:
     """32-bit ids go out and pooled rows come back; then the ids and the gradient go out."""
-    ids = 4 * workload.tables * workload.bags * workload.bag_size
-    rows = 4 * workload.tables * workload.bags * workload.dim
+    batch = workload.batches()[0]
+    ids = 4 * len(batch.ids)
+    rows = batch.gradient.nbytes
     calls = [
         (answer.to_bytes(_HEAD) + bytes(sent), answer)
         for sent, answer in [(ids, rows), (ids + rows, 0)]

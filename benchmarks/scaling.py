@@ -1,27 +1,20 @@
-"""A step's cost by threads, trainers, shards and size, and how soon a shard is ready."""
+"""A step's cost by threads, size and overlap, and how soon a shard is ready."""
 
 import dataclasses
-import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import numpy as np
 
 import embank
-from benchmarks.steps import one_shard
-from benchmarks.timing import Comparison, Figure, Result, in_turns
+from benchmarks.command import Part, main
+from benchmarks.embank_steps import WARM_STEPS, local_shards
+from benchmarks.timing import Comparison, Figure, Result, in_turns, times_as_long
 from benchmarks.workloads import BATCHES, LR, SMALL, WIDE, Workload
-from embank.cli.scrape import scrape
 from embank_kernels.backends import open_device
-from embank_kernels.dtypes import Array
-
-_WARM_STEPS = 40  # Metrics sample each of a table's first updates.
-_TRAINER_SECONDS = 2.0
 
 
 class _Trainer:
@@ -32,7 +25,7 @@ class _Trainer:
         self._table = client.create_table(
             name, rows=workload.rows, dim=workload.dim, optimizer=rule
         )
-        for number in range(_WARM_STEPS):
+        for number in range(WARM_STEPS):
             self.step(number)
         self._ahead = client.lookup_async(self._query(0))
 
@@ -52,23 +45,14 @@ class _Trainer:
         return embank.Bags(self._table, self._ids[number % BATCHES], mode="sum")
 
 
-def run() -> Iterator[Result]:
-    yield from _readiness()
-    yield from _threads()
-    yield from _sizes()
-    yield _overlap()
-    yield from _shards()
-    yield from _trainers()
-
-
-def _readiness() -> Iterator[Result]:
+def readiness() -> Iterator[Result]:
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, EMBANK_CACHE_DIR=cache),
     ):
         for kernels, limit in (("not cached", 15), ("cached", 3)):
             start = time.perf_counter()
-            with one_shard() as client:
+            with local_shards() as (_, client):
                 rule = embank.optim.Rprop()
                 table = client.create_table("t", rows=SMALL.rows, dim=SMALL.dim, optimizer=rule)
                 bags = table.embedding_bag([[1, 2]], mode="sum")
@@ -77,8 +61,8 @@ def _readiness() -> Iterator[Result]:
             yield Figure(f"a shard's start and first step, kernels {kernels}", seconds, "s", limit)
 
 
-def _threads() -> Iterator[Result]:
-    from benchmarks.in_process import fused_update  # Trainer processes need not load PyTorch.
+def threads() -> Iterator[Result]:
+    from benchmarks.in_process import fused_update  # The other parts need no PyTorch.
 
     one, two = open_device("cpu", 1), open_device("cpu", 2)
     (weight, alone), (same, shared) = (
@@ -103,22 +87,21 @@ def _threads() -> Iterator[Result]:
     yield Comparison("pooling, wide, 2 threads", "1 thread", times["two"], times["one"])
 
 
-def _sizes() -> Iterator[Result]:
+def sizes() -> Iterator[Result]:
     workloads = {
         "base": WIDE,
         "rows": dataclasses.replace(WIDE, rows=10 * WIDE.rows),
         "ids": dataclasses.replace(WIDE, bags=10 * WIDE.bags),
     }
-    with one_shard() as client:
+    with local_shards() as (_, client):
         times = in_turns({name: _Trainer(client, w).step for name, w in workloads.items()}, turns=5)
     for name, limit in (("rows", 1.5), ("ids", 11)):
-        ratio = Comparison("", "", times["base"], times[name]).ratio
-        yield Figure(f"step, wide, ten times the {name}", ratio, "times as long", limit)
+        yield times_as_long(f"step, wide, ten times the {name}", times[name], times["base"], limit)
 
 
-def _overlap() -> Result:
+def overlap() -> Iterator[Result]:
     compute = 0.015  # The trainer waits, as for its GPU.
-    with one_shard() as client:
+    with local_shards() as (_, client):
         trainer = _Trainer(client, WIDE)
         times = in_turns(
             {
@@ -129,67 +112,10 @@ def _overlap() -> Result:
             seconds=0.4,
         )
     work = "step, wide, with 15 ms of compute, lookup_async and push_async"
-    return Comparison(work, "blocking calls", times["async"], times["blocking"])
+    yield Comparison(work, "blocking calls", times["async"], times["blocking"])
 
 
-def _shards() -> Iterator[Result]:
-    steps, alone = 8 * BATCHES, 0.0
-    for shards in (1, 2, 4, 8):
-        with (
-            embank.LocalCluster(shards, options=["--threads=1"]) as cluster,
-            embank.connect(cluster.addresses) as client,
-        ):
-            trainer = _Trainer(client, WIDE)
-            before, start = _usage(cluster), time.process_time()
-            for number in range(steps):
-                trainer.step(number)
-            client_ms = (time.process_time() - start) / steps * 1e3
-            size, seconds = (_usage(cluster) - before) / steps
-        alone = alone or size
-        note = (
-            f"{size / shards / 1e6:.2f} MB and {seconds / shards * 1e3:.1f} ms of CPU a shard, "
-            f"{client_ms:.1f} ms in the client"
-        )
-        limit = 6 if shards == 8 else None
-        yield Figure(f"bytes, wide, {shards} shards", size / alone, "times one's", limit, note=note)
+PARTS = {part.__name__: Part(part) for part in (readiness, threads, sizes, overlap)}
 
-
-def _usage(cluster: embank.LocalCluster) -> Array:
-    """Bytes of arrays and seconds of CPU, over all shards."""
-    names = ("embank_received_bytes_total", "embank_sent_bytes_total", "process_cpu_seconds_total")
-    scrapes = [scrape(url) for url in cluster.metrics_urls]
-    received, sent, seconds = (sum(s.total(name) or 0 for s in scrapes) for name in names)
-    return np.array([received + sent, seconds])
-
-
-def _trainers() -> Iterator[Result]:
-    context = multiprocessing.get_context("spawn")
-    with (
-        embank.LocalCluster(1) as cluster,
-        context.Manager() as manager,
-        ProcessPoolExecutor(16, context) as processes,
-    ):
-        for trainers in (1, 2, 4, 8, 16):
-            barrier = manager.Barrier(trainers)
-            futures = [
-                processes.submit(_train, cluster.addresses, barrier) for _ in range(trainers)
-            ]
-            times = [ms for future in futures for ms in future.result()]
-            note = (
-                f"99th percentile {np.percentile(times, 99):.1f} ms, "
-                f"{len(times) / _TRAINER_SECONDS:.0f} steps/s in all"
-            )
-            yield Figure(
-                f"step, small, {trainers} trainers", statistics.median(times), "ms", note=note
-            )
-
-
-def _train(addresses: list[str], barrier: "multiprocessing.synchronize.Barrier") -> list[float]:
-    with embank.connect(addresses) as client:
-        trainer, times = _Trainer(client, SMALL), []
-        barrier.wait(timeout=120)
-        end = time.perf_counter() + _TRAINER_SECONDS
-        while (start := time.perf_counter()) < end:
-            trainer.step(len(times))
-            times.append((time.perf_counter() - start) * 1e3)
-    return times
+if __name__ == "__main__":
+    main(PARTS, __doc__)

@@ -1,128 +1,109 @@
 """A training step over loopback TCP, beside two PyTorch parameter servers and bare gRPC.
 
-For tuning, `python -m benchmarks.steps wide --only Rprop floor` times a part, in seconds.
+For tuning, `python -m benchmarks.steps crowd --only Rprop tuned` times a part, in seconds.
 """
 
 import argparse
 import contextlib
-import os
-from collections.abc import Callable, Collection, Iterator
-from unittest import mock
+from collections.abc import Collection, Iterator
 
-import numpy as np
-
-import embank
 from benchmarks import grpc_floor
+from benchmarks.command import parse, show
+from benchmarks.embank_steps import (
+    Step,
+    bags_step,
+    check_and_warm,
+    checked_step,
+    create_tables,
+    embank_step,
+    local_shards,
+)
 from benchmarks.timing import Comparison, Result, Timing, in_turns
-from benchmarks.workloads import BATCHES, LR, WORKLOADS, Workload
-from embank_kernels.dtypes import Array
-from embank_server.tables.update_stats import FIRST_UPDATES
+from benchmarks.workloads import WORKLOADS, AnyWorkload
 
-OPTIMIZERS = ("Rprop", "Adagrad")
+__all__ = ["embank_step", "run"]
+
+OPTIMIZERS = ("Rprop", "Adagrad")  # Through `Features`.
+BAGS = "Bags"  # Rprop through `client.lookup(*Bags)`.
 PEERS = {"tuned": "FBGEMM behind tuned torch RPC", "recipe": "PyTorch's recipe"}
-THROUGH_GRPCIO = "grpcio"  # Rprop with direct streams off, as they are under TLS.
-CONTENDERS = (*OPTIMIZERS, THROUGH_GRPCIO, *PEERS, "floor")
+CONTENDERS = (*OPTIMIZERS, BAGS, *PEERS, "floor")
 TARGETS = {
-    "wide": {"tuned": 2, "recipe": 5},
-    "many": {"tuned": 1.4, "recipe": 4},
-    "small": {"tuned": 2, "recipe": 3},
+    "wide": {"tuned": 2.4, "recipe": 5},
+    "many": {"tuned": 2.3, "recipe": 4},
+    "small": {"tuned": 3.5, "recipe": 3},
+    "crowd": {"tuned": 2.8},
+    "mixed": {"tuned": 2},
 }
+BAGS_TARGETS = {"crowd": 1}  # Against the tuned peer.
 
 
 def run() -> Iterator[Result]:
-    for workload, times in measure([WORKLOADS[name] for name in TARGETS]):
-        yield from _comparisons(workload, times)
+    for name, times in measure(TARGETS, None, turns=11):
+        yield from _comparisons(name, times)
 
 
 def measure(
-    workloads: Collection[Workload], contenders: Collection[str] = CONTENDERS, turns: int = 15
-) -> Iterator[tuple[Workload, dict[str, Timing]]]:
+    workloads: Collection[str], only: Collection[str] | None, turns: int
+) -> Iterator[tuple[str, dict[str, Timing]]]:
     """Check each contender's results, then time them in turns."""
     with contextlib.ExitStack() as peers:
-        if PEERS.keys() & contenders:
+        if only is None or PEERS.keys() & only:
             from benchmarks import torch_peers  # Importing PyTorch takes seconds.
 
             peers.enter_context(torch_peers.servers())
         for workload in workloads:
             with contextlib.ExitStack() as stack:
-                steps: dict[str, Callable[[int], object]] = {}
-                for name in contenders:
-                    if name in (*OPTIMIZERS, THROUGH_GRPCIO):
-                        direct = name != THROUGH_GRPCIO
-                        client = stack.enter_context(one_shard(direct))
-                        optimizer = name if direct else "Rprop"
-                        steps[name] = embank_step(client, workload, optimizer)
-                        workload.check(optimizer, steps[name], f"embank's {name}")
-                        for number in range(FIRST_UPDATES):  # Metrics sample all of these.
-                            steps[name](number)
-                    elif name in PEERS:
-                        steps[name] = getattr(torch_peers, name)(workload)
-                        workload.check("Adagrad", steps[name], PEERS[name])
-                    else:
-                        steps[name] = stack.enter_context(grpc_floor.floor(workload))
-                times = in_turns(steps, turns)
+                names = only or _with_targets(workload)
+                steps = {name: _start(name, WORKLOADS[workload], stack) for name in names}
+                times = in_turns(steps, turns, seconds=0.2)
             yield workload, times
 
 
-@contextlib.contextmanager
-def one_shard(direct: bool = True) -> Iterator[embank.Client]:
-    """With one compute thread, metrics on and no data folder."""
-    with embank.LocalCluster(1, options=["--threads", "1"]) as cluster:
-        with mock.patch.dict(os.environ, EMBANK_DIRECT_STREAMS=str(int(direct))):
-            client = embank.connect(cluster.addresses)
-        with client:
-            yield client
+def _with_targets(workload: str) -> list[str]:
+    names = [*OPTIMIZERS, *TARGETS[workload], "floor"]
+    if workload in BAGS_TARGETS:
+        names.append(BAGS)
+    return names
 
 
-def embank_step(
-    client: embank.Client, workload: Workload, optimizer: str
-) -> Callable[[int], list[Array]]:
-    """Create the workload's tables, and return its step."""
-    rule, tables = getattr(embank.optim, optimizer)(lr=LR), []
-    for number in range(workload.tables):
-        name = f"{workload.name}/{optimizer}/{number}"
-        table = client.create_table(name, rows=workload.rows, dim=workload.dim, optimizer=rule)
-        table.write(np.arange(workload.rows), workload.first_rows(number))
-        tables.append(table)
-    ids, gradients = workload.ids(), workload.gradients()
+def _start(name: str, workload: AnyWorkload, stack: contextlib.ExitStack) -> Step:
+    if name in PEERS:
+        from benchmarks import torch_peers
 
-    def step(number: int) -> list[Array]:
-        batch = zip(tables, ids[number % BATCHES], strict=True)
-        lookups = client.lookup(*(embank.Bags(table, bags, mode="sum") for table, bags in batch))
-        pairs = zip(lookups, gradients[number % BATCHES], strict=True)
-        client.push(*(lookup.gradient(gradient) for lookup, gradient in pairs))
-        return [lookup.values for lookup in lookups]
-
+        return getattr(torch_peers, name)(workload)
+    if name == "floor":
+        return stack.enter_context(grpc_floor.floor(workload))
+    client = stack.enter_context(local_shards()).client
+    if name in OPTIMIZERS:
+        return checked_step(client, workload, name)
+    step = bags_step(client, workload, create_tables(client, workload, "Rprop"))
+    check_and_warm(workload, "Rprop", step)
     return step
 
 
-def _comparisons(workload: Workload, times: dict[str, Timing]) -> Iterator[Result]:
+def _comparisons(workload: str, times: dict[str, Timing]) -> Iterator[Result]:
     for peer in filter(times.__contains__, PEERS):
         for name in filter(times.__contains__, OPTIMIZERS):
-            work, target = f"step, {workload.name}, {name}", TARGETS[workload.name][peer]
+            work, target = f"step, {workload}, {name}", TARGETS[workload].get(peer)
             yield Comparison(
                 work, PEERS[peer], times[name], times[peer], target, times.get("floor")
             )
-    if {THROUGH_GRPCIO, "tuned"} <= times.keys():
-        work = f"step, {workload.name}, Rprop, without direct streams"
-        yield Comparison(work, PEERS["tuned"], times[THROUGH_GRPCIO], times["tuned"])
+    if {BAGS, "tuned"} <= times.keys():
+        work, target = f"step, {workload}, Rprop, client.lookup(*Bags)", BAGS_TARGETS.get(workload)
+        yield Comparison(work, PEERS["tuned"], times[BAGS], times["tuned"], target)
 
 
 def main() -> None:
-    from benchmarks.__main__ import describe, set_peer_environment
-
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps", description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=TARGETS)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--turns", type=int, default=5)
-    arguments = parser.parse_args()
-    set_peer_environment()
-    workloads = [WORKLOADS[name] for name in arguments.workloads]
-    for workload, times in measure(workloads, arguments.only, arguments.turns):
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS)
+    arguments = parse(parser)
+    if "mixed" in arguments.workloads and {BAGS, "recipe"} & set(arguments.only or ()):
+        parser.error(f"mixed has uneven bags, but {BAGS} and recipe run only on even ones")
+    for workload, times in measure(arguments.workloads, arguments.only, turns=5):
         medians = ", ".join(f"{name} {timing.median:.3f}" for name, timing in times.items())
-        print(f"== {workload.name}, in ms: {medians}", flush=True)
-        for result in _comparisons(workload, times):
-            print(describe(result), flush=True)
+        print(f"== {workload}, in ms: {medians}", flush=True)
+        show(_comparisons(workload, times))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Two parameter servers on `torch.distributed.rpc`, each a process, over loopback TCP.
 
 One is the recipe of PyTorch's documentation. The other is tuned by hand: FBGEMM behind two calls a
-step, 32-bit ids sent once, and no distributed autograd.
+step, 32-bit ids sent once, lengths only where bags are uneven, and no distributed autograd.
 """
 
 import contextlib
@@ -14,15 +14,15 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.distributed import autograd, rpc
 
-from benchmarks.fbgemm_peer import FusedTables
+from benchmarks.fbgemm_peer import FusedTables, PaddedColumns
 from benchmarks.peer_process import started
-from benchmarks.workloads import BATCHES, EPS, LR, Workload
+from benchmarks.workloads import BATCHES, EPS, LR, AnyWorkload, Workload
 
 with warnings.catch_warnings(action="ignore"):
     from torch.distributed.nn import RemoteModule
     from torch.distributed.optim import DistributedOptimizer
 
-Step = Callable[[int], torch.Tensor]  # Returns its lookup, as a `(tables, bags, dim)` view.
+Step = Callable[[int], torch.Tensor]  # Returns its lookup.
 
 # Each process's RPC threads. Distributed autograd blocks in its handlers, and needs several.
 _THREADS = {"trainer": 4, "tuned": 1, "recipe": 4}
@@ -62,24 +62,28 @@ def _join(name: str, folder: str) -> None:
     rpc.init_rpc(name, rank=rank, world_size=len(_THREADS), rpc_backend_options=options)
 
 
-def tuned(workload: Workload) -> Step:
-    rpc.rpc_sync("tuned", _create, (workload,))
-    ids, gradients = _batches(workload)
+def tuned(workload: AnyWorkload) -> Step:
+    """Create the tables, check the first steps, and return the step."""
+    rpc.rpc_sync("tuned", _create, (workload,), timeout=0)
+    columns, inputs = PaddedColumns(workload), _inputs(workload)
+    gradients = [columns.pad(batch.gradient) for batch in workload.batches()]
 
     def step(number: int) -> torch.Tensor:
-        pooled = rpc.rpc_sync("tuned", _lookup, (ids[number % BATCHES],))
+        pooled = rpc.rpc_sync("tuned", _lookup, inputs[number % BATCHES])
         rpc.rpc_sync("tuned", _push, (gradients[number % BATCHES],))
-        return _by_table(workload, pooled)
+        return pooled
 
+    workload.check("Adagrad", lambda number: columns.unpad(step(number)), "the tuned peer")
     return step
 
 
-def _create(workload: Workload) -> None:
+def _create(workload: AnyWorkload) -> None:
+    _served.clear()
     _served["tables"] = FusedTables(workload)
 
 
-def _lookup(ids: torch.Tensor) -> torch.Tensor:
-    return _served["tables"].lookup(ids)
+def _lookup(ids: torch.Tensor, lengths: torch.Tensor | None = None) -> torch.Tensor:
+    return _served["tables"].lookup(ids, lengths)
 
 
 def _push(gradient: torch.Tensor) -> None:
@@ -105,30 +109,35 @@ class _Bags(torch.nn.Module):
 
 
 def recipe(workload: Workload) -> Step:
+    """Create the tables, check the first steps, and return the step."""
     module = RemoteModule("recipe/cpu", _Bags, args=(workload,))
     optimizer = DistributedOptimizer(
         torch.optim.Adagrad, module.remote_parameters(), lr=LR, eps=EPS
     )
-    ids, gradients = _batches(workload)
+    inputs = _inputs(workload)
+    gradients = [torch.tensor(batch.gradient) for batch in workload.batches()]
 
     def step(number: int) -> torch.Tensor:
         with autograd.context() as context:
-            pooled = module.forward(ids[number % BATCHES])
+            pooled = module.forward(*inputs[number % BATCHES])
             # Distributed autograd starts from a scalar. This one's gradient is the batch's.
             loss = torch.dot(pooled.view(-1), gradients[number % BATCHES].view(-1))
             autograd.backward(context, [loss])
             optimizer.step(context)
-        return _by_table(workload, pooled.detach())
+        return pooled.detach()
 
+    workload.check("Adagrad", step, "PyTorch's recipe")
     return step
 
 
-def _batches(workload: Workload) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    # Each is a copy, because RPC sends the whole storage of a view.
-    ids = [torch.tensor(batch.ravel(), dtype=torch.int32) for batch in workload.ids()]
-    gradients = [torch.cat(list(torch.from_numpy(batch)), dim=1) for batch in workload.gradients()]
-    return ids, gradients
-
-
-def _by_table(workload: Workload, pooled: torch.Tensor) -> torch.Tensor:
-    return pooled.view(workload.bags, workload.tables, workload.dim).transpose(0, 1)
+def _inputs(workload: AnyWorkload) -> list[tuple[torch.Tensor, ...]]:
+    """Each batch's ids and, if its bags are uneven, their lengths in a byte each."""
+    inputs = []
+    for batch in workload.batches():
+        # Each is a copy, because RPC sends the whole storage of a view.
+        ids = torch.tensor(batch.ids, dtype=torch.int32)
+        if workload.bag_size is None:
+            inputs.append((ids, torch.tensor(batch.lengths.ravel(), dtype=torch.uint8)))
+        else:
+            inputs.append((ids,))
+    return inputs
