@@ -120,10 +120,12 @@ class Client:
         max_rows: int | None = None,
         expire_after: float | None = None,
         unknown: Literal["init", "zeros"] = "init",
+        shards: int | Literal["auto"] | None = None,
     ) -> Table:
         """Create a table, or open the one of that name if it was created with equal arguments.
 
-        Every trainer may call this at once. The last four arguments are for tables without `rows`.
+        Every trainer may call this at once. `admit_after`, `max_rows`, `expire_after` and `unknown`
+        are for tables without `rows`.
 
         Args:
             name: 1 to 128 letters, digits and `_ . - /`.
@@ -139,10 +141,14 @@ class Client:
                 `None` leaves it as it is, which for a new one is `Async()`.
             exist_ok: Whether to open an equal table that exists already.
             admit_after: Drop an id's gradients until this many pushes have held it, from 1 to 255.
-            max_rows: The most rows to keep, divided evenly among the shards. The least recently
-                updated are evicted.
+            max_rows: The most rows to keep, divided evenly among the shards that hold the table.
+                The least recently updated are evicted.
             expire_after: Evict rows that have not been updated for this many seconds.
             unknown: What an id without a row reads as: its first value ("init") or "zeros".
+            shards: How many shards hold the table: so many of the least loaded, or all if there are
+                fewer. "auto" takes as few as suit its size, and all if neither `rows` nor
+                `max_rows` bounds that. `None` takes all. `exist_ok` compares this argument, and
+                not the shards that were chosen.
 
         Returns:
             The table.
@@ -166,6 +172,7 @@ class Client:
             max_rows=max_rows,
             expire_after=expire_after,
             unknown=unknown,
+            shards=shards,
         )
         return Table(self._session, self._catalog.create(spec, update, exist_ok, None))
 
@@ -397,7 +404,8 @@ class Client:
 
         The files and the shards' room are checked before anything changes. After a later failure,
         load again. Open tables go on with the loaded rows, and keep an update mode that was set.
-        Tables of other names are left alone.
+        A table with `shards` stays where the one that it replaces is, if that asked for the same,
+        and is otherwise placed afresh. Tables of other names are left alone.
 
         Args:
             path: The checkpoint's folder, on this machine's disk.
@@ -413,7 +421,7 @@ class Client:
             DataLoss: A file is missing, cut short or altered.
             ResourceExhausted: A shard would pass its memory limit or its share of `max_rows`.
             InvalidArgument: The checkpoint is of a newer format, or a table's `max_rows` is below
-                the number of shards.
+                the number of shards that would hold it.
         """
         return load(
             self._session, path, tables, as_flag("allow_eviction", allow_eviction), progress

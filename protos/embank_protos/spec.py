@@ -3,7 +3,9 @@
 import functools
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import ml_dtypes
 import xxhash
@@ -17,6 +19,9 @@ from embank_kernels.program.graph import Kind
 from embank_protos import limits
 
 _NAME = re.compile(rf"[A-Za-z0-9_./-]{{1,{limits.MAX_NAME}}}")
+# A shard's part of a table brings calls whatever its size. Counting that also spreads empty tables.
+_LOAD_A_PART = 1 << 20
+_MOST_EXPECTED_BYTES = 1 << 40  # So that a shard's load fits in 64 bits.
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class TableSpec:
     expire_after: float | None = None
     unknown: str = "init"
     parameter_shape: tuple[int, ...] | None = None
+    shards: int | Literal["auto"] | None = None  # What was asked for, not what was chosen.
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -60,6 +66,7 @@ class TableSpec:
         )
         self._check_first_values()
         self._check_rows()
+        self._check_shards()
 
     @functools.cached_property
     def compute_type(self) -> DType:
@@ -89,12 +96,17 @@ class TableSpec:
         return self.dim * element_bytes + sum(column.row_bytes for column in self.slots.values())
 
     @property
+    def most_rows(self) -> int | None:
+        """The most rows that it can have, or `None` if nothing bounds them."""
+        return self.rows or self.max_rows
+
+    @property
     def label(self) -> str:
         """How messages name it."""
         return f'{"table" if self.parameter_shape is None else "parameter"} "{self.name}"'
 
     def share_of_max_rows(self, shard: int, shards: int) -> int | None:
-        """The most rows that a shard keeps."""
+        """The most rows that a shard keeps, counting only the shards that hold the table."""
         if self.max_rows is None:
             return None
         if self.max_rows < shards:
@@ -103,6 +115,25 @@ class TableSpec:
                 f"shards, so it must be at least {shards}"
             )
         return self.max_rows // shards + (shard < self.max_rows % shards)
+
+    def check_placement(self, placement: Sequence[int], shards: int) -> None:
+        """Refuse a list of the shards that hold the table, unless it is as many as asked for."""
+        given = f"{self.label}: the placement is {list(placement[:16])}"
+        if list(placement) != sorted(set(placement)) or max(placement, default=0) >= shards:
+            raise InvalidArgument(f"{given}, but must list shards from 0 to {shards - 1}, rising")
+        if len(placement) == shards:
+            raise InvalidArgument(f"{given}, but must be empty for a table on all shards")
+        if self.shards != "auto":
+            wanted = min(self.shards or shards, shards)
+            if (len(placement) or shards) != wanted:
+                raise InvalidArgument(
+                    f"{given}, but shards={self.shards} asks for {wanted} of the {shards} shards"
+                )
+
+    def load_of_part(self, parts: int, part_bytes: int) -> int:
+        """What one part of a table with a placement adds to its shard's load."""
+        expected = min((self.most_rows or 0) * self.row_bytes // parts, _MOST_EXPECTED_BYTES)
+        return _LOAD_A_PART + max(part_bytes, expected)
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -146,6 +177,22 @@ class TableSpec:
             raise InvalidArgument(
                 f"{self.rule.name} uses a row reduction, but a parameter has no rows to reduce"
             )
+
+    def _check_shards(self) -> None:
+        shards = self.shards
+        if shards is None:
+            return
+        if self.parameter_shape is not None:
+            raise InvalidArgument(f"shards is {shards!r}, but a parameter is on all shards")
+        if isinstance(shards, str) and shards == "auto":
+            return
+        try:
+            self._set("shards", as_integer("shards", shards, 1, limits.MAX_SHARDS))
+        except InvalidArgument:
+            raise InvalidArgument(
+                f"shards is {shards!r}, but must be an integer from 1 to {limits.MAX_SHARDS}, "
+                '"auto" or None'
+            ) from None
 
 
 def check_name(name: object) -> None:

@@ -43,7 +43,10 @@ class Shard:
         state = self.state
         with state.lock.shared:
             tables = state.all_tables() if request.all_tables else [state.named(request.name)]
+            if not request.all_tables and tables[0]:
+                tables[0].check_protocol(request.protocol)
             infos = [table.info() for table in tables if table]
+            load = 0 if request.name else self._load()
         for info in infos if request.all_tables else ():
             for graph in ("nodes", "checks", "requirements") if info.spec.HasField("rule") else ():
                 info.spec.rule.ClearField(graph)
@@ -59,6 +62,7 @@ class Shard:
             metrics_address=self.metrics_address,
             version=self._version,
             protocol=PROTOCOL,
+            load=load,
         )
 
     def change(self, request: pb.ChangeRequest, payload: memoryview) -> tuple[Change, bool]:
@@ -92,6 +96,14 @@ class Shard:
             with contextlib.suppress(Error):  # Dropped, or no room in the log: not urgent.
                 while self._is_due(table, now):  # Each change evicts one batch.
                     self._commit(change_for(self.state, request), _NO_PAYLOAD, numbered=False)
+
+    def _load(self) -> int:
+        """Tables that are on all shards load them equally, and are left out."""
+        return sum(
+            table.spec.load_of_part(len(table.placement), table.bytes)
+            for table in self.state.all_tables()
+            if table.placement and table.is_held
+        )
 
     def _is_due(self, table: Table, now: float) -> bool:
         with self.state.lock.shared:

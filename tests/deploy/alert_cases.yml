@@ -115,6 +115,46 @@ tests:
         eval_time: 20m
         exp_samples: [{labels: '{embank_cluster="skewed"}', value: 1}]
 
+  - name: imbalance among the shards that hold a table, but not a table that only some hold
+    interval: 1m
+    input_series:
+      - {series: 'embank_ids_looked_up_total{embank_cluster="placed", instance="0", table="one"}', values: 0+900000x20}
+      - {series: 'embank_table_held{embank_cluster="placed", instance="0", table="one"}', values: 1x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="placed", instance="1", table="one"}', values: 0+0x20}
+      - {series: 'embank_table_held{embank_cluster="placed", instance="1", table="one"}', values: 0x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="placed", instance="2", table="one"}', values: 0+0x20}
+      - {series: 'embank_table_held{embank_cluster="placed", instance="2", table="one"}', values: 0x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="placed", instance="0", table="all"}', values: 0+100000x20}
+      - {series: 'embank_table_held{embank_cluster="placed", instance="0", table="all"}', values: 1x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="placed", instance="1", table="all"}', values: 0+100000x20}
+      - {series: 'embank_table_held{embank_cluster="placed", instance="1", table="all"}', values: 1x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="placed", instance="2", table="all"}', values: 0+100000x20}
+      - {series: 'embank_table_held{embank_cluster="placed", instance="2", table="all"}', values: 1x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="within", instance="0", table="two"}', values: 0+900000x20}
+      - {series: 'embank_table_held{embank_cluster="within", instance="0", table="two"}', values: 1x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="within", instance="1", table="two"}', values: 0+100000x20}
+      - {series: 'embank_table_held{embank_cluster="within", instance="1", table="two"}', values: 1x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="within", instance="2", table="two"}', values: 0+0x20}
+      - {series: 'embank_table_held{embank_cluster="within", instance="2", table="two"}', values: 0x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="beside", instance="0", table="one"}', values: 0+900000x20}
+      - {series: 'embank_table_held{embank_cluster="beside", instance="0", table="one"}', values: 1x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="beside", instance="1", table="one"}', values: 0+0x20}
+      - {series: 'embank_table_held{embank_cluster="beside", instance="1", table="one"}', values: 0x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="beside", instance="2", table="one"}', values: 0+0x20}
+      - {series: 'embank_table_held{embank_cluster="beside", instance="2", table="one"}', values: 0x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="beside", instance="0", table="all"}', values: 0+100000x20}
+      - {series: 'embank_table_held{embank_cluster="beside", instance="0", table="all"}', values: 1x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="beside", instance="1", table="all"}', values: 0+900000x20}
+      - {series: 'embank_table_held{embank_cluster="beside", instance="1", table="all"}', values: 1x20}
+      - {series: 'embank_ids_looked_up_total{embank_cluster="beside", instance="2", table="all"}', values: 0+100000x20}
+      - {series: 'embank_table_held{embank_cluster="beside", instance="2", table="all"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (embank_cluster) (ALERTS{alertname="EmbankShardsUnbalanced", alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{embank_cluster="within"}', value: 1}
+          - {labels: '{embank_cluster="beside"}', value: 1}
+
   - name: snapshots that fail
     interval: 1m
     input_series:

@@ -56,10 +56,12 @@ def _tables(seen: Sequence[Observation]) -> list[dict[str, Any]]:
         for info in shard.described.tables if shard.described else ():
             parts.setdefault(info.id, []).append(info)
     answering = sum(shard.described is not None for shard in seen)
-    return sorted((_table(infos, answering) for infos in parts.values()), key=lambda t: t["name"])
+    shards = max(shard.described.shards for shard in seen if shard.described)
+    tables = (_table(infos, answering, shards) for infos in parts.values())
+    return sorted(tables, key=lambda table: table["name"])
 
 
-def _table(parts: Sequence[table_pb2.TableInfo], answering: int) -> dict[str, Any]:
+def _table(parts: Sequence[table_pb2.TableInfo], answering: int, shards: int) -> dict[str, Any]:
     first = parts[0]
     spec = parts[0].spec
     mode = decode_mode(parts[0].mode)
@@ -69,6 +71,8 @@ def _table(parts: Sequence[table_pb2.TableInfo], answering: int) -> dict[str, An
         "stage": "incomplete" if stage == "ready" and len(parts) < answering else stage,
         "rows": sum(part.rows for part in parts),
         "rows_per_shard": [part.rows for part in parts],
+        "shards": list(first.placement or range(shards)),
+        "is_on_all_shards": not first.placement,
         "dim": spec.dim,
         "dtype": DTYPES[spec.dtype].name,
         "bytes": sum(part.bytes for part in parts),
@@ -93,9 +97,13 @@ def _print(shards: Sequence[dict[str, Any]], tables: Sequence[dict[str, Any]]) -
         cells = shard["shard"], shard["address"], "up", shard["device"], shard["version"], memory
         view.add_row(*map(str, cells))
     console.print(view, "")
-    view = _view("table", "rows", "row", "memory", "optimizer", "mode", "updates")
+    titles = ["table", "rows", "row", "memory", "optimizer", "mode", "updates"]
+    any_placed = not all(table["is_on_all_shards"] for table in tables)
+    if any_placed:
+        titles.append("on shards")
+    view = _view(*titles)
     for table in tables:
-        view.add_row(
+        row = [
             table["name"] + ("" if table["stage"] == "ready" else f" ({table['stage']})"),
             f"{table['rows']:,}",
             f"{table['dim']} {table['dtype']}",
@@ -103,7 +111,10 @@ def _print(shards: Sequence[dict[str, Any]], tables: Sequence[dict[str, Any]]) -
             table["optimizer"] or "frozen",
             table["mode"],
             f"{table['updates']:,}",
-        )
+        ]
+        if any_placed:
+            row.append("all" if table["is_on_all_shards"] else ",".join(map(str, table["shards"])))
+        view.add_row(*row)
     console.print(view if tables else "There are no tables.")
     for shard in shards:
         if not shard["up"]:

@@ -79,21 +79,26 @@ def _shards(shards: Sequence[Observation], activity: Activity) -> Table:
 
 
 def _tables(activity: Activity, bars: str) -> Table:
-    titles = "rows", "upd/s", "ids/s", "rows/s", "flips", "at min", "at max", "step sizes"
-    view = _grid("table", *titles)
+    titles = ["rows", "upd/s", "ids/s", "rows/s", "flips", "at min", "at max", "step sizes"]
     tables = activity.tables
+    any_placed = not all(all(table.gauges["table_held"]) for table in tables.values())
+    if any_placed:
+        titles.append("shards")
+    view = _grid("table", *titles)
     # The busiest come first, because a screen may not hold them all.
     for name in sorted(tables, key=lambda n: (not any(tables[n].rates["updates_total"]), n)):
         table = tables[name]
-        view.add_row(
-            name,
+        cells = [
             _short(sum(table.gauges["table_rows"])),
             _short(max(table.rates["updates_total"])),
             _short(sum(table.rates["ids_looked_up_total"])),
             _short(sum(table.rates["rows_updated_total"])),
             *(_ratio(table, kind) for kind in ("sign_flip", "steps_at_min", "steps_at_max")),
             "".join(bars[_height(share, len(bars) - 1)] for share in table.step_sizes.shares()),
-        )
+        ]
+        if any_placed:
+            cells.append(_short(sum(table.gauges["table_held"])))
+        view.add_row(name, *cells)
     return view
 
 

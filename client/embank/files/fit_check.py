@@ -1,4 +1,7 @@
-"""Whether rows from files will fit on the shards, asked before anything is changed."""
+"""Whether rows from files will fit on the shards, asked before anything is changed.
+
+Rows are counted by part: one for each shard that holds the table, in the order of their numbers.
+"""
 
 from collections.abc import Sequence
 
@@ -15,13 +18,13 @@ from embank_protos.v1 import shard_pb2 as pb
 _TIME_BYTES_A_ROW = 10  # At most, in a table that evicts.
 
 
-def rows_by_shard(ids: Array, shards: int) -> Array:
-    owners = placement.shards_of(np.require(ids, INT64, ["C", "A"]), shards)
-    return np.bincount(owners, minlength=shards)
+def rows_by_part(ids: Array, parts: int) -> Array:
+    owners = placement.shards_of(np.require(ids, INT64, ["C", "A"]), parts)
+    return np.bincount(owners, minlength=parts)
 
 
-def bytes_by_shard(spec: TableSpec, rows: Array) -> list[int]:
-    """The memory of a table with so many rows on each shard."""
+def bytes_by_part(spec: TableSpec, rows: Array) -> list[int]:
+    """The memory of a table with so many rows in each part."""
     row = spec.row_bytes
     if spec.rows is None:
         row += BYTES_A_POSITION
@@ -30,19 +33,27 @@ def bytes_by_shard(spec: TableSpec, rows: Array) -> list[int]:
     return [int(count) * row for count in rows]
 
 
-def shares_of_max_rows(spec: TableSpec, shards: int) -> Array:
-    """The most rows that each shard keeps."""
+def by_shard(sizes: Sequence[int], holders: Sequence[int], shards: int) -> list[int]:
+    """The parts' sizes, with 0 for each shard that holds none."""
+    held = dict(zip(holders, sizes, strict=True))
+    return [held.get(shard, 0) for shard in range(shards)]
+
+
+def shares_of_max_rows(spec: TableSpec, parts: int) -> Array:
+    """The most rows that each part keeps."""
     unlimited = np.iinfo(INT64).max
-    return np.array([spec.share_of_max_rows(n, shards) or unlimited for n in range(shards)])
+    return np.array([spec.share_of_max_rows(n, parts) or unlimited for n in range(parts)])
 
 
-def check_max_rows(spec: TableSpec, rows: Array, advice: str) -> None:
-    shares = shares_of_max_rows(spec, len(rows))
+def check_max_rows(
+    spec: TableSpec, rows: Array, holders: Sequence[int], shards: int, advice: str
+) -> None:
+    shares = shares_of_max_rows(spec, len(holders))
     if (rows > shares).any():
-        shard = int((rows - shares).argmax())
+        part = int((rows - shares).argmax())
         raise ResourceExhausted(
-            f"{spec.label} would have {rows[shard]} rows on shard {shard} of {len(rows)}, "
-            f"whose share of max_rows={spec.max_rows} is {shares[shard]}; {advice}"
+            f"{spec.label} would have {rows[part]} rows on shard {holders[part]} of {shards}, "
+            f"whose share of max_rows={spec.max_rows} is {shares[part]}; {advice}"
         )
 
 

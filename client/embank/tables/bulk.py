@@ -71,11 +71,12 @@ def write(session: Session, table: TableRef, chunk: Chunk) -> None:
 
     def send(piece: Chunk) -> None:
         requests = {}
+        table_id = table.id  # Read before its shards, so that a load in between gives NotFound.
         for part in Split(table, piece.ids).parts():
             request = pb.ChangeRequest()
             payload = PayloadWriter()
             requests[part.shard] = request, payload
-            request.write.table = table.id
+            request.write.table = table_id
             own = piece if part.entries is None else piece.take(part.entries)
             encode_chunk(request.write.rows, payload, own)
         session.change(requests)
@@ -92,11 +93,10 @@ def scan(session: Session, table: TableRef, most_rows: int, with_state: bool) ->
     `with_state` adds the slots, and gives the master copy of the values if there is one.
     """
     count = min(most_rows, rows_in_a_piece(session, table))
-    scanned: int | None = None  # The table's id, fixed by the first call.
 
-    def fetch(shard: int, start: int) -> tuple[Chunk, int]:
+    def fetch(table_id: int, shard: int, start: int) -> tuple[Chunk, int]:
         query = pb.Query(
-            table=scanned or table.id,
+            table=table_id,
             kind=pb.QUERY_KIND_SCAN,
             start=start,
             count=count,
@@ -106,18 +106,22 @@ def scan(session: Session, table: TableRef, most_rows: int, with_state: bool) ->
         response, payload = session.cluster.call(LOOKUP, requests)[shard]
         return decode_chunk(response.results[0].rows, payload, table.spec), response.results[0].next
 
-    for shard in range(session.shards):
-        start: int | None = 0
-        while start is not None:
-            # Only the first call may follow a load: one scan never mixes two tables.
-            if scanned:
-                chunk, after = fetch(shard, start)
-            else:
-                chunk, after = following_loads(table, lambda: fetch(0, 0))
-                scanned = table.id
-            start = after or None  # A shard answers 0 at its end.
+    def begin() -> tuple[int, tuple[int, ...], tuple[Chunk, int]]:
+        table_id = table.id
+        holders = table.shards
+        return table_id, holders, fetch(table_id, holders[0], 0)
+
+    # Only the first call may follow a load: one scan never mixes two tables.
+    table_id, holders, (chunk, after) = following_loads(table, begin)
+    for shard in holders:
+        if shard != holders[0]:
+            chunk, after = fetch(table_id, shard, 0)
+        while True:
             if len(chunk.ids):
                 yield chunk
+            if not after:  # A shard answers 0 at its end.
+                break
+            chunk, after = fetch(table_id, shard, after)
 
 
 def _ask_in_pieces(

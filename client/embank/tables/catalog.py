@@ -2,15 +2,15 @@
 
 Shard 0 decides which table has a name, and its stage there is the stage of the whole table.
 
-- Create: propose a random id to shard 0, which answers with the table that has the name. Create
-  that one on the other shards, write its first rows if it has any, and mark it READY on the others
-  and last on shard 0.
+- Create: propose a random id and a placement to shard 0, which answers with the table that has the
+  name. Create that one, with its placement, on the other shards, write its first rows if it has
+  any, and mark it READY on the others and last on shard 0.
 - Drop: mark it DROPPING on shard 0, drop it on the others, and last on shard 0.
 - Replace, for a load: put a placeholder under the name on shard 0, drop the old table, and create
   the new one with the old lineage, which open handles follow.
 
 Invariant: shard 0 is the first to have a name and the last to lose it, and a table that is READY
-there exists on every shard. A shard that lacks such a table has lost data.
+there exists on every shard, if only as an empty entry. A shard that lacks it has lost data.
 
 Every step is idempotent, so any client finishes a CREATING or DROPPING table that it meets. A
 FILLING or LOADING one needs rows that only its writer has. Others wait while its count of writes
@@ -24,6 +24,7 @@ from collections.abc import Callable
 
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
+from embank.tables.placer import Placement, Placer
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import FLOAT32
 from embank_kernels.errors import AlreadyExists, DataLoss, Error, NotFound, Unavailable
@@ -78,14 +79,16 @@ class Catalog:
                     self._drop(info.id)  # Its creator has died.
                     continue
                 if info is None:
-                    info, mine = self._propose(spec, mode, stage)
+                    info, mine = self._propose(spec, self._place(spec), mode, stage)
                 if mine:
                     return self._complete_or_undo(info, fill)
                 if info.stage in (pb.STAGE_CREATING, pb.STAGE_READY):
                     _check_equal(info, spec, exist_ok)
                     return self._adopt(info, mode)
 
-    def replace(self, spec: TableSpec, mode: Mode | None, fill: Fill) -> TableRef:
+    def replace(
+        self, spec: TableSpec, placement: Placement, mode: Mode | None, fill: Fill
+    ) -> TableRef:
         """Drop the table of that name, if any, and fill a new one that open handles go on with.
 
         With `mode=None` it keeps the old table's. If `fill` raises, the new table stays unusable.
@@ -94,8 +97,10 @@ class Catalog:
         lineage, replaces = (olds[0].lineage, olds[0].id) if olds else (0, 0)
         kept = olds[0].mode if olds and olds[0].HasField("mode") else None
 
-        def take_name(new: TableSpec, replaces: int) -> pb.TableInfo:
-            info, mine = self._propose(new, mode or kept, pb.STAGE_LOADING, lineage, replaces)
+        def take_name(new: TableSpec, where: Placement, replaces: int) -> pb.TableInfo:
+            info, mine = self._propose(
+                new, where, mode or kept, pb.STAGE_LOADING, lineage, replaces
+            )
             if not mine:
                 raise AlreadyExists(f"{spec.label} was created by another client during the load")
             return info
@@ -114,10 +119,10 @@ class Catalog:
                 seed=0,
                 rule=None,
             )
-            replaces = take_name(placeholder, replaces).id
+            replaces = take_name(placeholder, (), replaces).id
             for id in {old.id for old in olds}:
                 self._drop(id)
-        info = take_name(spec, replaces)
+        info = take_name(spec, placement, replaces)
         return self._bind(self._complete(info, fill))
 
     def drop(self, name: str) -> None:
@@ -185,9 +190,15 @@ class Catalog:
                 return first
             time.sleep(_POLL_SECONDS)
 
+    def _place(self, spec: TableSpec) -> Placement:
+        if spec.shards is None:
+            return ()
+        return Placer(self._session.cluster.describe()).place(spec)
+
     def _propose(
         self,
         spec: TableSpec,
+        placement: Placement,
         mode: Mode | pb.UpdateMode | None,
         stage: pb.Stage,
         lineage: int = 0,
@@ -201,6 +212,7 @@ class Catalog:
             spec=encode_spec(spec),
             stage=stage,
             mode=mode if isinstance(mode, pb.UpdateMode | None) else encode_mode(mode),
+            placement=placement,
         )
         info = self._session.change_each(shard_pb2.ChangeRequest(create_table=create), [0])[0].table
         return info, info.id == create.table
@@ -227,7 +239,12 @@ class Catalog:
         """Create shard 0's table on the other shards, fill it, and mark it READY."""
         others = range(1, self._session.shards)
         create = shard_pb2.CreateTable(
-            table=info.id, lineage=info.lineage, spec=info.spec, stage=info.stage, mode=info.mode
+            table=info.id,
+            lineage=info.lineage,
+            spec=info.spec,
+            stage=info.stage,
+            mode=info.mode,
+            placement=info.placement,
         )
         responses = self._session.change_each(shard_pb2.ChangeRequest(create_table=create), others)
         for shard, response in responses.items():

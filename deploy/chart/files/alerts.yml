@@ -69,15 +69,23 @@ groups:
           summary: Tables take over 90% of the memory limit of shard {{ $labels.instance }}.
           action: Drop unused tables, raise --memory-limit, or move to more shards. Give growing tables max_rows or expire_after.
 
+      # A shard's share is the sum, over the tables that it holds, of their holders' average.
       - alert: EmbankShardsUnbalanced
         expr: |
-          max by (embank_cluster) (sum without (table) (rate(embank_ids_looked_up_total[5m])))
-          > 1.5 * avg by (embank_cluster) (sum without (table) (rate(embank_ids_looked_up_total[5m])))
-          > 1000
+          max by (embank_cluster) (
+            sum without (table) (rate(embank_ids_looked_up_total[5m]))
+            > 1.5 * sum without (table) (
+              0 * (rate(embank_ids_looked_up_total[5m]) unless embank_table_held == 0)
+              + on (embank_cluster, table) group_left ()
+              avg by (embank_cluster, table) (
+                rate(embank_ids_looked_up_total[5m]) unless embank_table_held == 0
+              )
+            )
+          ) > 1000
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: One shard looks up over 1.5 times as many ids as the average shard.
+          summary: One shard looks up over 1.5 times its even share of the ids of the tables that it holds.
           action: Look for one very frequent id, such as a padding id that is not given as padding_idx.
 
       - alert: EmbankSnapshotsFailing

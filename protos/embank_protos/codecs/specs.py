@@ -1,6 +1,7 @@
 """A table's spec to and from protobuf, and how two specs differ."""
 
 from dataclasses import fields
+from typing import Literal
 
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Constant, Init, Normal, Uniform
@@ -44,7 +45,7 @@ def _rule_differences(existing: Rule | None, wanted: Rule | None) -> list[str]:
 
 def encode_spec(spec: TableSpec) -> pb.TableSpec:
     shape = spec.parameter_shape
-    return pb.TableSpec(
+    message = pb.TableSpec(
         name=spec.name,
         dim=spec.dim,
         rows=spec.rows,
@@ -59,6 +60,11 @@ def encode_spec(spec: TableSpec) -> pb.TableSpec:
         unknown_zeros=spec.unknown == "zeros",
         parameter=None if shape is None else pb.Parameter(shape=shape),
     )
+    if spec.shards == "auto":
+        message.auto_shards = True
+    elif spec.shards is not None:
+        message.shard_count = spec.shards
+    return message
 
 
 def decode_spec(message: pb.TableSpec) -> TableSpec:
@@ -78,7 +84,16 @@ def decode_spec(message: pb.TableSpec) -> TableSpec:
         expire_after=message.expire_after if message.HasField("expire_after") else None,
         unknown="zeros" if message.unknown_zeros else "init",
         parameter_shape=tuple(message.parameter.shape) if message.HasField("parameter") else None,
+        shards=_decode_shards(message),
     )
+
+
+def _decode_shards(message: pb.TableSpec) -> int | Literal["auto"] | None:
+    if message.HasField("shard_count"):
+        return message.shard_count
+    if message.HasField("auto_shards") and not message.auto_shards:
+        raise InvalidArgument("auto_shards is false, but must be true or left out")
+    return "auto" if message.auto_shards else None
 
 
 def _encode_init(init: Init) -> pb.Init:

@@ -90,7 +90,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, seen: _Optional[_Union[Mark, _Mapping]] = ..., name: _Optional[str] = ..., all_tables: bool = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version", "protocol")
+    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version", "protocol", "load")
     MARK_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -103,6 +103,7 @@ class DescribeResponse(_message.Message):
     METRICS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     mark: Mark
     shard: int
     shards: int
@@ -115,7 +116,8 @@ class DescribeResponse(_message.Message):
     metrics_address: str
     version: str
     protocol: int
-    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
+    load: int
+    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ..., load: _Optional[int] = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
     __slots__ = ("call",)

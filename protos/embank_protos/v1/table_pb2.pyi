@@ -54,7 +54,7 @@ class Parameter(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TableSpec(_message.Message):
-    __slots__ = ("name", "dim", "rows", "dtype", "master_weights", "init", "seed", "rule", "admit_after", "max_rows", "expire_after", "unknown_zeros", "parameter")
+    __slots__ = ("name", "dim", "rows", "dtype", "master_weights", "init", "seed", "rule", "admit_after", "max_rows", "expire_after", "unknown_zeros", "parameter", "shard_count", "auto_shards")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +68,8 @@ class TableSpec(_message.Message):
     EXPIRE_AFTER_FIELD_NUMBER: _ClassVar[int]
     UNKNOWN_ZEROS_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
+    AUTO_SHARDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     dim: int
     rows: int
@@ -81,7 +83,9 @@ class TableSpec(_message.Message):
     expire_after: float
     unknown_zeros: bool
     parameter: Parameter
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., rows: _Optional[int] = ..., dtype: _Optional[_Union[_arrays_pb2.DType, str]] = ..., master_weights: bool = ..., init: _Optional[_Union[Init, _Mapping]] = ..., seed: _Optional[int] = ..., rule: _Optional[_Union[_rule_pb2.Rule, _Mapping]] = ..., admit_after: _Optional[int] = ..., max_rows: _Optional[int] = ..., expire_after: _Optional[float] = ..., unknown_zeros: bool = ..., parameter: _Optional[_Union[Parameter, _Mapping]] = ...) -> None: ...
+    shard_count: int
+    auto_shards: bool
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., rows: _Optional[int] = ..., dtype: _Optional[_Union[_arrays_pb2.DType, str]] = ..., master_weights: bool = ..., init: _Optional[_Union[Init, _Mapping]] = ..., seed: _Optional[int] = ..., rule: _Optional[_Union[_rule_pb2.Rule, _Mapping]] = ..., admit_after: _Optional[int] = ..., max_rows: _Optional[int] = ..., expire_after: _Optional[float] = ..., unknown_zeros: bool = ..., parameter: _Optional[_Union[Parameter, _Mapping]] = ..., shard_count: _Optional[int] = ..., auto_shards: bool = ...) -> None: ...
 
 class UpdateMode(_message.Message):
     __slots__ = ("asynchronous", "synchronous")

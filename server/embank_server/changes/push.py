@@ -56,6 +56,7 @@ class Push(Change):
         cleanup.callback(self._let_go)
         form = self._read(payload)
         tables = self.state.table_list(form.outline.key)
+        tables.check_protocol(self.request.protocol)
         tables.update  # noqa: B018  It refuses frozen and repeated tables.
         terms = form.terms(tables)
         tables.check_ids(terms.spans)

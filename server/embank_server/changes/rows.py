@@ -19,6 +19,7 @@ _WRITABLE = (table_pb2.STAGE_READY, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOA
 class Write(Change):
     def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
         table = self._table = self.state.table(self.request.write.table, _WRITABLE)
+        table.check_protocol(self.request.protocol)
         reader = PayloadReader(payload, self.state.config.max_call_bytes)
         try:
             chunk = decode_chunk(self.request.write.rows, reader, table.spec)

@@ -38,10 +38,16 @@ class CreateTable(Change):
             raise InvalidArgument(
                 "a new table needs an id, and the stage CREATING, FILLING or LOADING"
             )
+        spec.check_placement(message.placement, state.config.shards)
         # Creators take turns, so that many trainers asking for one table allocate it once.
         cleanup.enter_context(state.creating)
         self._table = None
         if (old := state.named(spec.name)) and old.id != message.replaces:
+            if old.id == message.table and old.placement != tuple(message.placement):
+                raise InvalidArgument(
+                    f"{spec.label}: the placement is {list(message.placement)}, but this shard was "
+                    f"given {list(old.placement)}; every shard must be given the same"
+                )
             return
         self._check_id()
         if len(state.tables) >= MAX_TABLES and not old:
@@ -49,6 +55,7 @@ class CreateTable(Change):
         lineage = message.lineage or message.table
         config = state.config
         table = Table(message.table, lineage, spec, config.shard, config.shards, message.placement)
+        table.check_protocol(self.request.protocol)
         table.stage = message.stage
         if message.mode.WhichOneof("kind"):
             table.set_mode(mode)
@@ -76,6 +83,7 @@ class CreateTable(Change):
             table = self.state.named(self.request.create_table.spec.name)
             if table is None:
                 raise NotFound("the table has been dropped")
+            table.check_protocol(self.request.protocol)  # Another creator may have won.
             response.table.CopyFrom(table.info())
 
     def _check_id(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from embank_kernels.errors import Unavailable
 from embank_protos.limits import size_text
 from embank_server.disk.folder import Folder
-from embank_server.disk.frames import FrameWriter
+from embank_server.disk.frames import FIRST_VERSION, FrameWriter
 from embank_server.disk.free_space import FreeSpace
 from embank_server.disk.log import DiskLog
 from embank_server.disk.recovery import Recovery
@@ -53,7 +53,9 @@ class Durability:
         self._closing.clear()
         # The serving clock moves without changes, but only expiry depends on it.
         expiring = any(table.spec.expire_after for table in self._state.all_tables())
-        if snapshot and (self._counts.log_bytes or expiring):
+        # A crash can leave a log that has the version of a record which it never got.
+        raised = self._log.file.head.version > FIRST_VERSION
+        if snapshot and (self._counts.log_bytes or expiring or raised):
             self.snapshot()
         with self._state.changing:
             self._log.refusal = "the shard has stopped"

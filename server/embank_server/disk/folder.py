@@ -70,7 +70,7 @@ class Folder:
 
     def read(self, kind: bytes, number: int) -> FrameReader:
         reader = FrameReader(self.file(kind, number), kind)
-        if reader.head != Head(kind, self._id, number):
+        if (reader.head.folder, reader.head.number) != (self._id, number):
             raise damaged(reader.path, "it comes from another data folder, or had another name")
         return reader
 

@@ -5,13 +5,20 @@ header, small fields and a large payload. The header holds the two sizes and the
 checksum, and has a checksum of its own, seeded by the head and the frame's offset. So a damaged
 size is never followed, and a frame that is intact but misplaced is noticed.
 
-Files are only appended to, so a crash can leave just the last frame incomplete. The reader tells
-that from damage: a frame is torn if the file ends within it, or has only zeros from its start on.
+A file has the lowest version that can express what it holds, so that an older release opens all it
+can. Each begins as version 1, and `raise_version` rewrites its head before anything newer goes in.
+The seed leaves the version out, so the frames stay valid. The head lies within one sector, which a
+disk writes whole or not at all: after any crash it is the old or the new one.
+
+Otherwise files are only appended to, so a crash can leave just the last frame incomplete. The
+reader tells that from damage: a frame is torn if the file ends within it, or has only zeros from
+its start on.
 
 Invariant: the reader yields only frames whose every byte was verified. It stops quietly only at a
 torn end, and raises `DataLoss` for anything else.
 """
 
+import errno
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -24,7 +31,10 @@ import xxhash
 from embank_kernels.dtypes import UINT8
 from embank_kernels.errors import DataLoss, InvalidArgument
 
-VERSION = 1
+FIRST_VERSION = 1
+# Adds tables with `shards`, and the records `push_batch` and `set_many_hyperparameters`.
+SECOND_VERSION = 2
+LATEST_VERSION = SECOND_VERSION
 MANIFEST, LOG, SNAPSHOT = b"EMBKMAN\n", b"EMBKLOG\n", b"EMBKSNP\n"
 
 _HEAD = struct.Struct("<8sQQQ")  # kind, version, folder, number
@@ -39,6 +49,7 @@ class Head(NamedTuple):
     kind: bytes
     folder: int  # random for each data folder
     number: int
+    version: int = FIRST_VERSION
 
 
 class Frame(NamedTuple):
@@ -55,13 +66,14 @@ def _checksum(data: bytes, seed: int = 0) -> bytes:
 
 
 def _encode_head(head: Head) -> bytes:
-    fields = _HEAD.pack(head.kind, VERSION, head.folder, head.number)
+    fields = _HEAD.pack(head.kind, head.version, head.folder, head.number)
     return fields + _checksum(fields)
 
 
-def _seed(encoded_head: bytes) -> int:
+def _seed(head: Head) -> int:
     """With its offset added, this seeds a header's checksum, so that a misplaced frame fails it."""
-    return int.from_bytes(encoded_head[_HEAD.size :], "little")
+    first = _encode_head(head._replace(version=FIRST_VERSION))
+    return int.from_bytes(first[_HEAD.size :], "little")
 
 
 class FrameWriter:
@@ -69,15 +81,15 @@ class FrameWriter:
 
     def __init__(self, path: Path, head: Head, size: int | None = None) -> None:
         """Start the file anew. With `size`, truncate it to that size and append from there."""
-        encoded = _encode_head(head)
         self.path = path
+        self.head = head
         self.size = size or 0
-        self._seed = _seed(encoded)
+        self._seed = _seed(head)
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             self.cut(self.size)
             if size is None:
-                self._write([memoryview(encoded)])
+                self._write([memoryview(_encode_head(head))])
         except OSError:
             self.close()
             raise
@@ -90,6 +102,16 @@ class FrameWriter:
         header = _HEADER.pack(len(fields), sum(map(len, payload)), body.intdigest())
         header += _checksum(header, self._seed + self.size)
         self._write([memoryview(header + fields), *payload])
+
+    def raise_version(self, version: int) -> None:
+        """Give the file at least this version. It is on the disk before any later frame can be."""
+        if version <= self.head.version:
+            return
+        head = self.head._replace(version=version)
+        if os.pwrite(self._file, _encode_head(head), 0) != HEAD_BYTES:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        self.sync()
+        self.head = head
 
     def cut(self, size: int) -> None:
         os.ftruncate(self._file, size)
@@ -127,15 +149,15 @@ class FrameReader:
         if _checksum(fields) != checksum:
             raise damaged(path, f"its first {HEAD_BYTES} bytes fail their checksum")
         found, version, folder, number = _HEAD.unpack(fields)
-        if version != VERSION:
+        if not FIRST_VERSION <= version <= LATEST_VERSION:
             raise InvalidArgument(
-                f"{path} has format version {version}, but this embank reads version {VERSION}; "
-                "start the shard with the embank that wrote it, or a later one"
+                f"{path} has format version {version}, but this embank reads up to "
+                f"{LATEST_VERSION}; start the shard with the embank that wrote it, or a later one"
             )
         if found != kind:
             raise damaged(path, "it is another kind of file")
-        self.head = Head(kind, folder, number)
-        self._seed = _seed(encoded)
+        self.head = Head(kind, folder, number, version)
+        self._seed = _seed(self.head)
 
     def __iter__(self) -> Iterator[Frame]:
         with self.path.open("rb") as file:

@@ -6,13 +6,20 @@ import struct
 
 from embank_kernels.errors import Error, Internal, ResourceExhausted
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.disk.frames import HEADER_BYTES, Frame, FrameWriter
+from embank_server.disk.frames import (
+    FIRST_VERSION,
+    HEADER_BYTES,
+    SECOND_VERSION,
+    Frame,
+    FrameWriter,
+)
 from embank_server.disk.free_space import FreeSpace
 from embank_server.state.record import DiskCounts, Record
 
 _STAMP = struct.Struct("<QQd")  # epoch, position, time
 # Other changes are small, and a user needs them to connect and to drop tables on a full disk.
 _NEED_ROOM = ("push", "push_batch", "write", "create_table")
+_SINCE_SECOND_VERSION = ("push_batch", "set_many_hyperparameters")
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _logger = logging.getLogger(__name__)
 
@@ -21,6 +28,12 @@ def decode_record(frame: Frame) -> Record:
     epoch, position, time = _STAMP.unpack_from(frame.fields)
     request = pb.ChangeRequest.FromString(frame.fields[_STAMP.size :])
     return Record(epoch, position, time, request, frame.payload)
+
+
+def _version_for(kind: str | None, request: pb.ChangeRequest) -> int:
+    """The lowest format version of a log that holds this change."""
+    has_shards = kind == "create_table" and request.create_table.spec.HasField("shards")
+    return SECOND_VERSION if has_shards or kind in _SINCE_SECOND_VERSION else FIRST_VERSION
 
 
 class DiskLog:
@@ -44,6 +57,7 @@ class DiskLog:
             self._room.require(size)
         start = self.file.size
         try:
+            self.file.raise_version(_version_for(kind, record.request))
             self.file.append(fields, [record.payload])
             if self._fsync:
                 self.file.sync()

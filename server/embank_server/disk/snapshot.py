@@ -25,7 +25,7 @@ import numpy as np
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import BOOL, INT64, Array
 from embank_kernels.errors import ResourceExhausted
-from embank_server.disk.frames import FrameWriter
+from embank_server.disk.frames import FIRST_VERSION, SECOND_VERSION, FrameWriter
 from embank_server.disk.sections import END, Section, capture, capture_rows, write_section
 from embank_server.state.state import State
 from embank_server.tables.table import Table
@@ -66,6 +66,8 @@ class Snapshot:
         self._file = file
         self._synced = 0
         self._copies = collections.deque(map(_Copy, state.all_tables()))
+        has_shards = any(table.spec.shards for table in state.all_tables())
+        self._version = SECOND_VERSION if has_shards else FIRST_VERSION
         self._opening = capture(state)  # These go before any rows.
         # Rows that changes have copied, each with its claim on the shard's memory.
         self._waiting = collections.deque[tuple[Section, contextlib.ExitStack[bool | None]]]()
@@ -82,6 +84,7 @@ class Snapshot:
     def write(self, check_wanted: Callable[[], None]) -> None:
         """Call without the lock. `check_wanted` raises `Abandoned` to give up."""
         try:
+            self._file.raise_version(self._version)
             while self._copies:
                 self._write_table(self._copies[0], check_wanted)
                 with self._state.lock.shared:

@@ -9,6 +9,7 @@ from embank_protos.wire.payload import PayloadReader, PayloadWriter
 from embank_server.lookups.pooled import PooledBatch, PooledQueries
 from embank_server.lookups.queries import KINDS, Dot, Query
 from embank_server.state.state import State
+from embank_server.tables.table_list import key_of
 
 _POOLED_KINDS = frozenset[int](SpanKind)
 
@@ -27,6 +28,7 @@ class PreparedLookup:
         if self._count:
             self._read_queries(request, reader)
         for pooled in self._pooled:
+            pooled.tables.check_protocol(request.protocol)
             self.size += pooled.size
         check_call_bytes("the results", self.size, state.config.max_call_bytes)
         for pooled in self._pooled:  # Any id may be unknown, and need its first values.
@@ -57,6 +59,9 @@ class PreparedLookup:
     def _read_queries(self, request: pb.LookupRequest, reader: PayloadReader) -> None:
         if self._count > MAX_QUERIES:
             raise InvalidArgument(f"there are {self._count} queries, but {MAX_QUERIES} may be")
+        if not request.protocol:  # Before the ids are checked, whose error would mislead.
+            named = self._state.table_list(key_of([query.table for query in request.queries]))
+            named.check_protocol(request.protocol)
         pooled = []
         for number, message in enumerate(request.queries):
             if message.kind in _POOLED_KINDS:

@@ -23,6 +23,7 @@ _COUNTERS = {
 _GAUGES = {
     "table_rows": "Rows stored.",
     "table_bytes": "Memory of rows, slots, index and held gradients.",
+    "table_held": "1 if this shard holds a part of the table, and 0 if only others do.",
     "gradient_rms": "Root mean square of the summed gradient's elements, over recent updates.",
     "update_rms": "Root mean square of the weights' moves, over recent updates.",
     "rprop_sign_flip_ratio": "Share of elements whose gradient changed sign, over recent updates.",
@@ -68,6 +69,7 @@ def table_metrics(state: State) -> Iterator[Metric]:
 def _gauges(table: Table, state: State) -> Iterator[tuple[str, float]]:
     yield "table_rows", table.index.count
     yield "table_bytes", table.bytes
+    yield "table_held", int(table.is_held)
     if bounds := table.stats.step_size_bounds(table.hyperparameters):
         yield "rprop_min_step_size", bounds[0]
         yield "rprop_max_step_size", bounds[1]

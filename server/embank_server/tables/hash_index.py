@@ -44,17 +44,20 @@ class HashIndex:
     """A new row takes the lowest free position. Among equally old rows, the lowest is evicted."""
 
     def __init__(self, spec: TableSpec, shard: int, shards: int, record: Array) -> None:
+        """`shard` counts among the `shards` that hold the table, and is -1 for an empty entry."""
         self._record = record  # It holds the counts, since kernels add rows too.
         self._spec = spec
         self._share = spec.share_of_max_rows(shard, shards)
         fitting = memory.total_memory() // hashmap.BYTES_A_POSITION
-        most = min(self._share or fitting, fitting, hashmap.MOST_POSITIONS)
+        is_held = shard >= 0
+        most = min(self._share or fitting, fitting, hashmap.MOST_POSITIONS) if is_held else 0
         self._map = hashmap.HashMap(most)
         # Without eviction the first `count` positions are in use, and nothing needs times.
-        self._times = UpdateTimes(most) if spec.max_rows or spec.expire_after else None
+        evicts = is_held and (spec.max_rows or spec.expire_after)
+        self._times = UpdateTimes(most) if evicts else None
         self._last_update = 0.0
         pushes = spec.admit_after or 1
-        self._admission = admission.Admission(pushes) if pushes > 1 else None
+        self._admission = admission.Admission(pushes) if is_held and pushes > 1 else None
         self.is_plain = not (self._times or self._admission)
         self._publish_map()
 

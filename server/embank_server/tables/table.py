@@ -71,6 +71,7 @@ class Table:
         self._shard, self._shards = shard, shards
         self._holders: Sequence[int] = self.placement or range(shards)
         part = self._holders.index(shard) if shard in self._holders else -1
+        self.is_held = part >= 0  # Otherwise this is an empty entry, which never gets a row.
 
         # What kernels know of the table, and count for it. See `embank_kernels.records`.
         self.record = np.zeros(
@@ -112,7 +113,8 @@ class Table:
             (routing.any_foreign(parts) if parts > 1 else None, routing.blocks_kernel(parts))
         )
         self.record[[Field.ANY_FOREIGN, Field.BLOCKS]] = self._routing
-        self._most_rows = 0 if spec.rows else min(memory_limit // spec.row_bytes, MOST_POSITIONS)
+        may_grow = self.is_held and not spec.rows
+        self._most_rows = min(memory_limit // spec.row_bytes, MOST_POSITIONS) if may_grow else 0
         self.storage = Storage(device, spec, capacity, self._most_rows)
         self.record[Field.BYTES] = self.bytes_at(self.index.room)
         self.storage.describe(self.record)
@@ -204,6 +206,15 @@ class Table:
         staleness = mode.max_staleness if isinstance(mode, Async) else None
         self.record[Field.MAX_STALENESS] = -1 if staleness is None else staleness
         self.record[Field.IS_SYNC] = isinstance(mode, Sync)
+
+    def check_protocol(self, protocol: int) -> None:
+        """Refuse a client that would spread the ids over all shards, if only some hold them."""
+        if self.placement and not protocol:
+            raise InvalidArgument(
+                f"{self.spec.label} is on {len(self.placement)} of the {self._shards} shards, "
+                "which a client of protocol 0, such as embank 0.1, cannot use; upgrade the client, "
+                "or create the table without `shards`"
+            )
 
     def check_owned(self, ids: Array) -> None:
         if self._shards == 1:

@@ -62,6 +62,15 @@ class TableList:
             updates.append(table.update)
         return self._device.updates(updates, self.records)
 
+    @functools.cached_property
+    def _first_placed(self) -> Table | None:
+        return next((table for table in self.tables if table.placement), None)
+
+    def check_protocol(self, protocol: int) -> None:
+        """As `Table.check_protocol`, for all the tables."""
+        if self._first_placed:
+            self._first_placed.check_protocol(protocol)
+
     def most_unknown_bytes(self, spans: Spans) -> int:
         """The memory that the first values of these ids take, if none is stored."""
         return int((spans.first_entries[1:] - spans.first_entries[:-1]) @ self._unknown_row_bytes)

@@ -126,3 +126,19 @@ def test_rates_and_quantiles_come_from_differences_and_survive_a_restart():
 def test_metrics_are_sought_on_the_shards_host(bound, host):
     described = pb.DescribeResponse(metrics_address=f"{bound}:9470")
     assert metrics_url("shard:7070", described) == f"http://{host}:9470/metrics"
+
+
+def test_status_and_top_show_the_shards_of_a_table_that_is_on_some(cluster, client, items):
+    for name in ("left", "right"):
+        client.create_table(name, rows=10, dim=4, optimizer=None, shards=1)
+    tables = json.loads(invoke(cluster.addresses, "status", "--json").stdout)["tables"]
+    assert [(table["shards"], table["rows_per_shard"], table["stage"]) for table in tables] == [
+        ([0, 1], [500, 500], "ready"),
+        ([0], [10, 0], "ready"),
+        ([1], [0, 10], "ready"),
+    ]
+    names = ("items", "left", "right")
+    view = invoke(cluster.addresses, "status").stdout
+    assert [line_of(view, name)[-1] for name in names] == ["all", "0", "1"]
+    view = invoke(cluster.addresses, "top", "--interval=0.1").stdout
+    assert [line_of(view, name)[-1] for name in names] == ["2", "1", "1"]

@@ -218,12 +218,10 @@ class TestDamage:
             assert shard.read(1, [0, 1]) == [0, 0]
 
 
-def test_a_later_format_is_refused_by_its_version(start, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(frames, "VERSION", 2)
-        with start():
-            pass
-    with pytest.raises(embank.InvalidArgument, match="manifest has format version 2"):
+def test_a_later_format_is_refused_by_its_version(start, folder):
+    folder.mkdir()
+    frames.FrameWriter(folder / "manifest", frames.Head(frames.MANIFEST, 1, 0, version=3)).close()
+    with pytest.raises(embank.InvalidArgument, match="manifest has format version 3"):
         start()
 
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,10 +19,12 @@ from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import Handle
+from embank.tables.placer import Placement, Placer, most_bytes
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import NotFound, ResourceExhausted
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.codecs.rules import encode_hyperparameters
+from embank_protos.codecs.specs import decode_spec
 from embank_protos.limits import MAX_TABLES
 from embank_protos.v1 import shard_pb2 as pb
 
@@ -29,6 +32,14 @@ _WITHOUT_ROOM = (
     "load it on as many shards as it was saved from, or let the rest go with "
     "allow_eviction=True (--allow-eviction); nothing was changed"
 )
+
+
+class _Plan(NamedTuple):
+    """Where a table will be."""
+
+    table: SavedTable
+    placement: Placement
+    sizes: list[int]  # Its bytes on each shard.
 
 
 def load(
@@ -43,24 +54,17 @@ def load(
     with opened(folder) as manifest:
         chosen = _choose(folder, manifest, names)
         extra = None if manifest.extra is None else read_file(folder, manifest.extra)
-        total = sum(file.bytes for table in chosen for file in table.chunks)
-        meter = Meter(progress, "checking", total)
-        needs = []
-        for table in chosen:
-            rows = _check_files(folder, table, session.shards, meter)
-            if not allow_eviction:
-                fit_check.check_max_rows(table.spec, rows, _WITHOUT_ROOM)
-            kept = np.minimum(rows, fit_check.shares_of_max_rows(table.spec, session.shards))
-            needs.append(fit_check.bytes_by_shard(table.spec, kept))
+        total = sum(map(_file_bytes, chosen))
+        plans = _plan(session, folder, chosen, allow_eviction, Meter(progress, "checking", total))
         shards = session.cluster.describe(all_tables=True)
-        ordered = _in_an_order_that_fits(shards, chosen, needs)
+        ordered = _in_an_order_that_fits(shards, plans)
         # The mode belongs to the job that runs now, which may have another number of trainers.
         has_mode = {info.spec.name for info in shards[0].tables if info.mode.WhichOneof("kind")}
         meter = Meter(progress, "loading", total)
-        for table in ordered:
+        for table, placement, _ in ordered:
             mode = None if table.spec.name in has_mode else table.mode
             fill = functools.partial(_fill, session, folder, table, meter)
-            Catalog(session).replace(table.spec, mode, fill)
+            Catalog(session).replace(table.spec, placement, mode, fill)
     return extra
 
 
@@ -70,6 +74,58 @@ def _choose(folder: Path, manifest: Manifest, names: list[str] | None) -> list[S
         if name not in saved:
             raise NotFound(f'the checkpoint in {folder} has no "{name}"; it has {list(saved)}')
     return [saved[name] for name in (saved if names is None else names)]
+
+
+def _file_bytes(table: SavedTable) -> int:
+    return sum(file.bytes for file in table.chunks)
+
+
+def _plan(
+    session: Session, folder: Path, tables: list[SavedTable], allow_eviction: bool, meter: Meter
+) -> list[_Plan]:
+    """Check each table's files and its `max_rows`, and choose its shards."""
+    placer = Placer(session.cluster.describe())
+    settled = _settled_placements(session, tables, placer)
+    # The others go last and the largest of them first, so that the small ones even the load out.
+    others = [table for table in tables if table.spec.name not in settled]
+    others.sort(key=_file_bytes, reverse=True)
+    plans = []
+    for table in [table for table in tables if table.spec.name in settled] + others:
+        spec = table.spec
+        placement = settled.get(spec.name)
+        parts = placer.count_parts(spec) if placement is None else len(placement) or session.shards
+        rows = _check_files(folder, table, parts, meter)
+        kept = np.minimum(rows, fit_check.shares_of_max_rows(spec, parts))
+        part_sizes = fit_check.bytes_by_part(spec, kept)
+        if placement is None:
+            placement = placer.choose(parts, max(part_sizes))
+        holders = placement or range(session.shards)
+        if not allow_eviction:
+            fit_check.check_max_rows(spec, rows, holders, session.shards, _WITHOUT_ROOM)
+        sizes = fit_check.by_shard(part_sizes, holders, session.shards)
+        placer.add(spec, placement, sizes)
+        plans.append(_Plan(table, placement, sizes))
+    return plans
+
+
+def _settled_placements(
+    session: Session, tables: list[SavedTable], placer: Placer
+) -> dict[str, Placement]:
+    """By name, those that need no choice. It takes the tables that will go out of `placer`."""
+    settled: dict[str, Placement] = {t.spec.name: () for t in tables if t.spec.shards is None}
+    if len(settled) == len(tables):
+        return settled
+    for spec in (table.spec for table in tables):
+        infos = Catalog(session).describe(spec.name)
+        if (old := next(filter(None, infos), None)) is None:
+            continue
+        old_spec = decode_spec(old.spec)
+        placer.remove(old_spec, tuple(old.placement), [info.bytes if info else 0 for info in infos])
+        # What "auto" asks for depends on the table's size.
+        resized = spec.shards == "auto" and most_bytes(spec) != most_bytes(old_spec)
+        if spec.shards == old_spec.shards and not resized:
+            settled[spec.name] = tuple(old.placement)
+    return settled
 
 
 def _chunks(folder: Path, table: SavedTable, meter: Meter, check: bool) -> Iterator[Chunk]:
@@ -84,12 +140,12 @@ def _chunks(folder: Path, table: SavedTable, meter: Meter, check: bool) -> Itera
         meter.advance(file.bytes)
 
 
-def _check_files(folder: Path, table: SavedTable, shards: int, meter: Meter) -> Array:
-    """Returns how many rows each shard gets."""
+def _check_files(folder: Path, table: SavedTable, parts: int, meter: Meter) -> Array:
+    """Returns how many rows each part gets."""
     spec = table.spec
-    rows = np.zeros(shards, INT64)
+    rows = np.zeros(parts, INT64)
     for chunk in _chunks(folder, table, meter, check=True):
-        rows += fit_check.rows_by_shard(chunk.ids, shards)
+        rows += fit_check.rows_by_part(chunk.ids, parts)
     if spec.rows not in (None, rows.sum()):
         why = f"{spec.label} has {spec.rows} rows, but its chunks hold {rows.sum()}"
         raise damaged(folder / MANIFEST, why)
@@ -97,23 +153,23 @@ def _check_files(folder: Path, table: SavedTable, shards: int, meter: Meter) -> 
 
 
 def _in_an_order_that_fits(
-    shards: Sequence[pb.DescribeResponse], tables: list[SavedTable], needs: list[list[int]]
-) -> list[SavedTable]:
+    shards: Sequence[pb.DescribeResponse], plans: list[_Plan]
+) -> list[_Plan]:
     """Order the tables so that those which free memory go first, and check that each fits."""
     sizes = [{info.spec.name: info.bytes for info in shard.tables} for shard in shards]
-    count = len({table.spec.name for table in tables}.union(*sizes))
+    count = len({plan.table.spec.name for plan in plans}.union(*sizes))
     if count > MAX_TABLES:
         raise ResourceExhausted(f"there would be {count} tables, but the limit is {MAX_TABLES}")
     growth = [
         [new - old.get(table.spec.name, 0) for new, old in zip(need, sizes, strict=True)]
-        for table, need in zip(tables, needs, strict=True)
+        for table, _, need in plans
     ]
-    order = sorted(range(len(tables)), key=lambda number: sum(growth[number]))
+    order = sorted(range(len(plans)), key=lambda number: sum(growth[number]))
     more = [0] * len(shards)
     for number in order:
         more = [before + added for before, added in zip(more, growth[number], strict=True)]
-        fit_check.check_memory(shards, more, f"loading {tables[number].spec.label}")
-    return [tables[number] for number in order]
+        fit_check.check_memory(shards, more, f"loading {plans[number].table.spec.label}")
+    return [plans[number] for number in order]
 
 
 def _fill(session: Session, folder: Path, table: SavedTable, meter: Meter, new: TableRef) -> None:
@@ -122,7 +178,7 @@ def _fill(session: Session, folder: Path, table: SavedTable, meter: Meter, new: 
         change = pb.SetHyperparameters(table=new.id, values=values)
         session.change_each(pb.ChangeRequest(set_hyperparameters=change))
     # A shard refuses a write of more rows than its share of max_rows.
-    step = int(fit_check.shares_of_max_rows(table.spec, session.shards).min())
+    step = int(fit_check.shares_of_max_rows(table.spec, len(new.shards)).min())
     for chunk in _chunks(folder, table, meter, check=False):
         for start in range(0, len(chunk.ids), step):
             bulk.write(session, new, chunk.take(slice(start, start + step)))

@@ -17,7 +17,10 @@ from embank_protos.codecs.specs import decode_spec, encode_spec
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import table_pb2 as pb
 
-VERSION = 1
+# A checkpoint has the lowest version that can express it, so that older releases load all they can.
+_FIRST_VERSION = 1
+_SECOND_VERSION = 2  # Adds tables with `shards`.
+_LATEST_VERSION = _SECOND_VERSION
 # Every file that a save makes, but for the manifest. No other name is ever opened or removed.
 FILE_NAME = re.compile(r"embank-[0-9a-f]{16}-[0-9]{6,}\.(safetensors|extra|manifest)")
 _FORMAT = "embank checkpoint"
@@ -53,9 +56,10 @@ def damaged(path: Path, why: object) -> DataLoss:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
+    has_shards = any(table.spec.shards for table in manifest.tables)
     fields = {
         "format": _FORMAT,
-        "version": VERSION,
+        "version": _SECOND_VERSION if has_shards else _FIRST_VERSION,
         "tables": [_encode_table(table) for table in manifest.tables],
         "extra": None if manifest.extra is None else vars(manifest.extra),
     }
@@ -69,12 +73,13 @@ def decode_manifest(data: bytes, path: Path) -> Manifest:
     try:
         fields = json.loads(data)
         kind, version = fields["format"], fields["version"]
-        if kind == _FORMAT and version == VERSION:
+        if kind == _FORMAT and version in range(_FIRST_VERSION, _LATEST_VERSION + 1):
             return _decode(fields)
     except (ValueError, KeyError, TypeError, AttributeError, json_format.ParseError) as error:
         raise damaged(path, f"{type(error).__name__}: {error}") from None
     raise InvalidArgument(
-        f"{path} has format version {version}, but this embank reads up to {VERSION}; upgrade it"
+        f"{path} has format version {version}, but this embank reads up to {_LATEST_VERSION}; "
+        "upgrade it"
     )
 
 

@@ -104,18 +104,20 @@ def _check_shape(stored: StoredRows, spec: TableSpec) -> None:
 def _check_rows(
     session: Session, table: TableRef | None, spec: TableSpec, chunks: Iterator[Chunk]
 ) -> None:
-    new = np.zeros(session.shards, INT64)
+    holders = table.shards if table else range(session.shards)
+    new = np.zeros(len(holders), INT64)
     for ids, _, _ in chunks:
         if table is None:
-            new += fit_check.rows_by_shard(ids, session.shards)
+            new += fit_check.rows_by_part(ids, len(holders))
         elif spec.rows is None:
             unknown = ids[~bulk.contains(session, table, ids)]
-            new += fit_check.rows_by_shard(unknown, session.shards)
+            new += fit_check.rows_by_part(unknown, len(holders))
     shards = session.cluster.describe(spec.name)
-    more = fit_check.bytes_by_shard(spec, new)
+    more = fit_check.by_shard(fit_check.bytes_by_part(spec, new), holders, len(shards))
     if table:
-        stored = [sum(info.rows for info in shard.tables) for shard in shards]
-        fit_check.check_max_rows(spec, new + stored, "make it with a larger max_rows")
+        stored = [sum(info.rows for info in shards[shard].tables) for shard in holders]
+        advice = "make it with a larger max_rows"
+        fit_check.check_max_rows(spec, new + stored, holders, len(shards), advice)
     else:  # A half-made table gives its memory back first.
         freed = [sum(info.bytes for info in shard.tables) for shard in shards]
         more = [size - old for size, old in zip(more, freed, strict=True)]
