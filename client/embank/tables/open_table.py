@@ -1,12 +1,10 @@
 """A table or parameter as one client has it open: the object behind a public handle."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
 
-from embank.changes.delivery import Delivery, to_each
 from embank.changes.gradient import TableGradient
 from embank.session import Session
 from embank.sharding.scatter_gather import ShardQuery, ask, entry_values
@@ -14,6 +12,7 @@ from embank.sharding.split import Split
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
+from embank.tables.hyperparameters import change_hyperparameters
 from embank_kernels.backends import HOST
 from embank_kernels.checks import as_array, as_floats, as_ids, check_ids
 from embank_kernels.dtypes import INT64, Array
@@ -23,7 +22,7 @@ from embank_kernels.offsets import even_offsets
 from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.chunks import Chunk, check_values, slot_column, slot_label
 from embank_protos.codecs.modes import Mode, decode_mode
-from embank_protos.codecs.rules import decode_hyperparameters, encode_hyperparameters
+from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
 
@@ -79,25 +78,8 @@ class OpenTable:
             changes = rule.typed(values)
         except Error as error:
             raise about(label, error) from None
-
-        def send() -> None:
-            session = self.session
-            change = pb.SetHyperparameters(
-                table=self.ref.id, values=encode_hyperparameters(changes)
-            )
-            requests = to_each(range(session.shards), pb.ChangeRequest(set_hyperparameters=change))
-            with session.queue.turn() as sequence:
-                session.queue.check_no_backlog()  # It must not overtake a push on some shards.
-                Delivery(sequence, requests).send()
-
-        bulk.following_loads(self.ref, send)
-        for name, value in changes.items():
-            if name not in rule.in_use and value != rule.hyperparameters[name]:
-                warnings.warn(
-                    f"{label}: changing {name} has no effect, because {rule.name} read it only "
-                    f"when the table was created; its updates depend on {', '.join(rule.in_use)}",
-                    stacklevel=3,  # The caller of the handle's method.
-                )
+        # A warning points at the caller of the handle's method.
+        change_hyperparameters(self.session, {self.ref: changes}, stacklevel=3)
 
     def leave(self) -> None:
         queue = self.session.queue
