@@ -44,9 +44,10 @@ class ClickModel(nn.Module):
         self.top = nn.Sequential(nn.Linear(width, 64), nn.ReLU(), nn.Linear(64, 1))
 
     def forward(self, features: Features) -> Tensor:
-        vectors = torch.stack(list(self.bags(features).values()), dim=1)
+        pooled = self.bags.concatenated(features)
+        vectors = pooled.unflatten(1, (-1, DIM))
         products = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
-        return self.top(torch.cat([vectors.flatten(1), products], dim=1))[:, 0]
+        return self.top(torch.cat([pooled, products], dim=1))[:, 0]
 
 
 def read_examples(ratings_path: str, movies_path: str | None) -> tuple[Bags, Tensor]:

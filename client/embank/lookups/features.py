@@ -282,3 +282,8 @@ class FeatureLookup:
     def _checked(self, grad_output: ArrayLike) -> Array:
         plan, batch = self._backward.plan, self._backward.batch
         return as_floats("grad_output", grad_output, plan.dtype, (batch.size, plan.width))
+
+
+def plan_of(found: FeatureLookup) -> FeaturePlan:
+    """Unwrap a result: the plan that it was looked up with."""
+    return found._backward.plan  # noqa: SLF001

@@ -12,7 +12,8 @@ except ImportError as error:
     ) from error
 
 from embank.torch.attention import AttentionBag
-from embank.torch.embedding import Embedding, EmbeddingBag, EmbeddingBagCollection
+from embank.torch.collection import EmbeddingBagCollection, EmbeddingCollection
+from embank.torch.embedding import Embedding, EmbeddingBag
 from embank.torch.module import Prefetched
 from embank.torch.optimizer import Optimizer
 from embank.torch.rprop import Rprop
@@ -24,6 +25,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
+    "EmbeddingCollection",
     "Optimizer",
     "Prefetched",
     "Rprop",

@@ -1,6 +1,5 @@
 """Modules that stand in for `torch.nn.Embedding` and `torch.nn.EmbeddingBag`."""
 
-from collections.abc import Mapping
 from typing import Any, Self, cast
 
 import torch
@@ -10,10 +9,9 @@ from embank.client import Client
 from embank.lookups.pooling import Bags, PoolingMode, Rows
 from embank.table import Table
 from embank.torch.arrays import device_of, to_host
-from embank.torch.module import Features, Need, OneTableModule, Plan, Prefetched, TableModule
+from embank.torch.module import Need, OneTableModule, Plan, Prefetched
 from embank.torch.weights import table_of, weight_of
 from embank_kernels.bags import check_mode, padding_id
-from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.optim.optimizer import Optimizer
 from embank_protos.codecs.modes import Mode
 
@@ -258,85 +256,3 @@ class Embedding(_RowsModule):
         shape = (*ids.shape, table.dim)
         bags = Bags(table, ids.reshape(-1, 1), mode="sum", padding_idx=self.padding_idx)
         return [Need(bags, device)], lambda rows: rows.reshape(shape)
-
-
-class EmbeddingBagCollection(TableModule[dict[str, Tensor]]):
-    """An `EmbeddingBag` for each feature, all looked up in one round trip.
-
-    Args:
-        tables: Each feature's table, all from one client. Features may share a table.
-        mode: How a bag's rows are pooled: "sum", "mean" or "max".
-
-    Raises:
-        InvalidArgument: `tables` is empty or holds anything but one client's tables, or `mode` is
-            unknown.
-    """
-
-    def __init__(self, tables: Mapping[str, Table], *, mode: PoolingMode = "sum") -> None:
-        if not isinstance(tables, Mapping) or not tables:
-            raise InvalidArgument(f"tables is {tables!r}, but must map features to tables")
-        super().__init__(tables.values())
-        check_mode(mode, weighted=False)
-        self.mode = mode
-        self._features = list(tables)
-        for collector in self._collectors:
-            self._session.check_own(collector.open_table.ref)
-
-    @property
-    def tables(self) -> dict[str, Table]:
-        """Each feature's table."""
-        pairs = zip(self._features, self._collectors, strict=True)
-        return {feature: collector.table for feature, collector in pairs}
-
-    def forward(self, features: Features | Prefetched) -> dict[str, Tensor]:
-        """Pool the bags of some or all of the features.
-
-        Args:
-            features: For each feature, `(ids, offsets)`, `(ids, offsets, weights)`, or 2-D ids
-                alone. Or the result of `prefetch`.
-
-        Returns:
-            For each given feature, a tensor shaped `(bags, dim)` on the device of its ids.
-
-        Raises:
-            InvalidArgument: A feature is unknown, or `EmbeddingBag` would refuse its arguments.
-        """
-        return self._forward(features)
-
-    def extra_repr(self) -> str:
-        """Describe the settings, for `repr`."""
-        names = {feature: table.name for feature, table in self.tables.items()}
-        return f"{names}, mode={self.mode!r}"
-
-    def _plan(self, features: Features) -> Plan[dict[str, Tensor]]:
-        if not isinstance(features, Mapping):
-            raise InvalidArgument(
-                f"features is a {type(features).__name__}, but must be a dict of (ids, offsets)"
-            )
-        tables = self.tables
-        names = list(features)
-        needs = []
-        for name, given in features.items():
-            try:
-                if name not in tables:
-                    raise InvalidArgument(f"it is not one of {', '.join(map(repr, tables))}")
-                needs.append(self._need(tables[name], given))
-            except Error as error:
-                raise about(f"feature {name!r}", error) from None
-        return needs, lambda *pooled: dict(zip(names, pooled, strict=True))
-
-    def _need(self, table: Table, given: object) -> Need:
-        parts = [given] if isinstance(given, Tensor) else given
-        if not isinstance(parts, tuple | list) or not 1 <= len(parts) <= 3:
-            raise InvalidArgument("it must be (ids, offsets) or (ids, offsets, weights)")
-        ids = parts[0]
-        offsets = parts[1] if len(parts) > 1 else None
-        weights = parts[2] if len(parts) > 2 else None
-        bags = Bags(
-            table,
-            to_host(ids),
-            to_host(offsets),
-            mode=self.mode,
-            per_sample_weights=to_host(weights),
-        )
-        return Need(bags, device_of(ids), weights)

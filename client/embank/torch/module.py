@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
@@ -15,6 +14,8 @@ from embank.table import Table
 from embank.tables.open_table import OpenTable
 from embank.torch.autograd import tracked
 from embank.torch.collector import Collector, collector_of
+from embank.torch.collector_set import CollectorSet
+from embank.torch.feature_input import KeyedJagged
 from embank_kernels.errors import InvalidArgument
 
 Features = Mapping[str, Sequence[Tensor | None] | Tensor]
@@ -22,7 +23,7 @@ Output = TypeVar("Output")
 Method = TypeVar("Method")
 
 
-def _not_compiled(method: Method) -> Method:
+def not_compiled(method: Method) -> Method:
     """`torch.compile` runs it as it is, since it cannot trace a call to the shards."""
     disable: Callable[[Method], Method] = torch.compiler.disable
     return disable(method)
@@ -43,18 +44,17 @@ Plan = tuple[list[Need], Callable[..., Output]]
 class Prefetched:
     """A lookup under way, from `module.prefetch`. Call that module with it, once and alone."""
 
-    def __init__(self, module: torch.nn.Module, plan: Plan[Any], future: Future[list[Lookup]]):
+    def __init__(self, module: torch.nn.Module, finish: Callable[[], object]) -> None:
         self._module = module
-        self._plan = plan
-        self._future: Future[list[Lookup]] | None = future
+        self._finish: Callable[[], object] | None = finish
 
-    def _take(self, module: torch.nn.Module) -> tuple[Plan[Any], list[Lookup]]:
+    def _take(self, module: torch.nn.Module) -> Callable[[], object]:
         if module is not self._module:
             raise InvalidArgument(f"this was prefetched by {self._module}, so call that module")
-        future, self._future = self._future, None
-        if future is None:
+        finish, self._finish = self._finish, None
+        if finish is None:
             raise InvalidArgument("this prefetched lookup has been used; prefetch again")
-        return self._plan, future.result()
+        return finish
 
 
 class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
@@ -63,10 +63,13 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
     def __init__(self, tables: Iterable[Table]) -> None:
         super().__init__()
         self._collectors = [collector_of(table) for table in tables]
+        self._collector_set = CollectorSet(self._collectors)
         self._requires_grad = True
 
     def prefetch(
-        self, *inputs: Tensor | Features | None, **options: Tensor | Features | None
+        self,
+        *inputs: Tensor | Features | KeyedJagged | None,
+        **options: Tensor | Features | KeyedJagged | None,
     ) -> Prefetched:
         """Start a forward pass's lookup in the background.
 
@@ -82,9 +85,7 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
         Raises:
             InvalidArgument: `forward` would refuse these arguments.
         """
-        needs, finish = self._plan(*inputs, **options)
-        future = self._session.in_background(self._round_trip(needs))
-        return Prefetched(self, (needs, finish), future)
+        return Prefetched(self, self._prefetch(*inputs, **options))
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or unfreeze this module. Weights and queries get their gradients either way.
@@ -106,8 +107,7 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
         Args:
             set_to_none: Ignored. It is there for PyTorch's signature.
         """
-        for collector in self._collectors:
-            collector.clear()
+        self._collector_set.clear()
 
     @property
     def _session(self) -> Session:
@@ -117,24 +117,34 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
     def _plan(self, *inputs: Any, **options: Any) -> Plan[Output]:
         """Takes the arguments of `forward`, and checks them."""
 
-    @_not_compiled
+    @not_compiled
     def _forward(self, first: Any, *rest: Any) -> Output:
         if not isinstance(first, Prefetched):
             needs, finish = self._plan(first, *rest)
-            lookups = self._round_trip(needs)()
-        elif all(other is None for other in rest):
-            plan, lookups = first._take(self)  # noqa: SLF001
-            needs, finish = plan
-        else:
+            return finish(*map(self._tensor, needs, self._round_trip(needs)()))
+        if any(other is not None for other in rest):
             raise InvalidArgument("a prefetched lookup goes alone: give prefetch all the arguments")
-        return finish(*map(self._tensor, needs, lookups))
+        output: Output = self._finish_prefetched(first)
+        return output
+
+    def _prefetch(self, *inputs: Any, **options: Any) -> Callable[[], object]:
+        """Start the lookup, and return what finishes it."""
+        return self._run_ahead(self._plan(*inputs, **options))
+
+    def _finish_prefetched(self, prefetched: Prefetched) -> Any:
+        return prefetched._take(self)()  # noqa: SLF001
+
+    def _run_ahead(self, plan: Plan[Output]) -> Callable[[], Output]:
+        needs, finish = plan
+        future = self._session.in_background(self._round_trip(needs))
+        return lambda: finish(*map(self._tensor, needs, future.result()))
 
     def _round_trip(self, needs: list[Need]) -> Callable[[], list[Lookup]]:
         return round_trip(self._session, [prepared_query_of(need.query) for need in needs])
 
     def _tensor(self, need: Need, lookup: Lookup) -> Tensor:
         ref = prepared_query_of(need.query).table.ref
-        collector = next(own for own in self._collectors if own.open_table.ref is ref)
+        collector = self._collector_set.by_table[ref]
         trains = self._requires_grad and ref.spec.rule is not None
         return tracked(lookup, need.device, collector if trains else None, need.source)
 

@@ -8,14 +8,16 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from embank.changes.gradient import TableGradient, table_gradient_of
-from embank.tables.catalog import Catalog
+from embank.changes.gradient import BatchGradient, TableGradient, table_gradient_of
+from embank.sharding.table_ref import TableRef
 from embank.tables.open_table import OpenTable
 from embank.torch.collector import Collector
+from embank.torch.collector_set import CollectorSet
 from embank.torch.module import TableModule, collectors_of
+from embank.torch.param_groups import ShardHyperparameters, rule_of
 from embank_kernels.dtypes import INT64
-from embank_kernels.errors import Error, InvalidArgument, NotFound, about
-from embank_kernels.optim.rule import Hyperparameter, Rule
+from embank_kernels.errors import Error, InvalidArgument
+from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.modes import Sync
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.v1 import table_pb2 as pb
@@ -25,7 +27,8 @@ class Optimizer(torch.optim.Optimizer):
     """Trains the tables of a model's embank modules, each with the rule it was created with.
 
     Each table that is not frozen has a group in `param_groups`, with its name under `"table"` and
-    its optimizer's hyperparameters. The shards get a changed value at the next `step()`.
+    its optimizer's hyperparameters. The shards get all changed values at the next `step()`, in one
+    round trip.
 
     With one trainer, the groups start at the tables' current values. With several they start at
     those of creation, so that a rank which comes late does not begin its schedule from another's.
@@ -44,8 +47,12 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, model: torch.nn.Module | Iterable[torch.nn.Module]) -> None:
         collectors = _collectors_in(model)
         self._session = collectors[0].open_table.session
-        self._groups = [_Group(collector) for collector in collectors]
-        starts = list(map(_Group.start, self._groups))
+        self._collectors = CollectorSet(collectors)
+        self._tables = list(self._collectors.by_table)
+        self._hyperparameters = ShardHyperparameters(self._session, self._tables)
+        self._sync_tables: frozenset[TableRef] = frozenset()
+        self._generation: object = None  # That of `TableRef` when those were picked.
+        starts = list(map(_start_of, self._tables, self._hyperparameters.fetch()))
         # Schedulers that cycle a momentum look for it among the defaults.
         shared = {name: v for name, v in starts[0].items() if all(name in s for s in starts)}
         super().__init__(
@@ -100,8 +107,7 @@ class Optimizer(torch.optim.Optimizer):
         Args:
             set_to_none: Ignored. It is there for PyTorch's signature.
         """
-        for group in self._groups:
-            group.collector.clear()
+        self._collectors.clear()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refuse a further group: the groups are those of the model's tables.
@@ -112,7 +118,7 @@ class Optimizer(torch.optim.Optimizer):
         Raises:
             InvalidArgument: Always, once the optimizer has been made.
         """
-        if len(self.param_groups) == len(self._groups):
+        if len(self.param_groups) == len(self._tables):
             raise InvalidArgument(
                 "this optimizer trains only its model's tables; give parameters to one of "
                 "torch.optim, and more modules to a new embank.torch.Optimizer"
@@ -131,15 +137,16 @@ class Optimizer(torch.optim.Optimizer):
             ValueError: It has another number of groups.
         """
         super().load_state_dict(state_dict)
-        for group, values in zip(self._groups, self.param_groups, strict=True):
-            values["table"] = group.table.name
-            group.forget_sent()
+        for collector, values in zip(
+            self._collectors.by_table.values(), self.param_groups, strict=True
+        ):
+            values["table"] = collector.table.name
+        self._hyperparameters.forget()
 
     def _step(self) -> None:
         session = self._session
         session.queue.check_no_backlog()  # New hyperparameters must not overtake a failed push.
-        for group, values in zip(self._groups, self.param_groups, strict=True):
-            group.send(values)
+        self._hyperparameters.send(self.param_groups)
         if gradients := self._gradients():
             push = session.prepare_push(gradients)
             try:
@@ -151,75 +158,38 @@ class Optimizer(torch.optim.Optimizer):
                 raise
         self.zero_grad()
 
-    def _gradients(self) -> list[TableGradient]:
+    def _gradients(self) -> list[TableGradient | BatchGradient]:
         # A GradScaler sets these two for the length of a step.
         overflowed = bool(getattr(self, "found_inf", False))
         scale = getattr(self, "grad_scale", None)
         divisor = 1.0 if scale is None else float(scale)
-        gradients = []
-        for group in self._groups:
-            table = group.table
-            if not overflowed and (gradient := group.collector.total(divisor)):
-                gradients.append(gradient)
-            elif isinstance(group.open_table.ref.mode, Sync):
-                gradients.append(table.gradient(np.empty(0, INT64), np.empty((0, table.dim))))
-        return list(map(table_gradient_of, gradients))
+        gradients, covered = ([], set()) if overflowed else self._collectors.totals(divisor)
+        for ref in self._collectors.in_order(self._current_sync_tables() - covered):
+            table = self._collectors.by_table[ref].table
+            empty = table.gradient(np.empty(0, INT64), np.empty((0, table.dim)))
+            gradients.append(table_gradient_of(empty))
+        return gradients
+
+    def _current_sync_tables(self) -> frozenset[TableRef]:
+        if self._generation is not TableRef.generation:
+            self._generation = TableRef.generation
+            self._sync_tables = frozenset(t for t in self._tables if isinstance(t.mode, Sync))
+        return self._sync_tables
 
 
-class _Group:
-    """A table, and the hyperparameters that its shards are known to have."""
-
-    def __init__(self, collector: Collector) -> None:
-        self.collector = collector
-        self.table = collector.table
-        self.open_table = collector.open_table
-        self._sent: dict[str, Hyperparameter] = {}
-        self._sent_to: int | None = None  # The table's id, which a load changes.
-
-    def start(self) -> dict[str, Hyperparameter]:
-        info = self._fetch_hyperparameters()
-        mode = self.open_table.ref.mode
-        trainers = mode.trainers if isinstance(mode, Sync) else _world_size()
-        if trainers > 1 and info.mode.WhichOneof("kind") is None:
-            warnings.warn(
-                f"{self.open_table.spec.label} is Async by default, so every push of the "
-                f"{trainers} trainers is an update; pass update=embank.Sync({trainers}) to "
-                "create_table to train as one model, or update=embank.Async() to keep this",
-                stacklevel=3,
-            )
-        return dict(self._rule.hyperparameters if trainers > 1 else self._sent)
-
-    def send(self, values: dict[str, Any]) -> None:
-        if self._sent_to != self.open_table.ref.id:
-            self._fetch_hyperparameters()
-        try:
-            wanted = self._rule.typed({name: values[name] for name in self._sent if name in values})
-        except Error as error:
-            raise about(self.open_table.spec.label, error) from None
-        if changes := {name: value for name, value in wanted.items() if value != self._sent[name]}:
-            self.table.set_hyperparameters(**changes)
-            self._sent.update(changes)
-
-    def forget_sent(self) -> None:
-        self._sent_to = None
-
-    @property
-    def _rule(self) -> Rule:
-        if (rule := self.open_table.spec.rule) is None:
-            raise InvalidArgument(
-                f"{self.open_table.spec.label} has been replaced by a frozen table"
-            )
-        return rule
-
-    def _fetch_hyperparameters(self) -> pb.TableInfo:
-        table = self.open_table
-        info = Catalog(table.session).find(table.spec.name)
-        if info is None or info.lineage != table.ref.lineage:
-            raise NotFound(f"{table.spec.label} has been dropped")
-        table.ref.update(info)
-        self._sent = decode_hyperparameters(info.hyperparameters)
-        self._sent_to = info.id
-        return info
+def _start_of(table: TableRef, info: pb.TableInfo) -> dict[str, Hyperparameter]:
+    """The hyperparameters that a table's group starts with."""
+    trainers = table.mode.trainers if isinstance(table.mode, Sync) else _world_size()
+    if trainers <= 1:
+        return decode_hyperparameters(info.hyperparameters)
+    if info.mode.WhichOneof("kind") is None:
+        warnings.warn(
+            f"{table.spec.label} is Async by default, so every push of the "
+            f"{trainers} trainers is an update; pass update=embank.Sync({trainers}) to "
+            "create_table to train as one model, or update=embank.Async() to keep this",
+            stacklevel=3,
+        )
+    return dict(rule_of(table).hyperparameters)
 
 
 def _world_size() -> int:
