@@ -81,10 +81,11 @@ def add_queries(requests: LookupRequests, queries: Sequence[ShardQuery]) -> list
     all_parts = []
     for split, kind, weights, vectors in queries:
         split.table.check_alive()
+        table_id = split.table.id  # Before its shards: see `TableRef.update`.
         all_parts.append(split.parts())
         for part in all_parts[-1]:
             request, payload = requests[part.shard]
-            query = request.queries.add(table=split.table.id, kind=kind)
+            query = request.queries.add(table=table_id, kind=kind)
             encode_bags(query.bags, payload, part.bags)
             if weights is not None:
                 payload.add(query.weights, part.of_entries(weights))

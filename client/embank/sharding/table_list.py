@@ -41,11 +41,11 @@ class TableList:
     def __init__(self, refs: Sequence[TableRef]) -> None:
         self.generation = TableRef.generation
         self.refs = tuple(refs)
+        self.ids = [ref.id for ref in refs]  # Before all else: see `TableRef.update`.
         self.specs = tuple(ref.spec for ref in refs)
         self.formats = Formats([RowFormat(spec.dtype, spec.dim) for spec in self.specs])
         self.holders = tuple(ref.shards for ref in refs)
         self.placements = Placements(self.holders)
-        self.ids = [ref.id for ref in refs]
         self.are_distinct = len(set(self.ids)) == len(refs)
         modes = {span: mode for span, ref in enumerate(refs) if isinstance(mode := ref.mode, Sync)}
         self.sync_spans = list(modes)

@@ -44,6 +44,9 @@ class TableRef:
             )
 
     def update(self, info: pb.TableInfo) -> None:
+        """The id is written last. So a thread that reads it first never pairs the new id with the
+        old spec or shards, and with the old id it gets `NotFound` and tries again.
+        """
         mode = decode_mode(info.mode)
         if (info.id, mode, False) == (self.id, self.mode, self.dropped):
             return
