@@ -16,7 +16,7 @@ from embank.rpc.call import LOOKUP
 from embank.session import Session
 from embank.sharding.batch_query import BatchQuery
 from embank.sharding.route import Route
-from embank.sharding.scatter_gather import LookupRequests, following_loads
+from embank.sharding.scatter_gather import LookupRequests, again_after_a_load
 from embank.sharding.table_ref import TableRef
 from embank.tables.handle import Handle
 from embank_kernels.bags import check_mode
@@ -170,7 +170,7 @@ def _ask(session: Session, plan: FeaturePlan, batch: FeatureBatch, as_rows: bool
         query.receive(session.cluster.call(LOOKUP, requests))
         return query
 
-    return following_loads(plan.tables.refs, attempt)
+    return again_after_a_load(plan.tables.refs, attempt)
 
 
 class _Backward:

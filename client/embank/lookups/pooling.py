@@ -147,6 +147,7 @@ class PreparedRows(SpanQuery):
             self.shape = spec.parameter_shape
             self.ids = np.arange(spec.rows or 0, dtype=INT64)
         self.table = table
+        self.spec = spec
         self.offsets = even_offsets(len(self.ids), 1)
         self.kind = SpanKind.ROWS
 
@@ -156,6 +157,7 @@ class PreparedRows(SpanQuery):
 
 class _Gathered(Lookup):
     def __init__(self, query: PreparedRows, result: SpanResult) -> None:
+        query.table.ref.check_suits(query.spec.dim, query.spec.compute_type)
         super().__init__(query.table, result.values.reshape(query.shape), result.seen)
         self._ids = query.ids
         self._source = result.source

@@ -10,7 +10,12 @@ from embank.rpc.call import LOOKUP
 from embank.session import Session
 from embank.sharding.batch_query import BatchQuery
 from embank.sharding.route import Route
-from embank.sharding.scatter_gather import LookupRequests, add_queries, following_loads, results_of
+from embank.sharding.scatter_gather import (
+    LookupRequests,
+    add_queries,
+    again_after_a_load,
+    results_of,
+)
 from embank_kernels.cpu.addresses import address_of
 from embank_kernels.cpu.batched import joining
 from embank_kernels.cpu.batched.outputs import Outputs
@@ -44,7 +49,7 @@ def run_queries(session: Session, queries: Sequence[PreparedQuery]) -> list[Look
             for query in queries
         ]
 
-    return following_loads((query.table.ref for query in queries), attempt)
+    return again_after_a_load((query.table.ref for query in queries), attempt)
 
 
 def _batch_of(session: Session, queries: list[SpanQuery]) -> BatchQuery:

@@ -54,7 +54,7 @@ class ShardResult(NamedTuple):
         return self.array(self.result.values)
 
 
-def following_loads(tables: Iterable[TableRef], lookup: Callable[[], T]) -> T:
+def again_after_a_load(tables: Iterable[TableRef], lookup: Callable[[], T]) -> T:
     """Make a lookup, and once more if a load has replaced a table by one that suits it."""
     try:
         return lookup()
@@ -73,7 +73,7 @@ def ask(cluster: Cluster, queries: Sequence[ShardQuery]) -> list[list[ShardResul
         parts = add_queries(requests, queries)
         return results_of(parts, cluster.call(LOOKUP, requests))
 
-    return following_loads((query.split.table for query in queries), attempt)
+    return again_after_a_load((query.split.table for query in queries), attempt)
 
 
 def add_queries(requests: LookupRequests, queries: Sequence[ShardQuery]) -> list[list[Part]]:

@@ -40,10 +40,14 @@ class HashMap:
         self._remove, self._split = _remove(), _split()
 
     def grow(self, capacity: int) -> None:
-        if capacity <= len(self.ids):
-            return
+        """The buckets grow last, so the map stays whole if an allocation is refused."""
         old, new = len(self._heads), _BUCKETS_A_POSITION * capacity
-        self.ids, self._links = memory.grow(self.ids, capacity), memory.grow(self._links, capacity)
+        if new <= old:
+            return
+        if capacity > len(self.ids):
+            self.ids = memory.grow(self.ids, capacity)
+        if capacity > len(self._links):
+            self._links = memory.grow(self._links, capacity)
         self._heads = memory.grow(self._heads, new)
         while old < new:
             bit = 1 << (old.bit_length() - 1)

@@ -81,12 +81,16 @@ def decode_batch(
     bags, entries = firsts[:, -1].tolist()
     layout = lay_out(formats, kinds, first_bags, first_entries)
     size = layout.value_bytes + layout.winner_count * INT32.itemsize
-    check_call_bytes("the batch's values", max(size, bags * INT32.itemsize), most_bytes)
+    check_call_bytes("the batch's values", size, most_bytes)
 
     ids = payload.take("ids", message.ids, INTEGERS, (entries,)).astype(INT64)
     lengths = weights = None
     if message.HasField("lengths"):
         lengths = payload.take("lengths", message.lengths, (UINT8, INT32), (bags,))
+    elif bags > entries:  # Or a few bytes could ask for gigabytes of offsets.
+        span = int((counts[0] > counts[1]).argmax())
+        wrong = InvalidArgument("the batch has more bags than entries, so it needs lengths")
+        raise about(label(span), wrong)
     if message.HasField("weights"):
         weights = payload.take("weights", message.weights, (FLOAT32, FLOAT64), (entries,))
     spans = Spans(ids, np.empty(bags + 1, INT64), first_bags, first_entries)

@@ -28,6 +28,7 @@ class Pending:
     def __init__(self, tables: TableList, terms: Terms, groups: SpanGroups, active: Array) -> None:
         self.tables, self._terms, self._groups, self._active = tables, terms, groups, active
         self.needs = locating.find_needs(tables.records, groups.ids, groups.first_groups, active)
+        self._run = tables.update  # It may compile, which `apply` must not wait for.
         self._samples: list[Callable[[], None]] = []
 
     def by_hand(self) -> list[Need]:
@@ -55,7 +56,7 @@ class Pending:
             table.record[Field.ROWS_UPDATED] -= np.count_nonzero(positions[own] < 0)
         if tables.any_may_grow and self.needs.new.any():
             self._add_rows(device)
-        skipped = tables.update(self._active, positions, groups, self._terms)
+        skipped = self._run(self._active, positions, groups, self._terms)
         counting.count_updates(tables.records, self._active, groups.first_groups, skipped)
 
     def sample_after(self) -> None:

@@ -24,6 +24,10 @@ class Change:
     3. `apply` alone takes the exclusive lock, which keeps lookups out. `applied` ends the turn.
     4. `answer` runs under no lock, and may wait.
 
+    A table may be dropped between `prepare` and `check`, so `check` fetches it again. A change to
+    rows calls `make_room` in `check` and `Table.place` in `apply`, which tells a running snapshot.
+    A change to one table's `steps` first calls `state.cohorts.separate`.
+
     Recovery runs `prepare`, `check` and `apply`. A repeat runs only `repeated` and `answer`.
     """
 

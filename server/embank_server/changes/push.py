@@ -53,11 +53,12 @@ class Push(Change):
         self._cohort_version: int | None = None
 
     def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
+        self._cleanup = cleanup
         cleanup.callback(self._let_go)
         form = self._read(payload)
         tables = self.state.table_list(form.outline.key)
         tables.check_protocol(self.request.protocol)
-        tables.update  # noqa: B018  It refuses frozen and repeated tables.
+        tables.check_pushable()
         terms = form.terms(tables)
         tables.check_ids(terms.spans)
         groups = self.state.group_cache.group(terms.spans)
@@ -149,7 +150,9 @@ class Push(Change):
         )
 
     def _check_step(self, cohort: Cohort, step: int) -> None:
-        steps, rank, tables = cohort.steps, self._message.rank, self.state.table_list(cohort.key)
+        steps = cohort.steps
+        rank = self._message.rank
+        tables = self.state.table_list(cohort.key)
         try:
             steps.check_owner(rank, self._message.trainer)
             if rank in steps.left:
@@ -176,7 +179,10 @@ class Push(Change):
         return Held(joining.join([(held.terms, targets)], tables.formats), tables.formats)
 
     def _make_room(self) -> None:
-        memory, needs, size, purpose = self.state.memory, list[Need](), 0, "holding the gradient"
+        memory = self.state.memory
+        needs: list[Need] = []
+        size = 0
+        purpose = "holding the gradient"
         for update in self._updates:
             needs += update.by_hand()
             if update.needs.bytes:
@@ -192,8 +198,10 @@ class Push(Change):
         coming = [need for deposit in waiting for need in self._rows_to_come(deposit, size)]
         if coming and may_not_fit(memory, needs + coming, size):
             needs += coming
-        if needs or size:
+        if needs:
             make_room(memory, needs, size, exclusive=self.state.lock.exclusive, purpose=purpose)
+        if size:  # No table counts these before `apply`, and one may be created meanwhile.
+            self._cleanup.enter_context(memory.reserve(size, purpose))
 
     def _rows_to_come(self, deposit: _Deposit, other_bytes: int) -> list[Need]:
         """The ids held for the tables that may grow, unless they clearly fit."""

@@ -11,6 +11,7 @@ from embank_kernels.types import Terms
 from embank_protos.codecs import batches
 from embank_protos.codecs.batches import Line
 from embank_protos.codecs.gradients import decode_term
+from embank_protos.limits import MAX_TABLES
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader
 from embank_server.tables.table_list import TableList, key_of
@@ -57,6 +58,11 @@ class ListForm:
 
     def __init__(self, message: pb.Push, payload: memoryview, most_bytes: int) -> None:
         gradients = self._gradients = message.gradients
+        if len(gradients) > MAX_TABLES:
+            raise InvalidArgument(
+                f"the push has {len(gradients)} gradients, but may have one for each table, "
+                f"and there are at most {MAX_TABLES}"
+            )
         self._reader = PayloadReader(payload, most_bytes)
         self.outline = Outline(
             key_of([gradient.table for gradient in gradients]),

@@ -63,10 +63,8 @@ class PooledBatch(_Pooled):
 
     def __init__(self, state: State, message: pb.Batch, reader: PayloadReader) -> None:
         lines = batches.decode_lines(message, reader, batches.LOOKUP_LINES)
-        tables, most_bytes = (
-            state.table_list(lines[Line.TABLE].tobytes()),
-            state.config.max_call_bytes,
-        )
+        tables = state.table_list(lines[Line.TABLE].tobytes())
+        most_bytes = state.config.max_call_bytes
         batch = batches.decode_batch(
             message, reader, lines, tables.formats, tables.label, most_bytes
         )

@@ -35,7 +35,9 @@ class Query(abc.ABC):
         """Under the shared lock, and within a call of the device."""
 
 
-class _OfIds(Query):
+class QueryOfIds(Query):
+    """A query with `bags`, whose ids it checks."""
+
     def __init__(
         self, state: State, table: Table, message: pb.Query, reader: PayloadReader
     ) -> None:
@@ -46,7 +48,7 @@ class _OfIds(Query):
             raise InvalidArgument("weights go with QUERY_KIND_SUM only")
 
 
-class Contains(_OfIds):
+class Contains(QueryOfIds):
     @property
     def size(self) -> int:
         return len(self.ids)
@@ -55,7 +57,7 @@ class Contains(_OfIds):
         payload.add(result.values, (self.table.index.find(self.ids) >= 0).view(UINT8))
 
 
-class Slots(_OfIds):
+class Slots(QueryOfIds):
     @property
     def size(self) -> int:
         return len(self.ids) * self.table.spec.row_bytes
@@ -65,7 +67,7 @@ class Slots(_OfIds):
         encode_chunk(result.rows, payload, Chunk(self.ids, None, slots))
 
 
-class Dot(_OfIds):
+class Dot(QueryOfIds):
     def __init__(
         self, state: State, table: Table, message: pb.Query, reader: PayloadReader
     ) -> None:

@@ -116,8 +116,10 @@ class HashIndex:
         return Capacity(rows, self.room.waiting + ids if self._admission else 0)
 
     def grow(self, room: Capacity, spare_rows: int = 0) -> None:
-        self._map.grow(room.rows + spare_rows)
-        self._publish_map()
+        try:
+            self._map.grow(room.rows + spare_rows)
+        finally:  # Some arrays may have moved before another was refused.
+            self._publish_map()
         if self._times:
             self._times.grow(room.rows)
         if self._admission:

@@ -40,14 +40,16 @@ class Storage:
         return [self.exact, *self.slots.values(), *([] if self.master is None else [self.served])]
 
     def grow(self, capacity: int) -> None:
-        if capacity <= len(self.served):
-            return
-        grow = self._device.grow
-        self.served = grow(self.served, capacity)
+        """Each array by itself, since an earlier call may have been refused halfway."""
+
+        def grown(array: Array) -> Array:
+            return array if capacity <= len(array) else self._device.grow(array, capacity)
+
+        self.served = grown(self.served)
         if self.master is not None:
-            self.master = grow(self.master, capacity)
+            self.master = grown(self.master)
         for name, slot in self.slots.items():
-            self.slots[name] = grow(slot, capacity)
+            self.slots[name] = grown(slot)
 
     def publish(self, record: Array) -> None:
         """Tell kernels where the arrays are now."""

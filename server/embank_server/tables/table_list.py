@@ -1,5 +1,6 @@
 """The tables that one request names, with all that a step needs of them worked out once."""
 
+import collections
 import functools
 from collections.abc import Sequence
 
@@ -39,6 +40,8 @@ class TableList:
         # The spans before the first frozen table, which a push may bring as they were looked up.
         frozen = (span for span, table in enumerate(tables) if table.spec.rule is None)
         self.trainable = next(frozen, len(tables))
+        counts = collections.Counter(tables)
+        self._repeated = next((table for table in counts if counts[table] > 1), None)
 
     def label(self, span: int) -> str:
         return self.tables[span].spec.label
@@ -47,19 +50,18 @@ class TableList:
     def read(self) -> Reader:
         return self._device.reader(self.formats.rows)
 
+    def check_pushable(self) -> None:
+        if self.trainable < len(self.tables):
+            frozen = InvalidArgument("it is frozen, since it was made with optimizer=None")
+            raise about(self.label(self.trainable), frozen)
+        if self._repeated:
+            twice = InvalidArgument("the push has two gradients for it, but may have one")
+            raise about(self._repeated.spec.label, twice)
+
     @functools.cached_property
     def update(self) -> Updates:
-        """Refuses a list that no push may name."""
-        updates, seen = [], set()
-        for table in self.tables:
-            if table.update is None:
-                frozen = InvalidArgument("it is frozen, since it was made with optimizer=None")
-                raise about(table.spec.label, frozen)
-            if table.id in seen:
-                twice = InvalidArgument("the push has two gradients for it, but may have one")
-                raise about(table.spec.label, twice)
-            seen.add(table.id)
-            updates.append(table.update)
+        """For a list that is pushable."""
+        updates = [table.update for table in self.tables if table.update]
         return self._device.updates(updates, self.records)
 
     @functools.cached_property

@@ -96,7 +96,14 @@ IN_BOTH = {
     'table "u": it has 1 bags and -3 entries': {"edits": {ENTRIES: -3}},
     'table "u": it has 9223372036854775807 bags': {"edits": {BAGS: 2**63 - 1}},
     'table "u": it has 1 bags and 2147483646 entries': {"edits": {ENTRIES: 2**31 - 2}},
-    'table "u": there are 1 ids, which do not make 2 equal bags': {"edits": {BAGS: 2}},
+    'table "u": there are 3 ids, which do not make 2 equal bags': {
+        "edits": {BAGS: 2, ENTRIES: 3},
+        "ids": OWN[[0] * 5],
+    },
+    'table "u": the batch has more bags than entries': {
+        "edits": {BAGS: 2**20, ENTRIES: 0},
+        "ids": OWN[:2],
+    },
     'table "u": there are 1 ids, which do not make 0 equal': {"edits": {BAGS: 0}},
     'table "t": its lengths add up to 1, but it has 2 ids': {"lengths": np.uint8([1, 2])},
     r'table "u": lengths\[1\] is -1': {"edits": {BAGS: 2}, "lengths": np.int32([2, 2, -1])},

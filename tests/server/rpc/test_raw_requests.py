@@ -74,6 +74,7 @@ BAD = {
     r"winners\[0, 0\] is 5": lambda r: r.push(winners=np.full((2, DIM), 5, np.int32)),
     "payload_size is 1000": lambda r: edited(r.push(), "payload_size", 1000),
     "needs a `client`": lambda r: edited(r.push(), "client", 0),
+    "has 4097 gradients": lambda r: r.change(push=pb.Push(gradients=[{"table": r.id}] * 4097)),
     "holds no change": lambda r: r.change(),
     "dim is 4000000000": lambda r: r.create(lambda s: edited(s, "dim", 4 * 10**9)),
     "rows is 18446744073709551615": lambda r: r.create(lambda s: edited(s, "rows", 2**64 - 1)),

@@ -191,10 +191,8 @@ def _rescale(k: Builder, divide: bool) -> None:
     count, sizes, first_bags = k.integer(), SizesIn(k), k.array(INT64)
     blocks, numbers = BlocksIn(k, count), k.array(FLOAT64)
     for span in k.range(count):
-        elements, number = (
-            (first_bags[span + 1] - first_bags[span]) * sizes.dim(span),
-            numbers[span],
-        )
+        elements = (first_bags[span + 1] - first_bags[span]) * sizes.dim(span)
+        number = numbers[span]
         for real in (FLOAT32, FLOAT64):
             with k.when(~number.equals(1) & sizes.is_of(span, real)):
                 values = blocks.values(span).view(real)

@@ -127,17 +127,13 @@ def _append(k: Builder) -> None:
             for number in k.range(bags):
                 out_spans.offsets[bag + number] = offsets[number] + (entry - origin)
 
-            row, size, dim = (
-                bag - out_spans.first_bags[target],
-                sizes.real_bytes(target),
-                sizes.dim(target),
-            )
+            row = bag - out_spans.first_bags[target]
+            size = sizes.real_bytes(target)
+            dim = sizes.dim(target)
             k.copy(out_blocks.values(target) + row * size, blocks.values(span), bags * size)
             with k.when(out_blocks.has_winners(target)):
-                winners, shift = (
-                    out_blocks.winners(target) + row * dim,
-                    entry - out_spans.first_entries[target],
-                )
+                winners = out_blocks.winners(target) + row * dim
+                shift = entry - out_spans.first_entries[target]
                 for index in k.range(bags * dim):
                     winner = k.variable(EVERY_ENTRY)
                     with k.when(blocks.has_winners(span)):

@@ -220,10 +220,8 @@ def _fill_rows(k: Builder) -> None:
     for span in k.range(tables.count):
         record, ids, size = tables.record(span), tables.ids + tables.bounds[span], tables.size(span)
         for number in k.range(fill_count):
-            fill, target = (
-                record + (fills + number * len(Fill)),
-                targets[span * fill_count + number],
-            )
+            fill = record + (fills + number * len(Fill))
+            target = targets[span * fill_count + number]
             with k.when((size > 0) & ~target.equals(0)):
                 values = (record[Field.SEED], fill[Fill.SHIFT], fill[Fill.SCALE])
                 k.call(fill[Fill.KERNEL], target, ids, size, fill[Fill.WIDTH], *values)

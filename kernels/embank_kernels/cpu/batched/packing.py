@@ -22,7 +22,7 @@ _NO_LENGTHS = np.empty(0, UINT8)
 class Packed(NamedTuple):
     counts: Array  # int64 (2, spans): the bags and the entries of each
     ids: Array  # int32 if they fit
-    lengths: Array | None  # uint8 if they fit. `None` if each span's bags are of one length.
+    lengths: Array | None  # uint8 if they fit. `None` where the counts tell them.
 
 
 def pack(spans: Spans) -> Packed:
@@ -30,15 +30,15 @@ def pack(spans: Spans) -> Packed:
     longest = _survey()(counts.shape[1], *spans, counts)
     narrow = scans.converted(spans.ids, INT32, -(2**31), 2**31 - 1)
     lengths = None
-    if longest:
-        lengths = np.empty(len(spans.offsets) - 1, UINT8 if longest < 256 else INT32)
+    if longest > 0 or len(spans.offsets) - 1 > len(spans.ids):
+        lengths = np.empty(len(spans.offsets) - 1, UINT8 if abs(longest) < 256 else INT32)
         _lengths(lengths.dtype)(spans.offsets, len(lengths), lengths)
     return Packed(counts, spans.ids if narrow is None else narrow, lengths)
 
 
 @kernel
 def _survey(k: Builder) -> None:
-    """Fills in the counts. Returns the longest bag's length, or 0 if no lengths need travel."""
+    """Fills in the counts. Returns the longest bag's length, negated if each span is even."""
     count, spans, counts = k.integer(), SpansIn(k), k.array(INT64)
     longest, differences = k.variable(0, INT64, _LANES), k.variable(0, INT64, _LANES)
     for span in k.range(count):
@@ -50,7 +50,8 @@ def _survey(k: Builder) -> None:
             differences.value |= lengths ^ usual
             longest.value = larger(lengths, longest.value)
     are_even = differences.value.reduce(operator.or_).equals(0)
-    k.finish(select(are_even, 0, longest.value.reduce(larger)))
+    most = longest.value.reduce(larger)
+    k.finish(select(are_even, -most, most))
 
 
 @kernel

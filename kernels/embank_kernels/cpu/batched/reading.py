@@ -69,13 +69,8 @@ class CpuReader:
 
 @kernel
 def _read(k: Builder) -> None:
-    first, last, count, sizes, kinds = (
-        k.integer(),
-        k.integer(),
-        k.integer(),
-        SizesIn(k),
-        k.array(INT64),
-    )
+    first, last = k.integer(), k.integer()
+    count, sizes, kinds = k.integer(), SizesIn(k), k.array(INT64)
     copiers, summers, maximisers = k.array(INT64), k.array(INT64), k.array(INT64)
     spans, weights, out = SpansIn(k), rows.Weights(k), BlocksIn(k, count)
     source = (0, 1, spans.ids, spans.first_entries[count])
