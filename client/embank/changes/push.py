@@ -12,9 +12,9 @@ from embank.changes.sync_ranks import SyncRanks
 from embank.rpc.shards import Cluster, Requests
 from embank.sharding.table_list import TableLists
 from embank.sharding.table_ref import TableRef
+from embank_kernels.cpu.batched.packing import PUSH_LINES
 from embank_kernels.errors import NotFound
 from embank_protos.codecs import batches
-from embank_protos.codecs.batches import Line
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.limits import check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
@@ -74,7 +74,7 @@ class Push:
         if tables.narrowest_sync is not None:
             self._ranks.rank(tables.refs[tables.narrowest_sync])
         shares = shares_of(gradient, self._cluster.all_on_cpu)
-        overhead = tables.lines.nbytes + _MOST_ARRAYS * ALIGNMENT
+        overhead = PUSH_LINES * tables.id_line.nbytes + _MOST_ARRAYS * ALIGNMENT
         for share in shares.values():
             check_call_bytes("the push", share.bytes + overhead, self._cluster.max_call_bytes)
         self._gradient, self._shares = gradient, shares
@@ -101,13 +101,12 @@ class Push:
         requests = {}
         for shard, share in shares.items():
             request, payload = requests[shard] = pb.ChangeRequest(), PayloadWriter()
-            push, lines = request.push_batch, tables.lines.copy()
-            lines[Line.KIND] = share.kinds
-            if shard in gradient.seen:
-                lines[Line.SEEN] = gradient.seen[shard]
+            push, own_steps = request.push_batch, tables.unset_line
             if steps is not None and shard in tables.stepping:
-                np.copyto(lines[Line.STEP], steps, where=tables.stepping[shard])
+                own_steps = np.where(tables.stepping[shard], steps, -1)
                 push.rank, push.trainer = rank, self._ranks.trainer
+            seen = gradient.seen.get(shard, tables.unset_line)
+            lines = tables.id_line, share.kinds, share.packed.counts, seen, own_steps
             batches.encode_batch(push.batch, payload, lines, share.packed, share.weights)
             batches.encode_blocks(push.blocks, payload, share.blocks)
         return requests

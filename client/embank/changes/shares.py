@@ -45,7 +45,9 @@ def shares_of(gradient: BatchGradient, sums_agree: bool) -> dict[int, Share]:
         route, terms = _summed(gradient, route)
     if clips := gradient.tables.norm_clips:
         _clip(terms, gradient.tables, clips)
-    kinds = joining.kinds_of(terms.blocks)
+    kinds = (
+        joining.kinds_of(terms.blocks) if len(terms.blocks.winners) else gradient.tables.sum_line
+    )
     shares = {}
     for part, packed in zip(route.parts, route.packed, strict=True):
         own = splitting.part_of_blocks(formats, kinds, terms.spans, terms.blocks, part)

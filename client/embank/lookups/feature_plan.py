@@ -18,6 +18,8 @@ from embank_kernels.errors import Error, NotFound, about
 from embank_kernels.offsets import even_offsets, running_totals
 from embank_kernels.types import SpanKind
 
+_BAND = 64  # Bags. See `Outputs.band`.
+
 
 class Feature(NamedTuple):
     name: str
@@ -88,9 +90,8 @@ class FeaturePlan:
     def outputs(self, array: Array, count: int) -> Outputs:
         """The first so many features, in the spans' order, within a `(batch, width)` array."""
         spans, first_bags = self.order.spans[:count], even_offsets(count, len(array))
-        return Outputs(
-            spans, self._means, first_bags, self._starts, self._strides, address_of(array)
-        )
+        places = (self._starts, self._strides, address_of(array))
+        return Outputs(spans, self._means, first_bags, *places, _BAND if count > 1 else 0)
 
 
 def _padding(feature: Feature) -> int | None:

@@ -12,7 +12,6 @@ from embank_kernels.dtypes import INT64, Array, DType
 from embank_kernels.errors import Unavailable
 from embank_kernels.types import BlockLayout, Blocks, SpanKind
 from embank_protos.codecs import batches
-from embank_protos.codecs.batches import LOOKUP_LINES, Line
 
 
 class BatchQuery:
@@ -40,8 +39,7 @@ class BatchQuery:
             weights = route.form.travelling_weights(route.spans, weights)
         for part, packed in zip(route.parts, route.packed, strict=True):
             request, payload = requests[part.shard]
-            lines = route.tables.lines[:LOOKUP_LINES].copy()
-            lines[Line.KIND] = self._sent_kinds
+            lines = route.tables.id_line, self._sent_kinds, packed.counts
             batches.encode_batch(request.batch, payload, lines, packed, part.of_entries(weights))
 
     def receive(self, replies: dict[int, Reply]) -> None:
@@ -51,9 +49,9 @@ class BatchQuery:
             self._is_own = not replies[route.parts[0].shard].response.results
             return
         formats, self.arrived = route.tables.formats, zero_blocks(layout)
-        for part in route.parts:
+        for part, packed in zip(route.parts, route.packed, strict=True):
             blocks = self._blocks(replies, part.shard, lay_out(formats, kinds, *part.spans[2:]))
-            self.seen[part.shard][np.diff(part.spans.first_entries) == 0] = -1
+            self.seen[part.shard] = np.where(packed.counts[1], self.seen[part.shard], -1)
             splitting.merge(formats, kinds, route.travelling, layout, self.arrived, part, blocks)
 
     def new_output(self, shape: tuple[int, int], dtype: DType, is_all: bool) -> Array:
@@ -76,7 +74,5 @@ class BatchQuery:
                 f"shard {shard} now runs a release older than this client's; upgrade it"
             )
         result = response.batch
-        self.seen[shard] = payload.take(
-            "updates", result.updates, (INT64,), self.kinds.shape
-        ).copy()
+        self.seen[shard] = np.ndarray(self.kinds.shape, INT64, result.updates)
         return batches.decode_blocks(result.blocks, payload, layout)

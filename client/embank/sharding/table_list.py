@@ -11,8 +11,7 @@ from embank_kernels.cpu.batched.formats import Formats
 from embank_kernels.cpu.batched.splitting import Placements
 from embank_kernels.dtypes import BOOL, FLOAT64, INT64, UINT64, Array
 from embank_kernels.optim.clip import ClipByGlobalNorm, ClipByNorm
-from embank_kernels.types import RowFormat
-from embank_protos.codecs.batches import PUSH_LINES, Line
+from embank_kernels.types import RowFormat, SpanKind
 from embank_protos.codecs.modes import Sync
 from embank_protos.spec import TableSpec
 
@@ -54,9 +53,10 @@ class TableList:
         frozen = (span for span, spec in enumerate(self.specs) if spec.rule is None)
         self.first_frozen = next(frozen, None)
         self.norm_clips = _norm_clips(self.specs)
-        # What `Batch.spans` starts as. A lookup takes its first lines.
-        self.lines = np.full((PUSH_LINES, len(refs)), -1, INT64)
-        self.lines[Line.TABLE] = np.array(self.ids, UINT64).view(INT64)
+        # As lines of `Batch.spans`.
+        self.id_line = np.array(self.ids, UINT64).view(INT64)
+        self.unset_line = np.full(len(refs), -1, INT64)
+        self.sum_line = np.full(len(refs), SpanKind.SUM, INT64)
 
     def label(self, span: int) -> str:
         return self.specs[span].label

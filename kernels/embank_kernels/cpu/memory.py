@@ -10,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from embank_kernels.cpu.arena import HUGE_PAGE, Arena
 from embank_kernels.dtypes import UINT8, Array, DType
 from embank_kernels.errors import ResourceExhausted
 from embank_kernels.jit.builder import CACHE_LINE
 
-_HUGE_PAGE = 2 << 20
+_LEAST_IN_ARENA = 64 << 10  # The arena rounds up to whole pages.
+_arena = Arena()
 # Arrays that grow together start at different offsets in a huge page. Otherwise they would cross
 # page boundaries together, and one push would take all their page faults. A step near the golden
 # section of a page spreads the offsets evenly.
@@ -39,22 +41,25 @@ def allocate(shape: tuple[int, ...], dtype: DType, most_rows: int = 0) -> Array:
     """
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     size = max(shape[0], most_rows) * row_bytes
-    if size < _HUGE_PAGE:
+    if _LEAST_IN_ARENA <= size < HUGE_PAGE and most_rows <= shape[0]:
+        with contextlib.suppress(OSError):
+            return _view(_arena.take(size), 0, shape, dtype)
+    if size < HUGE_PAGE:
         raw = np.zeros(size + CACHE_LINE, UINT8)
         return _view(raw, -raw.ctypes.data % CACHE_LINE, shape, dtype)
-    stagger = next(_staggers) % _HUGE_PAGE if most_rows > shape[0] else 0
+    stagger = next(_staggers) % HUGE_PAGE if most_rows > shape[0] else 0
     size += stagger
     try:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
-        pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=flags)
+        pages = mmap.mmap(-1, size + HUGE_PAGE, flags=flags)
     except (OSError, OverflowError) as error:
         if most_rows > shape[0]:
             return allocate(shape, dtype)
         raise ResourceExhausted(f"the system refused {size} bytes of memory: {error}") from None
     raw = np.frombuffer(pages, UINT8)
-    start = -raw.ctypes.data % _HUGE_PAGE
+    start = -raw.ctypes.data % HUGE_PAGE
     # A table that may grow starts on small pages, so that a few rows do not take a huge one.
-    small = _HUGE_PAGE if shape[0] * row_bytes < _HUGE_PAGE else 0
+    small = HUGE_PAGE if shape[0] * row_bytes < HUGE_PAGE else 0
     if hasattr(mmap, "MADV_HUGEPAGE") and size > small:
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE, start + small, size - small)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from embank_kernels.dtypes import DType
-from embank_kernels.jit.builder import CACHE_LINE, Builder, Pointer
+from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import register_bytes
 from embank_kernels.jit.values import Number
 
@@ -28,9 +28,7 @@ class Pass(NamedTuple):
     def prefetch(self, row: Pointer) -> None:
         """Ask for these columns, which may end one cache line further on than their size needs."""
         row.prefetch(self.column, self.width)
-        size = self.width * row.dtype.itemsize
-        if size % CACHE_LINE and CACHE_LINE % size:
-            row.prefetch(self.column + (self.width - 1))
+        row.prefetch(self.column + (self.width - 1))
 
 
 def passes(k: Builder, dim: int, real: DType, registers_a_tile: int = 1) -> Iterator[Pass]:

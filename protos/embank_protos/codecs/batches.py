@@ -1,16 +1,15 @@
 """Batches of many tables to and from protobuf. Decoding checks all but where the ids belong."""
 
-import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from embank_kernels.checks import first_where
 from embank_kernels.cpu.batched import packing
-from embank_kernels.cpu.batched.blocks import NO_WINNERS, faulty_spans, lay_out, term_of
+from embank_kernels.cpu.batched.blocks import NO_WINNERS, faulty_spans, term_of
 from embank_kernels.cpu.batched.formats import Formats
-from embank_kernels.cpu.batched.packing import Packed
+from embank_kernels.cpu.batched.packing import Line, Packed
 from embank_kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT8, Array
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.types import BlockLayout, Blocks, SpanKind, Spans, Terms
@@ -22,20 +21,6 @@ from embank_protos.wire.payload import INTEGERS, PayloadReader, PayloadWriter
 Label = Callable[[int], str]  # How a message names the table of a span.
 
 
-class Line(enum.IntEnum):
-    """The lines of `Batch.spans`."""
-
-    TABLE = 0
-    KIND = 1
-    BAGS = 2
-    ENTRIES = 3
-    SEEN = 4
-    STEP = 5
-
-
-LOOKUP_LINES, PUSH_LINES = Line.ENTRIES + 1, Line.STEP + 1
-
-
 class DecodedBatch(NamedTuple):
     spans: Spans
     kinds: Array
@@ -44,11 +29,15 @@ class DecodedBatch(NamedTuple):
 
 
 def encode_batch(
-    message: pb.Batch, payload: PayloadWriter, lines: Array, packed: Packed, weights: Array | None
+    message: pb.Batch,
+    payload: PayloadWriter,
+    lines: Sequence[Array],
+    packed: Packed,
+    weights: Array | None,
 ) -> None:
-    """`lines` is complete but for the counts, which this fills in."""
-    lines[Line.BAGS : Line.ENTRIES + 1] = packed.counts
-    payload.add(message.spans, lines)
+    """`lines` are int64, in order, with `packed.counts` among them."""
+    count, joined = packed.counts.shape[1], b"".join(lines)  # type: ignore[arg-type]
+    payload.add(message.spans, np.ndarray((len(joined) // (8 * count), count), INT64, joined))
     payload.add(message.ids, packed.ids)
     if packed.lengths is not None:
         payload.add(message.lengths, packed.lengths)
@@ -57,7 +46,9 @@ def encode_batch(
 
 
 def decode_lines(message: pb.Batch, payload: PayloadReader, count: int) -> Array:
-    lines = payload.take("spans", message.spans, (INT64,), (count, None))
+    lines = payload.take("spans", message.spans, (INT64,))
+    if lines.ndim != 2 or len(lines) != count:
+        raise InvalidArgument(f"spans has shape {lines.shape}, but must have shape ({count}, any)")
     if not 0 < lines.shape[1] <= MAX_QUERIES:
         raise InvalidArgument(f"there are {lines.shape[1]} spans, but 1 to {MAX_QUERIES} may be")
     return lines
@@ -72,41 +63,40 @@ def decode_batch(
     most_bytes: int,
 ) -> DecodedBatch:
     """Refuses one whose blocks would take over `most_bytes`, before it takes any memory."""
-    kinds, counts = lines[Line.KIND], lines[Line.BAGS : Line.ENTRIES + 1]
-    lowest_kind = SpanKind.ROWS if len(lines) == LOOKUP_LINES else SpanKind.SUM
-    firsts = np.empty((2, len(kinds) + 1), INT64)
-    if (span := packing.add_up(kinds, counts, lowest_kind, firsts)) >= 0:
-        raise about(label(span), _impossible_span(lines[:, span].tolist(), lowest_kind))
-    first_bags, first_entries = firsts[0], firsts[1]
-    bags, entries = firsts[:, -1].tolist()
-    layout = lay_out(formats, kinds, first_bags, first_entries)
+    measured = packing.measure(lines, formats)
+    if isinstance(measured, int):
+        raise about(label(measured), _impossible_span(lines[:, measured].tolist()))
+    first_bags, _, bags, entries, layout = measured
     size = layout.value_bytes + layout.winner_count * INT32.itemsize
     check_call_bytes("the batch's values", size, most_bytes)
 
-    ids = payload.take("ids", message.ids, INTEGERS, (entries,)).astype(INT64)
+    ids = payload.take("ids", message.ids, INTEGERS, (entries,))
     lengths = weights = None
     if message.HasField("lengths"):
         lengths = payload.take("lengths", message.lengths, (UINT8, INT32), (bags,))
     elif bags > entries:  # Or a few bytes could ask for gigabytes of offsets.
-        span = int((counts[0] > counts[1]).argmax())
+        span = int((lines[Line.BAGS] > lines[Line.ENTRIES]).argmax())
         wrong = InvalidArgument("the batch has more bags than entries, so it needs lengths")
         raise about(label(span), wrong)
     if message.HasField("weights"):
         weights = payload.take("weights", message.weights, (FLOAT32, FLOAT64), (entries,))
-    spans = Spans(ids, np.empty(bags + 1, INT64), first_bags, first_entries)
-    if (span := packing.fill_offsets(spans, lengths)) >= 0:
-        own = None if lengths is None else lengths[first_bags[span] : first_bags[span + 1]]
-        raise about(label(span), _wrong_lengths(own, *counts[:, span].tolist()))
-    return DecodedBatch(spans, kinds, weights, layout)
+    spans = packing.unpack(measured, ids, lengths)
+    if isinstance(spans, int):
+        own = None if lengths is None else lengths[first_bags[spans] : first_bags[spans + 1]]
+        raise about(label(spans), _wrong_lengths(own, *lines[[Line.BAGS, Line.ENTRIES], spans]))
+    return DecodedBatch(spans, lines[Line.KIND], weights, layout)
 
 
-def _impossible_span(line: list[int], lowest_kind: SpanKind) -> InvalidArgument:
-    allowed = [kind for kind in SpanKind if kind >= lowest_kind]
-    if line[Line.KIND] not in allowed:
+def _impossible_span(column: list[int]) -> InvalidArgument:
+    allowed = [kind for kind in SpanKind if kind >= packing.lowest_kind(len(column))]
+    if column[Line.KIND] not in allowed:
         names = ", ".join(f"{kind.value} ({kind.name})" for kind in allowed)
-        return InvalidArgument(f"its kind is {line[Line.KIND]}, but must be one of {names}")
+        return InvalidArgument(f"its kind is {column[Line.KIND]}, but must be one of {names}")
+    for name, value in zip(("seen_updates", "step"), column[Line.SEEN :], strict=False):
+        if value < -1:
+            return InvalidArgument(f"{name} is {value}, but must be -1 or more")
     return InvalidArgument(
-        f"it has {line[Line.BAGS]} bags and {line[Line.ENTRIES]} entries, but neither may be "
+        f"it has {column[Line.BAGS]} bags and {column[Line.ENTRIES]} entries, but neither may be "
         f"negative, and a batch has at most {packing.MOST_IN_A_BATCH} of each"
     )
 

@@ -192,8 +192,8 @@ class BatchResult(_message.Message):
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     blocks: Blocks
-    updates: _arrays_pb2.Array
-    def __init__(self, blocks: _Optional[_Union[Blocks, _Mapping]] = ..., updates: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
+    updates: bytes
+    def __init__(self, blocks: _Optional[_Union[Blocks, _Mapping]] = ..., updates: _Optional[bytes] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
     __slots__ = ("padding", "payload", "payload_size", "call", "seen", "queries", "batch", "protocol")

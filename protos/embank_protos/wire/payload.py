@@ -110,7 +110,7 @@ class PayloadReader:
     ) -> Array:
         """A view of the array that `field` describes. In `shape`, `None` stands for any length."""
         dtype = DTYPES.get(field.dtype)
-        found = tuple(field.shape)
+        found = tuple(field.shape[:])
         offset = field.offset
         if dtype is None or dtype not in allowed:
             has = "is missing or has no known type" if dtype is None else f"has type {dtype}"

@@ -91,10 +91,14 @@ def step_update(tables: TableList, gradients: Sequence[Held]) -> Pending:
     if len(gradients) > 1:
         terms = joining.join([(held.terms, spans) for held in gradients], formats)
         if mode.reduce == "mean":
-            terms = grouping.summed(terms, grouping.group(terms.spans), formats, spans)
+            terms = grouping.summed(terms, grouping.group(terms.spans, False), formats, spans)
             blocks.divide(terms.spans, terms.blocks, formats, len(gradients))
             return Pending(tables, terms, grouping.singletons(terms.spans), tables.everywhere)
-    groups = grouping.group(terms.spans) if len(gradients) > 1 else grouping.singletons(terms.spans)
+    groups = (
+        grouping.group(terms.spans, False)
+        if len(gradients) > 1
+        else grouping.singletons(terms.spans)
+    )
     return Pending(tables, terms, groups, tables.everywhere)
 
 

@@ -1,11 +1,13 @@
 """A push: gradients for several tables, applied or deposited together."""
 
 import contextlib
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from embank_kernels.cpu.batched import counting, grouping, joining
+from embank_kernels.cpu.batched.blocks import is_plain
 from embank_kernels.dtypes import BOOL, UINT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.records import Field
@@ -21,6 +23,8 @@ from embank_server.state.cohorts import Cohort
 from embank_server.state.state import State
 from embank_server.tables.sync_steps import Held, SyncSteps
 from embank_server.tables.table_list import TableList
+
+_NO_SPANS = np.empty(0, np.int64)
 
 
 class _Prepared(NamedTuple):
@@ -61,37 +65,38 @@ class Push(Change):
         tables.check_pushable()
         terms = form.terms(tables)
         tables.check_ids(terms.spans)
-        groups = self.state.group_cache.group(terms.spans)
-        (stepping,) = (form.outline.steps >= 0).nonzero()
-        held = self._summed(tables, terms, groups, stepping) if len(stepping) else None
+        groups = self.state.group_cache.group(terms.spans, not is_plain(terms))
+        stepping, held = _NO_SPANS, None
+        if form.outline.has_steps:
+            (stepping,) = (form.outline.steps >= 0).nonzero()
+            held = self._summed(tables, terms, groups, stepping)
         self._prepared = _Prepared(tables, terms, groups, stepping, held)
 
     def check(self) -> None:
         assert self._prepared
         assert self._outline
         tables, terms, groups, stepping, _ = self._prepared
-        key, present, seen, steps = self._outline
+        key, sizes, seen, steps, _ = self._outline
         self.state.table_list(key)  # A table may have gone since.
-        active = np.empty(len(present), BOOL)
-        if (span := counting.choose_updates(tables.records, present, seen, steps, active)) >= 0:
+        active = np.empty(len(sizes), BOOL)
+        if (span := counting.choose_updates(tables.records, sizes, seen, steps, active)) >= 0:
             has = "no step" if steps[span] < 0 else "a step"
             message = f"its update mode is {tables.tables[span].mode}, but the gradient has {has}"
             raise about(tables.label(span), ModeChanged(message))
-        if len(stepping) < len(present):
+        if len(stepping) < len(sizes):
             self._updates.append(Pending(tables, terms, groups, active))
         if len(stepping):
             for cohort in self.state.cohorts.of_push(tables, steps):
                 self._check_step(cohort, int(steps[cohort.spans[0]]))
-        self._make_room()
+        if tables.any_may_grow or self._deposits:
+            self._make_room()
         for update in self._updates:
             update.sample_before()
 
     def apply(self, now: float) -> None:
         assert self._prepared
         assert self._outline
-        counting.count_ages(
-            self._prepared.tables.records, self._outline.present, self._outline.seen
-        )
+        counting.count_ages(self._prepared.tables.records, self._outline.sizes, self._outline.seen)
         for steps, tables, step, held in self._deposits:
             if held is None:
                 repeats = np.ones_like(tables.records)
@@ -234,10 +239,10 @@ class Push(Change):
         return np.frombuffer(self._outline.key, UINT64).tolist() if self._outline else []
 
     def _count(self, field: Field) -> None:
-        if self._outline:
-            pushed = {
-                id for id, has in zip(self._table_ids(), self._outline.present, strict=True) if has
-            }
-            tables = [table for id in pushed if (table := self.state.tables.get(id))]
+        if outline := self._outline:
+            pushed = itertools.compress(
+                self._table_ids(), (outline.sizes > 0) | (outline.steps >= 0)
+            )
+            tables = [table for id in set(pushed) if (table := self.state.tables.get(id))]
             records = np.array([table.record_address for table in tables], np.int64)
             counting.add_to_field(records, field, np.ones_like(records))

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from embank_kernels.cpu.batched import joining
+from embank_kernels.cpu.batched.packing import PUSH_LINES, Line
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.types import Terms
 from embank_protos.codecs import batches
-from embank_protos.codecs.batches import Line
 from embank_protos.codecs.gradients import decode_term
 from embank_protos.limits import MAX_TABLES
 from embank_protos.v1 import shard_pb2 as pb
@@ -23,27 +23,25 @@ class Outline(NamedTuple):
     """What a push says of each span, apart from its bags. It does not keep the payload alive."""
 
     key: bytes  # of its tables
-    present: Array  # whether the span is a gradient
+    sizes: Array  # 0 for a span that is no gradient unless it has a step
     seen: Array  # -1 for none
     steps: Array  # -1 for none
+    has_steps: bool
 
 
 class BatchForm:
     def __init__(self, message: pb.PushBatch, payload: memoryview, most_bytes: int) -> None:
         self._message, self._most_bytes = message, most_bytes
         self._reader = PayloadReader(payload, most_bytes)
-        lines = self._lines = batches.decode_lines(message.batch, self._reader, batches.PUSH_LINES)
-        steps = lines[Line.STEP].copy()
-        present = (lines[Line.ENTRIES] > 0) | (steps >= 0)
-        self.outline = Outline(lines[Line.TABLE].tobytes(), present, lines[Line.SEEN].copy(), steps)
+        given = batches.decode_lines(message.batch, self._reader, PUSH_LINES)
+        data, line_bytes = given.tobytes(), given.nbytes // PUSH_LINES
+        lines = self._lines = np.ndarray(given.shape, INT64, data)
+        has_steps = not data.endswith(b"\xff" * line_bytes)  # The last line is not -1 throughout.
+        own = lines[Line.ENTRIES], lines[Line.SEEN], lines[Line.STEP]
+        self.outline = Outline(data[:line_bytes], *own, has_steps)
 
     def terms(self, tables: TableList) -> Terms:
         message, reader, formats = self._message, self._reader, tables.formats
-        if (counts := self._lines[Line.SEEN :]).min() < -1:
-            line, span = divmod(int(counts.argmin()), counts.shape[1])
-            name = ("seen_updates", "step")[line]
-            wrong = InvalidArgument(f"{name} is {counts.min()}, but must be -1 or more")
-            raise about(tables.label(span), wrong)
         batch = batches.decode_batch(
             message.batch, reader, self._lines, formats, tables.label, self._most_bytes
         )
@@ -66,9 +64,10 @@ class ListForm:
         self._reader = PayloadReader(payload, most_bytes)
         self.outline = Outline(
             key_of([gradient.table for gradient in gradients]),
-            np.ones(len(gradients), bool),
+            np.ones(len(gradients), INT64),
             np.array([_optional(gradient, "seen_updates") for gradient in gradients], INT64),
             np.array([_optional(gradient, "step") for gradient in gradients], INT64),
+            any(gradient.HasField("step") for gradient in gradients),
         )
 
     def terms(self, tables: TableList) -> Terms:

@@ -7,12 +7,13 @@ import numpy as np
 from embank_kernels.cpu.addresses import address_of
 from embank_kernels.cpu.batched import grouping, joining, locating
 from embank_kernels.cpu.batched.blocks import lay_out
+from embank_kernels.cpu.batched.packing import LOOKUP_LINES, Line
 from embank_kernels.dtypes import INT32, INT64, UINT8, Array
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.records import Field
 from embank_kernels.types import Blocks, SpanKind, Spans
 from embank_protos.codecs import batches
-from embank_protos.codecs.batches import DecodedBatch, Line
+from embank_protos.codecs.batches import DecodedBatch
 from embank_protos.codecs.gradients import decode_bags
 from embank_protos.limits import check_call_bytes
 from embank_protos.spec import TableSpec
@@ -29,6 +30,7 @@ class _Pooled:
         tables.check_ids(batch.spans)
         self._state, self.tables, self._batch = state, tables, batch
         self.spans = batch.spans
+        self.is_plain = batch.weights is None and not batch.layout.winner_count
         self.size = batch.layout.value_bytes + batch.layout.winner_count * INT32.itemsize
 
     def _read(self) -> tuple[Blocks, Array]:
@@ -62,7 +64,7 @@ class PooledBatch(_Pooled):
     """A request's `batch`."""
 
     def __init__(self, state: State, message: pb.Batch, reader: PayloadReader) -> None:
-        lines = batches.decode_lines(message, reader, batches.LOOKUP_LINES)
+        lines = batches.decode_lines(message, reader, LOOKUP_LINES)
         tables = state.table_list(lines[Line.TABLE].tobytes())
         most_bytes = state.config.max_call_bytes
         batch = batches.decode_batch(
@@ -73,7 +75,7 @@ class PooledBatch(_Pooled):
     def run(self, response: pb.LookupResponse, payload: PayloadWriter) -> None:
         blocks, updates = self._read()
         batches.encode_blocks(response.batch.blocks, payload, blocks)
-        payload.add(response.batch.updates, updates)
+        response.batch.updates = updates.tobytes()
 
 
 class PooledQueries(_Pooled):

@@ -45,16 +45,17 @@ class PreparedLookup:
                 response.results[number].updates = query.table.updates
                 query.run(response.results[number], payload)
 
-    def expected_push(self) -> Spans | None:
-        """The bags that a push of this lookup's gradients would most likely bring."""
+    def expected_push(self) -> tuple[Spans, bool] | None:
+        """The bags that its push would most likely bring, and whether with weights or winners."""
         if self._pooled:
             pooled = self._pooled[0]
             trainable = pooled.tables.trainable
-            return joining.first_spans(pooled.spans, trainable) if trainable else None
+            spans = joining.first_spans(pooled.spans, trainable)
+            return (spans, not pooled.is_plain) if trainable else None
         scored = [q for q in self._others.values() if type(q) is Dot and q.table.spec.rule]
         if not scored:
             return None
-        return joining.spans_of([q.ids.copy() for q in scored], [q.offsets for q in scored])
+        return joining.spans_of([q.ids.copy() for q in scored], [q.offsets for q in scored]), True
 
     def _read_queries(self, request: pb.LookupRequest, reader: PayloadReader) -> None:
         if self._count > MAX_QUERIES:

@@ -125,8 +125,8 @@ class Service:
         lookup = PreparedLookup(self._state, request, call.payload)
         call.take_outbound(lookup.size)
         lookup.run(response, call.output)
-        if call.lookahead and (spans := lookup.expected_push()):
-            expected = call.lookahead.expect(spans)
+        if call.lookahead and (push := lookup.expected_push()):
+            expected = call.lookahead.expect(*push)
             call.afterwards = expected.prepare if expected else None
 
     def _change(self, request: pb.ChangeRequest, response: pb.ChangeResponse, call: _Call) -> None:

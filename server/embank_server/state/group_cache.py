@@ -26,7 +26,8 @@ _IDS_IN_A_KEY = 16
 class Expected:
     """The bags of one lookup."""
 
-    def __init__(self, spans: Spans) -> None:
+    def __init__(self, spans: Spans, with_entries: bool) -> None:
+        self.with_entries = with_entries
         self.spans: Spans | None = spans
         self.key, self.size = _key(spans), len(spans.ids) + len(spans.offsets)
         self.used = False
@@ -36,7 +37,7 @@ class Expected:
     def prepare(self) -> None:
         with self._lock, contextlib.suppress(MemoryError):
             if spans := self.spans:
-                self._groups = grouping.group(spans)
+                self._groups = grouping.group(spans, self.with_entries)
 
     def take(self) -> SpanGroups | None:
         """The groups, once they are finished, if they were begun. It keeps nothing afterwards."""
@@ -54,13 +55,15 @@ class GroupCache:
         self._size = 0
         equal(np.empty(0, INT64), np.empty(0, INT64))  # Compiled now, and not during some push.
 
-    def group(self, spans: Spans) -> SpanGroups:
+    def group(self, spans: Spans, with_entries: bool = False) -> SpanGroups:
+        """As `grouping.group`."""
         expected = self._expected.get(_key(spans))
-        if expected and (known := expected.spans) and all(map(equal, known[:3], spans[:3])):
+        known = expected.spans if expected and expected.with_entries >= with_entries else None
+        if expected and known and all(map(equal, known[:3], spans[:3])):
             expected.used = True
             if groups := self.remove(expected):
                 return groups
-        return grouping.group(spans)
+        return grouping.group(spans, with_entries)
 
     def add(self, expected: Expected) -> None:
         with self._lock:
@@ -97,7 +100,7 @@ class Lookahead:
         self._pause = 0
         self._skipped = 0
 
-    def expect(self, spans: Spans) -> Expected | None:
+    def expect(self, spans: Spans, with_entries: bool = False) -> Expected | None:
         """Announce a lookup before its answer leaves. Call `prepare` on the result afterwards."""
         recent = self._recent
         if recent and recent[-1].used:
@@ -110,7 +113,7 @@ class Lookahead:
             self._cache.remove(oldest)
             if not any(expected.used for expected in recent):
                 self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE)
-        recent.append(Expected(spans))
+        recent.append(Expected(spans, with_entries))
         self._cache.add(recent[-1])
         return recent[-1]
 

@@ -77,16 +77,13 @@ def test_plain_unary_calls_push_and_look_up(raw):
     assert np.frombuffer(payload, "<f4", 4, blocks.values.offset).tolist() == [-4, -8, 0, 0]
     assert np.frombuffer(payload, "<f8", 2, blocks.values.offset + 16).tolist() == [-2, 0]
     assert np.frombuffer(payload, "<i4", 1, blocks.winners.offset).tolist() == [0]
-    assert np.frombuffer(payload, "<i8", 2, response.batch.updates.offset).tolist() == [1, 1]
+    assert np.frombuffer(response.batch.updates, "<i8").tolist() == [1, 1]
 
 
 def test_a_span_without_entries_is_no_update(raw):
     raw.call(raw.push({ENTRIES: 0}, ids=OWN[:2]))
     response = raw.call(raw.lookup())
-    assert np.frombuffer(response.payload, "<i8", 2, response.batch.updates.offset).tolist() == [
-        1,
-        0,
-    ]
+    assert np.frombuffer(response.batch.updates, "<i8").tolist() == [1, 0]
 
 
 IN_BOTH = {

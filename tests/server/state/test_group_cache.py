@@ -58,6 +58,13 @@ def test_the_same_bags_in_other_spans_are_grouped_again(groupings):
     assert cache.group(split).ids.tolist() == [7, 3, 7, 5]
 
 
+def test_a_push_with_weights_needs_groups_that_have_their_entries():
+    cache = GroupCache()
+    look_up(Lookahead(cache), spans())
+    groups = cache.group(spans(), with_entries=True)
+    assert IDS[groups.entries].tolist() == np.repeat([7, 3, 5], [20, 10, 10]).tolist()
+
+
 def test_every_trainer_has_its_own_lookups_grouped(groupings):
     cache = GroupCache()
     trainers, evaluator = [Lookahead(cache) for _ in range(16)], Lookahead(cache)

@@ -41,7 +41,20 @@ def lay_out(formats: Formats, kinds: Array, first_bags: Array, first_entries: Ar
 @kernel
 def _lay_out(k: Builder) -> None:
     count, sizes, kinds = k.integer(), SizesIn(k), k.array(INT64)
-    first_bags, first_entries, places, totals = (k.array(INT64) for _ in range(4))
+    write_layout(k, count, sizes, kinds, *(k.array(INT64) for _ in range(4)))
+
+
+def write_layout(
+    k: Builder,
+    count: Value,
+    sizes: SizesIn,
+    kinds: Pointer,
+    first_bags: Pointer,
+    first_entries: Pointer,
+    places: Pointer,
+    totals: Pointer,
+) -> None:
+    """Inside a kernel. `totals` gets the numbers of a `BlockLayout`."""
     size, winners, seen = k.variable(0), k.variable(0), k.variable(0)
     for span in k.range(count):
         kind, bags = kinds[span], first_bags[span + 1] - first_bags[span]
@@ -77,6 +90,11 @@ def _clear_gaps(k: Builder) -> None:
         end = select(span + 1 < count, places[span + 1], size)
         with k.when(end > places[span]):
             values[end - ALIGNMENT] = k.constant(0, UINT8, ALIGNMENT)
+
+
+def is_plain(terms: Terms) -> bool:
+    """Whether all of a bag's entries get the same gradient."""
+    return terms.weights is None and not len(terms.blocks.winners)
 
 
 def term_of(terms: Terms, formats: Formats, span: int) -> Term:

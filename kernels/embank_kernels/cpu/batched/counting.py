@@ -48,21 +48,22 @@ def _is_stale(record: Pointer, seen: Value) -> Value:
     return (seen >= 0) & (most >= 0) & (_age(record, seen) > most)
 
 
-def choose_updates(records: Array, present: Array, seen: Array, steps: Array, active: Array) -> int:
+def choose_updates(records: Array, sizes: Array, seen: Array, steps: Array, active: Array) -> int:
     """Mark as `active` the gradients that are Async updates and are not too old.
 
-    `seen` and `steps` have -1 for none. Returns the first `present` span that has a step for an
-    Async table or none for a Sync table, or else -1.
+    A span whose size is 0 is no gradient, unless it has a step. `seen` and `steps` have -1 for
+    none. Returns the first gradient that has a step for an Async table or none for a Sync table,
+    or else -1.
     """
-    return _choose_updates()(len(records), records, present, seen, steps, active)
+    return _choose_updates()(len(records), records, sizes, seen, steps, active)
 
 
 @kernel
 def _choose_updates(k: Builder) -> None:
-    count, records, present = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
+    count, records, sizes = k.integer(), k.array(INT64), k.array(INT64)
     seen, steps, active = k.array(INT64), k.array(INT64), k.array(BOOL).view(UINT8)
     for span in k.range(count):
-        record, is_present = k.pointer(records[span], INT64), present[span] > 0
+        record, is_present = k.pointer(records[span], INT64), (sizes[span] > 0) | (steps[span] >= 0)
         is_sync = record[Field.IS_SYNC] > 0
         with k.when(is_present & (is_sync ^ (steps[span] >= 0))):
             k.finish(span)
@@ -70,18 +71,18 @@ def _choose_updates(k: Builder) -> None:
     k.finish(-1)
 
 
-def count_ages(records: Array, present: Array, seen: Array) -> None:
+def count_ages(records: Array, sizes: Array, seen: Array) -> None:
     """Count how old each Async gradient is, before it is applied."""
-    _count_ages()(len(records), records, present, seen)
+    _count_ages()(len(records), records, sizes, seen)
 
 
 @kernel
 def _count_ages(k: Builder) -> None:
     count, records = k.integer(), k.array(INT64)
-    present, seen = k.array(BOOL).view(UINT8), k.array(INT64)
+    sizes, seen = k.array(INT64), k.array(INT64)
     for span in k.range(count):
         record = k.pointer(records[span], INT64)
-        with k.when((present[span] > 0) & (seen[span] >= 0) & record[Field.IS_SYNC].equals(0)):
+        with k.when((sizes[span] > 0) & (seen[span] >= 0) & record[Field.IS_SYNC].equals(0)):
             age = _age(record, seen[span])
             passed = (k.vector(STALENESS_BOUNDS, INT64) < age).to(INT64)
             record[passed.reduce(operator.add) + int(Field.STALENESS)] += 1

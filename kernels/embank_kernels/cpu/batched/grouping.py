@@ -89,16 +89,19 @@ def _distinct(k: Builder) -> None:
     k.finish(found.value)
 
 
-def group(spans: Spans) -> SpanGroups:
+def group(spans: Spans, with_entries: bool = True) -> SpanGroups:
+    """Without entries, which only weights and winners need, that field is just `bags` again."""
     ids, first_groups, places = distinct(spans.ids, spans.first_entries)
-    starts = np.zeros(len(ids) + 2, INT64)
-    entries, bags = np.empty(len(places), INT64), np.empty(len(places), INT64)
-    _gather()(len(first_groups) - 1, *spans, places, first_groups, starts, entries, bags)
+    starts, bags = np.zeros(len(ids) + 2, INT64), np.empty(len(places), INT64)
+    entries = np.empty(len(places), INT64) if with_entries else bags
+    _gather(with_entries)(
+        len(first_groups) - 1, *spans, places, first_groups, starts, entries, bags
+    )
     return SpanGroups(ids, starts[:-1], entries, bags, first_groups)
 
 
 @kernel
-def _gather(k: Builder) -> None:
+def _gather(k: Builder, with_entries: bool) -> None:
     count, spans = k.integer(), SpansIn(k)
     places, first_groups, starts, entries, bags = (k.array(INT64) for _ in range(5))
     # A counting sort. Sizes are counted two places on, so that placing the entries leaves each
@@ -118,7 +121,9 @@ def _gather(k: Builder) -> None:
             for entry in k.range(offsets[bag], offsets[bag + 1]):
                 cursor = cursors + places[entry]
                 at = cursor[0]
-                entries[at], bags[at], cursor[0] = entry - origin, bag, at + 1
+                bags[at], cursor[0] = bag, at + 1
+                if with_entries:
+                    entries[at] = entry - origin
 
 
 def singletons(spans: Spans) -> SpanGroups:

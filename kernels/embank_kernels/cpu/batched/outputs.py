@@ -4,6 +4,7 @@ An *output* is some bags of one span, with a place of their own in the caller's 
 feature's columns, or one query's result. Outputs follow each other in the order of their bags.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +19,8 @@ from embank_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, A
 from embank_kernels.jit.builder import Builder
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.entry import Kernel
-from embank_kernels.jit.functions import is_not_finite, larger
-from embank_kernels.jit.values import Value
+from embank_kernels.jit.functions import is_not_finite, larger, smaller
+from embank_kernels.jit.values import Value, select
 from embank_kernels.types import BlockLayout, Blocks, RowFormat, SpanKind, Spans
 
 _NONE_AS_ROWS = np.empty(0, BOOL)
@@ -35,16 +36,29 @@ class Outputs(NamedTuple):
     starts: Array  # int64 (outputs,)
     strides: Array  # int64 (outputs,)
     base: int
+    # Outputs that lie side by side in one array are worked through so many bags at a time, so that
+    # the array is passed over once. Each then has the same number of bags. 0 for other outputs.
+    band: int = 0
 
 
 class _OutputsIn:
     def __init__(self, k: Builder) -> None:
         self.count, self.spans, self._means = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
         self.first_bags, self._starts, self.strides = (k.array(INT64) for _ in range(3))
-        self._base = k.integer()
+        self._base, self._band, self._k = k.integer(), k.integer(), k
 
-    def address(self, output: Value) -> Value:
-        return self._base + self._starts[output]
+    def stretches(self) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """Loop over all the bags. Yields an output, a range of its bags, and the first's address."""
+        k, is_banded = self._k, self._band > 0
+        band = select(is_banded, self._band, 2**32)
+        done, size = k.variable(0), select(is_banded, self.first_bags[1], 1)
+        for _ in k.repeat_while(lambda: done.value < size):
+            for output in k.range(self.count):
+                first = self.first_bags[output] + done.value
+                last = smaller(first + band, self.first_bags[output + 1])
+                address = self._base + self._starts[output] + done.value * self.strides[output]
+                yield output, first, last, address
+            done.value += band
 
     def is_mean(self, output: Value) -> Value:
         return self._means[output] > 0
@@ -129,9 +143,8 @@ def _finish(k: Builder) -> None:
     outputs, converters = _OutputsIn(k), k.array(INT64)
     any_as_rows, as_rows, places = k.integer() > 0, k.array(BOOL).view(UINT8), k.array(INT64)
     copiers, summers, maximisers = k.array(INT64), k.array(INT64), k.array(INT64)
-    for output in k.range(outputs.count):
-        span, out, stride = outputs.spans[output], outputs.address(output), outputs.strides[output]
-        first, last = outputs.first_bags[output], outputs.first_bags[output + 1]
+    for output, first, last, out in outputs.stretches():
+        span, stride = outputs.spans[output], outputs.strides[output]
         kind, block, mean = kinds[span], arrived.values(span), outputs.is_mean(output)
         first_bag, origin, dim = spans.first_bags[span], spans.first_entries[span], sizes.dim(span)
         pools_here = k.variable(0, BOOL)
@@ -179,12 +192,12 @@ def _spread(k: Builder) -> None:
     count, sizes, spans = k.integer(), SizesIn(k), SpansIn(k)
     blocks, outputs, converters = BlocksIn(k, count), _OutputsIn(k), k.array(INT64)
     wrong = k.variable(0)
-    for output in k.range(outputs.count):
-        span, first = outputs.spans[output], outputs.first_bags[output]
+    for output, first, last, address in outputs.stretches():
+        span = outputs.spans[output]
         size = sizes.real_bytes(span)
-        source = (outputs.address(output), outputs.strides[output])
+        source = (address, outputs.strides[output])
         target = (blocks.values(span) + (first - spans.first_bags[span]) * size, size)
-        bags = (spans.offsets + first, outputs.first_bags[output + 1] - first)
+        bags = (spans.offsets + first, last - first)
         wrong.value |= k.call(converters[span], *source, *target, *bags, outputs.is_mean(output))
     k.finish(wrong.value)
 

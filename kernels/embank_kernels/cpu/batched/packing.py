@@ -1,5 +1,6 @@
 """Spans to and from their form on the wire: counts, narrow ids, and lengths if they differ."""
 
+import enum
 import operator
 from typing import NamedTuple
 
@@ -7,16 +8,32 @@ import numpy as np
 
 from embank_kernels.cpu import scans
 from embank_kernels.cpu.batched.arguments import SpansIn
+from embank_kernels.cpu.batched.blocks import write_layout
+from embank_kernels.cpu.batched.formats import Formats, SizesIn
 from embank_kernels.dtypes import INT32, INT64, UINT8, UINT64, Array, DType
 from embank_kernels.jit.builder import Builder
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.functions import larger, smaller
 from embank_kernels.jit.values import select
-from embank_kernels.types import SpanKind, Spans
+from embank_kernels.types import BlockLayout, SpanKind, Spans
 
 MOST_IN_A_BATCH = 2**31 - 1  # Of bags, and of entries. Winners are int32.
 _LANES = 8
 _NO_LENGTHS = np.empty(0, UINT8)
+
+
+class Line(enum.IntEnum):
+    """The lines of the protocol's `Batch.spans`, which has a column for each span."""
+
+    TABLE = 0
+    KIND = 1
+    BAGS = 2
+    ENTRIES = 3
+    SEEN = 4
+    STEP = 5
+
+
+LOOKUP_LINES, PUSH_LINES = Line.ENTRIES + 1, Line.STEP + 1
 
 
 class Packed(NamedTuple):
@@ -61,40 +78,71 @@ def _lengths(k: Builder, dtype: DType) -> None:
         lengths[bag] = offsets.load(bag + 1, lanes) - offsets.load(bag, lanes)
 
 
-def add_up(kinds: Array, counts: Array, lowest_kind: SpanKind, firsts: Array) -> int:
-    """Turn unchecked `counts` into `firsts`, `(2, spans + 1)`: the first bags and first entries.
+class Measured(NamedTuple):
+    first_bags: Array
+    first_entries: Array
+    bags: int
+    entries: int
+    layout: BlockLayout
 
-    Returns the first span whose kind or counts cannot be, or -1.
-    """
-    return _add_up()(len(kinds), kinds, lowest_kind, counts, firsts)
+
+def measure(lines: Array, formats: Formats) -> Measured | int:
+    """From unchecked lines, where the spans and their blocks start; or the first impossible span."""
+    count = lines.shape[1]
+    first_bags, first_entries = np.empty(count + 1, INT64), np.empty(count + 1, INT64)
+    places, totals = np.empty((2, count), INT64), np.empty(5, INT64)
+    wrong = _measure(len(lines))(
+        count, formats.sizes, lines, first_bags, first_entries, places, totals
+    )
+    if wrong >= 0:
+        return wrong
+    value_bytes, winners, kinds, bags, entries = totals.tolist()
+    layout = BlockLayout(places, value_bytes, winners, kinds)
+    return Measured(first_bags, first_entries, bags, entries, layout)
+
+
+def lowest_kind(line_count: int) -> SpanKind:
+    return SpanKind.ROWS if line_count == LOOKUP_LINES else SpanKind.SUM
 
 
 @kernel
-def _add_up(k: Builder) -> None:
-    count, kinds, lowest_kind = k.integer(), k.array(INT64), k.integer()
-    counts, firsts = k.array(INT64), k.array(INT64)
-    totals = [firsts, firsts + (count + 1)]
-    for total in totals:
-        total[0] = 0
+def _measure(k: Builder, line_count: int) -> None:
+    count, sizes, given = k.integer(), SizesIn(k), k.array(INT64)
+    first_bags, first_entries, places, totals = (k.array(INT64) for _ in range(4))
+    lines = [given + count * line for line in range(line_count)]
+    first_bags[0], first_entries[0] = 0, 0
     for span in k.range(count):
-        wrong = (kinds[span] < lowest_kind) | (kinds[span] > int(SpanKind.MAX))
-        for total, size in zip(totals, (counts[span], counts[count + span]), strict=True):
-            wrong |= size.to(UINT64) > (MOST_IN_A_BATCH - total[span]).to(UINT64)
-            total[span + 1] = total[span] + size
+        kind = lines[Line.KIND][span]
+        wrong = (kind < lowest_kind(line_count)) | (kind > SpanKind.MAX)
+        for firsts, line in ((first_bags, Line.BAGS), (first_entries, Line.ENTRIES)):
+            wrong |= lines[line][span].to(UINT64) > (MOST_IN_A_BATCH - firsts[span]).to(UINT64)
+            firsts[span + 1] = firsts[span] + lines[line][span]
+        for optional in lines[LOOKUP_LINES:]:
+            wrong |= optional[span] < -1
         with k.when(wrong):
             k.finish(span)
+    write_layout(k, count, sizes, lines[Line.KIND], first_bags, first_entries, places, totals)
+    totals[3], totals[4] = first_bags[count], first_entries[count]
     k.finish(-1)
 
 
-def fill_offsets(spans: Spans, lengths: Array | None) -> int:
-    """Write `spans.offsets`. Returns the first span whose bags do not hold its entries, or -1."""
+def unpack(measured: Measured, ids: Array, lengths: Array | None) -> Spans | int:
+    """The spans, in new arrays; or the first one whose bags do not hold its entries."""
+    first_bags, first_entries, bags, entries, _ = measured
+    spans = Spans(np.empty(entries, INT64), np.empty(bags + 1, INT64), first_bags, first_entries)
     given = _NO_LENGTHS if lengths is None else lengths
-    return _fill_offsets(given.dtype)(len(spans.first_bags) - 1, *spans, given, lengths is None)
+    wrong = _unpack(ids.dtype, given.dtype)(
+        len(first_bags) - 1, *spans, ids, given, lengths is None
+    )
+    return spans if wrong < 0 else wrong
 
 
 @kernel
-def _fill_offsets(k: Builder, dtype: DType) -> None:
-    count, spans, lengths, are_even = k.integer(), SpansIn(k), k.array(dtype), k.integer() > 0
+def _unpack(k: Builder, id_type: DType, length_type: DType) -> None:
+    count, spans, ids = k.integer(), SpansIn(k), k.array(id_type)
+    lengths, are_even = k.array(length_type), k.integer() > 0
+    for entry, lanes in k.blocks(spans.first_entries[count], _LANES):
+        spans.ids[entry] = ids.load(entry, lanes)
     spans.offsets[0] = 0
     for span in k.range(count):
         first, bags = spans.first_bags[span], spans.bags(span)
