@@ -26,7 +26,6 @@ from embank_kernels.jit.values import Value, intrinsic, select
 from embank_kernels.types import NO_ENTRY
 
 ANY_POSITION = -1  # As a count of rows: without a sign, no position reaches it.
-_AHEAD = 32  # entries
 _MOST_PREFETCHED = 256  # Bytes of a row that is then read straight through.
 _DOT_LANES = 16
 
@@ -51,9 +50,9 @@ class Source:
     def row(self, entry: Value) -> Pointer:
         return self._k.pointer(self._base + self.positions[entry] * self._step, self._dtype)
 
-    def coming(self, entry: Value) -> Pointer:
-        """A row that will be needed soon."""
-        return self.row(smaller(entry + _AHEAD, self._entries - 1))
+    def prefetch(self, entry: Value, part: Pass) -> None:
+        """Ask for those columns of a row that will be needed soon."""
+        part.prefetch(self.row(smaller(entry + part.rows_ahead(self._dtype), self._entries - 1)))
 
 
 class Weights:
@@ -97,7 +96,7 @@ def copy_rows(k: Builder, size: int, scatter: bool) -> None:
     """Rows of `size` bytes, from their positions to a packed array, or back if `scatter`."""
     first, last, packed, source = k.integer(), k.integer(), k.integer(), Source(k, UINT8)
     for entry in k.range(first, last):
-        Pass(0, min(size, _MOST_PREFETCHED), []).prefetch(source.coming(entry))
+        source.prefetch(entry, Pass(0, min(size, _MOST_PREFETCHED), []))
         placed, dense = source.row(entry), k.pointer(packed + entry * size, UINT8)
         origin, target = (dense, placed) if scatter else (placed, dense)
         for part in passes(k, size, UINT8):
@@ -128,7 +127,7 @@ def pool(k: Builder, dtype: DType, dim: int, result: DType, weighted: bool) -> N
         for part in passes(k, dim, real):
             totals = [k.variable(0, real, lanes) for _, lanes in part.tiles]
             for entry in k.range(start, stop):
-                part.prefetch(source.coming(entry))
+                source.prefetch(entry, part)
                 with k.when(source.positions[entry].to(UINT64) >= row_count):
                     k.finish(1)
                 row, weight = source.row(entry), weights.of(entry, real) if weighted else None
@@ -158,7 +157,7 @@ def pool_max(k: Builder, dtype: DType, dim: int, result: DType) -> None:
                     best.value = source.row(start).load(*tile)
                     leader.value = (start - origin).to(INT32)
             for entry in k.range(start, stop):
-                part.prefetch(source.coming(entry))
+                source.prefetch(entry, part)
                 row, number = source.row(entry), (entry - origin).to(INT32)
                 for tile, best, leader in tiles:
                     values = row.load(*tile)
@@ -180,7 +179,7 @@ def dot(k: Builder, dtype: DType, dim: int) -> None:
     coming = Pass(0, min(dim, 4 * _MOST_PREFETCHED // dtype.itemsize), [])
     for bag in k.range(first, last):
         for entry in k.range(offsets[bag], offsets[bag + 1]):
-            coming.prefetch(source.coming(entry))
+            source.prefetch(entry, coming)
             row, query, sums = source.row(entry), queries + bag * dim, k.variable(0, real, lanes)
             for column, _ in k.blocks(whole, lanes):
                 a, b = row.load(column, lanes), query.load(column, lanes)

@@ -13,8 +13,6 @@ from embank_kernels.jit.functions import smaller
 from embank_kernels.jit.values import Value, select
 from embank_kernels.types import EVERY_ENTRY, Groups, Term
 
-_AHEAD = 16  # entries
-
 
 class _Shares:
     """The arguments that describe a term's floats, and the code for what one entry adds.
@@ -73,7 +71,7 @@ class GroupSum:
             totals = [k.variable(0, self._real, lanes) for _, lanes in part.tiles]
             with k.when(shares.plain):
                 for at in k.range(start, stop):
-                    ahead = bags[smaller(at + _AHEAD, self._count - 1)]
+                    ahead = bags[smaller(at + part.rows_ahead(self._real), self._count - 1)]
                     part.prefetch(shares.values + ahead * self._dim)
                     for total, share in zip(totals, shares.of_bag(bags[at], part), strict=True):
                         total.value += share

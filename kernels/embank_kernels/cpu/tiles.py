@@ -16,6 +16,7 @@ from embank_kernels.jit.values import Number
 
 # Registers that hold sums. A row that needs no more than the first number is taken in one pass.
 _MOST_REGISTERS, _REGISTERS_A_PASS = 13, 8
+_BYTES_AHEAD, _FEWEST_AHEAD, _MOST_AHEAD = 4096, 16, 128
 
 
 class Pass(NamedTuple):
@@ -24,6 +25,10 @@ class Pass(NamedTuple):
     column: Number
     width: int
     tiles: list[tuple[Number, int]]  # each one's first column, and its lanes
+
+    def rows_ahead(self, dtype: DType) -> int:
+        """How far ahead to ask for rows. Narrow ones go by faster, while memory is as slow."""
+        return max(_FEWEST_AHEAD, min(_BYTES_AHEAD // (self.width * dtype.itemsize), _MOST_AHEAD))
 
     def prefetch(self, row: Pointer) -> None:
         """Ask for these columns, which may end one cache line further on than their size needs."""

@@ -20,7 +20,8 @@ from embank_kernels.program.graph import GRADIENT, Kind, Program
 from embank_kernels.types import Groups, Term
 
 _LINES_AHEAD = 96  # Cache lines of rows that are asked for before they are needed.
-_BURST = 8  # rows
+_LEAD = 32  # Rows by which their first and last lines are asked for ahead.
+_BURST = 4  # rows
 _WIDEST_TYPE = 8  # bytes
 _MOST_ON_STACK = 256  # Elements of a row that are kept on the stack.
 
@@ -74,16 +75,20 @@ def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -
     renderer, skipped = Renderer(k, program, dtypes, scalars), k.variable(0)
 
     # A row's first line waits for its address to be translated, and the processor looks too little
-    # ahead to overlap that wait between rows. So first lines are asked for in bursts.
-    def ask_for_first_lines(start: Value, count: int) -> None:
+    # ahead to overlap that wait between long rows. So their ends are asked for in bursts.
+    burst = 1 if lines == len(arrays) else _BURST
+
+    def ask_for_ends(start: Value, count: int) -> None:
         for group in k.range(start, smaller(start + count, last)):
             for number, array in arrays.items():
-                array.prefetch(positions[group] * widths[number])
+                row = array + positions[group] * widths[number]
+                for column in {0, widths[number] - 1}:
+                    row.prefetch(column)
 
-    ask_for_first_lines(first, 2 * _BURST)
+    ask_for_ends(first, _LEAD)
     for group in k.range(first, last):
-        with k.when(((group - first) % _BURST).equals(0)):
-            ask_for_first_lines(group + 2 * _BURST, _BURST)
+        with k.when(((group - first) % burst).equals(0)):
+            ask_for_ends(group + _LEAD, burst)
         position, ahead = positions[group], positions[smaller(group + distance, last - 1)]
         with k.when(position >= 0):
             gradient.write(group, spare[GRADIENT])
