@@ -65,9 +65,14 @@ def _add_clocks() -> None:
 def _clock_kernels() -> None:
     make_kernel = entry.function
 
-    def make_clocked(*arguments: Any) -> entry.Kernel:
-        kernel = make_kernel(*arguments)
-        call = clocked("kernels", kernel, time.thread_time)
+    def make_clocked(*description: Any) -> entry.Kernel:
+        kernel, brief_below = make_kernel(*description), description[-1]
+        without_the_gil = clocked("kernels", kernel, time.thread_time)
+
+        def call(*arguments: Any) -> int:
+            lengths = sum(len(array) for array in arguments if getattr(array, "ndim", 0))
+            return (kernel if lengths < brief_below else without_the_gil)(*arguments)
+
         call.__self__ = kernel.__self__  # `entry.entry_point` reads the kernel's address there.
         return call
 

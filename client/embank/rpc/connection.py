@@ -83,8 +83,11 @@ class Connection:
             self.seen = (mark.position, mark.epoch)
 
     def take_stream(self, path: str, direct: bool) -> Stream:
-        with self._while_open():
+        try:
             return self.streams.take(path, direct)
+        except ValueError:
+            with self._while_open():  # Entered only now, since every call comes this way.
+                raise
 
     def probe(self, call: int) -> Any:
         """A future of the shard's `ProbeResponse`."""

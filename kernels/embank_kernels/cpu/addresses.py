@@ -7,7 +7,7 @@ import numpy as np
 
 from embank_kernels.dtypes import INT64, Array, DType
 from embank_kernels.jit.builder import Builder
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import linear_kernel
 from embank_kernels.jit.entry import Kernel, entry_point
 
 
@@ -16,7 +16,7 @@ def address_of(array: Array) -> int:
     return _address(array.dtype)(array)
 
 
-@kernel
+@linear_kernel
 def _address(k: Builder, dtype: DType) -> None:
     k.finish(k.array(dtype).address)
 

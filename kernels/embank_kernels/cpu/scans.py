@@ -6,7 +6,7 @@ import numpy as np
 
 from embank_kernels.dtypes import BOOL, INT64, UINT64, Array, DType
 from embank_kernels.jit.builder import Builder
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import kernel, linear_kernel
 from embank_kernels.jit.functions import is_not_finite, larger, smaller
 from embank_kernels.jit.values import select
 
@@ -34,7 +34,7 @@ def converted(ids: Array, dtype: DType, lowest: int, highest: int) -> Array | No
     return None if _convert(ids.dtype, dtype)(ids, out, len(ids), lowest, highest) else out
 
 
-@kernel
+@linear_kernel
 def _convert(k: Builder, given: DType, wanted: DType) -> None:
     ids = k.array(given)
     out = k.array(wanted)
@@ -53,7 +53,7 @@ def common_size(offsets: Array) -> int:
     return _common_size()(offsets, len(offsets) - 1)
 
 
-@kernel
+@linear_kernel
 def _common_size(k: Builder) -> None:
     offsets = k.array(INT64)
     bags = k.integer()
@@ -69,7 +69,7 @@ def equal(a: Array, b: Array) -> bool:
     return len(a) == len(b) and not _differ()(a, b, len(a))
 
 
-@kernel
+@linear_kernel
 def _differ(k: Builder) -> None:
     a = k.array(INT64)
     b = k.array(INT64)
@@ -87,7 +87,7 @@ def survey(ids: Array, offsets: Array) -> list[int]:
     return result.tolist()
 
 
-@kernel
+@linear_kernel
 def _survey(k: Builder) -> None:
     result = k.array(INT64)
     ids = k.array(INT64)

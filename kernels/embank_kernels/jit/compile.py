@@ -26,6 +26,8 @@ from embank_kernels.jit.entry import Kernel
 
 P = ParamSpec("P")
 
+_BRIEF_BELOW = 1 << 15  # Elements. Some tens of microseconds.
+
 # LLVM is not thread-safe, and a fork must not copy it halfway through a call.
 _lock = threading.RLock()
 os.register_at_fork(
@@ -43,13 +45,27 @@ class _Host(NamedTuple):
 
 def kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel]:
     """Turn `build(k, *options)` into a function from the options to the compiled kernel."""
+    return _compiling(build, brief_below=0)
 
+
+def linear_kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel]:
+    """As `kernel`, for one whose time follows the lengths of its arrays.
+
+    A short call then keeps the GIL. A request makes dozens, and with many trainers each release
+    would hand the GIL to another thread, which takes far longer than the call.
+    """
+    return _compiling(build, _BRIEF_BELOW)
+
+
+def _compiling(
+    build: Callable[Concatenate[Builder, P], None], brief_below: int
+) -> Callable[P, Kernel]:
     @functools.lru_cache(maxsize=512)
     def compiled(*args: Any, **kwargs: Any) -> Kernel:
         builder = Builder()
         build(builder, *args, **kwargs)
         with _lock:
-            return entry.function(_entry(), _load(builder.module()), builder.arguments)
+            return entry.function(_entry(), _load(builder.module()), builder.arguments, brief_below)
 
     return cast(Callable[P, Kernel], compiled)
 

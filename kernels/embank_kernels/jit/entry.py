@@ -7,7 +7,8 @@ dtype. On each call it:
 
 1. checks the number of arguments, and each array's dtype and contiguity, or raises `TypeError`;
 2. writes each argument as a word of 8 bytes: an integer, a double or an array's data pointer;
-3. releases the GIL, calls the kernel with those words, and returns its integer.
+3. calls the kernel with those words, and returns its integer. It releases the GIL for that, unless
+   the lengths of the arrays add up to less than the description's `brief_below`.
 
 Invariant: the description holds raw addresses, so whatever they point to must live as long as the
 function. The rest of the tuple holds the engines and the dtypes for that reason.
@@ -36,8 +37,9 @@ _WRONG_ARRAY = "argument %zd of a kernel must be a C array of %S"
 # C_CONTIGUOUS. `Description` is what `function` makes.
 SOURCE = f"""
 %Array = type {{[{object.__basicsize__} x i8], ptr, i32, ptr, ptr, ptr, ptr, i32}}
-%Description = type {{ptr, ptr, ptr, i64, [0 x {{i64, ptr}}]}}
+%Description = type {{ptr, ptr, ptr, i64, i64, [0 x {{i64, ptr}}]}}
 
+@zero = private constant i64 0
 @wrong_count = private constant [{len(_WRONG_COUNT) + 1} x i8] c"{_WRONG_COUNT}\\00"
 @wrong_array = private constant [{len(_WRONG_ARRAY) + 1} x i8] c"{_WRONG_ARRAY}\\00"
 
@@ -57,17 +59,19 @@ define ptr @entry(ptr %self, ptr %arguments, i64 %given) nounwind {{
 start:
   %bytes = call ptr @PyTuple_GetItem(ptr %self, i64 0)
   %description = call ptr @PyBytes_AsString(ptr %bytes)
-  %head = load {{ptr, ptr, ptr, i64}}, ptr %description, align 1
-  %kernel = extractvalue {{ptr, ptr, ptr, i64}} %head, 0
-  %ndarray = extractvalue {{ptr, ptr, ptr, i64}} %head, 1
-  %error = extractvalue {{ptr, ptr, ptr, i64}} %head, 2
-  %count = extractvalue {{ptr, ptr, ptr, i64}} %head, 3
+  %head = load {{ptr, ptr, ptr, i64, i64}}, ptr %description, align 1
+  %kernel = extractvalue {{ptr, ptr, ptr, i64, i64}} %head, 0
+  %ndarray = extractvalue {{ptr, ptr, ptr, i64, i64}} %head, 1
+  %error = extractvalue {{ptr, ptr, ptr, i64, i64}} %head, 2
+  %count = extractvalue {{ptr, ptr, ptr, i64, i64}} %head, 3
+  %brief_below = extractvalue {{ptr, ptr, ptr, i64, i64}} %head, 4
   %words = alloca i64, i64 %count
   %counted = icmp eq i64 %given, %count
   br i1 %counted, label %loop, label %refuse_count
 
 loop:
   %n = phi i64 [0, %start], [%next, %converted], [%next, %accept]
+  %lengths = phi i64 [0, %start], [%lengths, %converted], [%longer, %accept]
   %next = add i64 %n, 1
   %done = icmp eq i64 %n, %count
   br i1 %done, label %run, label %convert
@@ -76,7 +80,7 @@ convert:
   %place = getelementptr ptr, ptr %arguments, i64 %n
   %argument = load ptr, ptr %place
   %word = getelementptr i64, ptr %words, i64 %n
-  %pair_at = getelementptr %Description, ptr %description, i64 0, i32 4, i64 %n
+  %pair_at = getelementptr %Description, ptr %description, i64 0, i32 5, i64 %n
   %pair = load {{i64, ptr}}, ptr %pair_at, align 1
   %kind = extractvalue {{i64, ptr}} %pair, 0
   %wanted = extractvalue {{i64, ptr}} %pair, 1
@@ -119,9 +123,26 @@ accept:
   %data_at = getelementptr %Array, ptr %argument, i64 0, i32 1
   %data = load ptr, ptr %data_at
   store ptr %data, ptr %word
+  %dimensions_at = getelementptr %Array, ptr %argument, i64 0, i32 2
+  %dimensions = load i32, ptr %dimensions_at
+  %has_length = icmp ne i32 %dimensions, 0
+  %shape_at = getelementptr %Array, ptr %argument, i64 0, i32 3
+  %shape = load ptr, ptr %shape_at
+  %length_at = select i1 %has_length, ptr %shape, ptr @zero
+  %length = load i64, ptr %length_at
+  %longer = add i64 %lengths, %length
   br label %loop
 
 run:
+  %brief = icmp slt i64 %lengths, %brief_below
+  br i1 %brief, label %hold, label %release
+
+hold:
+  %quick = call i64 %kernel(ptr %words)
+  %quick_boxed = call ptr @PyLong_FromLongLong(i64 %quick)
+  ret ptr %quick_boxed
+
+release:
   %thread = call ptr @PyEval_SaveThread()
   %result = call i64 %kernel(ptr %words)
   call void @PyEval_RestoreThread(ptr %thread)
@@ -170,9 +191,12 @@ def symbols() -> dict[str, int | None]:
     return {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value for name in names}
 
 
-def function(entry: Any, kernel: Any, arguments: Sequence[tuple[DType, str | None]]) -> Kernel:
+def function(
+    entry: Any, kernel: Any, arguments: Sequence[tuple[DType, str | None]], brief_below: int
+) -> Kernel:
     """From the engines that hold `SOURCE` and a kernel, and that kernel's `Builder.arguments`."""
     words = [kernel.get_function_address("kernel"), id(np.ndarray), id(TypeError), len(arguments)]
+    words.append(brief_below)
     for dtype, layout in arguments:
         if layout:
             kind = _ARRAY_KINDS[layout]

@@ -1,5 +1,6 @@
 """Calling a compiled kernel from Python."""
 
+import ctypes
 import gc
 import pickle
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from embank_kernels.dtypes import FLOAT64, INT64
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import kernel, linear_kernel
 
 
 @kernel
@@ -74,3 +75,14 @@ def test_other_threads_run_during_a_kernel():
             pass
         flag[0] = 1
     assert seen.result() == 1
+
+
+@pytest.mark.parametrize(("length", "keeps_the_gil"), [(100, True), (1 << 20, False)])
+def test_a_linear_kernel_keeps_the_gil_for_short_arrays_only(length, keeps_the_gil):
+    @linear_kernel
+    def holds_the_gil(k):
+        _, _, check = k.array(INT64), k.array(INT64), k.integer()
+        k.finish(k.call(check) & 1)
+
+    check = ctypes.cast(ctypes.pythonapi.PyGILState_Check, ctypes.c_void_p).value
+    assert holds_the_gil()(np.empty(length, INT64), np.empty((), INT64), check) == keeps_the_gil

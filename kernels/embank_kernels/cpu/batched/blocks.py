@@ -10,7 +10,7 @@ from embank_kernels.cpu.rows import Weights
 from embank_kernels.cpu.scans import any_not_finite
 from embank_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array
 from embank_kernels.jit.builder import Builder, Pointer
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import linear_kernel
 from embank_kernels.jit.entry import Kernel
 from embank_kernels.jit.functions import is_not_finite, larger
 from embank_kernels.jit.values import Value, intrinsic, select
@@ -38,7 +38,7 @@ def lay_out(formats: Formats, kinds: Array, first_bags: Array, first_entries: Ar
     return BlockLayout(places, *totals.tolist())
 
 
-@kernel
+@linear_kernel
 def _lay_out(k: Builder) -> None:
     count, sizes, kinds = k.integer(), SizesIn(k), k.array(INT64)
     write_layout(k, count, sizes, kinds, *(k.array(INT64) for _ in range(4)))
@@ -83,7 +83,7 @@ def zero_blocks(layout: BlockLayout) -> Blocks:
     return Blocks(np.zeros(layout.value_bytes, UINT8), winners, layout.places)
 
 
-@kernel
+@linear_kernel
 def _clear_gaps(k: Builder) -> None:
     values, size, places, count = k.array(UINT8), k.integer(), k.array(INT64), k.integer()
     for span in k.range(count):
@@ -133,7 +133,7 @@ def _not_finite(row: RowFormat) -> Kernel:
     return any_not_finite(row.real)
 
 
-@kernel
+@linear_kernel
 def _find_faults(k: Builder) -> None:
     count, sizes, not_finite = k.integer(), SizesIn(k), k.array(INT64)
     spans, blocks, weights = SpansIn(k), BlocksIn(k, count), Weights(k)
@@ -167,7 +167,7 @@ def norms(spans: Spans, blocks: Blocks, formats: Formats, wanted: Array) -> Arra
     return result
 
 
-@kernel
+@linear_kernel
 def _norms(k: Builder) -> None:
     count, sizes, first_bags = k.integer(), SizesIn(k), k.array(INT64)
     blocks, wanted, result = BlocksIn(k, count), k.array(BOOL).view(UINT8), k.array(FLOAT64)
@@ -204,7 +204,7 @@ def divide(spans: Spans, blocks: Blocks, formats: Formats, divisor: int) -> None
     _rescale(divide=True)(len(divisors), formats.sizes, spans.first_bags, *blocks, divisors)
 
 
-@kernel
+@linear_kernel
 def _rescale(k: Builder, divide: bool) -> None:
     count, sizes, first_bags = k.integer(), SizesIn(k), k.array(INT64)
     blocks, numbers = BlocksIn(k, count), k.array(FLOAT64)

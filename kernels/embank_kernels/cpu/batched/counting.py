@@ -6,7 +6,7 @@ import numpy as np
 
 from embank_kernels.dtypes import BOOL, INT64, UINT8, Array
 from embank_kernels.jit.builder import Builder, Pointer
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import linear_kernel
 from embank_kernels.jit.functions import larger
 from embank_kernels.jit.values import Value
 from embank_kernels.records import STALENESS_BOUNDS, Field
@@ -19,7 +19,7 @@ def read_fields(records: Array, field: Field, words: int = 1) -> Array:
     return values
 
 
-@kernel
+@linear_kernel
 def _read_fields(k: Builder) -> None:
     count, records, field, words = k.integer(), k.array(INT64), k.integer(), k.integer()
     values = k.array(INT64)
@@ -32,7 +32,7 @@ def add_to_field(records: Array, field: Field, amounts: Array) -> None:
     _add_to_field()(len(records), records, field, amounts)
 
 
-@kernel
+@linear_kernel
 def _add_to_field(k: Builder) -> None:
     count, records, field, amounts = k.integer(), k.array(INT64), k.integer(), k.array(INT64)
     for table in k.range(count):
@@ -58,7 +58,7 @@ def choose_updates(records: Array, sizes: Array, seen: Array, steps: Array, acti
     return _choose_updates()(len(records), records, sizes, seen, steps, active)
 
 
-@kernel
+@linear_kernel
 def _choose_updates(k: Builder) -> None:
     count, records, sizes = k.integer(), k.array(INT64), k.array(INT64)
     seen, steps, active = k.array(INT64), k.array(INT64), k.array(BOOL).view(UINT8)
@@ -76,7 +76,7 @@ def count_ages(records: Array, sizes: Array, seen: Array) -> None:
     _count_ages()(len(records), records, sizes, seen)
 
 
-@kernel
+@linear_kernel
 def _count_ages(k: Builder) -> None:
     count, records = k.integer(), k.array(INT64)
     sizes, seen = k.array(INT64), k.array(INT64)
@@ -97,7 +97,7 @@ def due_for_a_sample(records: Array, active: Array, now: int) -> list[int]:
     return spans[:count].tolist() if count else []
 
 
-@kernel
+@linear_kernel
 def _due(k: Builder) -> None:
     count, records, active = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
     now, spans, found = k.integer(), k.array(INT64), k.variable(0)
@@ -115,7 +115,7 @@ def count_updates(records: Array, active: Array, first_groups: Array, skipped: A
     _count_updates()(len(records), records, active, first_groups, skipped)
 
 
-@kernel
+@linear_kernel
 def _count_updates(k: Builder) -> None:
     count, records, active = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
     first_groups, skipped = k.array(INT64), k.array(INT64)

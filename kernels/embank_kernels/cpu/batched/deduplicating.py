@@ -17,7 +17,7 @@ from embank_kernels.cpu.rows import Weights
 from embank_kernels.cpu.sums import sum_places_kernel
 from embank_kernels.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, Array
 from embank_kernels.jit.builder import Builder
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import kernel, linear_kernel
 from embank_kernels.jit.entry import Kernel
 from embank_kernels.jit.functions import larger
 from embank_kernels.jit.values import intrinsic, select
@@ -56,7 +56,7 @@ def row_limits(spans: Spans, formats: Formats, shard_counts: Array) -> Array | N
     )
 
 
-@kernel
+@linear_kernel
 def _row_limits(k: Builder) -> None:
     count, sizes, spans = k.integer(), SizesIn(k), SpansIn(k)
     shard_counts, limits = k.array(INT64), k.array(INT64)
@@ -91,7 +91,7 @@ def deduplicate(spans: Spans, limits: Array) -> Deduplicated | None:
     return Deduplicated(as_rows, out, places)
 
 
-@kernel
+@linear_kernel
 def _choose(k: Builder) -> None:
     count, spans, first_ids, limits = k.integer(), SpansIn(k), k.array(INT64), k.array(INT64)
     as_rows, first_bags, chosen = k.array(BOOL).view(UINT8), k.array(INT64), k.variable(0)
@@ -106,7 +106,7 @@ def _choose(k: Builder) -> None:
     k.finish(chosen.value)
 
 
-@kernel
+@linear_kernel
 def _mix(k: Builder) -> None:
     count, spans, ids, first_ids = k.integer(), SpansIn(k), k.array(INT64), k.array(INT64)
     as_rows, out = k.array(BOOL).view(UINT8), SpansIn(k)

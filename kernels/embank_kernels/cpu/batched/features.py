@@ -7,7 +7,7 @@ import numpy as np
 from embank_kernels.cpu.batched.arguments import SpansIn
 from embank_kernels.dtypes import BOOL, INT64, UINT64, Array
 from embank_kernels.jit.builder import Builder
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import linear_kernel
 from embank_kernels.jit.values import select
 from embank_kernels.types import Spans
 
@@ -46,7 +46,7 @@ def collect(
     return spans, sources
 
 
-@kernel
+@linear_kernel
 def _collect(k: Builder) -> None:
     features = k.integer()
     numbers, span_numbers, rows, is_padded, padding_ids = (k.array(INT64) for _ in range(5))

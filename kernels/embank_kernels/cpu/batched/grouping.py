@@ -14,7 +14,7 @@ from embank_kernels.cpu.rows import Weights
 from embank_kernels.cpu.sums import sum_groups_kernel
 from embank_kernels.dtypes import BOOL, INT32, INT64, UINT8, Array
 from embank_kernels.jit.builder import Builder
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import kernel, linear_kernel
 from embank_kernels.jit.entry import Kernel
 from embank_kernels.jit.functions import larger, smaller
 from embank_kernels.jit.values import Value
@@ -57,7 +57,7 @@ def _bits(k: Builder, entries: Value) -> Value:
     return bits.value
 
 
-@kernel
+@linear_kernel
 def _most_bits(k: Builder) -> None:
     count, first_entries, longest = k.integer(), k.array(INT64), k.variable(0)
     for span in k.range(count):
@@ -65,7 +65,7 @@ def _most_bits(k: Builder) -> None:
     k.finish(_bits(k, longest.value))
 
 
-@kernel
+@linear_kernel
 def _distinct(k: Builder) -> None:
     count, ids, first_entries = k.integer(), k.array(INT64), k.array(INT64)
     wanted, has_mask = k.array(BOOL).view(UINT8), k.integer() > 0
@@ -100,7 +100,7 @@ def group(spans: Spans, with_entries: bool = True) -> SpanGroups:
     return SpanGroups(ids, starts[:-1], entries, bags, first_groups)
 
 
-@kernel
+@linear_kernel
 def _gather(k: Builder, with_entries: bool) -> None:
     count, spans = k.integer(), SpansIn(k)
     places, first_groups, starts, entries, bags = (k.array(INT64) for _ in range(5))

@@ -12,7 +12,7 @@ from embank_kernels.cpu import hashmap
 from embank_kernels.cpu.addresses import kernel_table
 from embank_kernels.dtypes import BOOL, INT64, UINT8, UINT64, Array
 from embank_kernels.jit.builder import Builder, Pointer
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import kernel, linear_kernel
 from embank_kernels.jit.functions import larger
 from embank_kernels.jit.values import Value, select
 from embank_kernels.records import Field, Fill
@@ -58,7 +58,7 @@ def first_misplaced(records: Array, ids: Array, bounds: Array) -> int:
     return _first_misplaced()(len(records), records, ids, bounds)
 
 
-@kernel
+@linear_kernel
 def _first_misplaced(k: Builder) -> None:
     tables = _Tables(k)
     for span in k.range(tables.count):
@@ -91,7 +91,7 @@ def find_rows(records: Array, ids: Array, bounds: Array) -> Found:
     return Found(addresses, updates, unknown[:count])
 
 
-@kernel
+@linear_kernel
 def _find_rows(k: Builder) -> None:
     tables, map_kernels = _Tables(k), k.array(INT64)
     addresses, updates, unknown, missing = *(k.array(INT64) for _ in range(3)), k.variable(0)
@@ -121,7 +121,7 @@ def point_to_rows(
     _point_to_rows()(*tables, places, starts, base, found.addresses)
 
 
-@kernel
+@linear_kernel
 def _point_to_rows(k: Builder) -> None:
     tables, places, starts = _Tables(k), k.array(INT64), k.array(INT64)
     base, addresses, entries = k.integer(), k.array(INT64), tables.ids
@@ -148,7 +148,7 @@ def find_needs(records: Array, ids: Array, bounds: Array, active: Array) -> Need
     return Needs(positions, new[:-1], by_hand[:count], int(new[-1]))
 
 
-@kernel
+@linear_kernel
 def _find_needs(k: Builder) -> None:
     tables, map_kernels, active = _Tables(k), k.array(INT64), k.array(BOOL).view(UINT8)
     positions, new, by_hand = k.array(INT64), k.array(INT64), k.array(INT64)
@@ -185,7 +185,7 @@ def add_ids(records: Array, ids: Array, bounds: Array, needs: Needs) -> Array:
     return added  # type: ignore[no-any-return]
 
 
-@kernel
+@linear_kernel
 def _add_ids(k: Builder) -> None:
     tables, map_kernels = _Tables(k), k.array(INT64)
     new, positions, added, work, taken = (k.array(INT64) for _ in range(5))

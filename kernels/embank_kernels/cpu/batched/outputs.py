@@ -48,7 +48,7 @@ class _OutputsIn:
         self._base, self._band, self._k = k.integer(), k.integer(), k
 
     def stretches(self) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """Loop over all the bags. Yields an output, a range of its bags, and the first's address."""
+        """Loop over all the bags. Yields an output, a range of its bags, and their address."""
         k, is_banded = self._k, self._band > 0
         band = select(is_banded, self._band, 2**32)
         done, size = k.variable(0), select(is_banded, self.first_bags[1], 1)

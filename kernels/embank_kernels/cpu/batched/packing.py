@@ -12,7 +12,7 @@ from embank_kernels.cpu.batched.blocks import write_layout
 from embank_kernels.cpu.batched.formats import Formats, SizesIn
 from embank_kernels.dtypes import INT32, INT64, UINT8, UINT64, Array, DType
 from embank_kernels.jit.builder import Builder
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import linear_kernel
 from embank_kernels.jit.functions import larger, smaller
 from embank_kernels.jit.values import select
 from embank_kernels.types import BlockLayout, SpanKind, Spans
@@ -53,7 +53,7 @@ def pack(spans: Spans) -> Packed:
     return Packed(counts, spans.ids if narrow is None else narrow, lengths)
 
 
-@kernel
+@linear_kernel
 def _survey(k: Builder) -> None:
     """Fills in the counts. Returns the longest bag's length, negated if each span is even."""
     count, spans, counts = k.integer(), SpansIn(k), k.array(INT64)
@@ -71,7 +71,7 @@ def _survey(k: Builder) -> None:
     k.finish(select(are_even, -most, most))
 
 
-@kernel
+@linear_kernel
 def _lengths(k: Builder, dtype: DType) -> None:
     offsets, bags, lengths = k.array(INT64), k.integer(), k.array(dtype)
     for bag, lanes in k.blocks(bags, _LANES):
@@ -87,7 +87,7 @@ class Measured(NamedTuple):
 
 
 def measure(lines: Array, formats: Formats) -> Measured | int:
-    """From unchecked lines, where the spans and their blocks start; or the first impossible span."""
+    """From unchecked lines, where spans and their blocks start; or the first impossible span."""
     count = lines.shape[1]
     first_bags, first_entries = np.empty(count + 1, INT64), np.empty(count + 1, INT64)
     places, totals = np.empty((2, count), INT64), np.empty(5, INT64)
@@ -105,7 +105,7 @@ def lowest_kind(line_count: int) -> SpanKind:
     return SpanKind.ROWS if line_count == LOOKUP_LINES else SpanKind.SUM
 
 
-@kernel
+@linear_kernel
 def _measure(k: Builder, line_count: int) -> None:
     count, sizes, given = k.integer(), SizesIn(k), k.array(INT64)
     first_bags, first_entries, places, totals = (k.array(INT64) for _ in range(4))
@@ -137,7 +137,7 @@ def unpack(measured: Measured, ids: Array, lengths: Array | None) -> Spans | int
     return spans if wrong < 0 else wrong
 
 
-@kernel
+@linear_kernel
 def _unpack(k: Builder, id_type: DType, length_type: DType) -> None:
     count, spans, ids = k.integer(), SpansIn(k), k.array(id_type)
     lengths, are_even = k.array(length_type), k.integer() > 0

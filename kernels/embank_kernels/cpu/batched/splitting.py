@@ -13,7 +13,7 @@ from embank_kernels.cpu.batched.formats import Formats, SizesIn
 from embank_kernels.cpu.batched.reading import UNUSED
 from embank_kernels.dtypes import FLOAT32, FLOAT64, INT64, UINT64, Array, DType
 from embank_kernels.jit.builder import Builder, Pointer
-from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.compile import kernel, linear_kernel
 from embank_kernels.jit.entry import Kernel
 from embank_kernels.jit.values import Value, select
 from embank_kernels.offsets import running_totals
@@ -78,7 +78,7 @@ def split(spans: Spans, placements: Placements) -> list[SpanPart]:
     return parts
 
 
-@kernel
+@linear_kernel
 def _find_owners(k: Builder) -> None:
     count, spans = k.integer(), SpansIn(k)
     starts, holders, kernels, owners, sizes = (k.array(INT64) for _ in range(5))
@@ -94,7 +94,7 @@ def _find_owners(k: Builder) -> None:
             sizes[shard] += 1
 
 
-@kernel
+@linear_kernel
 def _place(k: Builder) -> None:
     count, spans, owners = k.integer(), SpansIn(k), k.array(INT64)
     shards, starts, cursors = k.integer(), k.array(INT64), k.array(INT64)
