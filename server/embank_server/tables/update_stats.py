@@ -21,6 +21,7 @@ Hyperparameters: TypeAlias = Mapping[str, Hyperparameter]
 
 FIRST_UPDATES = 32  # All of these are sampled, so that short runs have exact figures.
 _RECENT_SAMPLES = 8
+_RECENT_UPDATES = 256  # Samples can be far apart, and old ones would hide a change.
 _SAMPLE_ELEMENTS = 8192
 _FEWEST_ROWS = 4
 _SHARE_OF_TIME = 0.005
@@ -73,7 +74,7 @@ class UpdateStats:
         self._most_rows = max(_FEWEST_ROWS, _SAMPLE_ELEMENTS // spec.dim)
         self._record = record
         self._taken = 0
-        self._recent: tuple[Sums, ...] = ()
+        self._recent: dict[int, Sums] = {}  # By the number of their update.
         self.step_sizes = Histogram(_STEP_SIZE_BUCKETS) if _is_rprop(spec) else None
 
     def before(
@@ -100,7 +101,7 @@ class UpdateStats:
                 sums = self._measure(
                     gradient[admitted], old.take(admitted), new, table.hyperparameters
                 )
-            self._recent = (*self._recent, sums)[-_RECENT_SAMPLES:]
+            self._keep(sums)
             self._taken += 1
             if self._taken >= FIRST_UPDATES:
                 due = _turns.after(spent + time.perf_counter() - resumed)
@@ -115,12 +116,20 @@ class UpdateStats:
 
     def recent(self) -> Sums | None:
         """The last few samples together, or `None` before the first."""
-        samples = self._recent
+        samples = self._recent.values()
         return Sums._make(map(sum, zip(*samples, strict=True))) if samples else None
 
     def step_size_bounds(self, values: Hyperparameters) -> tuple[float, float] | None:
         """`None` unless the rule is Rprop."""
         return None if self.step_sizes is None else _bounds(values)
+
+    def _keep(self, sums: Sums) -> None:
+        """The samples are replaced, never changed, since a scrape may be reading them."""
+        now = int(self._record[Field.UPDATES])
+        samples = [*self._recent.items(), (now, sums)][-_RECENT_SAMPLES:]
+        self._recent = {
+            update: kept for update, kept in samples if now - _RECENT_UPDATES < update <= now
+        }
 
     def _choose(self, groups: int) -> Array:
         """Evenly spaced groups, from a start that moves so that a repeated batch is seen whole."""
