@@ -15,6 +15,10 @@ class DroppedMeanwhile(errors.NotFound):
     """A table was dropped while a change that had been accepted waited for its step."""
 
 
+class WrongShard(errors.Unavailable):
+    """The request reached another shard than the one that it names."""
+
+
 # Each error with its reason and the name of its gRPC code.
 _CATALOGUE: dict[type[errors.Error], tuple[pb.Reason, str]] = {
     errors.InvalidArgument: (pb.REASON_INVALID_ARGUMENT, "INVALID_ARGUMENT"),
@@ -22,6 +26,7 @@ _CATALOGUE: dict[type[errors.Error], tuple[pb.Reason, str]] = {
     errors.NotFound: (pb.REASON_NOT_FOUND, "NOT_FOUND"),
     errors.AlreadyExists: (pb.REASON_ALREADY_EXISTS, "ALREADY_EXISTS"),
     errors.ResourceExhausted: (pb.REASON_RESOURCE_EXHAUSTED, "RESOURCE_EXHAUSTED"),
+    WrongShard: (pb.REASON_WRONG_SHARD, "UNAVAILABLE"),
     errors.Unavailable: (pb.REASON_UNAVAILABLE, "UNAVAILABLE"),
     errors.Unauthenticated: (pb.REASON_UNAUTHENTICATED, "UNAUTHENTICATED"),
     errors.PermissionDenied: (pb.REASON_PERMISSION_DENIED, "PERMISSION_DENIED"),

@@ -25,6 +25,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_UNKNOWN_CLIENT: _ClassVar[Reason]
     REASON_MODE_CHANGED: _ClassVar[Reason]
     REASON_DROPPED_MEANWHILE: _ClassVar[Reason]
+    REASON_WRONG_SHARD: _ClassVar[Reason]
 
 class QueryKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -51,6 +52,7 @@ REASON_INTERNAL: Reason
 REASON_UNKNOWN_CLIENT: Reason
 REASON_MODE_CHANGED: Reason
 REASON_DROPPED_MEANWHILE: Reason
+REASON_WRONG_SHARD: Reason
 QUERY_KIND_UNSPECIFIED: QueryKind
 QUERY_KIND_ROWS: QueryKind
 QUERY_KIND_SUM: QueryKind
@@ -69,6 +71,16 @@ class Mark(_message.Message):
     position: int
     def __init__(self, epoch: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
 
+class Addressee(_message.Message):
+    __slots__ = ("shard", "shards", "cluster")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    shards: int
+    cluster: str
+    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ...) -> None: ...
+
 class Failure(_message.Message):
     __slots__ = ("reason", "message")
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -78,16 +90,18 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("seen", "name", "all_tables", "protocol")
+    __slots__ = ("seen", "name", "all_tables", "protocol", "to")
     SEEN_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ALL_TABLES_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
     seen: Mark
     name: str
     all_tables: bool
     protocol: int
-    def __init__(self, seen: _Optional[_Union[Mark, _Mapping]] = ..., name: _Optional[str] = ..., all_tables: bool = ..., protocol: _Optional[int] = ...) -> None: ...
+    to: Addressee
+    def __init__(self, seen: _Optional[_Union[Mark, _Mapping]] = ..., name: _Optional[str] = ..., all_tables: bool = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
     __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version", "protocol", "load")
@@ -196,7 +210,7 @@ class BatchResult(_message.Message):
     def __init__(self, blocks: _Optional[_Union[Blocks, _Mapping]] = ..., updates: _Optional[bytes] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "queries", "batch", "protocol")
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "queries", "batch", "protocol", "to")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +219,7 @@ class LookupRequest(_message.Message):
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
     payload: bytes
     payload_size: int
@@ -213,7 +228,8 @@ class LookupRequest(_message.Message):
     queries: _containers.RepeatedCompositeFieldContainer[Query]
     batch: Batch
     protocol: int
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., protocol: _Optional[int] = ...) -> None: ...
+    to: Addressee
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
     __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "results", "batch")
@@ -384,7 +400,7 @@ class Leave(_message.Message):
     def __init__(self, table: _Optional[int] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ..., round: _Optional[int] = ...) -> None: ...
 
 class ChangeRequest(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "protocol")
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "protocol", "to")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -406,6 +422,7 @@ class ChangeRequest(_message.Message):
     PUSH_BATCH_FIELD_NUMBER: _ClassVar[int]
     SET_MANY_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
     payload: bytes
     payload_size: int
@@ -427,7 +444,8 @@ class ChangeRequest(_message.Message):
     push_batch: PushBatch
     set_many_hyperparameters: SetManyHyperparameters
     protocol: int
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., protocol: _Optional[int] = ...) -> None: ...
+    to: Addressee
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
 
 class ChangeResponse(_message.Message):
     __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "repeated", "client", "table", "place")
@@ -464,7 +482,7 @@ class SparseArray(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., indices: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., indptr: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
 
 class SoftmaxRequest(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "input", "axis", "log", "gradient", "protocol")
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "input", "axis", "log", "gradient", "protocol", "to")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -475,6 +493,7 @@ class SoftmaxRequest(_message.Message):
     LOG_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
     payload: bytes
     payload_size: int
@@ -485,7 +504,8 @@ class SoftmaxRequest(_message.Message):
     log: bool
     gradient: _arrays_pb2.Array
     protocol: int
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., input: _Optional[_Union[SparseArray, _Mapping]] = ..., axis: _Optional[int] = ..., log: bool = ..., gradient: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., protocol: _Optional[int] = ...) -> None: ...
+    to: Addressee
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., input: _Optional[_Union[SparseArray, _Mapping]] = ..., axis: _Optional[int] = ..., log: bool = ..., gradient: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
 
 class SoftmaxResponse(_message.Message):
     __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "output")

@@ -107,7 +107,7 @@ class Service:
         start, code = time.perf_counter(), "OK"
         try:
             self.check_accepting()
-            self._state.history.check(request.seen)
+            self._state.check_caller(request.to, request.seen)
             response = self._shard.describe(request)
             response.mark.epoch, response.mark.position = self._state.history.mark
             return response.SerializeToString()
@@ -193,7 +193,7 @@ class Service:
             unread = size - len(first)
             self.working[call] = request.call
             self.check_accepting()
-            self._state.history.check(request.seen)
+            self._state.check_caller(request.to, request.seen)
             check_call_bytes("the request", size, self._state.config.max_call_bytes)
             call.take_inbound(size)
             unread = 0

@@ -11,6 +11,8 @@ from embank_kernels.device import Device
 from embank_kernels.dtypes import INT64, UINT64
 from embank_kernels.errors import NotFound
 from embank_kernels.records import Field
+from embank_protos.codecs.status import WrongShard
+from embank_protos.v1 import shard_pb2
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.config import Config, Share
 from embank_server.state.cohorts import Cohorts
@@ -56,6 +58,16 @@ class State:
 
     def now(self) -> float:
         return time.monotonic() - self._clock_zero
+
+    def check_caller(self, to: shard_pb2.Addressee, seen: shard_pb2.Mark) -> None:
+        """Refuse a request that is meant for another shard, or for data that this one has lost."""
+        config = self.config
+        if to.shards:
+            if (to.shard, to.shards) != (config.shard, config.shards):
+                raise WrongShard(f"shard {config.shard} of {config.shards} answers at this address")
+            if to.cluster != self.cluster and to.cluster and self.cluster:
+                raise WrongShard("a shard of another cluster answers at this address")
+        self.history.check(seen)
 
     def forget_counts(self) -> None:
         """Start the metrics from zero: what recovery applied is not new work."""
