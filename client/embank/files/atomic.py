@@ -10,6 +10,8 @@ from typing import BinaryIO, TypeAlias
 
 from embank_kernels import errors
 from embank_kernels.dtypes import UINT8, Array
+from embank_protos.folders import make_folder as make_folder
+from embank_protos.folders import sync_folder as sync_folder
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -69,22 +71,3 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             partial.unlink()
     sync_folder(path.parent)
-
-
-def make_folder(path: Path) -> None:
-    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
-    path.mkdir(parents=True, exist_ok=True)
-    for folder in missing:
-        sync_folder(folder.parent)
-
-
-def sync_folder(path: Path) -> None:
-    """Fsync a folder, so that files created or renamed in it survive a crash."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems.
-            raise
-    finally:
-        os.close(descriptor)

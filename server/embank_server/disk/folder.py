@@ -23,6 +23,7 @@ import shutil
 from pathlib import Path
 
 from embank_kernels.errors import DataLoss, InvalidArgument, Unavailable
+from embank_protos.folders import make_folder, sync_folder
 from embank_server.disk import frames
 from embank_server.disk.frames import FrameReader, FrameWriter, Head, damaged
 
@@ -50,7 +51,7 @@ class Folder:
     def __init__(self, path: Path, shard: int, shards: int) -> None:
         self.path = path
         self._manifest_path = path / "manifest"
-        _make_folders(path)
+        make_folder(path)
         self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             self._take_lock()
@@ -79,7 +80,7 @@ class Folder:
         log = FrameWriter(self.file(frames.LOG, number), Head(frames.LOG, self._id, number))
         try:
             log.sync()
-            _sync_folder(self.path)
+            sync_folder(self.path)
             self.update(dataclasses.replace(self.manifest, logs=self.manifest.logs + 1))
         except OSError:
             log.close()
@@ -116,7 +117,7 @@ class Folder:
     def _publish(self, file: FrameWriter) -> None:
         file.sync()
         file.path.replace(file.path.with_suffix(""))
-        _sync_folder(self.path)
+        sync_folder(self.path)
 
     def _unlisted(self) -> list[Path]:
         listed = {self.file(frames.LOG, number) for number in self.manifest.log_numbers}
@@ -158,18 +159,3 @@ class Folder:
         # A crash in `add_log` may leave an unlisted log, but never one that has records.
         if following.exists() and following.stat().st_size > frames.HEAD_BYTES:
             raise damaged(reader.path, f"it is older than {following.name}")
-
-
-def _make_folders(path: Path) -> None:
-    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
-    path.mkdir(parents=True, exist_ok=True)
-    for folder in missing:
-        _sync_folder(folder.parent)
-
-
-def _sync_folder(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
