@@ -101,6 +101,16 @@ class TableSpec:
         return self.rows or self.max_rows
 
     @property
+    def evicts(self) -> bool:
+        """Whether it keeps the time of each row's last update."""
+        return bool(self.max_rows or self.expire_after)
+
+    @property
+    def counts_pushes(self) -> bool:
+        """Whether ids wait for admission."""
+        return (self.admit_after or 1) > 1
+
+    @property
     def label(self) -> str:
         """How messages name it."""
         return f'{"table" if self.parameter_shape is None else "parameter"} "{self.name}"'

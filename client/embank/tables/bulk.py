@@ -1,7 +1,7 @@
 """Rows read, written and scanned in pieces, so that no size is too large for a call."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,16 @@ from embank_kernels.errors import NotFound
 from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.wire.payload import PayloadWriter
+from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
 T = TypeVar("T")
 _PIECE_BYTES = 16 << 20
+
+
+class Page(NamedTuple):
+    shard: int
+    result: pb.Result
+    payload: PayloadReader
 
 
 def following_loads(table: TableRef, call: Callable[[], T]) -> T:
@@ -92,36 +98,37 @@ def scan(session: Session, table: TableRef, most_rows: int, with_state: bool) ->
 
     `with_state` adds the slots, and gives the master copy of the values if there is one.
     """
+    query = pb.Query(kind=pb.QUERY_KIND_SCAN, with_state=with_state)
+    for _, result, payload in pages(session, table, query, most_rows):
+        chunk = decode_chunk(result.rows, payload, table.spec)
+        if len(chunk.ids):
+            yield chunk
+
+
+def pages(session: Session, table: TableRef, query: pb.Query, most_rows: int) -> Iterator[Page]:
+    """The answers to a query that takes `start` and `count`, to the end of each shard in turn."""
     count = min(most_rows, rows_in_a_piece(session, table))
 
-    def fetch(table_id: int, shard: int, start: int) -> tuple[Chunk, int]:
-        query = pb.Query(
-            table=table_id,
-            kind=pb.QUERY_KIND_SCAN,
-            start=start,
-            count=count,
-            with_state=with_state,
-        )
-        requests = {shard: (pb.LookupRequest(queries=[query]), PayloadWriter())}
-        response, payload = session.cluster.call(LOOKUP, requests)[shard]
-        return decode_chunk(response.results[0].rows, payload, table.spec), response.results[0].next
+    def fetch(table_id: int, shard: int, start: int) -> Page:
+        request = pb.LookupRequest(queries=[query])
+        request.queries[0].MergeFrom(pb.Query(table=table_id, start=start, count=count))
+        reply = session.cluster.call(LOOKUP, {shard: (request, PayloadWriter())})[shard]
+        return Page(shard, reply.response.results[0], reply.payload)
 
-    def begin() -> tuple[int, tuple[int, ...], tuple[Chunk, int]]:
+    def begin() -> tuple[int, tuple[int, ...], Page]:
         table_id = table.id
         holders = table.shards
         return table_id, holders, fetch(table_id, holders[0], 0)
 
     # Only the first call may follow a load: one scan never mixes two tables.
-    table_id, holders, (chunk, after) = following_loads(table, begin)
+    table_id, holders, page = following_loads(table, begin)
     for shard in holders:
         if shard != holders[0]:
-            chunk, after = fetch(table_id, shard, 0)
-        while True:
-            if len(chunk.ids):
-                yield chunk
-            if not after:  # A shard answers 0 at its end.
-                break
-            chunk, after = fetch(table_id, shard, after)
+            page = fetch(table_id, shard, 0)
+        yield page
+        while page.result.next:  # A shard answers 0 at its end.
+            page = fetch(table_id, shard, page.result.next)
+            yield page
 
 
 def _ask_in_pieces(

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65mbank_protos/v1/arrays.proto\x12\tembank.v1\"G\n\x05\x41rray\x12\x1f\n\x05\x64type\x18\x01 \x01(\x0e\x32\x10.embank.v1.DType\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"Z\n\x04\x42\x61gs\x12\x1d\n\x03ids\x18\x01 \x01(\x0b\x32\x10.embank.v1.Array\x12!\n\x07offsets\x18\x02 \x01(\x0b\x32\x10.embank.v1.Array\x12\x10\n\x08\x62\x61g_size\x18\x03 \x01(\r\"\xb2\x01\n\x04Rows\x12\x1d\n\x03ids\x18\x01 \x01(\x0b\x32\x10.embank.v1.Array\x12 \n\x06values\x18\x02 \x01(\x0b\x32\x10.embank.v1.Array\x12)\n\x05slots\x18\x03 \x03(\x0b\x32\x1a.embank.v1.Rows.SlotsEntry\x1a>\n\nSlotsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.embank.v1.Array:\x02\x38\x01*\xa6\x01\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44_TYPE_FLOAT32\x10\x01\x12\x12\n\x0e\x44_TYPE_FLOAT64\x10\x02\x12\x12\n\x0e\x44_TYPE_FLOAT16\x10\x03\x12\x13\n\x0f\x44_TYPE_BFLOAT16\x10\x04\x12\x10\n\x0c\x44_TYPE_INT32\x10\x05\x12\x10\n\x0c\x44_TYPE_INT64\x10\x06\x12\x10\n\x0c\x44_TYPE_UINT8\x10\x07\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65mbank_protos/v1/arrays.proto\x12\tembank.v1\"G\n\x05\x41rray\x12\x1f\n\x05\x64type\x18\x01 \x01(\x0e\x32\x10.embank.v1.DType\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"Z\n\x04\x42\x61gs\x12\x1d\n\x03ids\x18\x01 \x01(\x0b\x32\x10.embank.v1.Array\x12!\n\x07offsets\x18\x02 \x01(\x0b\x32\x10.embank.v1.Array\x12\x10\n\x08\x62\x61g_size\x18\x03 \x01(\r\"\xb2\x01\n\x04Rows\x12\x1d\n\x03ids\x18\x01 \x01(\x0b\x32\x10.embank.v1.Array\x12 \n\x06values\x18\x02 \x01(\x0b\x32\x10.embank.v1.Array\x12)\n\x05slots\x18\x03 \x03(\x0b\x32\x1a.embank.v1.Rows.SlotsEntry\x1a>\n\nSlotsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.embank.v1.Array:\x02\x38\x01\"J\n\x07Waiting\x12\x1d\n\x03ids\x18\x01 \x01(\x0b\x32\x10.embank.v1.Array\x12 \n\x06pushes\x18\x02 \x01(\x0b\x32\x10.embank.v1.Array*\xa6\x01\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44_TYPE_FLOAT32\x10\x01\x12\x12\n\x0e\x44_TYPE_FLOAT64\x10\x02\x12\x12\n\x0e\x44_TYPE_FLOAT16\x10\x03\x12\x13\n\x0f\x44_TYPE_BFLOAT16\x10\x04\x12\x10\n\x0c\x44_TYPE_INT32\x10\x05\x12\x10\n\x0c\x44_TYPE_INT64\x10\x06\x12\x10\n\x0c\x44_TYPE_UINT8\x10\x07\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ROWS_SLOTSENTRY']._loaded_options = None
   _globals['_ROWS_SLOTSENTRY']._serialized_options = b'8\001'
-  _globals['_DTYPE']._serialized_start=391
-  _globals['_DTYPE']._serialized_end=557
+  _globals['_DTYPE']._serialized_start=467
+  _globals['_DTYPE']._serialized_end=633
   _globals['_ARRAY']._serialized_start=44
   _globals['_ARRAY']._serialized_end=115
   _globals['_BAGS']._serialized_start=117
@@ -43,4 +43,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ROWS']._serialized_end=388
   _globals['_ROWS_SLOTSENTRY']._serialized_start=326
   _globals['_ROWS_SLOTSENTRY']._serialized_end=388
+  _globals['_WAITING']._serialized_start=390
+  _globals['_WAITING']._serialized_end=464
 # @@protoc_insertion_point(module_scope)

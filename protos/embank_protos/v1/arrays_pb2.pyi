@@ -61,3 +61,11 @@ class Rows(_message.Message):
     values: Array
     slots: _containers.MessageMap[str, Array]
     def __init__(self, ids: _Optional[_Union[Array, _Mapping]] = ..., values: _Optional[_Union[Array, _Mapping]] = ..., slots: _Optional[_Mapping[str, Array]] = ...) -> None: ...
+
+class Waiting(_message.Message):
+    __slots__ = ("ids", "pushes")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    PUSHES_FIELD_NUMBER: _ClassVar[int]
+    ids: Array
+    pushes: Array
+    def __init__(self, ids: _Optional[_Union[Array, _Mapping]] = ..., pushes: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...

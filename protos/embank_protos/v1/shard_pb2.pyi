@@ -38,6 +38,7 @@ class QueryKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     QUERY_KIND_CONTAINS: _ClassVar[QueryKind]
     QUERY_KIND_STATE: _ClassVar[QueryKind]
     QUERY_KIND_SCAN: _ClassVar[QueryKind]
+    QUERY_KIND_WAITING: _ClassVar[QueryKind]
 REASON_UNSPECIFIED: Reason
 REASON_INVALID_ARGUMENT: Reason
 REASON_NOT_FOUND: Reason
@@ -62,6 +63,7 @@ QUERY_KIND_ATTENTION: QueryKind
 QUERY_KIND_CONTAINS: QueryKind
 QUERY_KIND_STATE: QueryKind
 QUERY_KIND_SCAN: QueryKind
+QUERY_KIND_WAITING: QueryKind
 
 class Mark(_message.Message):
     __slots__ = ("epoch", "position")
@@ -146,7 +148,7 @@ class ProbeResponse(_message.Message):
     def __init__(self, working: bool = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("table", "kind", "bags", "weights", "queries", "start", "count", "with_state")
+    __slots__ = ("table", "kind", "bags", "weights", "queries", "start", "count", "with_state", "with_times")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     BAGS_FIELD_NUMBER: _ClassVar[int]
@@ -155,6 +157,7 @@ class Query(_message.Message):
     START_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     WITH_STATE_FIELD_NUMBER: _ClassVar[int]
+    WITH_TIMES_FIELD_NUMBER: _ClassVar[int]
     table: int
     kind: QueryKind
     bags: _arrays_pb2.Bags
@@ -163,23 +166,30 @@ class Query(_message.Message):
     start: int
     count: int
     with_state: bool
-    def __init__(self, table: _Optional[int] = ..., kind: _Optional[_Union[QueryKind, str]] = ..., bags: _Optional[_Union[_arrays_pb2.Bags, _Mapping]] = ..., weights: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., queries: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., with_state: bool = ...) -> None: ...
+    with_times: bool
+    def __init__(self, table: _Optional[int] = ..., kind: _Optional[_Union[QueryKind, str]] = ..., bags: _Optional[_Union[_arrays_pb2.Bags, _Mapping]] = ..., weights: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., queries: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., with_state: bool = ..., with_times: bool = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("values", "winners", "log_sum_exp", "rows", "next", "updates")
+    __slots__ = ("values", "winners", "log_sum_exp", "rows", "next", "updates", "clock", "update_times", "waiting")
     VALUES_FIELD_NUMBER: _ClassVar[int]
     WINNERS_FIELD_NUMBER: _ClassVar[int]
     LOG_SUM_EXP_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     NEXT_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_TIMES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
     values: _arrays_pb2.Array
     winners: _arrays_pb2.Array
     log_sum_exp: _arrays_pb2.Array
     rows: _arrays_pb2.Rows
     next: int
     updates: int
-    def __init__(self, values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., winners: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., log_sum_exp: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ..., updates: _Optional[int] = ...) -> None: ...
+    clock: float
+    update_times: _arrays_pb2.Array
+    waiting: _arrays_pb2.Waiting
+    def __init__(self, values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., winners: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., log_sum_exp: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ..., updates: _Optional[int] = ..., clock: _Optional[float] = ..., update_times: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., waiting: _Optional[_Union[_arrays_pb2.Waiting, _Mapping]] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("spans", "ids", "lengths", "weights")
@@ -297,6 +307,24 @@ class Write(_message.Message):
     rows: _arrays_pb2.Rows
     def __init__(self, table: _Optional[int] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ...) -> None: ...
 
+class TimedRows(_message.Message):
+    __slots__ = ("rows", "update_times")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_TIMES_FIELD_NUMBER: _ClassVar[int]
+    rows: _arrays_pb2.Rows
+    update_times: _arrays_pb2.Array
+    def __init__(self, rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ..., update_times: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
+
+class Restore(_message.Message):
+    __slots__ = ("table", "timed_rows", "waiting")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    TIMED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    timed_rows: TimedRows
+    waiting: _arrays_pb2.Waiting
+    def __init__(self, table: _Optional[int] = ..., timed_rows: _Optional[_Union[TimedRows, _Mapping]] = ..., waiting: _Optional[_Union[_arrays_pb2.Waiting, _Mapping]] = ...) -> None: ...
+
 class Register(_message.Message):
     __slots__ = ("cluster",)
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
@@ -400,7 +428,7 @@ class Leave(_message.Message):
     def __init__(self, table: _Optional[int] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ..., round: _Optional[int] = ...) -> None: ...
 
 class ChangeRequest(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "protocol", "to")
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "restore", "protocol", "to")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -421,6 +449,7 @@ class ChangeRequest(_message.Message):
     LEAVE_FIELD_NUMBER: _ClassVar[int]
     PUSH_BATCH_FIELD_NUMBER: _ClassVar[int]
     SET_MANY_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     TO_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
@@ -443,12 +472,13 @@ class ChangeRequest(_message.Message):
     leave: Leave
     push_batch: PushBatch
     set_many_hyperparameters: SetManyHyperparameters
+    restore: Restore
     protocol: int
     to: Addressee
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
 
 class ChangeResponse(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "repeated", "client", "table", "place")
+    __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "repeated", "client", "table", "place", "clock")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -458,6 +488,7 @@ class ChangeResponse(_message.Message):
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
     payload: bytes
     payload_size: int
@@ -467,7 +498,8 @@ class ChangeResponse(_message.Message):
     client: int
     table: _table_pb2.TableInfo
     place: Place
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., repeated: bool = ..., client: _Optional[int] = ..., table: _Optional[_Union[_table_pb2.TableInfo, _Mapping]] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
+    clock: float
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., repeated: bool = ..., client: _Optional[int] = ..., table: _Optional[_Union[_table_pb2.TableInfo, _Mapping]] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., clock: _Optional[float] = ...) -> None: ...
 
 class SparseArray(_message.Message):
     __slots__ = ("shape", "indices", "indptr", "values")

@@ -6,6 +6,7 @@ import numpy as np
 
 from embank_kernels.checks import check_ids
 from embank_kernels.cpu.group import distinct
+from embank_kernels.dtypes import Array
 from embank_kernels.errors import Error, about
 from embank_protos.codecs.chunks import check_values, decode_chunk
 from embank_protos.v1 import table_pb2
@@ -14,6 +15,16 @@ from embank_server.changes.base import Change
 from embank_server.changes.room import make_room
 
 _WRITABLE = (table_pb2.STAGE_READY, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
+
+
+def last_of_each(ids: Array) -> Array | slice:
+    """The entries that count, where the last of a repeated id wins."""
+    unique, places = distinct(ids)
+    if len(unique) == len(ids):
+        return slice(None)
+    last = np.zeros_like(unique)
+    np.maximum.at(last, places, np.arange(len(places)))
+    return last
 
 
 class Write(Change):
@@ -30,12 +41,7 @@ class Write(Change):
             check_values(chunk, table.spec)
         except Error as error:
             raise about(table.spec.label, error) from None
-        unique, places = distinct(chunk.ids)
-        if len(unique) < len(chunk.ids):  # For a repeated id, the last row wins.
-            last = np.zeros_like(unique)
-            np.maximum.at(last, places, np.arange(len(places)))
-            chunk = chunk.take(last)
-        self._chunk = chunk
+        self._chunk = chunk.take(last_of_each(chunk.ids))
 
     def check(self) -> None:
         table = self.state.table(self._table.id, _WRITABLE)

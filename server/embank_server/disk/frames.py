@@ -34,7 +34,8 @@ from embank_kernels.errors import DataLoss, InvalidArgument
 FIRST_VERSION = 1
 # Adds tables with `shards`, and the records `push_batch` and `set_many_hyperparameters`.
 SECOND_VERSION = 2
-LATEST_VERSION = SECOND_VERSION
+THIRD_VERSION = 3  # Adds the record `restore`.
+LATEST_VERSION = THIRD_VERSION
 MANIFEST, LOG, SNAPSHOT = b"EMBKMAN\n", b"EMBKLOG\n", b"EMBKSNP\n"
 
 _HEAD = struct.Struct("<8sQQQ")  # kind, version, folder, number

@@ -10,6 +10,7 @@ from embank_server.disk.frames import (
     FIRST_VERSION,
     HEADER_BYTES,
     SECOND_VERSION,
+    THIRD_VERSION,
     Frame,
     FrameWriter,
 )
@@ -18,7 +19,7 @@ from embank_server.state.record import DiskCounts, Record
 
 _STAMP = struct.Struct("<QQd")  # epoch, position, time
 # Other changes are small, and a user needs them to connect and to drop tables on a full disk.
-_NEED_ROOM = ("push", "push_batch", "write", "create_table")
+_NEED_ROOM = ("push", "push_batch", "write", "restore", "create_table")
 _SINCE_SECOND_VERSION = ("push_batch", "set_many_hyperparameters")
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _logger = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ def decode_record(frame: Frame) -> Record:
 
 def _version_for(kind: str | None, request: pb.ChangeRequest) -> int:
     """The lowest format version of a log that holds this change."""
+    if kind == "restore":
+        return THIRD_VERSION
     has_shards = kind == "create_table" and request.create_table.spec.HasField("shards")
     return SECOND_VERSION if has_shards or kind in _SINCE_SECOND_VERSION else FIRST_VERSION
 

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from embank_kernels.cpu.batched import counting
-from embank_kernels.dtypes import INT64, UINT8, Array
+from embank_kernels.dtypes import FLOAT64, INT64, UINT8, Array
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.records import Field
 from embank_protos.codecs.chunks import Chunk, encode_chunk
 from embank_protos.codecs.gradients import decode_bags
+from embank_protos.codecs.usage import MOST_WAITING, encode_waiting
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader, PayloadWriter
 from embank_server.state.state import State
+from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.table import Table
 
 
@@ -108,7 +110,9 @@ class Attention(Dot):
         payload.add(result.log_sum_exp, log_sum_exp)
 
 
-class Scan(Query):
+class Page(Query):
+    """A query that goes through a table `count` places at a time."""
+
     def __init__(
         self, state: State, table: Table, message: pb.Query, reader: PayloadReader
     ) -> None:
@@ -116,10 +120,13 @@ class Scan(Query):
         if not message.count:
             raise InvalidArgument("count is 0, but a scan must cover at least one place")
 
+
+class Scan(Page):
     @property
     def size(self) -> int:
         rows = min(self.message.count, self.table.index.capacity)
-        return rows * (self.table.spec.row_bytes + INT64.itemsize)
+        time_bytes = FLOAT64.itemsize if self.message.with_times else 0
+        return rows * (self.table.spec.row_bytes + INT64.itemsize + time_bytes)
 
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
         table, message = self.table, self.message
@@ -128,6 +135,28 @@ class Scan(Query):
         chunk = table.storage.read(ids, positions, message.with_state, message.with_state)
         encode_chunk(result.rows, payload, chunk)
         result.next = stop if stop < table.index.capacity else 0
+        if message.with_times:
+            result.clock = self.state.now()
+            if isinstance(table.index, HashIndex) and table.spec.evicts and table.is_held:
+                payload.add(result.update_times, table.index.update_times(positions))
+
+
+class WaitingIds(Page):
+    def __init__(
+        self, state: State, table: Table, message: pb.Query, reader: PayloadReader
+    ) -> None:
+        super().__init__(state, table, message, reader)
+        if not isinstance(table.index, HashIndex):
+            raise InvalidArgument("it has `rows`, so no id waits for a row")
+        self._index = table.index
+
+    @property
+    def size(self) -> int:
+        return min(self.message.count, MOST_WAITING) * (INT64.itemsize + UINT8.itemsize)
+
+    def run(self, result: pb.Result, payload: PayloadWriter) -> None:
+        waiting, result.next = self._index.waiting_below(self.message.start, self.message.count)
+        encode_waiting(result.waiting, payload, waiting)
 
 
 KINDS: dict[int, type[Query]] = {
@@ -136,4 +165,5 @@ KINDS: dict[int, type[Query]] = {
     pb.QUERY_KIND_CONTAINS: Contains,
     pb.QUERY_KIND_STATE: Slots,
     pb.QUERY_KIND_SCAN: Scan,
+    pb.QUERY_KIND_WAITING: WaitingIds,
 }

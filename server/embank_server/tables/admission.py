@@ -16,10 +16,7 @@ import numpy as np
 
 from embank_kernels.cpu import hashmap, memory
 from embank_kernels.dtypes import INT64, UINT8, Array
-
-# Part of the stored format: with another bound, replaying a log would admit other ids.
-MOST_WAITING = 1 << 21
-BYTES_AN_ID = hashmap.BYTES_A_POSITION + UINT8.itemsize
+from embank_protos.codecs.usage import MOST_WAITING, Waiting
 
 
 class Admission:
@@ -63,6 +60,17 @@ class Admission:
     def forget(self, ids: Array) -> None:
         places = self._map.find(ids)
         self._remove(places[places >= 0])
+
+    def at(self, start: int, stop: int) -> Waiting:
+        """A copy of these positions, which are in use."""
+        return Waiting(self._map.ids[start:stop].copy(), self._pushes[start:stop].copy())
+
+    def restore(self, waiting: Waiting) -> None:
+        """Set the counts of distinct ids that have no row. Those beyond `most` are left out."""
+        places = self._map.find(waiting.ids)
+        known = places >= 0
+        self._pushes[places[known]] = waiting.pushes[known]
+        self._append(*waiting.take(np.flatnonzero(~known)[: self.most - self.waiting]))
 
     def export_state(self) -> dict[str, Array]:
         return {

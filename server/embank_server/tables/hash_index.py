@@ -27,9 +27,10 @@ import numpy as np
 
 from embank_kernels.cpu import hashmap, memory
 from embank_kernels.cpu.time_tree import FREE, UpdateTimes
-from embank_kernels.dtypes import FLOAT64, INT64, Array
+from embank_kernels.dtypes import FLOAT64, INT64, UINT8, Array
 from embank_kernels.errors import ResourceExhausted
 from embank_kernels.records import Field
+from embank_protos.codecs.usage import BYTES_A_WAITING_ID, Waiting
 from embank_protos.spec import TableSpec
 from embank_server.tables import admission
 from embank_server.tables.index import Capacity, Placed, Watcher
@@ -53,8 +54,7 @@ class HashIndex:
         most = min(self._share or fitting, fitting, hashmap.MOST_POSITIONS) if is_held else 0
         self._map = hashmap.HashMap(most)
         # Without eviction the first `count` positions are in use, and nothing needs times.
-        evicts = is_held and (spec.max_rows or spec.expire_after)
-        self._times = UpdateTimes(most) if evicts else None
+        self._times = UpdateTimes(most) if is_held and spec.evicts else None
         self._last_update = 0.0
         pushes = spec.admit_after or 1
         self._admission = admission.Admission(pushes) if is_held and pushes > 1 else None
@@ -79,7 +79,7 @@ class HashIndex:
 
     def bytes_at(self, room: Capacity) -> int:
         times = self._times.bytes_at(room.rows) if self._times else 0
-        return room.rows * hashmap.BYTES_A_POSITION + times + room.waiting * admission.BYTES_AN_ID
+        return room.rows * hashmap.BYTES_A_POSITION + times + room.waiting * BYTES_A_WAITING_ID
 
     def find(self, ids: Array) -> Array:
         return self._map.find(ids)
@@ -146,7 +146,7 @@ class HashIndex:
         evicted = max(0, self.count + len(new) - self._share) if self._share else 0
         if self._times and evicted:
             self._evict(self._times, self._times.oldest(evicted), watcher)
-        positions[new] = self._add(ids[new], watcher)
+        positions[new] = self._add(ids[new], self._last_update, watcher)
         return Placed(positions, new, evicted)
 
     def stored(self, start: int, stop: int) -> tuple[Array, Array]:
@@ -166,6 +166,56 @@ class HashIndex:
         positions = self._times.oldest(MOST_EXPIRED, until=now - self._spec.expire_after)
         self._evict(self._times, positions, watcher)
         return len(positions)
+
+    def update_times(self, positions: Array) -> Array:
+        assert self._times
+        times: Array = self._times.times[positions]
+        return times
+
+    def waiting_below(self, stop: int, most: int) -> tuple[Waiting, int]:
+        """The last waiting ids before a position, and where they start. 0 stands for the end.
+
+        A waiting id only ever moves to a lower position, so reading from the end misses none.
+        """
+        if not self._admission:
+            return Waiting(np.empty(0, INT64), np.empty(0, UINT8)), 0
+        stop = min(stop or self._admission.waiting, self._admission.waiting)
+        start = max(0, stop - most)
+        return self._admission.at(start, stop), start
+
+    def restore_rows(self, ids: Array, times: Array, watcher: Watcher) -> Placed:
+        """As `place` with `admit_all`, for distinct ids that were last updated at these times.
+
+        Over the share of `max_rows`, the oldest of the stored and the given rows go. A given one
+        then has the position -1. The caller writes whole rows at all the other positions.
+        """
+        assert self._times
+        known = self.find(ids)
+        self._evict(self._times, known[known >= 0], watcher)
+        if self._admission:
+            self._admission.forget(ids)
+        kept = np.ones(len(ids), bool)
+        evicted = max(0, self.count + len(ids) - self._share) if self._share else 0
+        if evicted:
+            stored = self._times.oldest(evicted)
+            both = np.concatenate([self.update_times(stored), times])
+            oldest = np.argsort(both, kind="stable")[:evicted]
+            self._evict(self._times, stored[oldest[oldest < len(stored)]], watcher)
+            kept[oldest[oldest >= len(stored)] - len(stored)] = False
+        positions = np.full(len(ids), -1, INT64)
+        positions[kept] = self._add(ids[kept], times[kept], watcher)
+        self._last_update = float(times.max(initial=self._last_update))
+        return Placed(positions, evicted=evicted)
+
+    def room_for_waiting(self, ids: Array) -> Capacity:
+        """The room, no less than now, that `restore_waiting` needs for these ids."""
+        assert self._admission
+        waiting = min(self._admission.waiting + len(ids), self._admission.most)
+        return Capacity(self.capacity, max(waiting, self._admission.capacity))
+
+    def restore_waiting(self, waiting: Waiting) -> None:
+        assert self._admission
+        self._admission.restore(waiting.take(self.find(waiting.ids) < 0))
 
     def export_state(self) -> dict[str, Array]:
         state = {
@@ -200,13 +250,13 @@ class HashIndex:
     def _publish_map(self) -> None:
         self._record[Field.MAP : Field.COUNT] = self._map.words()
 
-    def _add(self, ids: Array, watcher: Watcher) -> Array:
+    def _add(self, ids: Array, times: Array | float, watcher: Watcher) -> Array:
         count = self.count + len(ids)
         assert count <= self.capacity
         if self._times:
             positions = self._times.free(len(ids))
             watcher(positions)
-            self._times.set(positions, self._last_update)
+            self._times.set(positions, times)
         else:
             positions = np.arange(self.count, count, dtype=INT64)
             watcher(positions)

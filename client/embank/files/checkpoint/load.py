@@ -1,7 +1,7 @@
 """`client.load`: one pass checks the files and the shards' room, and a second fills the tables."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from embank.files import fit_check
 from embank.files.atomic import PathLike, as_path
-from embank.files.checkpoint.chunks import check_chunk, decode_chunk_file
 from embank.files.checkpoint.folder import MANIFEST, opened, read_file
 from embank.files.checkpoint.manifest import Manifest, SavedTable, damaged
+from embank.files.checkpoint.reading import file_bytes, saved_rows, saved_waiting
 from embank.files.checkpoint.selection import chosen_names
 from embank.files.progress import Meter, Progress
 from embank.session import Session
@@ -20,12 +20,15 @@ from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import Handle
 from embank.tables.placer import Placement, Placer, most_bytes
+from embank.tables.usage import UsageWriter
+from embank.tables.warning import warn
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import NotFound, ResourceExhausted
-from embank_protos.codecs.chunks import Chunk
 from embank_protos.codecs.rules import encode_hyperparameters
 from embank_protos.codecs.specs import decode_spec
+from embank_protos.codecs.usage import BYTES_A_WAITING_ID, MOST_WAITING
 from embank_protos.limits import MAX_TABLES
+from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
 
 _WITHOUT_ROOM = (
@@ -34,12 +37,21 @@ _WITHOUT_ROOM = (
 )
 
 
+class _Contents(NamedTuple):
+    """What a table's files hold."""
+
+    rows: Array  # For each part.
+    waiting: Array  # The ids that wait for admission, for each part.
+    least_age: float  # At most 0. It is negative if rows were updated during the save.
+
+
 class _Plan(NamedTuple):
     """Where a table will be."""
 
     table: SavedTable
     placement: Placement
     sizes: list[int]  # Its bytes on each shard.
+    least_age: float  # As in `_Contents`. The rows of this age count as just updated.
 
 
 def load(
@@ -54,17 +66,18 @@ def load(
     with opened(folder) as manifest:
         chosen = _choose(folder, manifest, names)
         extra = None if manifest.extra is None else read_file(folder, manifest.extra)
-        total = sum(map(_file_bytes, chosen))
+        total = sum(map(file_bytes, chosen))
         plans = _plan(session, folder, chosen, allow_eviction, Meter(progress, "checking", total))
         shards = session.cluster.describe(all_tables=True)
         ordered = _in_an_order_that_fits(shards, plans)
         # The mode belongs to the job that runs now, which may have another number of trainers.
         has_mode = {info.spec.name for info in shards[0].tables if info.mode.WhichOneof("kind")}
         meter = Meter(progress, "loading", total)
-        for table, placement, _ in ordered:
+        for plan in ordered:
+            table = plan.table
             mode = None if table.spec.name in has_mode else table.mode
-            fill = functools.partial(_fill, session, folder, table, meter)
-            Catalog(session).replace(table.spec, placement, mode, fill)
+            fill = functools.partial(_fill, session, folder, plan, meter)
+            Catalog(session).replace(table.spec, plan.placement, mode, fill)
     return extra
 
 
@@ -76,10 +89,6 @@ def _choose(folder: Path, manifest: Manifest, names: list[str] | None) -> list[S
     return [saved[name] for name in (saved if names is None else names)]
 
 
-def _file_bytes(table: SavedTable) -> int:
-    return sum(file.bytes for file in table.chunks)
-
-
 def _plan(
     session: Session, folder: Path, tables: list[SavedTable], allow_eviction: bool, meter: Meter
 ) -> list[_Plan]:
@@ -88,23 +97,22 @@ def _plan(
     settled = _settled_placements(session, tables, placer)
     # The others go last and the largest of them first, so that the small ones even the load out.
     others = [table for table in tables if table.spec.name not in settled]
-    others.sort(key=_file_bytes, reverse=True)
+    others.sort(key=file_bytes, reverse=True)
     plans = []
     for table in [table for table in tables if table.spec.name in settled] + others:
         spec = table.spec
         placement = settled.get(spec.name)
         parts = placer.count_parts(spec) if placement is None else len(placement) or session.shards
-        rows = _check_files(folder, table, parts, meter)
-        kept = np.minimum(rows, fit_check.shares_of_max_rows(spec, parts))
-        part_sizes = fit_check.bytes_by_part(spec, kept)
+        contents = _check_files(folder, table, parts, meter)
+        part_sizes = _bytes_by_part(spec, contents)
         if placement is None:
             placement = placer.choose(parts, max(part_sizes))
         holders = placement or range(session.shards)
         if not allow_eviction:
-            fit_check.check_max_rows(spec, rows, holders, session.shards, _WITHOUT_ROOM)
+            fit_check.check_max_rows(spec, contents.rows, holders, session.shards, _WITHOUT_ROOM)
         sizes = fit_check.by_shard(part_sizes, holders, session.shards)
         placer.add(spec, placement, sizes)
-        plans.append(_Plan(table, placement, sizes))
+        plans.append(_Plan(table, placement, sizes, contents.least_age))
     return plans
 
 
@@ -128,28 +136,34 @@ def _settled_placements(
     return settled
 
 
-def _chunks(folder: Path, table: SavedTable, meter: Meter, check: bool) -> Iterator[Chunk]:
-    for file in table.chunks:
-        try:
-            chunk = decode_chunk_file(read_file(folder, file), table.spec)
-            if check:
-                check_chunk(chunk, table.spec)
-        except ValueError as error:
-            raise damaged(folder / file.name, error) from None
-        yield chunk
-        meter.advance(file.bytes)
-
-
-def _check_files(folder: Path, table: SavedTable, parts: int, meter: Meter) -> Array:
-    """Returns how many rows each part gets."""
+def _check_files(folder: Path, table: SavedTable, parts: int, meter: Meter) -> _Contents:
     spec = table.spec
     rows = np.zeros(parts, INT64)
-    for chunk in _chunks(folder, table, meter, check=True):
+    least_age = 0.0
+    for chunk, ages in saved_rows(folder, table, meter, check=True):
         rows += fit_check.rows_by_part(chunk.ids, parts)
+        if ages is not None:
+            least_age = float(ages.min(initial=least_age))
     if spec.rows not in (None, rows.sum()):
         why = f"{spec.label} has {spec.rows} rows, but its chunks hold {rows.sum()}"
         raise damaged(folder / MANIFEST, why)
-    return rows
+    waiting = np.zeros(parts, INT64)
+    for ids, _ in saved_waiting(folder, table, meter):
+        waiting += fit_check.rows_by_part(ids, parts)
+    return _Contents(rows, waiting, least_age)
+
+
+def _bytes_by_part(spec: TableSpec, contents: _Contents) -> list[int]:
+    """The memory that the loaded table takes. Warns of admission counts that find no place."""
+    rows = np.minimum(contents.rows, fit_check.shares_of_max_rows(spec, len(contents.rows)))
+    waiting = np.minimum(contents.waiting, MOST_WAITING)
+    if left_out := (contents.waiting - waiting).sum():
+        warn(
+            f"{spec.label} loses the admission counts of {left_out} ids, because a shard counts "
+            f"at most {MOST_WAITING}; load it on more shards to keep them"
+        )
+    sizes = zip(fit_check.bytes_by_part(spec, rows), waiting.tolist(), strict=True)
+    return [size + ids * BYTES_A_WAITING_ID for size, ids in sizes]
 
 
 def _in_an_order_that_fits(
@@ -162,7 +176,7 @@ def _in_an_order_that_fits(
         raise ResourceExhausted(f"there would be {count} tables, but the limit is {MAX_TABLES}")
     growth = [
         [new - old.get(table.spec.name, 0) for new, old in zip(need, sizes, strict=True)]
-        for table, _, need in plans
+        for table, _, need, _ in plans
     ]
     order = sorted(range(len(plans)), key=lambda number: sum(growth[number]))
     more = [0] * len(shards)
@@ -172,13 +186,33 @@ def _in_an_order_that_fits(
     return [plans[number] for number in order]
 
 
-def _fill(session: Session, folder: Path, table: SavedTable, meter: Meter, new: TableRef) -> None:
+def _fill(session: Session, folder: Path, plan: _Plan, meter: Meter, new: TableRef) -> None:
+    table = plan.table
     if table.hyperparameters:
         values = encode_hyperparameters(table.hyperparameters)
         change = pb.SetHyperparameters(table=new.id, values=values)
         session.change_each(pb.ChangeRequest(set_hyperparameters=change))
+    usage = _usage_of(session, new) if table.has_usage else None
     # A shard refuses a write of more rows than its share of max_rows.
     step = int(fit_check.shares_of_max_rows(table.spec, len(new.shards)).min())
-    for chunk in _chunks(folder, table, meter, check=False):
+    for chunk, ages in saved_rows(folder, table, meter, check=False):
         for start in range(0, len(chunk.ids), step):
-            bulk.write(session, new, chunk.take(slice(start, start + step)))
+            piece = slice(start, start + step)
+            if usage and ages is not None:
+                usage.write_rows(chunk.take(piece), ages[piece] - plan.least_age)
+            else:
+                bulk.write(session, new, chunk.take(piece))
+    for waiting in saved_waiting(folder, table, meter):
+        if usage:
+            usage.write_waiting(waiting)
+
+
+def _usage_of(session: Session, table: TableRef) -> UsageWriter | None:
+    usage = UsageWriter(session, table)
+    if not usage.is_served:
+        warn(
+            f"{table.spec.label} is loaded without its admission counts and the ages of its rows, "
+            "because a shard is too old to take them; upgrade the shards"
+        )
+        return None
+    return usage

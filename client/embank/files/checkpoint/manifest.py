@@ -2,14 +2,14 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from google.protobuf import json_format
 
-from embank_kernels.checks import as_integer
+from embank_kernels.checks import as_flag, as_integer
 from embank_kernels.errors import DataLoss, InvalidArgument
 from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.modes import Mode, decode_mode, encode_mode
@@ -20,7 +20,8 @@ from embank_protos.v1 import table_pb2 as pb
 # A checkpoint has the lowest version that can express it, so that older releases load all they can.
 _FIRST_VERSION = 1
 _SECOND_VERSION = 2  # Adds tables with `shards`.
-_LATEST_VERSION = _SECOND_VERSION
+_THIRD_VERSION = 3  # Adds the ages of rows, and the ids that wait for admission.
+_LATEST_VERSION = _THIRD_VERSION
 # Every file that a save makes, but for the manifest. No other name is ever opened or removed.
 FILE_NAME = re.compile(r"embank-[0-9a-f]{16}-[0-9]{6,}\.(safetensors|extra|manifest)")
 _FORMAT = "embank checkpoint"
@@ -39,6 +40,12 @@ class SavedTable:
     hyperparameters: dict[str, Hyperparameter]
     mode: Mode | None  # None if nobody chose one.
     chunks: list[SavedFile]
+    has_ages: bool = False  # Whether the chunks have.
+    waiting: list[SavedFile] = field(default_factory=list)
+
+    @property
+    def has_usage(self) -> bool:
+        return self.has_ages or bool(self.waiting)
 
 
 @dataclass(frozen=True)
@@ -56,10 +63,9 @@ def damaged(path: Path, why: object) -> DataLoss:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    has_shards = any(table.spec.shards for table in manifest.tables)
     fields = {
         "format": _FORMAT,
-        "version": _SECOND_VERSION if has_shards else _FIRST_VERSION,
+        "version": max(map(_version_for, manifest.tables), default=_FIRST_VERSION),
         "tables": [_encode_table(table) for table in manifest.tables],
         "extra": None if manifest.extra is None else vars(manifest.extra),
     }
@@ -83,6 +89,12 @@ def decode_manifest(data: bytes, path: Path) -> Manifest:
     )
 
 
+def _version_for(table: SavedTable) -> int:
+    if table.has_usage:
+        return _THIRD_VERSION
+    return _SECOND_VERSION if table.spec.shards else _FIRST_VERSION
+
+
 def _sealed(rest: bytes) -> bytes:
     """Put the first line, which opens the JSON object with the checksum, before the rest."""
     return b'{"xxh3_64": "%s",\n%s' % (checksum(rest).encode(), rest)
@@ -93,12 +105,17 @@ def _encode_table(table: SavedTable) -> dict[str, Any]:
     mode = None
     if table.mode is not None:
         mode = json_format.MessageToDict(encode_mode(table.mode), preserving_proto_field_name=True)
-    return {
+    fields: dict[str, Any] = {
         "spec": json_format.MessageToDict(spec, preserving_proto_field_name=True),
         "hyperparameters": table.hyperparameters,
         "mode": mode,
         "chunks": [vars(chunk) for chunk in table.chunks],
     }
+    if table.has_ages:
+        fields["has_ages"] = True
+    if table.waiting:
+        fields["waiting"] = [vars(file) for file in table.waiting]
+    return fields
 
 
 def _decode(fields: dict[str, Any]) -> Manifest:
@@ -112,11 +129,16 @@ def _decode_table(fields: dict[str, Any]) -> SavedTable:
     spec = decode_spec(json_format.ParseDict(fields["spec"], pb.TableSpec()))
     rule = spec.rule
     mode = fields["mode"]
+    has_ages = as_flag("has_ages", fields.get("has_ages", False))
+    if has_ages and not spec.evicts:
+        raise InvalidArgument(f"{spec.label} has ages, but neither max_rows nor expire_after")
     return SavedTable(
         spec,
         rule.changed(rule.hyperparameters, fields["hyperparameters"]) if rule else {},
         None if mode is None else decode_mode(json_format.ParseDict(mode, pb.UpdateMode())),
         [_decode_file(chunk) for chunk in fields["chunks"]],
+        has_ages,
+        [_decode_file(file) for file in fields.get("waiting", [])],
     )
 
 

@@ -5,7 +5,12 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from embank.files.atomic import PathLike, as_path
-from embank.files.checkpoint.chunks import check_chunk, encode_chunk_file, saved_row_bytes
+from embank.files.checkpoint.chunks import (
+    check_chunk,
+    encode_chunk_file,
+    encode_waiting_file,
+    saved_row_bytes,
+)
 from embank.files.checkpoint.folder import Draft, drafting
 from embank.files.checkpoint.manifest import Manifest, SavedFile, SavedTable
 from embank.files.checkpoint.selection import chosen_names
@@ -15,7 +20,11 @@ from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import Handle
+from embank.tables.usage import UsageReader
+from embank.tables.warning import warn
+from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument, NotFound, about
+from embank_protos.codecs.chunks import Chunk
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import table_pb2 as pb
@@ -59,20 +68,49 @@ def _find(session: Session, names: list[str] | None) -> Iterator[tuple[pb.TableI
 def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter) -> SavedTable:
     # It never follows a load, so the rows match this spec.
     table = TableRef(info, session.shards, lambda _: None)
+    spec = table.spec
+    usage = _usage_of(session, table)
+    # The counts go first, so that an id which is admitted meanwhile is found among the rows.
+    waiting = [
+        draft.add("safetensors", *encode_waiting_file(ids))
+        for ids in (usage.waiting() if usage and spec.counts_pushes else ())
+    ]
+    rows: Iterable[tuple[Chunk, Array | None]]
+    if usage and spec.evicts:
+        rows = usage.aged_rows()
+    else:
+        rows = ((chunk, None) for chunk in bulk.scan(session, table, sys.maxsize, with_state=True))
     files: list[Future[SavedFile]] = []
+    has_ages = False
     with ThreadPoolExecutor(1, "embank-save") as disk:  # Writes a chunk while the next one comes.
-        for chunk in bulk.scan(session, table, sys.maxsize, with_state=True):
+        for chunk, ages in rows:
             try:
-                check_chunk(chunk, table.spec)
+                check_chunk(chunk, spec)
             except InvalidArgument as error:
-                raise about(f"{table.spec.label} could not be loaded again", error) from None
+                raise about(f"{spec.label} could not be loaded again", error) from None
             if files:
                 files[-1].result()
-            files.append(disk.submit(draft.add, "safetensors", *encode_chunk_file(chunk)))
-            meter.advance(len(chunk.ids) * saved_row_bytes(table.spec))
+            files.append(disk.submit(draft.add, "safetensors", *encode_chunk_file(chunk, ages)))
+            has_ages = ages is not None
+            meter.advance(len(chunk.ids) * saved_row_bytes(spec))
     return SavedTable(
-        table.spec,
+        spec,
         decode_hyperparameters(info.hyperparameters),
         table.mode if info.mode.WhichOneof("kind") else None,
         [file.result() for file in files],
+        has_ages,
+        waiting,
     )
+
+
+def _usage_of(session: Session, table: TableRef) -> UsageReader | None:
+    if not (table.spec.evicts or table.spec.counts_pushes):
+        return None
+    usage = UsageReader(session, table)
+    if not usage.is_served:
+        warn(
+            f"{table.spec.label} is saved without its admission counts and the ages of its rows, "
+            "because a shard is too old to tell them; upgrade the shards"
+        )
+        return None
+    return usage

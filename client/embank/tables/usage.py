@@ -1,0 +1,98 @@
+"""Reading and restoring a table's usage: the ages of its rows, and its admission counts.
+
+Each shard stamps rows by a clock of its own. So both classes begin by reading all the clocks at one
+moment, and an age is the time from a row's last update to that moment. Ages then compare across
+shards, and do not depend on how long the rows take to move.
+"""
+
+import sys
+from collections.abc import Iterator
+
+from embank.rpc.call import LOOKUP
+from embank.session import Session
+from embank.sharding.split import Part, Split
+from embank.sharding.table_ref import TableRef
+from embank.tables import bulk
+from embank_kernels.dtypes import FLOAT64, Array
+from embank_kernels.errors import InvalidArgument
+from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
+from embank_protos.codecs.usage import Waiting, decode_waiting, encode_waiting
+from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import PayloadWriter
+
+
+class UsageReader:
+    """`is_served` is false if a shard is of a release that does not tell a table's usage."""
+
+    def __init__(self, session: Session, table: TableRef) -> None:
+        self._session = session
+        self._table = table
+        query = pb.Query(table=table.id, kind=pb.QUERY_KIND_SCAN, count=1, with_times=True)
+        requests = {
+            shard: (pb.LookupRequest(queries=[query]), PayloadWriter()) for shard in table.shards
+        }
+        replies = bulk.following_loads(table, lambda: session.cluster.call(LOOKUP, requests))
+        results = {shard: reply.response.results[0] for shard, reply in replies.items()}
+        self.is_served = all(result.HasField("clock") for result in results.values())
+        self._clocks = {shard: result.clock for shard, result in results.items()}
+
+    def aged_rows(self) -> Iterator[tuple[Chunk, Array]]:
+        """Whole rows and their ages. A row that was updated meanwhile has a negative age."""
+        query = pb.Query(kind=pb.QUERY_KIND_SCAN, with_state=True, with_times=True)
+        for shard, result, payload in bulk.pages(self._session, self._table, query, sys.maxsize):
+            chunk = decode_chunk(result.rows, payload, self._table.spec)
+            times = payload.take("update_times", result.update_times, (FLOAT64,), chunk.ids.shape)
+            if len(times):
+                yield chunk, self._clocks[shard] - times
+
+    def waiting(self) -> Iterator[Waiting]:
+        query = pb.Query(kind=pb.QUERY_KIND_WAITING)
+        for _, result, payload in bulk.pages(self._session, self._table, query, sys.maxsize):
+            waiting = decode_waiting(result.waiting, payload)
+            if len(waiting.ids):
+                yield waiting
+
+
+class UsageWriter:
+    """For a table that is loading. `is_served` is as in `UsageReader`."""
+
+    def __init__(self, session: Session, table: TableRef) -> None:
+        self._session = session
+        self._table = table
+        self._step = bulk.rows_in_a_piece(session, table)
+        self.is_served = True
+        try:
+            responses = session.change_each(self._request(), table.shards)
+        except InvalidArgument:  # An empty Restore has nothing else to be refused for.
+            self.is_served = False
+        else:
+            self._clocks = {shard: response.clock for shard, response in responses.items()}
+
+    def write_rows(self, chunk: Chunk, ages: Array) -> None:
+        """The rows are whole. A shard that has its share of `max_rows` keeps the youngest."""
+        for start in range(0, len(ages), self._step):
+            piece = slice(start, start + self._step)
+            requests = {}
+            for part in Split(self._table, chunk.ids[piece]).parts():
+                request, payload = requests[part.shard] = self._request(), PayloadWriter()
+                message = request.restore.timed_rows
+                encode_chunk(message.rows, payload, chunk.take(piece).take(_entries(part)))
+                times = self._clocks[part.shard] - part.of_entries(ages[piece])
+                payload.add(message.update_times, times)
+            self._session.change(requests)
+
+    def write_waiting(self, waiting: Waiting) -> None:
+        for start in range(0, len(waiting.ids), self._step):
+            piece = waiting.take(slice(start, start + self._step))
+            requests = {}
+            for part in Split(self._table, piece.ids).parts():
+                request, payload = requests[part.shard] = self._request(), PayloadWriter()
+                encode_waiting(request.restore.waiting, payload, piece.take(_entries(part)))
+            self._session.change(requests)
+
+    def _request(self) -> pb.ChangeRequest:
+        return pb.ChangeRequest(restore=pb.Restore(table=self._table.id))
+
+
+def _entries(part: Part) -> Array | slice:
+    return slice(None) if part.entries is None else part.entries
