@@ -14,7 +14,6 @@ from embank.sharding.split import Part, Split
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank_kernels.dtypes import FLOAT64, Array
-from embank_kernels.errors import InvalidArgument
 from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
 from embank_protos.codecs.usage import Waiting, decode_waiting, encode_waiting
 from embank_protos.v1 import shard_pb2 as pb
@@ -22,8 +21,6 @@ from embank_protos.wire.payload import PayloadWriter
 
 
 class UsageReader:
-    """`is_served` is false if a shard is of a release that does not tell a table's usage."""
-
     def __init__(self, session: Session, table: TableRef) -> None:
         self._session = session
         self._table = table
@@ -32,9 +29,7 @@ class UsageReader:
             shard: (pb.LookupRequest(queries=[query]), PayloadWriter()) for shard in table.shards
         }
         replies = bulk.following_loads(table, lambda: session.cluster.call(LOOKUP, requests))
-        results = {shard: reply.response.results[0] for shard, reply in replies.items()}
-        self.is_served = all(result.HasField("clock") for result in results.values())
-        self._clocks = {shard: result.clock for shard, result in results.items()}
+        self._clocks = {shard: reply.response.results[0].clock for shard, reply in replies.items()}
 
     def aged_rows(self) -> Iterator[tuple[Chunk, Array]]:
         """Whole rows and their ages. A row that was updated meanwhile has a negative age."""
@@ -54,19 +49,14 @@ class UsageReader:
 
 
 class UsageWriter:
-    """For a table that is loading. `is_served` is as in `UsageReader`."""
+    """For a table that is loading."""
 
     def __init__(self, session: Session, table: TableRef) -> None:
         self._session = session
         self._table = table
         self._step = bulk.rows_in_a_piece(session, table)
-        self.is_served = True
-        try:
-            responses = session.change_each(self._request(), table.shards)
-        except InvalidArgument:  # An empty Restore has nothing else to be refused for.
-            self.is_served = False
-        else:
-            self._clocks = {shard: response.clock for shard, response in responses.items()}
+        responses = session.change_each(self._request(), table.shards)
+        self._clocks = {shard: response.clock for shard, response in responses.items()}
 
     def write_rows(self, chunk: Chunk, ages: Array) -> None:
         """The rows are whole. A shard that has its share of `max_rows` keeps the youngest."""

@@ -192,7 +192,7 @@ def _fill(session: Session, folder: Path, plan: _Plan, meter: Meter, new: TableR
         values = encode_hyperparameters(table.hyperparameters)
         change = pb.SetHyperparameters(table=new.id, values=values)
         session.change_each(pb.ChangeRequest(set_hyperparameters=change))
-    usage = _usage_of(session, new) if table.has_usage else None
+    usage = UsageWriter(session, new) if table.has_usage else None
     # A shard refuses a write of more rows than its share of max_rows.
     step = int(fit_check.shares_of_max_rows(table.spec, len(new.shards)).min())
     for chunk, ages in saved_rows(folder, table, meter, check=False):
@@ -203,16 +203,5 @@ def _fill(session: Session, folder: Path, plan: _Plan, meter: Meter, new: TableR
             else:
                 bulk.write(session, new, chunk.take(piece))
     for waiting in saved_waiting(folder, table, meter):
-        if usage:
-            usage.write_waiting(waiting)
-
-
-def _usage_of(session: Session, table: TableRef) -> UsageWriter | None:
-    usage = UsageWriter(session, table)
-    if not usage.is_served:
-        warn(
-            f"{table.spec.label} is loaded without its admission counts and the ages of its rows, "
-            "because a shard is too old to take them; upgrade the shards"
-        )
-        return None
-    return usage
+        assert usage
+        usage.write_waiting(waiting)

@@ -21,7 +21,6 @@ from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import Handle
 from embank.tables.usage import UsageReader
-from embank.tables.warning import warn
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument, NotFound, about
 from embank_protos.codecs.chunks import Chunk
@@ -69,7 +68,7 @@ def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter
     # It never follows a load, so the rows match this spec.
     table = TableRef(info, session.shards, lambda _: None)
     spec = table.spec
-    usage = _usage_of(session, table)
+    usage = UsageReader(session, table) if spec.evicts or spec.counts_pushes else None
     # The counts go first, so that an id which is admitted meanwhile is found among the rows.
     waiting = [
         draft.add("safetensors", *encode_waiting_file(ids))
@@ -101,16 +100,3 @@ def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter
         has_ages,
         waiting,
     )
-
-
-def _usage_of(session: Session, table: TableRef) -> UsageReader | None:
-    if not (table.spec.evicts or table.spec.counts_pushes):
-        return None
-    usage = UsageReader(session, table)
-    if not usage.is_served:
-        warn(
-            f"{table.spec.label} is saved without its admission counts and the ages of its rows, "
-            "because a shard is too old to tell them; upgrade the shards"
-        )
-        return None
-    return usage
