@@ -1,9 +1,11 @@
 """Asks each shard how it is. Unlike a client, it goes on when some do not answer."""
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self
 
+from embank.cli.losses import Loss, apparent_losses
 from embank.cli.scrape import Scrape, scrape
 from embank.rpc.connection import Connection
 from embank.rpc.settings import read_settings
@@ -12,8 +14,12 @@ from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Unavailable
 from embank_protos.v1 import shard_pb2 as pb
 
-# Bound to one of these, a shard's metrics are on the host that its address names, or out of reach.
-_RELATIVE_HOSTS = ("0.0.0.0", "[::]", "127.0.0.1", "[::1]", "localhost")
+_WILDCARDS = ("0.0.0.0", "[::]")
+_LOOPBACKS = ("127.0.0.1", "[::1]", "localhost")
+_STARTING = "the shard is starting"  # How a shard refuses calls until it has recovered.
+# A table may be made during one look and dropped during the next, and seem lost in both.
+_FURTHER_LOOKS_AT_A_LOSS = 2
+_MOST_NAMES_SHOWN = 5
 
 
 class Observation(NamedTuple):
@@ -24,6 +30,18 @@ class Observation(NamedTuple):
     described: pb.DescribeResponse | None = None
     metrics: Scrape | None = None
     fault: str = ""
+    lost: tuple[str, ...] = ()  # The tables that it should have, and lacks.
+
+    def loss_text(self) -> str:
+        assert self.described
+        names = ", ".join(f'"{name}"' for name in self.lost[:_MOST_NAMES_SHOWN])
+        if len(self.lost) > _MOST_NAMES_SHOWN:
+            names += f" and {len(self.lost) - _MOST_NAMES_SHOWN} more"
+        return (
+            f"shard {self.described.shard} ({self.address}) has lost data: it lacks {names}, which "
+            "other shards have. Start it with its own data folder, or load a checkpoint, or drop "
+            "what it lacks."
+        )
 
 
 class Observer:
@@ -57,7 +75,25 @@ class Observer:
     def look(self, metrics: bool) -> list[Observation]:
         """In the order of the shards' numbers, with the silent ones last."""
         shards = list(self._threads.map(lambda c: self._observe(c, metrics), self._connections))
+        shards = self._with_losses(shards)
         return sorted(shards, key=lambda s: s.described.shard if s.described else float("inf"))
+
+    def _with_losses(self, shards: list[Observation]) -> list[Observation]:
+        """Name the tables that seem lost at every look. `shards` follow `_connections`."""
+
+        def ask_again(connection: Connection, last: Observation) -> Observation:
+            return self._observe(connection, metrics=False) if last.described else last
+
+        losses = _losses(shards)
+        latest = shards
+        for _ in range(_FURTHER_LOOKS_AT_A_LOSS):
+            if losses:
+                latest = list(self._threads.map(ask_again, self._connections, latest))
+                losses &= _losses(latest)
+        return [
+            first._replace(lost=_lost_by(last.described.shard, losses)) if last.described else last
+            for first, last in zip(shards, latest, strict=True)
+        ]
 
     def _observe(self, connection: Connection, metrics: bool) -> Observation:
         address = connection.address
@@ -66,8 +102,10 @@ class Observer:
         try:
             request = pb.DescribeRequest(all_tables=True)
             described = connection.describe(request, time.monotonic() + timeout)
-        except Unavailable:
-            fault = f"no answer in {timeout:g} s: it is down, or still recovering"
+        except Unavailable as error:
+            fault = f"no answer in {timeout:g} s: it is down, or out of reach"
+            if _STARTING in str(error):
+                fault = "it is starting, and serves once it has recovered"
             return Observation(address, time.monotonic(), fault=fault)
         seen = Observation(address, time.monotonic(), described)
         if not metrics:
@@ -78,8 +116,18 @@ class Observer:
             return seen._replace(fault=f"{error}; see --metrics-listen")
 
 
+def _losses(shards: Sequence[Observation]) -> set[Loss]:
+    return apparent_losses(shard.described for shard in shards if shard.described)
+
+
+def _lost_by(shard: int, losses: set[Loss]) -> tuple[str, ...]:
+    return tuple(sorted({loss.name for loss in losses if loss.shard == shard}))
+
+
 def metrics_url(address: str, described: pb.DescribeResponse) -> str:
     host, _, port = described.metrics_address.rpartition(":")
-    if host in _RELATIVE_HOSTS:
-        host = address.rpartition(":")[0]
+    dialled = address.rpartition(":")[0]
+    # Another machine's loopback is out of reach, unless that machine forwards the port.
+    if host in _WILDCARDS or (host in _LOOPBACKS and dialled not in _LOOPBACKS):
+        host = dialled
     return f"http://{host}:{port}/metrics"

@@ -25,7 +25,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="Wait for each shard.")] = 5,
 ) -> None:
-    """Show the shards and their tables. Exits with status 1 if a shard does not answer."""
+    """Show the shards and their tables. Exits with status 1 if a shard is silent or lost data."""
     with Observer(addresses, timeout) as observer:
         seen = observer.first_look(metrics=False)
     shards = [_shard(shard) for shard in seen]
@@ -34,7 +34,7 @@ def status(
         typer.echo(json.dumps({"shards": shards, "tables": tables}, indent=2))
     else:
         _print(shards, tables)
-    if not all(shard["up"] for shard in shards):
+    if any(shard.described is None or shard.lost for shard in seen):
         raise typer.Exit(1)
 
 
@@ -47,6 +47,8 @@ def _shard(seen: Observation) -> dict[str, Any]:
         "up": True,
         **{field: getattr(seen.described, field) for field in fields},
         "metrics_url": metrics_url(seen.address, seen.described),
+        "lost_tables": list(seen.lost),
+        **({"error": seen.loss_text()} if seen.lost else {}),
     }
 
 
@@ -94,8 +96,9 @@ def _print(shards: Sequence[dict[str, Any]], tables: Sequence[dict[str, Any]]) -
             continue
         used, limit = shard["memory_used_bytes"], shard["memory_limit_bytes"]
         memory = f"{size_text(used)} of {size_text(limit)} ({used / limit:.0%})"
-        cells = shard["shard"], shard["address"], "up", shard["device"], shard["version"], memory
-        view.add_row(*map(str, cells))
+        state = "lost data" if shard["lost_tables"] else "up"
+        cells = shard["shard"], shard["address"], state, shard["device"], shard["version"], memory
+        view.add_row(*map(str, cells), style="red" if shard["lost_tables"] else None)
     console.print(view, "")
     titles = ["table", "rows", "row", "memory", "optimizer", "mode", "updates"]
     any_placed = not all(table["is_on_all_shards"] for table in tables)
@@ -119,6 +122,8 @@ def _print(shards: Sequence[dict[str, Any]], tables: Sequence[dict[str, Any]]) -
     for shard in shards:
         if not shard["up"]:
             console.print(f"{shard['address']}: {shard['error']}. Its rows are not counted.")
+        elif shard["lost_tables"]:
+            console.print(shard["error"], style="red")
 
 
 def _view(*titles: str) -> Table:

@@ -51,8 +51,10 @@ def _view(before: Sequence[Observation], now: Sequence[Observation], bars: str) 
     activity = Activity(before, now)
     up = sum(shard.described is not None for shard in now)
     title = f"embank top  {time.strftime('%H:%M:%S')}  {up} of {len(now)} shards up"
+    losses = [shard.loss_text() for shard in now if shard.lost]
     return Group(
-        Text(title, "bold" if up == len(now) else "bold red"),
+        Text(title, "bold" if up == len(now) and not losses else "bold red"),
+        *(Text(loss, "red") for loss in losses),
         *(Text(f"{shard.address}: {shard.fault}", "red") for shard in now if shard.fault),
         Text(_LEGEND, "dim"),
         "",
@@ -74,7 +76,7 @@ def _shards(shards: Sequence[Observation], activity: Activity) -> Table:
         for method in ("Lookup", "Change"):
             calls = activity.calls.get((address, method))
             cells += (_short(calls.total), _latency(calls)) if calls else ("-", "-")
-        view.add_row(f"{described.shard} {address}", *cells)
+        view.add_row(f"{described.shard} {address}", *cells, style="red" if shard.lost else None)
     return view
 
 
