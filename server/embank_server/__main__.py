@@ -56,10 +56,12 @@ def _run(config: Config) -> None:
     server = Server(config, Service(shard, metrics))
     disk = None
     try:
+        metrics.recovering = config.data_dir is not None
+        shard.metrics_address = str(metrics.serve(_metrics_address(config)))
         if config.data_dir:
             disk = Durability(shard, config.data_dir, stopping)
             disk.start()
-        shard.metrics_address = str(metrics.serve(_metrics_address(config)))
+        metrics.recovering = False
         server.accept()
         _announce(config, server.address, shard.metrics_address)
         while not stopping():

@@ -4,12 +4,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.openmetrics.exposition import generate_latest as generate_openmetrics
 from prometheus_client.registry import Collector
 
-from embank_kernels.errors import Unavailable
 from embank_server.config import Address
+from embank_server.metrics.endpoint import Endpoint
 from embank_server.metrics.per_table import table_metrics
 from embank_server.shard import Shard
 from embank_server.tables.histogram import Histogram
@@ -38,9 +39,13 @@ class Metrics(Collector):
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self.load: Callable[[], Load] = Load
+        self.recovering = False
         # Series that start at 0, so that a rate counts their first calls.
         self._calls = {(method, "OK"): _Calls() for method in _METHODS}
         self._observing = threading.Lock()  # Serialises writers. A scrape does not take it.
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
 
     def observe_call(
         self, method: str, code: str, seconds: float, received: int, sent: int
@@ -55,17 +60,19 @@ class Metrics(Collector):
 
     def serve(self, address: Address) -> Address:
         """Serve `/metrics` in the background, and return the address as bound."""
-        registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(registry=registry)
-        try:
-            server, _ = start_http_server(address.port, address.host, registry)
-        except OSError as error:
-            raise Unavailable(f"cannot serve metrics on {address}: {error}") from None
-        return address._replace(port=server.server_port)
+        return Endpoint(address, self.render).address
+
+    def render(self, openmetrics: bool) -> Iterator[bytes]:
+        """The text of one scrape, in pieces."""
+        # Replay counts old updates again, and those counts are forgotten when it ends.
+        tables = [] if self.recovering else table_metrics(self._shard.state)
+        rest = (generate_openmetrics if openmetrics else generate_latest)(self._registry)
+        for family in tables:
+            yield from (piece.encode() for piece in family.text(openmetrics))
+        yield rest  # Last, since it has the line that ends OpenMetrics.
 
     def collect(self) -> Iterator[Metric]:
-        yield from table_metrics(self._shard.state)
+        """The metrics that are not by table."""
         yield from self._call_metrics()
         yield from self._shard_metrics()
         yield from self._disk_metrics()
@@ -97,6 +104,7 @@ class Metrics(Collector):
         for name, value, description in (
             ("shard", state.config.shard, "This shard's number."),
             ("shards", state.config.shards, "The number of shards in the cluster."),
+            ("recovering", self.recovering, "1 while the shard recovers, and refuses calls."),
             ("requests_in_flight", load.requests, "Requests that have not been answered yet."),
             ("in_flight_bytes", load.bytes, "Bytes that large calls in progress hold."),
             ("memory_used_bytes", state.memory.used, "Memory of all tables."),
@@ -112,6 +120,8 @@ class Metrics(Collector):
             ("snapshot_failures", disk.snapshot_failures, "Snapshots that failed."),
         ):
             yield CounterMetricFamily(f"embank_{name}", description, count)
+        if self.recovering:  # The gauges are not known yet.
+            return
         for name, value, description in (
             ("log_bytes", disk.log_bytes, "Bytes of the log that a restart would replay."),
             (

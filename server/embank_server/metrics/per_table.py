@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-
+from embank_server.metrics.family import TableFamily, table_label
 from embank_server.state.state import State
 from embank_server.tables.table import Table
 
@@ -36,34 +34,32 @@ _GAUGES = {
 }
 
 
-def table_metrics(state: State) -> Iterator[Metric]:
-    tables = {table.spec.name: table for table in state.all_tables()}
-    counts = {name: table.counts for name, table in tables.items()}
-    for field, description in _COUNTERS.items():
-        counter = CounterMetricFamily(f"embank_{field}", description, labels=["table"])
-        for name, own in counts.items():
-            counter.add_metric([name], getattr(own, field))
-        yield counter
-
+def table_metrics(state: State) -> list[TableFamily]:
+    counters = {
+        field: TableFamily(f"embank_{field}", "counter", description)
+        for field, description in _COUNTERS.items()
+    }
     gauges = {
-        key: GaugeMetricFamily(f"embank_{key}", description, labels=["table"])
+        key: TableFamily(f"embank_{key}", "gauge", description)
         for key, description in _GAUGES.items()
     }
-    step_sizes = HistogramMetricFamily(
-        "embank_rprop_step_size", "Step sizes of sampled rows, after an update.", labels=["table"]
+    step_sizes = TableFamily(
+        "embank_rprop_step_size", "histogram", "Step sizes of sampled rows, after an update."
     )
-    staleness = HistogramMetricFamily(
-        "embank_push_staleness", "Updates between a lookup and its push.", labels=["table"]
+    staleness = TableFamily(
+        "embank_push_staleness", "histogram", "Updates between a lookup and its push."
     )
-    for name, table in tables.items():
+    tables = {table_label(table.spec.name): table for table in state.all_tables()}
+    for label, table in tables.items():
+        counts = table.counts
+        for field, counter in counters.items():
+            counter.add(label, getattr(counts, field))
         for key, value in _gauges(table, state):
-            gauges[key].add_metric([name], value)
-        stats = table.stats
-        ages = stats.staleness()
-        staleness.add_metric([name], ages.buckets(), ages.sum)
-        if stats.step_sizes:
-            step_sizes.add_metric([name], stats.step_sizes.buckets(), stats.step_sizes.sum)
-    yield from (*gauges.values(), step_sizes, staleness)
+            gauges[key].add(label, value)
+        staleness.add_histogram(label, table.stats.staleness())
+        if table.stats.step_sizes:
+            step_sizes.add_histogram(label, table.stats.step_sizes)
+    return [*counters.values(), *gauges.values(), step_sizes, staleness]
 
 
 def _gauges(table: Table, state: State) -> Iterator[tuple[str, float]]:

@@ -25,7 +25,7 @@ def test_a_scrape_is_answered_while_an_update_holds_the_locks():
 
 
 def test_the_manual_lists_exactly_the_metrics_that_there_are():
-    families = Metrics(Shard(State(Config(), open_device("cpu")))).collect()
-    names = {family.name + "_total" * (family.type == "counter") for family in families}
+    text = b"".join(Metrics(Shard(State(Config(), open_device("cpu")))).render(openmetrics=False))
+    names = set(re.findall(r"^# TYPE (embank_\w+)", text.decode(), re.MULTILINE))
     manual = (REPOSITORY / "docs" / "metrics.md").read_text()
     assert set(re.findall(r"`(embank_\w+)`", manual)) - {"embank_cluster"} == names
