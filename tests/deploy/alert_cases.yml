@@ -14,6 +14,48 @@ tests:
         eval_time: 3m
         exp_samples: [{labels: '{alertname="EmbankShardDown", instance="down"}', value: 1}]
 
+  - name: a long recovery and a shard that keeps dying in one, but not a short recovery
+    interval: 1m
+    input_series:
+      - {series: 'up{job="embank", instance="slow"}', values: 1x5}
+      - {series: 'embank_recovering{job="embank", instance="slow"}', values: 0 1x4}
+      - {series: 'up{job="embank", instance="dies"}', values: 1 0 1 0 1}
+      - {series: 'embank_recovering{job="embank", instance="dies"}', values: 0 stale 1 stale 1}
+      - {series: 'up{job="embank", instance="quick"}', values: 1x5}
+      - {series: 'embank_recovering{job="embank", instance="quick"}', values: 0 0 0 1 0}
+    alert_rule_test:
+      - alertname: EmbankShardDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: embank, instance: slow, severity: critical}
+            exp_annotations:
+              summary: Shard slow is still recovering, and training waits for it.
+              action: Let it finish, since a restart begins again. A lower --snapshot-after shortens recovery.
+          - exp_labels: {job: embank, instance: dies, severity: critical}
+            exp_annotations:
+              summary: Shard dies does not answer, and training waits for it.
+              action: Read its output and start it again, with the same data folder.
+
+  - name: for a day, a cluster that has vanished whole, but not one whose targets were renamed
+    interval: 1m
+    input_series:
+      - {series: 'up{job="embank", embank_cluster="gone", instance="0"}', values: 1x5 stale}
+      - {series: 'up{job="embank", embank_cluster="gone", instance="1"}', values: 1x5 stale}
+      - {series: 'embank_shards{embank_cluster="gone", instance="0"}', values: 2x5 stale}
+      - {series: 'up{job="embank", embank_cluster="moved", instance="old"}', values: 1x5 stale}
+      - {series: 'up{job="embank", embank_cluster="moved", instance="new"}', values: _x7 1x1500}
+      - {series: 'up{job="other", embank_cluster="foreign"}', values: 1x5 stale}
+    promql_expr_test:
+      - expr: count by (embank_cluster) (ALERTS{alertname="EmbankShardMissing", alertstate="firing"})
+        eval_time: 9m
+        exp_samples: [{labels: '{embank_cluster="gone"}', value: 1}]
+      - expr: count by (embank_cluster) (ALERTS{alertname="EmbankShardMissing", alertstate="firing"})
+        eval_time: 23h
+        exp_samples: [{labels: '{embank_cluster="gone"}', value: 1}]
+      - expr: ALERTS
+        eval_time: 25h
+        exp_samples: []
+
   - name: a shard that is no target
     interval: 1m
     input_series:
@@ -78,6 +120,29 @@ tests:
       - expr: count by (table) (ALERTS{alertname="EmbankPushesRefused", alertstate="firing"})
         eval_time: 9m
         exp_samples: [{labels: '{table="lately"}', value: 1}]
+
+  - name: a push refused before its table was first scraped, but not an old one seen late
+    interval: 1m
+    input_series:
+      - {series: 'up{instance="a"}', values: 1x20}
+      - {series: 'process_start_time_seconds{instance="a"}', values: 0x20}
+      - {series: 'embank_pushes_rejected_total{instance="a", table="new"}', values: _x10 1x10}
+      - {series: 'embank_pushes_rejected_total{instance="a", table="new and sound"}', values: _x10 0x10}
+      - {series: 'up{instance="b"}', values: 0x9 1x10}
+      - {series: 'process_start_time_seconds{instance="b"}', values: _x10 570x10}
+      - {series: 'embank_pushes_rejected_total{instance="b", table="restarted"}', values: _x10 1x10}
+      - {series: 'up{instance="c"}', values: 0x9 1x10}
+      - {series: 'process_start_time_seconds{instance="c"}', values: _x10 0x10}
+      - {series: 'embank_pushes_rejected_total{instance="c", table="seen late"}', values: _x10 1x10}
+    promql_expr_test:
+      - expr: count by (table) (ALERTS{alertname="EmbankPushesRefused", alertstate="firing"})
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{table="new"}', value: 1}
+          - {labels: '{table="restarted"}', value: 1}
+      - expr: ALERTS{alertname="EmbankPushesRefused"}
+        eval_time: 17m
+        exp_samples: []
 
   - name: a stalled step, but not slow ones
     interval: 1m
@@ -160,7 +225,12 @@ tests:
     input_series:
       - {series: 'embank_snapshot_failures_total{instance="failing"}', values: 0+1x5}
       - {series: 'embank_snapshot_failures_total{instance="mended"}', values: 3x5}
+      - {series: 'process_start_time_seconds{instance="mended"}', values: -3600x5}
+      - {series: 'embank_snapshot_failures_total{instance="at its start"}', values: _x2 1x3}
+      - {series: 'process_start_time_seconds{instance="at its start"}', values: _x2 100x3}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertname="EmbankSnapshotsFailing", alertstate="firing"})
         eval_time: 5m
-        exp_samples: [{labels: '{instance="failing"}', value: 1}]
+        exp_samples:
+          - {labels: '{instance="failing"}', value: 1}
+          - {labels: '{instance="at its start"}', value: 1}

@@ -2,24 +2,30 @@
 groups:
   - name: embank
     rules:
+      # One alert for both states, so that a shard that keeps dying as it recovers stays in it.
       - alert: EmbankShardDown
-        expr: up{job="embank"} == 0
+        expr: up{job="embank"} == 0 or embank_recovering{job="embank"} == 1
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: Shard {{ $labels.instance }} does not answer, and training waits for it.
-          action: Read its output and start it again, with the same data folder.
+          summary: Shard {{ $labels.instance }} {{ if $value }}is still recovering{{ else }}does not answer{{ end }}, and training waits for it.
+          action: "{{ if $value }}Let it finish, since a restart begins again. A lower --snapshot-after shortens recovery.{{ else }}Read its output and start it again, with the same data folder.{{ end }}"
 
-      # A pod that is not running has no address, and so is no target that could be down.
+      # A pod that is not running has no address, and so is no target that could be down. A cluster
+      # with no target left has no series at all, so only its past shows that it should be there.
       - alert: EmbankShardMissing
         expr: |
           count by (embank_cluster) (up{job="embank"}) < max by (embank_cluster) (embank_shards)
+          or (
+            count by (embank_cluster) (last_over_time(up{job="embank"}[1d]))
+            unless count by (embank_cluster) (up{job="embank"})
+          )
           or absent(up{job="embank"})
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: Prometheus finds fewer shards than the cluster has.
-          action: Look for a pod that is pending, or a shard left out of the scrape configuration.
+          summary: Prometheus finds fewer shards than {{ or $labels.embank_cluster "the cluster" }} has, or none.
+          action: Look for a pod that is pending, or a shard left out of the scrape configuration. If the cluster was removed on purpose, silence this for a day.
 
       # Between narrow bounds, as those of Rprop.minibatch, steps rest on a bound by design.
       - alert: EmbankRpropStepsCollapsed
@@ -47,8 +53,18 @@ groups:
           summary: Some of Rprop's steps for {{ $labels.table }} have grown past 1.
           action: On mini-batches, use Rprop.minibatch. On the full batch, add weight_decay or lower step_sizes[1].
 
+      # increase() misses what a counter held at its first scrape. So the whole count is taken from
+      # a shard that has just started, and from a table that was not there five minutes ago.
       - alert: EmbankPushesRefused
-        expr: sum by (embank_cluster, table) (increase(embank_pushes_rejected_total[5m])) > 0
+        expr: |
+          sum by (embank_cluster, table) (
+            increase(embank_pushes_rejected_total[5m]) > 0
+            or (embank_pushes_rejected_total and ignoring (table) time() - process_start_time_seconds < 300)
+            or (
+              (embank_pushes_rejected_total unless embank_pushes_rejected_total offset 5m)
+              and ignoring (table) up offset 5m == 1
+            )
+          ) > 0
         labels: {severity: warning}
         annotations:
           summary: Shards have refused pushes to {{ $labels.table }}.
@@ -89,7 +105,9 @@ groups:
           action: Look for one very frequent id, such as a padding id that is not given as padding_idx.
 
       - alert: EmbankSnapshotsFailing
-        expr: increase(embank_snapshot_failures_total[30m]) > 0
+        expr: |
+          increase(embank_snapshot_failures_total[30m]) > 0
+          or (embank_snapshot_failures_total > 0 and time() - process_start_time_seconds < 1800)
         labels: {severity: critical}
         annotations:
           summary: Shard {{ $labels.instance }} cannot take a snapshot, so its log keeps growing.
