@@ -28,7 +28,8 @@ from embank.changes.delivery import ChangeSequence, Delivery, to_each
 from embank.sharding.table_ref import TableRef
 from embank_kernels.errors import InvalidArgument
 from embank_protos.codecs.gradients import encode_empty_term
-from embank_protos.codecs.modes import Sync
+from embank_protos.codecs.modes import Sync, decode_mode, updates_differ
+from embank_protos.codecs.status import ModeChanged
 from embank_protos.v1 import shard_pb2 as pb
 
 
@@ -45,6 +46,7 @@ class SyncRanks:
         self._places: dict[int, _Place] = {}  # By table id, while this rank is a member.
         self._ever_joined: set[int] = set()  # Ids of tables on which the rank has been taken over.
         self._members: dict[int, TableRef] = {}  # Tables to leave on a clean close.
+        self._modes: dict[int, Sync] = {}  # By lineage, the last mode that this rank was valid in.
 
     def rank(self, table: TableRef) -> int:
         mode = table.mode
@@ -57,10 +59,18 @@ class SyncRanks:
                 "pass connect(rank=...) or set $RANK"
             )
         if self._rank >= mode.trainers:
-            raise InvalidArgument(
+            problem = (
                 f"{label}: rank is {self._rank}, "
                 f"but Sync({mode.trainers}) has ranks 0 to {mode.trainers - 1}"
             )
+            if former := self._modes.get(table.lineage):
+                problem += (
+                    f". Its update mode was changed from Sync({former.trainers}) while this rank "
+                    "used it, as by an evaluator's create_table(update=...); to go on, set it back "
+                    f"with update=Sync({former.trainers})"
+                )
+            raise InvalidArgument(problem)
+        self._modes[table.lineage] = mode
         return self._rank
 
     def steps(self, sequence: ChangeSequence, tables: list[TableRef]) -> list[int]:
@@ -137,6 +147,12 @@ class SyncRanks:
         )
         requests = to_each(table.shards, pb.ChangeRequest(join_steps=join))
         responses = Delivery(sequence, requests).send()
+        for shard, response in responses.items():
+            if updates_differ(table.mode, mode := decode_mode(response.place.mode)):
+                raise ModeChanged(
+                    f"{table.spec.label}: its update mode was changed from {table.mode} to {mode} "
+                    f"on shard {shard}"
+                )
         self._ever_joined.add(table.id)
         return {shard: response.place for shard, response in responses.items()}
 

@@ -9,6 +9,8 @@ Shard 0 decides which table has a name, and its stage there is the stage of the 
 - Replace, for a load: put a placeholder under the name on shard 0, drop the old table, and create
   the new one with the old lineage, which open handles follow.
 
+`modes` keeps the update mode the same on all shards.
+
 Invariant: shard 0 is the first to have a name and the last to lose it, and a table that is READY
 there exists on every shard, if only as an empty entry. A shard that lacks it has lost data.
 
@@ -24,10 +26,19 @@ from collections.abc import Callable
 
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
+from embank.tables import modes
+from embank.tables.integrity import describe_table, warn_of_losses, whole_table
 from embank.tables.placer import Placement, Placer
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import FLOAT32
-from embank_kernels.errors import AlreadyExists, DataLoss, Error, NotFound, Unavailable
+from embank_kernels.errors import (
+    AlreadyExists,
+    DataLoss,
+    Error,
+    NotFound,
+    PermissionDenied,
+    Unavailable,
+)
 from embank_kernels.init import Constant
 from embank_protos.codecs.modes import Mode, encode_mode
 from embank_protos.codecs.specs import decode_spec, differences, encode_spec
@@ -137,56 +148,71 @@ class Catalog:
                 del self._session.table_refs[ref.lineage]
 
     def names(self, parameters: bool) -> list[str]:
-        infos = self._session.cluster.describe(all_tables=True)[0].tables
-        ready = (info.spec for info in infos if info.stage == pb.STAGE_READY)
+        shards = self._session.cluster.describe(all_tables=True)
+        warn_of_losses(self._session, shards)
+        ready = (info.spec for info in shards[0].tables if info.stage == pb.STAGE_READY)
         return sorted(spec.name for spec in ready if spec.HasField("parameter") == parameters)
 
     def describe(self, name: str) -> list[pb.TableInfo | None]:
         """What each shard has under that name."""
-        return [next(iter(shard.tables), None) for shard in self._session.cluster.describe(name)]
+        return describe_table(self._session, name)
 
     def whole(self, name: str) -> list[pb.TableInfo | None]:
-        """As `describe`, refusing a table that a shard has lost."""
-        # The shards are asked one after another, so a concurrent create or drop can look like a
-        # loss. Report one only after three mismatches in a row: the second round then ran wholly
-        # between two others that saw no create or drop under way.
-        for _ in range(3):
-            infos = self.describe(name)
-            first = infos[0]
-            ids = [info.id if info else None for info in infos]
-            if len(set(ids)) == 1 or (first and first.stage != pb.STAGE_READY):
+        """As `describe`, refusing a table that a shard has lost, and settling its mode."""
+        decided = None
+        while True:
+            infos = whole_table(self._session, name)
+            if not (ready := _if_ready(infos)) or not modes.dissenters(ready):
                 return infos
-        lost = ids.index(None) if None in ids else 0
-        raise DataLoss(
-            f'table "{name}" is missing on {self._session.cluster.connections[lost].label}, which '
-            "must have come back empty; load it from a checkpoint, or drop it"
-        )
+            # Shard 0 is asked first, so one look may catch it before a change and the others
+            # after. Copying its mode then would undo the change, and restart their steps.
+            if decided != (ready[0].id, ready[0].mode):
+                decided = ready[0].id, ready[0].mode
+                continue
+            try:
+                modes.settle(self._session, ready)
+            except NotFound:  # It was dropped or loaded meanwhile.
+                continue
+            except PermissionDenied:  # A reader cannot push, so no mode bears on it.
+                return infos
 
     def _successor(self, name: str) -> pb.TableInfo | None:
         """As `find`, but it sends no change: a push calls this with the queue's lock held."""
-        info = self._settled(name, finish_drop=False)
+        info = self._settled(name, may_change=False)
         if info and info.stage in _STAGES_WITH_A_WRITER:
             raise _incomplete(info)
-        return info if info and info.stage == pb.STAGE_READY else None
+        if info is None or info.stage != pb.STAGE_READY:
+            return None
+        if ref := self._session.table_refs.get(info.lineage):
+            modes.warn_if_steps_ended(ref, info)
+        return info
 
-    def _settled(self, name: str, finish_drop: bool = True) -> pb.TableInfo | None:
-        """Shard 0's table, once any drop is finished and any writer has finished or stalled."""
+    def _settled(self, name: str, may_change: bool = True) -> pb.TableInfo | None:
+        """Shard 0's table, once any writer has finished or stalled.
+
+        With `may_change`, it finishes a drop or a change of mode that is under way. Without, it
+        waits for the change of mode, and raises if that stalls.
+        """
         patience = min(_STALL_SECONDS, self._session.settings.timeout / 2)
         progress = None
         deadline = 0.0
         while True:
-            infos = self.whole(name)
+            infos = self.whole(name) if may_change else whole_table(self._session, name)
             first = infos[0]
-            if first and first.stage == pb.STAGE_DROPPING and finish_drop:
+            if first and first.stage == pb.STAGE_DROPPING and may_change:
                 self._drop(first.id)
                 continue
-            if first is None or first.stage not in _STAGES_WITH_A_WRITER:
+            ready = _if_ready(infos)
+            modes_differ = ready and not may_change and modes.dissenters(ready)
+            if first is None or not (modes_differ or first.stage in _STAGES_WITH_A_WRITER):
                 return first
-            writes = [(info.id, info.writes) if info else None for info in infos]
+            writes = [(info.id, 0 if ready else info.writes) if info else None for info in infos]
             if writes != progress:
                 progress = writes
                 deadline = time.monotonic() + patience
             elif time.monotonic() > deadline:
+                if modes_differ:
+                    raise modes.disagreement(ready)
                 return first
             time.sleep(_POLL_SECONDS)
 
@@ -221,11 +247,19 @@ class Catalog:
         """Open a table that another client created, and finish creating it if need be."""
         if info.stage == pb.STAGE_CREATING:
             self._complete(info, None)
-        if mode is not None:
-            info.mode.CopyFrom(encode_mode(mode))
-            set_mode = shard_pb2.SetMode(table=info.id, mode=info.mode)
-            self._session.change_each(shard_pb2.ChangeRequest(set_mode=set_mode))
-        return self._bind(info)
+        elif mode is None:
+            return self._bind(info)
+        infos = self._ready(info)
+        if mode is not None and modes.choose(self._session, infos, mode):
+            infos = self._ready(info)  # Another client may have set a mode at the same time.
+        return self._bind(infos[0])
+
+    def _ready(self, info: pb.TableInfo) -> list[pb.TableInfo]:
+        """That table as each shard has it now."""
+        infos = _if_ready(self.whole(info.spec.name))
+        if not infos or infos[0].id != info.id:
+            raise NotFound(f'"{info.spec.name}" has been dropped')
+        return infos
 
     def _complete_or_undo(self, info: pb.TableInfo, fill: Fill | None) -> TableRef:
         try:
@@ -278,6 +312,12 @@ class Catalog:
             )
         ref.update(info)
         return ref
+
+
+def _if_ready(infos: list[pb.TableInfo | None]) -> list[pb.TableInfo]:
+    """From `whole_table`: every shard's, or none unless the table is READY."""
+    is_ready = infos[0] is not None and infos[0].stage == pb.STAGE_READY
+    return [info for info in infos if info and is_ready]
 
 
 def _check_equal(info: pb.TableInfo, spec: TableSpec, exist_ok: bool) -> None:

@@ -1,6 +1,6 @@
 """The two update modes, and their protobuf form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from embank_kernels.checks import as_finite, as_integer
@@ -61,6 +61,13 @@ class Sync:
 
 
 Mode: TypeAlias = Async | Sync
+
+
+def updates_differ(old: Mode, new: Mode) -> bool:
+    """Whether the same pushes could make other updates. A timeout changes none."""
+    if isinstance(old, Sync) and isinstance(new, Sync):
+        return replace(old, timeout=new.timeout) != new
+    return old != new
 
 
 def encode_mode(mode: Mode) -> pb.UpdateMode:

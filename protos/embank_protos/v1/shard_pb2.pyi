@@ -406,14 +406,16 @@ class JoinSteps(_message.Message):
     def __init__(self, table: _Optional[int] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ..., take_over: bool = ..., wait: bool = ...) -> None: ...
 
 class Place(_message.Message):
-    __slots__ = ("round", "step", "waiting")
+    __slots__ = ("round", "step", "waiting", "mode")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
     round: int
     step: int
     waiting: bool
-    def __init__(self, round: _Optional[int] = ..., step: _Optional[int] = ..., waiting: bool = ...) -> None: ...
+    mode: _table_pb2.UpdateMode
+    def __init__(self, round: _Optional[int] = ..., step: _Optional[int] = ..., waiting: bool = ..., mode: _Optional[_Union[_table_pb2.UpdateMode, _Mapping]] = ...) -> None: ...
 
 class Leave(_message.Message):
     __slots__ = ("table", "rank", "trainer", "round")

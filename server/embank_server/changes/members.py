@@ -1,6 +1,7 @@
 """Changes to who takes part: clients that register, and ranks that join and leave."""
 
 from embank_kernels.errors import Error, InvalidArgument, about
+from embank_protos.codecs.modes import encode_mode
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.spec import check_name
 from embank_protos.v1 import shard_pb2 as pb
@@ -41,7 +42,11 @@ class JoinSteps(Change):
         table = self._table = self.state.table(message.table)
         steps = _steps_of(table)
         try:
-            steps.check_rank(message.rank)
+            if message.rank >= steps.trainers:
+                raise ModeChanged(
+                    f"rank is {message.rank}, but Sync({steps.trainers}) has ranks 0 to "
+                    f"{steps.trainers - 1}; another client may have changed its update mode"
+                )
             if message.rank in steps.owners and not message.take_over:
                 steps.check_owner(message.rank, message.trainer)
         except Error as error:
@@ -64,7 +69,9 @@ class JoinSteps(Change):
                 since_step_opened=False,
             )
         with self.state.lock.shared:
-            steps = _steps_of(self.state.table(message.table))
+            table = self.state.table(message.table)
+            steps = _steps_of(table)
+            place.mode.CopyFrom(encode_mode(table.mode))
             place.round, place.step = steps.round_of(message.rank), steps.next_step(message.rank)
             place.waiting = message.rank in steps.left
 

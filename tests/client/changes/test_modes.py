@@ -228,6 +228,7 @@ def test_a_missing_or_wrong_rank_is_refused(client, rank, monkeypatch):
     assert (client.table("t").read(IDS) == -1).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*update mode")
 def test_a_change_of_mode_applies_what_is_held_and_open_tables_follow(client, rank):
     client.create_table("t", **COUNTER)
     own, table = rank(0)

@@ -67,6 +67,7 @@ def test_a_table_stays_where_the_one_that_it_replaces_is(small, tmp_path, shards
     assert holders(table) == [1]
 
 
+@pytest.mark.filterwarnings("ignore:load replaces")
 def test_auto_is_placed_afresh_over_a_table_of_another_size(client, small, tmp_path):
     create(client, "t", "auto", rows=None).write(IDS, ONES)
     client.save(tmp_path)
@@ -77,6 +78,7 @@ def test_auto_is_placed_afresh_over_a_table_of_another_size(client, small, tmp_p
 
 @pytest.mark.parametrize(("before", "after"), [(None, 1), (1, None), (1, 2), (2, 1)])
 @pytest.mark.parametrize("first_call", ["lookup", "push", "scan", "read", "write"])
+@pytest.mark.filterwarnings("ignore:load replaces")
 def test_open_handles_follow_a_load_that_moves_the_table(
     client, small, three_shards, tmp_path, before, after, first_call
 ):

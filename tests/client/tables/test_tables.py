@@ -286,6 +286,7 @@ def test_a_push_to_a_table_that_is_being_dropped_fails(client, cluster, method, 
     failure.value.abandon()
 
 
+@pytest.mark.filterwarnings("ignore:load replaces")
 def test_what_was_made_before_a_load_of_another_width_is_refused(client, tmp_path):
     client.create_table("t", rows=9, dim=64, optimizer=SGD())
     client.save(tmp_path)

@@ -12,6 +12,7 @@ from embank.files.atomic import PathLike, as_path
 from embank.files.checkpoint.folder import MANIFEST, opened, read_file
 from embank.files.checkpoint.manifest import Manifest, SavedTable, damaged
 from embank.files.checkpoint.reading import file_bytes, saved_rows, saved_waiting
+from embank.files.checkpoint.rows_only import load_rows
 from embank.files.checkpoint.selection import chosen_names
 from embank.files.progress import Meter, Progress
 from embank.session import Session
@@ -19,17 +20,19 @@ from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import Handle
+from embank.tables.integrity import warn_of_losses
 from embank.tables.placer import Placement, Placer, most_bytes
 from embank.tables.usage import UsageWriter
 from embank.tables.warning import warn
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import NotFound, ResourceExhausted
 from embank_protos.codecs.rules import encode_hyperparameters
-from embank_protos.codecs.specs import decode_spec
+from embank_protos.codecs.specs import decode_spec, differences
 from embank_protos.codecs.usage import BYTES_A_WAITING_ID, MOST_WAITING
 from embank_protos.limits import MAX_TABLES
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.v1 import table_pb2
 
 _WITHOUT_ROOM = (
     "load it on as many shards as it was saved from, or let the rest go with "
@@ -60,25 +63,55 @@ def load(
     tables: Iterable[str | Handle] | None,
     allow_eviction: bool,
     progress: Progress | None,
+    rows_only: bool = False,
 ) -> bytes | None:
     folder = as_path(path)
     names = None if tables is None else chosen_names(tables)
     with opened(folder) as manifest:
         chosen = _choose(folder, manifest, names)
         extra = None if manifest.extra is None else read_file(folder, manifest.extra)
-        total = sum(map(file_bytes, chosen))
-        plans = _plan(session, folder, chosen, allow_eviction, Meter(progress, "checking", total))
-        shards = session.cluster.describe(all_tables=True)
-        ordered = _in_an_order_that_fits(shards, plans)
-        # The mode belongs to the job that runs now, which may have another number of trainers.
-        has_mode = {info.spec.name for info in shards[0].tables if info.mode.WhichOneof("kind")}
-        meter = Meter(progress, "loading", total)
-        for plan in ordered:
-            table = plan.table
-            mode = None if table.spec.name in has_mode else table.mode
-            fill = functools.partial(_fill, session, folder, plan, meter)
-            Catalog(session).replace(table.spec, plan.placement, mode, fill)
+        put = load_rows if rows_only else _replace_tables
+        put(session, folder, chosen, allow_eviction, progress)
+    warn_of_losses(session, session.cluster.describe(all_tables=True))
     return extra
+
+
+def _replace_tables(
+    session: Session,
+    folder: Path,
+    tables: list[SavedTable],
+    allow_eviction: bool,
+    progress: Progress | None,
+) -> None:
+    total = sum(map(file_bytes, tables))
+    plans = _plan(session, folder, tables, allow_eviction, Meter(progress, "checking", total))
+    shards = session.cluster.describe(all_tables=True)
+    ordered = _in_an_order_that_fits(shards, plans)
+    # As the first shard that has each tells, since shard 0 may have lost it.
+    olds = {info.spec.name: info for shard in reversed(shards) for info in shard.tables}
+    for table in tables:
+        if table.spec.name in olds:
+            _warn_if_unlike(session, table.spec)
+    meter = Meter(progress, "loading", total)
+    for plan in ordered:
+        table = plan.table
+        old = olds.get(table.spec.name)
+        # The mode belongs to the job that runs now, which may have another number of trainers.
+        mode = None if old and old.mode.WhichOneof("kind") else table.mode
+        fill = functools.partial(_fill, session, folder, plan, meter)
+        Catalog(session).replace(table.spec, plan.placement, mode, fill)
+
+
+def _warn_if_unlike(session: Session, saved: TableSpec) -> None:
+    """Whoever created the table that has the name chose its arguments, and may count on them."""
+    old = next(filter(None, Catalog(session).describe(saved.name)), None)
+    if old is None or old.stage != table_pb2.STAGE_READY:
+        return
+    if found := differences(saved, decode_spec(old.spec)):
+        warn(
+            f"load replaces {saved.label} by the saved one, in which {'; '.join(found)}. To keep "
+            "the table as it was created and take just the saved rows, pass rows_only=True"
+        )
 
 
 def _choose(folder: Path, manifest: Manifest, names: list[str] | None) -> list[SavedTable]:

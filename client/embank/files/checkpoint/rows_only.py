@@ -1,0 +1,101 @@
+"""`client.load(rows_only=True)`: saved rows are written into tables that exist."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from embank.files import fit_check
+from embank.files.checkpoint.manifest import SavedTable
+from embank.files.checkpoint.reading import saved_rows
+from embank.files.progress import Meter, Progress
+from embank.session import Session
+from embank.sharding.table_ref import TableRef
+from embank.tables import bulk
+from embank.tables.catalog import Catalog
+from embank.tables.open_table import checked_chunk
+from embank_kernels.checks import check_ids
+from embank_kernels.dtypes import INT64
+from embank_kernels.errors import InvalidArgument, NotFound, about
+from embank_protos.codecs.chunks import Chunk
+from embank_protos.spec import TableSpec
+
+_WITHOUT_ROOM = (
+    "make it with a larger max_rows, or let the rest go with allow_eviction=True; "
+    "nothing was changed"
+)
+
+
+def load_rows(
+    session: Session,
+    folder: Path,
+    tables: list[SavedTable],
+    allow_eviction: bool,
+    progress: Progress | None,
+) -> None:
+    """One pass checks the files and the shards' room, and a second writes."""
+    pairs = [(saved, _target(session, saved.spec)) for saved in tables]
+    total = sum(file.bytes for saved in tables for file in saved.chunks)
+    meter = Meter(progress, "checking", total)
+    shards = session.cluster.describe()
+    more = np.zeros(session.shards, INT64)
+    for saved, target in pairs:
+        more += _growth(session, target, _chunks(folder, saved, target.spec, meter), allow_eviction)
+        fit_check.check_memory(shards, more.tolist(), f"loading {target.spec.label}")
+    meter = Meter(progress, "loading", total)
+    for saved, target in pairs:
+        # A shard refuses a write of more rows than its share of max_rows.
+        step = int(fit_check.shares_of_max_rows(target.spec, len(target.shards)).min())
+        for chunk in _chunks(folder, saved, target.spec, meter):
+            for start in range(0, len(chunk.ids), step):
+                bulk.write(session, target, chunk.take(slice(start, start + step)))
+
+
+def _target(session: Session, saved: TableSpec) -> TableRef:
+    if (info := Catalog(session).find(saved.name)) is None:
+        raise NotFound(
+            f"{saved.label} does not exist, but rows_only writes into tables that do; "
+            "create it first, or leave it out of `tables`"
+        )
+    # It never follows another load, so the rows are checked against the spec that they meet.
+    target = TableRef(info, session.shards, lambda _: None)
+    if _form(target.spec) != _form(saved):
+        raise InvalidArgument(
+            f'"{saved.name}" was saved as {_form(saved)}, but is now {_form(target.spec)}; '
+            "rows_only needs the same"
+        )
+    return target
+
+
+def _form(spec: TableSpec) -> str:
+    if spec.parameter_shape is None:
+        return f"a table with dim={spec.dim}"
+    return f"a parameter of shape {spec.parameter_shape}"
+
+
+def _chunks(folder: Path, saved: SavedTable, target: TableSpec, meter: Meter) -> Iterator[Chunk]:
+    """The saved values alone, as the target takes them."""
+    for chunk, _ in saved_rows(folder, saved, meter, check=True):
+        ids = chunk.ids
+        try:
+            check_ids(ids, ids.min(initial=0), ids.max(initial=0), target.rows)
+        except InvalidArgument as error:
+            raise about(f"the saved rows do not fit {target.label}", error) from None
+        yield checked_chunk(target, ids, chunk.values, None)
+
+
+def _growth(
+    session: Session, target: TableRef, chunks: Iterator[Chunk], allow_eviction: bool
+) -> list[int]:
+    """The bytes that writing these rows adds to each shard."""
+    spec, holders = target.spec, target.shards
+    new = np.zeros(len(holders), INT64)
+    for ids, _, _ in chunks:
+        if spec.rows is None:
+            new += fit_check.rows_by_part(ids[~bulk.contains(session, target, ids)], len(holders))
+    shards = session.cluster.describe(spec.name)
+    stored = np.array([sum(info.rows for info in shards[shard].tables) for shard in holders])
+    if not allow_eviction:
+        fit_check.check_max_rows(spec, stored + new, holders, session.shards, _WITHOUT_ROOM)
+    added = np.minimum(new, fit_check.shares_of_max_rows(spec, len(holders)) - stored)
+    return fit_check.by_shard(fit_check.bytes_by_part(spec, added), holders, session.shards)
