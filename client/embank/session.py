@@ -5,25 +5,32 @@ a `_Process`. A fork hook takes it from every session in the child, which connec
 use and registers as a new client. It keeps the open tables and how far it has seen each shard's
 history come.
 
+A session that is dropped unclosed needs no finalizer: the watchdog closes the connections and ends
+the threads once nothing refers to the cluster. Tables, pending futures and the error of an
+unfinished push all do.
+
 Invariant: a child never uses, closes or frees its parent's connections. Using them would mix two
 processes' bytes and sequence numbers, and closing them would cancel the parent's calls.
 """
 
 import atexit
-import concurrent.futures
 import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from typing import TypeVar
 
+from embank.changes import ending
 from embank.changes.delivery import Delivery, to_each
 from embank.changes.gradient import BatchGradient, TableGradient
 from embank.changes.push import Push
 from embank.changes.queue import MOST_IN_FLIGHT, ChangeQueue
+from embank.rpc.interrupts import WAIT_SECONDS
 from embank.rpc.settings import Settings
 from embank.rpc.shards import Cluster, Requests
+from embank.rpc.workers import Workers
 from embank.sharding.table_list import TableLists
 from embank.sharding.table_ref import TableRef
 from embank_kernels.errors import InvalidArgument, Unavailable
@@ -35,20 +42,15 @@ T = TypeVar("T")
 class _Process:
     """The connections, the change queue and the lookup threads of one process."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.cluster = Cluster(settings)
+    def __init__(self, settings: Settings, parent: Cluster | None = None) -> None:
+        self.cluster = Cluster(settings, parent)
         try:
             self.queue = ChangeQueue(self.cluster)
         except BaseException:
             self.cluster.close()
             raise
-        self.lookups = concurrent.futures.ThreadPoolExecutor(MOST_IN_FLIGHT, "embank-lookup")
-        self.free_places = threading.Semaphore(2 * MOST_IN_FLIGHT)
-
-    def close(self) -> None:
-        self.cluster.close()
-        self.queue.stop()
-        self.lookups.shutdown(wait=False)
+        self.lookups = Workers("embank-lookup", MOST_IN_FLIGHT, places=2 * MOST_IN_FLIGHT)
+        self.cluster.watchdog.at_end(self.lookups.stop)
 
 
 class Session:
@@ -57,7 +59,7 @@ class Session:
         self.table_refs: dict[int, TableRef] = {}  # By lineage.
         self.table_lists = TableLists(functools.partial(_check_own, self.table_refs))
         self._own: _Process | None = _Process(settings)
-        self._seen = [connection.seen for connection in self._own.cluster.connections]
+        self._parent: Cluster | None = None  # In a forked child.
         self.shards = self._own.cluster.size
         self._closed = False
         self._lock = threading.Lock()
@@ -89,34 +91,44 @@ class Session:
         """Send one request to some shards, or to all."""
         return self.change(to_each(range(self.shards) if shards is None else shards, request))
 
-    def in_background(self, lookup: Callable[[], T]) -> "concurrent.futures.Future[T]":
-        own = self._own or self._reconnect()
-        own.free_places.acquire()
-        future = own.lookups.submit(lookup)
-        future.add_done_callback(lambda _: own.free_places.release())
-        return future
+    def in_background(self, lookup: Callable[[], T]) -> Future[T]:
+        return (self._own or self._reconnect()).lookups.submit(lookup)
 
     def close(self, clean: bool) -> None:
         own = self._own
         try:
             if own and clean:
-                own.queue.finish()
+                own.queue.finish(ending.seconds_to_close(self.settings.timeout))
         finally:
             self._closed = True
-            self._own = None
             if own:
-                own.close()
+                own.cluster.close()
+            self._own = None
+
+    def finish_pushes(self, at_exit: ending.Exit) -> None:
+        """Wait for the queued pushes. If they are given up, close the client, which ends them."""
+        if (own := self._own) and not at_exit.wait_for(own.queue):
+            self.close(clean=False)
+
+    def close_at_exit(self) -> None:
+        """The workers get a moment to fail, so that none runs while Python is taken apart."""
+        own = self._own
+        self.close(clean=False)
+        if own:
+            own.lookups.wait(WAIT_SECONDS)
+            own.queue.worker.wait(WAIT_SECONDS)
 
     def prepare_fork(self) -> None:
         """In the parent, before a fork."""
         if own := self._own:
             for connection in own.cluster.connections:
                 connection.streams.prepare_fork()
+            own.cluster.watchdog.wait_for_jobs()
 
     def leave_to_parent(self) -> None:
         """In the child, after a fork. The lock is new, since another thread may have held it."""
         if self._own:
-            self._seen = [connection.seen for connection in self._own.cluster.connections]
+            self._parent = self._own.cluster
             _inherited.append(self._own)
         self._own = None
         self._lock = threading.Lock()
@@ -126,9 +138,11 @@ class Session:
             if self._closed:
                 raise Unavailable("the client is closed")
             if self._own is None:
-                own = _Process(self.settings)
-                for connection, seen in zip(own.cluster.connections, self._seen, strict=True):
-                    connection.seen = seen
+                assert self._parent
+                own = _Process(self.settings, self._parent)
+                pairs = zip(own.cluster.connections, self._parent.connections, strict=True)
+                for connection, parents in pairs:
+                    connection.seen = parents.seen
                 self._own = own
             return self._own
 
@@ -165,10 +179,25 @@ def _after_fork() -> None:
         session.leave_to_parent()
 
 
+def _finish_pushes() -> None:
+    at_exit = ending.Exit()
+    try:
+        for session in list(_sessions):
+            session.finish_pushes(at_exit)
+    except BaseException:  # Ctrl-C gives up the pushes of every client.
+        for session in list(_sessions):
+            session.close(clean=False)
+        raise
+
+
 @atexit.register
 def _close_all() -> None:
-    for session in list(_sessions):
-        session.close(clean=False)
+    try:
+        _finish_pushes()  # Those that threads have queued since the main one ended.
+    finally:
+        for session in list(_sessions):
+            session.close_at_exit()
 
 
 os.register_at_fork(after_in_child=_after_fork)
+ending.before_threads_are_joined(_finish_pushes)

@@ -47,15 +47,14 @@ class ChangeSequence:
         cluster = self.cluster
         with contextlib.suppress(errors.PermissionDenied):  # A reader leaves this to a writer.
             if not cluster.name:
-                cluster.name = secrets.token_hex(8)
                 with contextlib.suppress(errors.InvalidArgument):  # Another client named it first.
-                    self._register([0], cluster.settings.timeout)
-                cluster.name = cluster.describe()[0].cluster
-            self._register(cluster.unnamed, cluster.settings.timeout)
+                    self._register([0], secrets.token_hex(8), cluster.settings.timeout)
+                cluster.set_name(cluster.describe()[0].cluster)
+            self._register(cluster.unnamed, cluster.name, cluster.settings.timeout)
 
     def number(self, requests: Requests, timeout: float) -> None:
         """Give a number to each request that has none."""
-        self._register(requests, timeout)
+        self._register(requests, self.cluster.name, timeout)
         for shard, (request, _) in requests.items():
             if not request.number:
                 registration = self._registrations[shard]
@@ -65,10 +64,10 @@ class ChangeSequence:
     def forget(self, shard: int) -> None:
         self._registrations.pop(shard, None)
 
-    def _register(self, shards: Iterable[int], timeout: float) -> None:
+    def _register(self, shards: Iterable[int], cluster_name: str, timeout: float) -> None:
         if not (new := [shard for shard in shards if shard not in self._registrations]):
             return
-        request = pb.ChangeRequest(register=pb.Register(cluster=self.cluster.name))
+        request = pb.ChangeRequest(register=pb.Register(cluster=cluster_name))
         calls = self.cluster.start(CHANGE, to_each(new, request))
         for shard, outcome in self.cluster.outcomes(calls, timeout).items():
             if isinstance(outcome, Error):
@@ -101,9 +100,9 @@ class Delivery:
             if shard not in self.responses and shard not in failures
         }:
             self._sequence.number(waiting, timeout)
-            calls = cluster.start(CHANGE, waiting)
             first_time = waiting.keys() - self._unsure
-            self._unsure.update(waiting)
+            self._unsure.update(waiting)  # Before sending, which an interrupt may cut short.
+            calls = cluster.start(CHANGE, waiting)
             for shard, outcome in cluster.outcomes(calls, timeout).items():
                 sent_once = shard in first_time and calls[shard].sends == 1
                 if isinstance(outcome, Reply):

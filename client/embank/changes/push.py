@@ -39,6 +39,7 @@ class Push:
         self._shares: dict[int, Share] = {}
         self._delivery: Delivery | None = None
         self._stepping: list[int] = []  # The ids of the Sync tables in the delivery.
+        self._applied = False
         if gradients:
             self._split(combined(lists, gradients))
 
@@ -49,6 +50,9 @@ class Push:
     def deliver(self, sequence: ChangeSequence, is_retry: bool) -> None:
         """May be called again after it raises."""
         if self._gradient is None:
+            return
+        if self._applied:  # An interrupt came while its steps were being counted, or after.
+            self.forget_steps()
             return
         try:
             self._send(sequence)
@@ -63,6 +67,7 @@ class Push:
                 raise
             self._delivery = None
             self._send(sequence)
+        self._applied = True
         self._ranks.advance(self._stepping)
 
     def forget_steps(self) -> None:

@@ -6,7 +6,8 @@ which they were made.
 
 A push that fails may have been applied on some shards. It is kept, with its sequence numbers, as
 the backlog, and pushes that were already queued go behind it. The error's `retry()` sends them all
-in order, and its `abandon()` discards them.
+in order, and its `abandon()` discards them. A push that is interrupted, as by Ctrl-C, becomes the
+backlog in the same way, and `flush` raises an error for it.
 
 Invariant: while there is a backlog, the main sequence numbers nothing else. A shard remembers only
 a client's last number, so a later one would make the retry unsafe. New pushes are refused, and
@@ -14,32 +15,47 @@ other changes use a second sequence with its own client id.
 """
 
 import collections
-import concurrent.futures
 import contextlib
+import logging
+import operator
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 from embank.changes.delivery import ChangeSequence
 from embank.changes.push import Push
 from embank.changes.sync_ranks import SyncRanks
 from embank.rpc.shards import Cluster
+from embank.rpc.workers import Workers
 from embank_kernels import errors
 from embank_kernels.errors import Error, InvalidArgument, Unavailable
 
 MOST_IN_FLIGHT = 4
 _LEAVE_SECONDS = 10.0
+_logger = logging.getLogger(__name__)
 
 
 class _Backlog:
     """A push that failed, and those that `push_async` had accepted behind it."""
 
-    def __init__(self, queue: "ChangeQueue", push: Push, error: Error) -> None:
+    def __init__(self, queue: "ChangeQueue", push: Push, reported: bool) -> None:
         self.pushes = collections.deque([push])
-        self.error = error
+        self.failure: BaseException | None = None
         self.abandoned = False
-        self.reported = False  # Raised by `push` or `flush`. If it was not, `close` raises it.
+        self.reported = reported  # Raised by `push` or `flush`. If it was not, `close` raises it.
         self._queue = queue
+
+    @property
+    def error(self) -> Error:
+        error = self.failure
+        if not isinstance(error, Error):  # Such as Ctrl-C, after which shards may have the push.
+            error = self.failure = Unavailable(f"interrupted by {error!r}")
+        error._push = self  # noqa: SLF001
+        if self.pushes:
+            self.bind(error, self.pushes[0])
+        return error
 
     def bind(self, error: Error, push: Push) -> Error:
         """Make the error's `retry()` and `abandon()` act on this backlog."""
@@ -54,48 +70,64 @@ class _Backlog:
         self._queue.abandon(self)
 
 
+class _Turn:
+    """Holds a lock for a `with` block, and gives it a sequence.
+
+    An interrupt could leave the lock held if a generator or a Python `__exit__` were to release it.
+    """
+
+    def __init__(self, lock: threading.Lock, sequence: Callable[[], ChangeSequence]) -> None:
+        self._lock = lock
+        self._sequence = sequence
+
+    def __enter__(self) -> ChangeSequence:
+        taken: list[bool] = []
+        try:
+            taken.extend(map(self._lock.acquire, [True]))  # Takes it and notes that in one step.
+            return self._sequence()
+        except BaseException:
+            if taken:
+                self._lock.release()
+            raise
+
+    __exit__: Any = property(operator.attrgetter("_lock.__exit__"))
+
+
 class ChangeQueue:
     def __init__(self, cluster: Cluster) -> None:
         self.ranks = SyncRanks(cluster.settings.rank)
+        self.worker = Workers("embank-push", threads=1, places=MOST_IN_FLIGHT)
         self._sequence = ChangeSequence(cluster)
         self._side_sequence = ChangeSequence(cluster)  # For other changes during a backlog.
         self._lock = threading.Lock()
         self._backlog: _Backlog | None = None
-        self._worker = concurrent.futures.ThreadPoolExecutor(1, "embank-push")
-        self._worker_thread: threading.Thread | None = None
-        self._free_places = threading.Semaphore(MOST_IN_FLIGHT)
-        self._queued: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+        cluster.watchdog.at_end(self.worker.stop)
         self._sequence.name_cluster()
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[ChangeSequence]:
+    def turn(self) -> contextlib.AbstractContextManager[ChangeSequence]:
         """Hold the lock for a change other than a push, once the queued pushes are done."""
-        self._wait_for_queued()
-        with self._lock:
-            yield self._side_sequence if self._backlog else self._sequence
+        self.worker.wait()
+        return _Turn(self._lock, lambda: self._side_sequence if self._backlog else self._sequence)
 
     def push(self, push: Push) -> None:
-        self._wait_for_queued()
+        if self.worker.jobs:
+            self.worker.wait()
         with self._lock:
             self.check_no_backlog()
             self._deliver(push, reported=True)
 
-    def push_async(self, push: Push) -> "concurrent.futures.Future[None]":
+    def push_async(self, push: Push) -> Future[None]:
         self.check_no_backlog()
-        self._free_places.acquire()
-        future = self._worker.submit(self._deliver_queued, push)
-        self._queued.append(future)
-        future.add_done_callback(self._dequeue)
-        return future
+        return self.worker.submit(lambda: self._deliver_queued(push))
 
     def flush(self) -> None:
-        self._wait_for_queued()
+        self.worker.wait()
         if backlog := self._backlog:
             backlog.reported = True
             raise backlog.error
 
     def retry(self, backlog: _Backlog) -> None:
-        self._wait_for_queued()
+        self.worker.wait()
         with self._lock:
             if backlog.abandoned:
                 raise InvalidArgument("the push has been abandoned")
@@ -103,20 +135,22 @@ class ChangeQueue:
                 try:
                     backlog.pushes[0].deliver(self._sequence, is_retry=True)
                 except Error as error:
-                    backlog.error = backlog.bind(error, backlog.pushes[0])
+                    backlog.failure = backlog.bind(error, backlog.pushes[0])
                     raise
                 backlog.pushes.popleft()
             if self._backlog is backlog:
                 self._backlog = None
 
     def abandon(self, backlog: _Backlog) -> None:
-        self._wait_for_queued()
+        self.worker.wait()
         with self._lock:
             if self._backlog is backlog:
-                backlog.pushes[0].forget_steps()
-                backlog.pushes.clear()
+                # In this order, it can be called again wherever an interrupt cuts it short.
                 backlog.abandoned = True
+                if backlog.pushes:
+                    backlog.pushes[0].forget_steps()
                 self._backlog = None
+                backlog.pushes.clear()
 
     def check_no_backlog(self) -> None:
         if backlog := self._backlog:
@@ -125,39 +159,37 @@ class ChangeQueue:
                 f"abandon() on its error, which flush() raises again. It was: {backlog.error}"
             ) from backlog.error
 
-    def finish(self) -> None:
-        """On a clean close: wait for queued pushes, and leave the Sync tables."""
-        self._wait_for_queued()
+    def wait_or_warn(self, seconds: float | None) -> bool:
+        """Wait for the queued pushes before a close. Returns whether they ended in time."""
+        if self.worker.wait(seconds):
+            return True
+        _logger.warning(
+            "embank: the trainer is failing, so it gives up %d unfinished push_async; "
+            "shards that have one keep it",
+            len(self.worker.pending),
+        )
+        return False
+
+    def finish(self, seconds: float | None) -> None:
+        """On a close: wait for queued pushes, and leave the Sync tables. `seconds` bounds each."""
+        if not self.wait_or_warn(seconds):
+            return
         if self._backlog and not self._backlog.reported:
             raise self._backlog.error
         # With a push unfinished or in flight this is no clean end, so the rank stays a member.
-        if self._backlog or not self._lock.acquire(blocking=False):
+        if self._backlog or self._lock.locked():
             return
+        timeout = min(self._sequence.cluster.settings.timeout, seconds or _LEAVE_SECONDS)
+        gone = (errors.NotFound, errors.PermissionDenied, InvalidArgument)
         try:
-            timeout = min(self._sequence.cluster.settings.timeout, _LEAVE_SECONDS)
-            gone = (errors.NotFound, errors.PermissionDenied, InvalidArgument)
-            for table in self.ranks.tables_to_leave():
-                with contextlib.suppress(*gone):
-                    self.ranks.leave(self._sequence, table, timeout)
+            with self._lock:
+                for table in self.ranks.tables_to_leave():
+                    with contextlib.suppress(*gone):
+                        self.ranks.leave(self._sequence, table, timeout)
         except Error as error:
             warnings.warn(f"this rank could not leave its Sync tables: {error}", stacklevel=4)
-        finally:
-            self._lock.release()
-
-    def stop(self) -> None:
-        self._worker.shutdown(wait=False)
-
-    def _wait_for_queued(self) -> None:
-        # A future's callback runs on the worker, which cannot wait for itself.
-        if self._queued and threading.current_thread() is not self._worker_thread:
-            concurrent.futures.wait(self._queued.copy())
-
-    def _dequeue(self, future: "concurrent.futures.Future[None]") -> None:
-        self._queued.remove(future)
-        self._free_places.release()
 
     def _deliver_queued(self, push: Push) -> None:
-        self._worker_thread = threading.current_thread()
         with self._lock:
             if backlog := self._backlog:
                 backlog.pushes.append(push)
@@ -168,14 +200,13 @@ class ChangeQueue:
             self._deliver(push, reported=False)
 
     def _deliver(self, push: Push, reported: bool) -> None:
+        # Made beforehand, so that no call, and hence no interrupt, comes before it is recorded.
+        backlog = _Backlog(self, push, reported)
         try:
             push.deliver(self._sequence, is_retry=False)
         except BaseException as failure:
+            backlog.failure = failure
+            self._backlog = backlog
             if isinstance(failure, Error):
-                error = failure
-            else:  # Such as Ctrl-C, after which shards may have the push as well.
-                error = Unavailable(f"interrupted by {failure!r}")
-            self._backlog = _Backlog(self, push, error)
-            self._backlog.reported = reported
-            self._backlog.bind(error, push)
+                backlog.bind(failure, push)
             raise

@@ -7,22 +7,23 @@ the answer. At the deadline it cancels the stream, which wakes the caller. So th
 silence, and not the length of a call.
 
 When a stream breaks, the request is sent again, through grpcio, which waits for a shard that is
-down and can tell why a stream failed.
+down and can tell why a stream failed. `outage.py` decides when to give up.
 
 Invariant: a request is resent unchanged, which is safe because lookups change nothing and changes
 are numbered. A stream is reused only after its whole answer has been read.
 """
 
-import contextlib
-import time
+import weakref
 from typing import Any, NamedTuple
 
-import grpc
-
-from embank.rpc.connection import RETRY_SECONDS, Connection, NotNow
+from embank.rpc.channel import Ended, Inbox
+from embank.rpc.connection import Connection
+from embank.rpc.direct import DirectStream
 from embank.rpc.http2 import Broken
+from embank.rpc.outage import WRONG_SHARD, Outage
 from embank.rpc.streams import Stream
-from embank_kernels.errors import Error, about
+from embank.rpc.watchdog import Watched
+from embank_kernels.errors import about
 from embank_protos.codecs import status
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import assemble, parse
@@ -54,12 +55,13 @@ class Call:
         request.call = connection.next_call()
         request.protocol = PROTOCOL
         request.seen.position, request.seen.epoch = connection.seen
+        request.to.CopyFrom(connection.addressee)
         self._connection = connection
         self._method = method
         self._request = request
         self._payload = payload
         self._stream: Stream | None = None
-        self._probe: Any = None
+        self._probe: Inbox | None = None
         self._deadline = 0.0
         self._next_probe = 0.0
         self.sends = 0
@@ -72,18 +74,24 @@ class Call:
     def reply(self, timeout: float) -> Reply:
         """Wait for the answer, through at most `timeout` seconds without word from the shard."""
         connection = self._connection
-        self._extend_deadline(time.monotonic(), timeout)
-        connection.watchdog.watched.add(self)
+        watchdog = connection.watchdog
+        self._extend_deadline(timeout)
+        watched: weakref.ref[Watched] = weakref.ref(self)
+        outage = None
         try:
+            watchdog.watched.add(watched)
             while True:
                 try:
                     return self._receive()
-                except (grpc.RpcError, Broken, NotNow) as failure:
+                except Broken as failure:
                     self.cancel()
-                    connection.pause_or_raise(failure, self._deadline)
-                    self._send()
+                    outage = outage or Outage(
+                        connection.label, connection.timeout, connection.streams, watchdog
+                    )
+                    outage.pause_or_raise(failure, self._deadline)
+                self._send()
         finally:
-            connection.watchdog.watched.discard(self)
+            watchdog.watched.discard(watched)
             self.cancel()
 
     def cancel(self) -> None:
@@ -94,24 +102,32 @@ class Call:
 
     def tick(self, now: float) -> None:
         """On the watchdog's thread: probe a silent call, and cancel it at its deadline."""
-        if self._probe and self._probe.done():
-            probe, self._probe = self._probe, None
-            if probe.code() is grpc.StatusCode.OK and probe.result().working:
-                self._extend_deadline(now, self._connection.timeout)
+        if self._probe and not self._probe.empty():
+            self._on_probe_answered(self._probe.get())
+            self._probe = None
         if now >= self._deadline:
             if stream := self._stream:
                 stream.cancel()
         elif now >= self._next_probe and not self._probe:
-            self._next_probe = now + RETRY_SECONDS
-            with contextlib.suppress(Error):
-                self._probe = self._connection.probe(self._request.call)
+            self._probe = self._connection.probe(self._request.call)
 
-    def _extend_deadline(self, now: float, timeout: float) -> None:
-        self._deadline = now + timeout
-        self._next_probe = now + timeout / 5
+    def _on_probe_answered(self, answer: bytes | Ended) -> None:
+        stream = self._stream
+        if not isinstance(answer, Ended):
+            if pb.ProbeResponse.FromString(answer).working:
+                self._extend_deadline(self._connection.timeout)
+        elif answer.code == "UNAVAILABLE" and isinstance(stream, DirectStream):
+            # The channel has lost the shard. A direct stream sends no pings, so behind a proxy
+            # that still acknowledges its bytes it would never find out.
+            stream.cancel()
+
+    def _extend_deadline(self, timeout: float) -> None:
+        watchdog = self._connection.watchdog
+        self._deadline = watchdog.time + watchdog.period + timeout  # Its clock lags by a period.
+        self._next_probe = watchdog.time + timeout / 5
 
     def _send(self) -> None:
-        self._stream = self._connection.take_stream(self._method.path, direct=not self.sends)
+        self._stream = self._connection.streams.take(self._method.path, direct=not self.sends)
         self.sends += 1
         self._stream.send(self._payload.messages(self._request))
 
@@ -127,11 +143,13 @@ class Call:
             connection.note(response.mark)
             return Reply(response, PayloadReader(payload))
         if response.failure.reason == pb.REASON_UNAVAILABLE:
-            raise NotNow(response.failure.message)
+            raise Ended("UNAVAILABLE", response.failure.message)  # It is starting or stopping.
+        if response.failure.reason == pb.REASON_WRONG_SHARD:
+            raise Ended("UNAVAILABLE", response.failure.message, WRONG_SHARD)
         if response.failure.reason in (pb.REASON_STEP_TIMEOUT, pb.REASON_DROPPED_MEANWHILE):
             connection.note(response.mark)  # The shard holds the push.
         raise about(connection.label, status.from_failure(response.failure))
 
     def _next_frame(self, stream: Stream) -> bytes | memoryview:
-        self._extend_deadline(time.monotonic(), self._connection.timeout)
+        self._extend_deadline(self._connection.timeout)
         return stream.receive()

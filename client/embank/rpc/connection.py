@@ -1,29 +1,20 @@
-"""One shard: its channel and streams, what it has been seen to hold, and when to give it up."""
+"""One shard: who it is, what it has been seen to hold, and the ways to reach it."""
 
 import contextlib
 import itertools
 import os
 import time
-from collections.abc import Iterator
-from typing import Any
+import weakref
 
-import grpc
-
+from embank.rpc.channel import Channel, Ended, Inbox
+from embank.rpc.outage import RETRY_SECONDS, Outage
 from embank.rpc.settings import Settings
-from embank.rpc.streams import Stream, Streams
-from embank.rpc.tls import handshake_fault, open_channel, token_metadata
+from embank.rpc.streams import Streams
+from embank.rpc.tls import handshake_fault
 from embank.rpc.watchdog import Watchdog
-from embank_kernels.errors import Unauthenticated, Unavailable, about
-from embank_protos.codecs import status
+from embank_kernels.errors import Unauthenticated, Unavailable
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.wire.grpc_options import PROTOCOL, SERVICE
-
-RETRY_SECONDS = 0.05
-_BROKEN = ("UNAVAILABLE", "CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN")
-
-
-class NotNow(Exception):
-    """The shard is starting or stopping."""
+from embank_protos.wire.grpc_options import PROTOCOL
 
 
 class Connection:
@@ -31,45 +22,54 @@ class Connection:
         self.address = address
         self.timeout = settings.timeout
         self.watchdog = watchdog
-        self.label = f"the shard at {address}"  # The cluster renames it once it knows its number.
+        # The cluster fills in these two once it knows the shard.
+        self.label = f"the shard at {address}"
+        self.addressee = pb.Addressee()
         self.seen = (0, 0)  # The position and epoch of the shard's highest mark.
-        self.closed = False
-        self._metadata = token_metadata(settings.token)
         self._tls = settings.tls
-        self._channel = open_channel(address, settings.tls)
+        self._channel = Channel(address, settings, watchdog)
         self.streams = Streams(address, self._channel, settings, watchdog)
         self._calls = itertools.count(int.from_bytes(os.urandom(7)))
-        self._describe: Any = self._unary("Describe", pb.DescribeResponse)
-        self._probe: Any = self._unary("Probe", pb.ProbeResponse)
+        watchdog.at_end(self.streams.close)
+        watchdog.watched.add(weakref.ref(self.streams))
 
     def close(self) -> None:
-        self.closed = True
-        self.streams.close()
-        self._channel.close()
+        """Stopping the watchdog does this too."""
+        self.watchdog.do(self.streams.close)
 
     def describe(self, request: pb.DescribeRequest, deadline: float) -> pb.DescribeResponse:
+        """`deadline` is on `time.monotonic`, and moves on by any pause of this process."""
+        return self.describe_within(request, deadline - time.monotonic())
+
+    def describe_within(self, request: pb.DescribeRequest, seconds: float) -> pb.DescribeResponse:
         request.protocol = PROTOCOL
         request.seen.position, request.seen.epoch = self.seen
+        request.to.CopyFrom(self.addressee)
+        watchdog = self.watchdog
+        channel = self._channel
+        deadline = watchdog.time + watchdog.period + seconds
+        outage = Outage(self.label, self.timeout, self.streams, watchdog)
         # A shard that stops also breaks a handshake, so report a TLS fault only when it repeats.
         fault = None
         while True:
+            if watchdog.stopped:
+                raise Unavailable("the client is closed")
+            timeout = max(deadline - watchdog.time, min(self.timeout, 1.0))
             try:
-                with self._while_open():
-                    response: pb.DescribeResponse = self._describe(
-                        request.SerializeToString(),
-                        timeout=max(deadline - time.monotonic(), min(self.timeout, 1.0)),
-                        metadata=self._metadata,
-                    )
-            except grpc.RpcError as failure:
                 # The call does not use wait_for_ready, which would hide why connecting fails.
+                data = channel.receive(
+                    channel.ask("Describe", request.SerializeToString(), timeout)
+                )
+            except Ended as failure:
                 last = fault
-                fault = handshake_fault(self.address, self._tls, failure.details() or "")
-                if fault and (fault == last or time.monotonic() > deadline - RETRY_SECONDS):
+                fault = handshake_fault(self.address, self._tls, failure.details)
+                if fault and (fault == last or watchdog.time >= deadline - RETRY_SECONDS):
                     raise Unauthenticated(f"{self.label}: {fault}") from None
-                self.pause_or_raise(failure, deadline)
+                outage.pause_or_raise(failure, deadline)
                 if not fault:
-                    self._wait_until_ready(min(1.0, deadline - time.monotonic()))
+                    self._wait_until_ready(min(1.0, deadline - watchdog.time))
             else:
+                response = pb.DescribeResponse.FromString(data)
                 self.note(response.mark)
                 return response
 
@@ -82,50 +82,11 @@ class Connection:
         if mark.position > self.seen[0]:
             self.seen = (mark.position, mark.epoch)
 
-    def take_stream(self, path: str, direct: bool) -> Stream:
-        try:
-            return self.streams.take(path, direct)
-        except ValueError:
-            with self._while_open():  # Entered only now, since every call comes this way.
-                raise
-
-    def probe(self, call: int) -> Any:
-        """A future of the shard's `ProbeResponse`."""
-        with self._while_open():
-            request = pb.ProbeRequest(call=call).SerializeToString()
-            return self._probe.future(request, timeout=self.timeout, metadata=self._metadata)
-
-    def pause_or_raise(self, failure: Exception, deadline: float) -> None:
-        """After a call broke off: sleep before the resend, or raise if it must not be resent."""
-        said = str(failure) if isinstance(failure, NotNow) else ""
-        if isinstance(failure, grpc.RpcError):
-            code = failure.code().name
-            details = failure.details() or ""
-            if code not in _BROKEN:
-                raise about(self.label, status.from_code(code, details)) from None
-            said = details if code not in ("CANCELLED", "DEADLINE_EXCEEDED") else ""
-        if self.closed:
-            raise Unavailable("the client is closed") from None
-        if time.monotonic() + RETRY_SECONDS >= deadline:
-            raise Unavailable(
-                f"{self.label} gave no answer in {self.timeout:g} s{f' ({said})' if said else ''}; "
-                "pass connect(timeout=...) to wait longer"
-            ) from None
-        time.sleep(RETRY_SECONDS)
+    def probe(self, call: int) -> Inbox:
+        """Where the shard's `ProbeResponse` will come."""
+        request = pb.ProbeRequest(call=call).SerializeToString()
+        return self._channel.ask("Probe", request, self.timeout)
 
     def _wait_until_ready(self, seconds: float) -> None:
-        with self._while_open(), contextlib.suppress(grpc.RpcError):
-            self._probe(b"", timeout=seconds, wait_for_ready=True, metadata=self._metadata)
-
-    def _unary(self, name: str, response: Any) -> Any:
-        path = f"/{SERVICE}/{name}"
-        return self._channel.unary_unary(path, response_deserializer=response.FromString)
-
-    @contextlib.contextmanager
-    def _while_open(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError:  # How gRPC refuses a closed channel.
-            if not self.closed:
-                raise
-            raise Unavailable("the client is closed") from None
+        with contextlib.suppress(Ended):
+            self._channel.receive(self._channel.ask("Probe", b"", seconds, wait_for_ready=True))

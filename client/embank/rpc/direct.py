@@ -12,16 +12,19 @@ Invariant: the stream is either exactly in step with the shard, or broken for go
 interruption during I/O breaks it, and nothing is repaired: the call is resent through grpcio.
 """
 
+import _thread
 import contextlib
 import errno
 import resource
 import select
 import socket
+import struct
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from embank.rpc.http2 import Broken, Exchange
+from embank.rpc.interrupts import WAIT_SECONDS
 from embank_protos.wire.buffers import Buffers
 from embank_protos.wire.grpc_options import PING_SECONDS
 
@@ -31,19 +34,19 @@ _MOST_PARTS = 1024  # In one system call: IOV_MAX.
 _WAIT = 0
 _DONT_WAIT = int(socket.MSG_DONTWAIT)
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
-# TCP keepalive, set to detect a dead host as soon as gRPC's pings would.
-_TCP_OPTIONS = {
-    "TCP_NODELAY": 1,
-    "TCP_KEEPIDLE": PING_SECONDS,
-    "TCP_KEEPINTVL": PING_SECONDS // 2,
-    "TCP_USER_TIMEOUT": 3000 * PING_SECONDS,
-}
+_WAIT_TIMEVAL = struct.pack("ll", 0, int(1e6 * WAIT_SECONDS))
 
 
 class DirectStream:
     """A `Stream` without TLS. Making one connects, or raises `OSError` or `Broken`."""
 
-    def __init__(self, address: str, path: str, metadata: Iterable[tuple[str, str]]) -> None:
+    def __init__(
+        self,
+        address: str,
+        path: str,
+        metadata: Iterable[tuple[str, str]],
+        dead_peer_seconds: float = 2 * PING_SECONDS,
+    ) -> None:
         host, _, port = address.rpartition(":")
         self._socket = socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS)
         self._arrivals = select.poll()
@@ -58,7 +61,7 @@ class DirectStream:
         self._broken = False
         self._closed = False
         try:
-            self._greet()
+            self._greet(dead_peer_seconds)
         except BaseException:
             self.close()
             raise
@@ -72,11 +75,8 @@ class DirectStream:
         if (self._exchange.outgoing.size or self._exchange.held.size) and not self._broken:
             # Send the rest in the background, so that the caller can go on to other shards.
             # If no thread can be started, `receive` sends it.
-            rest = threading.Thread(
-                target=self._use, name="embank-send", args=(self._send_rest,), daemon=True
-            )
             with contextlib.suppress(RuntimeError):
-                rest.start()
+                _thread.start_new_thread(self._use, (self._send_rest,))
 
     def receive(self) -> memoryview:
         self._use(self._await_message)
@@ -93,13 +93,12 @@ class DirectStream:
         """Never waits for a reader, which a signal's handler may have interrupted."""
         self._closed = True
         self.cancel()
-        if self._io_lock.acquire(blocking=False):  # Otherwise its holder closes it on release.
-            try:
-                with self._close_lock:
-                    self._socket.close()
-                    self._exchange.close()
-            finally:
-                self._io_lock.release()
+        # Otherwise its holder closes it on release. Whoever takes the lock from here on finds the
+        # stream broken, and lets go at once.
+        if not self._io_lock.locked():
+            with self._io_lock, self._close_lock:
+                self._socket.close()
+                self._exchange.close()
 
     def tick(self) -> None:
         """On the watchdog's thread: answer the shard's pings while no caller reads."""
@@ -139,19 +138,29 @@ class DirectStream:
             self.cancel()
         self._io_unfinished = False
 
-    def _greet(self) -> None:
+    def _greet(self, dead_peer_seconds: float) -> None:
         """Wait for the server's SETTINGS: the kernel accepts connections even if it is stuck."""
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # Leave half of the process's file descriptors to the trainer.
         if 0 < most_files < 2 * self._socket.fileno():
             raise OSError(errno.EMFILE, "few files may still be opened")
+        # Keepalive finds a host that vanishes while nothing is on its way to it.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name in _TCP_OPTIONS.keys() & vars(socket):
-            self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_OPTIONS[name])
+        options = {
+            "TCP_NODELAY": 1,
+            "TCP_KEEPIDLE": max(1, int(dead_peer_seconds / 2)),
+            "TCP_KEEPINTVL": max(1, int(dead_peer_seconds / 8)),
+            "TCP_USER_TIMEOUT": int(1000 * dead_peer_seconds),
+        }
+        for name in options.keys() & vars(socket):
+            self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), options[name])
         while not self._exchange.greeted:
             self._write(_WAIT)
             self._read(_WAIT)
         self._socket.settimeout(None)
+        # Unlike `settimeout`, these cost no further system call for each read and write.
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, _WAIT_TIMEVAL)
 
     def _start_sending(self, messages: Iterable[Buffers]) -> None:
         exchange = self._exchange
@@ -183,11 +192,22 @@ class DirectStream:
         outgoing = self._exchange.outgoing
         while outgoing.size:
             parts: list[Any] = outgoing.parts[:_MOST_PARTS]
-            outgoing.take(self._socket.sendmsg(parts, (), flags | _NO_SIGNAL))
+            try:
+                outgoing.take(self._socket.sendmsg(parts, (), flags | _NO_SIGNAL))
+            except BlockingIOError:
+                if flags != _WAIT:
+                    raise
 
     def _read(self, flags: int) -> None:
+        """It may return with nothing read."""
         wanted = self._exchange.wanted
-        if not (size := self._socket.recvmsg_into((wanted, self._ahead), 0, flags)[0]):
+        try:
+            size = self._socket.recvmsg_into((wanted, self._ahead), 0, flags)[0]
+        except BlockingIOError:
+            if flags != _WAIT:
+                raise
+            return
+        if not size:
             raise Broken("the connection is closed")
         filled = min(size, len(wanted))
         self._exchange.received(filled, self._ahead[: size - filled])

@@ -9,7 +9,7 @@ from embank.rpc.tls import TLS, read_tls
 from embank_kernels.checks import as_finite, as_integer
 from embank_kernels.errors import InvalidArgument
 from embank_protos.limits import MAX_TRAINERS
-from embank_protos.wire.grpc_options import check_token
+from embank_protos.wire.grpc_options import PING_SECONDS, check_token
 
 _LONGEST_TIMEOUT = 1e8  # Three years. gRPC overflows on deadlines much further off.
 
@@ -22,6 +22,14 @@ class Settings:
     token: str | None = field(repr=False)
     tls: TLS | None
     direct_streams: bool
+
+    @property
+    def dead_peer_seconds(self) -> float:
+        """How long a host may acknowledge nothing before its connection is given up.
+
+        It leaves most of the timeout for reaching the shard where it has come back.
+        """
+        return min(max(self.timeout / 3, 1.0), 2.0 * PING_SECONDS)
 
 
 def read_settings(

@@ -1,7 +1,6 @@
 """The shards as one whole: who they are, and calls to several at once."""
 
 import collections
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,15 +19,21 @@ _SECONDS_AFTER_A_TIMEOUT = 0.5
 
 
 class Cluster:
-    """Making one waits for the shards, and checks that they are one whole cluster."""
+    """Making one waits for the shards, and checks that they are one whole cluster.
 
-    def __init__(self, settings: Settings) -> None:
+    Its connections are closed by `close`, or soon after it has been collected.
+    """
+
+    def __init__(self, settings: Settings, parent: "Cluster | None" = None) -> None:
+        """In a forked child, `parent` tells which shard belongs at each address."""
         self.settings = settings
-        self._watchdog = Watchdog(settings.timeout)
-        self.connections: list[Connection] = []
+        self.watchdog = Watchdog(settings.timeout, owner=self)
         try:
-            for address in settings.addresses:
-                self.connections.append(Connection(address, settings, self._watchdog))
+            self.connections = [
+                Connection(address, settings, self.watchdog) for address in settings.addresses
+            ]
+            if parent:
+                _inherit(self.connections, parent.connections)
             found = self.describe()
             self.connections = _in_order(self.connections, found)
             for shard in found:
@@ -39,18 +44,24 @@ class Cluster:
         self.size = len(found)
         self.max_call_bytes = min(shard.max_call_bytes for shard in found)
         self.all_on_cpu = all(shard.device == "cpu" for shard in found)
-        self.name = next((shard.cluster for shard in found if shard.cluster), "")
         self.unnamed = sorted(shard.shard for shard in found if not shard.cluster)
+        self.set_name(next((shard.cluster for shard in found if shard.cluster), ""))
+
+    def set_name(self, name: str) -> None:
+        """From now on, a shard of a cluster with another name refuses this client's requests."""
+        self.name = name
+        for number, connection in enumerate(self.connections):
+            connection.addressee = pb.Addressee(shard=number, shards=self.size, cluster=name)
 
     def close(self) -> None:
-        self._watchdog.stop()
-        for connection in self.connections:
-            connection.close()
+        self.watchdog.stop()
 
     def describe(self, name: str = "", all_tables: bool = False) -> list[pb.DescribeResponse]:
-        deadline = time.monotonic() + self.settings.timeout
+        deadline = self.watchdog.time + self.settings.timeout
         return [
-            connection.describe(pb.DescribeRequest(name=name, all_tables=all_tables), deadline)
+            connection.describe_within(
+                pb.DescribeRequest(name=name, all_tables=all_tables), deadline - self.watchdog.time
+            )
             for connection in self.connections
         ]
 
@@ -89,6 +100,14 @@ class Cluster:
         finally:
             _cancel(calls)
         return outcomes
+
+
+def _inherit(connections: list[Connection], parents: list[Connection]) -> None:
+    by_address = {parent.address: parent for parent in parents}
+    for connection in connections:
+        parent = by_address[connection.address]
+        connection.label = parent.label
+        connection.addressee = parent.addressee
 
 
 def _check_protocol(connection: Connection, shard: pb.DescribeResponse) -> None:

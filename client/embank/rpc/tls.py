@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import ssl
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -11,7 +12,6 @@ from typing import TypeAlias
 import grpc
 
 from embank_kernels.errors import InvalidArgument
-from embank_protos.wire.grpc_options import CHANNEL_OPTIONS
 
 File: TypeAlias = str | os.PathLike[str] | None
 
@@ -56,12 +56,15 @@ def read_tls(given: TLS | bool | None) -> TLS | None:
     return given
 
 
-def open_channel(address: str, tls: TLS | None) -> grpc.Channel:
+def channel_opener(
+    address: str, tls: TLS | None, options: Sequence[tuple[str, int]]
+) -> Callable[[], grpc.Channel]:
+    """Reads the files now, so that opening a channel cannot fail."""
     target = f"dns:///{address}"  # Or a host called "unix" would be taken for a scheme.
     if tls is None:
-        return grpc.insecure_channel(target, CHANNEL_OPTIONS)
-    files = (Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert))
-    return grpc.secure_channel(target, grpc.ssl_channel_credentials(*files), CHANNEL_OPTIONS)
+        return lambda: grpc.insecure_channel(target, options)
+    files = [Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert)]
+    return lambda: grpc.secure_channel(target, grpc.ssl_channel_credentials(*files), options)
 
 
 def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:

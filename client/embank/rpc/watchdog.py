@@ -1,15 +1,28 @@
-"""The thread that keeps deadlines, so that callers can block on their own streams.
+"""The thread that keeps deadlines and runs grpcio, so that callers only block on their streams.
 
 A client has one. At least four times a second it calls `tick` on every call that is being waited
-for, which probes or cancels it, and on every shard's streams, which answer pings while idle.
+for, which probes or cancels it, and on every connection, whose idle streams answer pings. In
+between it runs the jobs that callers hand it because an interrupt must not cut them short.
 
-Invariant: `tick` never waits for the network, since that would delay every other deadline.
+Deadlines are on its own clock, `time`, which each tick advances by at most two periods. So while
+the process is stopped, or starved, the clock all but stands still, and no shard is blamed for it.
+
+It ends when it is stopped or its owner has been collected, and then closes the connections.
+
+Invariant: neither a tick nor a job waits for the network, since that would delay every deadline.
 """
 
-import threading
+import contextlib
+import queue
 import time
 import weakref
+from collections.abc import Callable
 from typing import Protocol
+
+from embank.rpc.interrupts import Notifier, start_thread
+
+_SHORTEST_PAUSE = 0.05  # A tick that is late by less is the scheduler's ordinary delay.
+_LONGEST_JOB_SECONDS = 1.0
 
 
 class Watched(Protocol):
@@ -17,24 +30,60 @@ class Watched(Protocol):
 
 
 class Watchdog:
-    def __init__(self, timeout: float) -> None:
-        self.watched: set[Watched] = set()
-        self._weakly_watched: list[weakref.ref[Watched]] = []
-        self._period = min(0.25, timeout / 10)
-        self._stopped = threading.Event()
-        threading.Thread(target=self._run, name="embank-watchdog", daemon=True).start()
+    def __init__(self, timeout: float, owner: object = None) -> None:
+        self.period = min(0.25, timeout / 10)
+        self.time = 0.0
+        self.watched: set[weakref.ref[Watched]] = set()
+        self.stopped = False
+        self._owner = weakref.ref(owner or self)
+        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._closers: list[Callable[[], None]] = []
+        self._ended = False
+        self._progress = Notifier()
+        start_thread("embank-watchdog", self._run)
 
-    def watch_while_alive(self, watched: Watched) -> None:
-        self._weakly_watched.append(weakref.ref(watched))
+    def do(self, job: Callable[[], object]) -> None:
+        """Have its thread run `job` soon, after those given before, unless it has stopped."""
+        self._jobs.put(job)
+
+    def at_end(self, close: Callable[[], None]) -> None:
+        """`close` must not refer to the owner, or that is never collected."""
+        self._closers.append(close)
+
+    def wait_for_jobs(self) -> None:
+        done: list[bool] = []
+        self.do(lambda: done.append(True))
+        self.do(self._progress.notify_all)
+        self._progress.wait_for(lambda: done or self._ended, _LONGEST_JOB_SECONDS)
 
     def stop(self) -> None:
-        self._stopped.set()
+        """Close the connections, and end the thread."""
+        self.stopped = True
+        self.do(lambda: None)
+        self._progress.wait_for(lambda: self._ended, _LONGEST_JOB_SECONDS)
 
     def _run(self) -> None:
-        while not self._stopped.wait(self._period):
-            self._tick()
+        last_tick = time.monotonic()
+        try:
+            while not self.stopped and self._owner() is not None:
+                elapsed = time.monotonic() - last_tick
+                if elapsed < self.period:
+                    with contextlib.suppress(queue.Empty):
+                        self._jobs.get(timeout=self.period - elapsed)()
+                else:
+                    last_tick += elapsed
+                    self.time += min(elapsed, max(2 * self.period, _SHORTEST_PAUSE))
+                    self._tick()
+        finally:
+            self.stopped = True
+            while self._closers:
+                self._closers.pop()()
+            self._ended = True
+            self._progress.notify_all()
 
     def _tick(self) -> None:
-        for watched in (*self.watched.copy(), *(reference() for reference in self._weakly_watched)):
-            if watched:
-                watched.tick(time.monotonic())
+        for reference in self.watched.copy():
+            if watched := reference():
+                watched.tick(self.time)
+            else:
+                self.watched.discard(reference)

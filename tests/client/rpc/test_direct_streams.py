@@ -11,6 +11,7 @@ import struct
 import sys
 import threading
 import time
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,9 +22,9 @@ import pytest
 import embank
 from embank.rpc import direct, http2, streams
 from embank.rpc.call import CHANGE, LOOKUP
+from embank.rpc.channel import ChannelStream
 from embank.rpc.direct import DirectStream
 from embank.rpc.http2 import Broken
-from embank.rpc.streams import ChannelStream
 from embank_protos.limits import MAX_MESSAGE_BYTES
 from embank_protos.wire.buffers import Buffers
 from embank_protos.wire.grpc_options import SERVER_OPTIONS
@@ -185,14 +186,10 @@ def test_a_signal_handler_may_close_the_stream_that_it_interrupts():
 
 
 def test_a_long_request_leaves_though_no_thread_can_be_started(monkeypatch):
-    start = threading.Thread.start
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
 
-    def refuse(thread):
-        if thread.name == "embank-send":
-            raise RuntimeError("can't start new thread")
-        start(thread)
-
-    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr(direct, "_thread", types.SimpleNamespace(start_new_thread=refuse))
     with served(echo, NARROW) as stream:
         stream.send([message(bytes(1 << 20))])
         assert len(stream.receive()) == 1 << 20
@@ -301,6 +298,7 @@ def test_calls_that_are_sent_again_and_again_open_no_further_streams(client, mon
     before = dict(own._next_opening)
     for _ in range(5):
         own.keep(LOOKUP.path, own.take(LOOKUP.path, direct=False))
+    client._session.cluster.watchdog.wait_for_jobs()
     assert own._next_opening == before
 
 

@@ -39,11 +39,13 @@ def test_idle_streams_are_closed_so_that_they_do_not_hold_a_fork_back(client):
     before = rows_of(table)
     streams = []
     for connection in client._session.cluster.connections:
-        streams.append(connection.take_stream(LOOKUP.path, direct=False))
+        streams.append(connection.streams.take(LOOKUP.path, direct=False))
         connection.streams.keep(LOOKUP.path, streams[-1])
     ended = []
+    client._session.cluster.watchdog.wait_for_jobs()
     for stream in streams:
-        stream._rpc.add_callback(lambda: ended.append(True))
+        _, rpc = stream._channel._streams[stream._orders]
+        rpc.add_callback(lambda: ended.append(True))
     if not (child := os.fork()):
         os._exit(len(ended))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == len(streams) > 0

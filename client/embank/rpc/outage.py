@@ -1,0 +1,69 @@
+"""What follows when a call breaks off: a pause before it is sent again, or the error to blame."""
+
+import time
+
+from embank.rpc.channel import Ended
+from embank.rpc.http2 import Broken
+from embank.rpc.streams import Streams
+from embank.rpc.watchdog import Watchdog
+from embank_kernels.errors import DataLoss, Error, Unavailable, about
+from embank_protos.codecs import status
+from embank_protos.v1 import shard_pb2 as pb
+
+RETRY_SECONDS = 0.05
+_RECONNECT_SECONDS = 0.25
+_SILENT = ("CANCELLED", "DEADLINE_EXCEEDED")
+_BROKEN = (*_SILENT, "UNAVAILABLE", "INTERNAL", "UNKNOWN")
+WRONG_SHARD = pb.Reason.Name(pb.REASON_WRONG_SHARD)
+
+
+class OtherCluster(DataLoss, Unavailable):
+    """A shard of another cluster answers. Nobody can tell whether ours is lost or elsewhere."""
+
+
+class Outage:
+    """The failures of one call."""
+
+    def __init__(self, label: str, timeout: float, streams: Streams, watchdog: Watchdog) -> None:
+        self._label = label
+        self._timeout = timeout
+        self._streams = streams
+        self._watchdog = watchdog
+        self._last = Ended("CANCELLED")  # The last failure that told anything.
+
+    def pause_or_raise(self, failure: Broken, deadline: float) -> None:
+        """Sleep before the resend, or raise if there must be none."""
+        if not isinstance(failure, Ended):
+            # What broke a direct stream has most likely broken the others, though they may not
+            # know yet, and each would cost a call the time to find out.
+            self._streams.close_idle_direct()
+        elif failure.code not in _BROKEN:
+            raise about(self._label, status.from_code(failure.code, failure.details)) from None
+        elif failure.code not in _SILENT:
+            self._last = failure
+        if self._watchdog.stopped:
+            raise Unavailable("the client is closed") from None
+        pause = RETRY_SECONDS
+        if failure is self._last and self._last.reason == WRONG_SHARD:
+            self._streams.reconnect()
+            pause = min(_RECONNECT_SECONDS, self._timeout / 4)
+        if self._watchdog.time + RETRY_SECONDS >= deadline:
+            raise self._error() from None
+        time.sleep(pause)
+
+    def _error(self) -> Error:
+        said = self._last.details
+        silent = f"{self._label} gave no answer in {self._timeout:g} s"
+        if self._last.reason != WRONG_SHARD:
+            why = f" ({said})" if said else ""
+            return Unavailable(f"{silent}{why}; pass connect(timeout=...) to wait longer")
+        if "another cluster" in said:
+            return OtherCluster(
+                f"{silent}: {said}, and has applied nothing. Either the address leads to the wrong "
+                "server, or the shard has lost its data: it came back empty, and another client "
+                "has begun a new cluster on it. In that case connect again, and load a checkpoint"
+            )
+        return Unavailable(
+            f"{silent}: {said}, and has applied nothing. Check where the address leads, and the "
+            "server's --shard and --shards. If the shards have changed places, connect again"
+        )
