@@ -34,6 +34,12 @@ breaking: .venv/lint.done
 soak: .venv/test.done
 	SOAK_KILLS=200 $(BIN)/pytest -s tests/server/disk/test_robustness.py $(ARGS)
 
+# Runs each fuzzer for FUZZ_SECONDS. FUZZ="logs snapshots" picks some.
+FUZZ_SECONDS ?= 300
+.PHONY: fuzz
+fuzz: .venv/test.done
+	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS) $(FUZZ) $(ARGS)
+
 protos: .venv-protos/done
 	.venv-protos/bin/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos $(PROTOS)
 

@@ -5,8 +5,8 @@ the clock. A change depends only on the state, the request and that time, so rep
 same rows, the same evictions and the same client numbers.
 
 Invariant: the records' positions rise by one, from the snapshot's and across all logs. A gap, a
-failed checksum or an incomplete snapshot stops the start. Only a torn last record is dropped,
-because its change was never acknowledged.
+failed checksum, a frame that makes no sense or an incomplete snapshot stops the start. Only a torn
+last record is dropped, because its change was never acknowledged.
 
 `run` changes no file, so a recovery that fails or is interrupted can be repeated. `resume_log`
 makes the first write.
@@ -15,16 +15,21 @@ makes the first write.
 import contextlib
 import dataclasses
 import logging
+import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from google.protobuf.message import DecodeError
 
 from embank_kernels.errors import Error, InvalidArgument, ResourceExhausted, about
 from embank_server.disk import frames
 from embank_server.disk.folder import Folder
-from embank_server.disk.frames import FrameReader, FrameWriter, damaged
+from embank_server.disk.frames import Frame, FrameReader, FrameWriter, damaged
 from embank_server.disk.log import decode_record
-from embank_server.disk.sections import END, decode_section, restore
+from embank_server.disk.section_checks import SectionChecks, check_time
+from embank_server.disk.sections import END, restore
 from embank_server.shard import Shard
+from embank_server.state.record import Record
 
 _NO_LIMIT = 2**63
 _logger = logging.getLogger(__name__)
@@ -80,21 +85,28 @@ class Recovery:
         return file or self._folder.add_log()
 
     def _load(self, snapshot: FrameReader) -> None:
+        checks = SectionChecks(self._state, snapshot.path.stat().st_size)
         complete = False
         for frame in snapshot:
+            with _blaming(snapshot, frame):
+                section = checks.section_of(frame)
             with self._step(snapshot.path):
-                section = decode_section(frame)
                 restore(self._state, section)
             if section.kind == "shard":
                 self._served = section.values["time"]
             complete = section.kind == END.kind
         if snapshot.torn or not complete:
             raise damaged(snapshot.path, f"it breaks off at byte {snapshot.end}")
+        try:
+            checks.check_indexes()
+        except InvalidArgument as error:
+            raise damaged(snapshot.path, str(error)) from None
         self.snapshot_bytes = snapshot.end
 
     def _replay(self, log: FrameReader) -> None:
         for frame in log:
-            record = decode_record(frame)
+            with _blaming(log, frame):
+                record = _checked_record(frame)
             due = self._state.history.mark.position + 1
             if record.position != due:
                 raise damaged(
@@ -124,3 +136,23 @@ class Recovery:
             raise about(f"the data in {self._folder.path} does not fit", error) from None
         except Error as error:
             raise about(f"{path} cannot be applied", error) from None
+
+
+@contextlib.contextmanager
+def _blaming(file: FrameReader, frame: Frame) -> Iterator[None]:
+    """Report a refusal of the frame that was read last as damage, with the byte to cut at."""
+    try:
+        yield
+    except InvalidArgument as error:
+        start = file.end - frames.HEADER_BYTES - len(frame.fields) - len(frame.payload)
+        raise damaged(file.path, f"the frame at byte {start} is wrong: {error}") from None
+
+
+def _checked_record(frame: Frame) -> Record:
+    """Its request is checked as it is replayed."""
+    try:
+        record = decode_record(frame)
+    except (struct.error, DecodeError):
+        raise InvalidArgument("its fields are not a mark, a time and a ChangeRequest") from None
+    check_time("its time", record.time)
+    return record
