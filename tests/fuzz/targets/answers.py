@@ -5,19 +5,17 @@ interface. The call must return arrays of the usual shapes, or raise an embank e
 """
 
 import contextlib
+import functools
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 
 import embank
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.wire.grpc_options import SERVER_OPTIONS, SERVICE
 from tests.fuzz.mutations import mutate_bytes, mutate_call, mutate_message
+from tests.fuzz.relay import relay
 from tests.fuzz.verdicts import refusal
-from tests.harness.loopback import channel_to
 
 _IDS = np.array([[1, 2, 3], [4, 4, 9], [0, 7, 5]])
 _DIM = 3
@@ -42,20 +40,19 @@ class _Damage:
             self._choices = None
 
     def apply(self, shard, kind, frame):
-        """The answer, and whether it was mutated."""
         with self._lock:
-            if self._choices is None or shard != self._shard:
-                return frame, False
+            if self._choices is None or shard != self._shard or kind is pb.ProbeResponse:
+                return frame
             self._answers_to_skip -= 1
             if self._answers_to_skip >= 0:
-                return frame, False
+                return frame
             choices, self._choices = self._choices, None
             frame = _mutated(choices, kind.FromString(frame))
             with contextlib.suppress(DecodeError):
                 self.has_failure = "failure" in {
                     f.name for f, _ in kind.FromString(frame).ListFields()
                 }
-            return frame, True
+            return frame
 
 
 def _mutated(choices, response):
@@ -68,53 +65,7 @@ def _mutated(choices, response):
     return mutate_bytes(choices, frame) if choices.one_in(12) else frame
 
 
-@contextlib.contextmanager
-def _relay(shard, address, damage):
-    def forward(name, frame):
-        request = getattr(pb, f"{name}Request").FromString(frame)
-        request.ClearField("seen")  # A mutated mark would have every later call refused.
-        frame = request.SerializeToString()
-        if name == "Describe":
-            answer = channel.unary_unary(f"/{SERVICE}/Describe")(frame)
-        else:
-            (answer,) = channel.stream_stream(f"/{SERVICE}/{name}Stream")(iter([frame]))
-        return damage.apply(shard, getattr(pb, f"{name}Response"), answer)
-
-    def streaming(name):
-        def handle(frames, context):
-            with contextlib.suppress(grpc.RpcError):
-                for frame in frames:
-                    answer, is_mutated = forward(name, frame)
-                    yield answer
-                    if is_mutated and _promises_more(name, answer):
-                        return  # Or the client would wait for its timeout.
-
-        return grpc.stream_stream_rpc_method_handler(handle)
-
-    handlers = {f"{name}Stream": streaming(name) for name in ("Lookup", "Change", "Softmax")}
-    handlers["Describe"] = grpc.unary_unary_rpc_method_handler(
-        lambda frame, context: forward("Describe", frame)[0]
-    )
-    handlers["Probe"] = grpc.unary_unary_rpc_method_handler(lambda frame, context: b"")
-    generic = grpc.method_handlers_generic_handler(SERVICE, handlers)
-    server = grpc.server(ThreadPoolExecutor(32), [generic], options=SERVER_OPTIONS)
-    port = server.add_insecure_port("127.0.0.1:0")
-    with channel_to(address) as channel:
-        server.start()
-        try:
-            yield f"127.0.0.1:{port}"
-        finally:
-            server.stop(0).wait()
-
-
-def _promises_more(name, answer):
-    try:
-        return getattr(pb, f"{name}Response").FromString(answer).payload_size > 0
-    except DecodeError:
-        return False
-
-
-def _calls(client, folder):
+def _calls(client, addresses, folder):
     """Functions that each use the client, and return arrays whose shapes no answer may change."""
     adam = embank.optim.Adam()
     dense = client.create_table("dense", rows=10, dim=_DIM, optimizer=adam)
@@ -145,6 +96,7 @@ def _calls(client, folder):
     calls = [
         lambda: trained(features.lookup(np.stack([_IDS] * 3))),
         lambda: looked_at(client.save(folder, tables=["open"])),
+        lambda: looked_at(embank.connect(addresses).close()),
         lambda: [bias.read(), *bias.state().values()],
         lambda: [client.sparse_softmax(sparse).values[:0]],
         lambda: looked_at(client.tables(), client.parameters(), client.parameter("bias").info()),
@@ -154,6 +106,7 @@ def _calls(client, folder):
             lambda table=table: trained(table.embedding_bag(_IDS, mode="mean")),
             lambda table=table: trained(table.embedding_bag(_IDS, mode="max")),
             lambda table=table: trained(table.attention_bag(query, _IDS)),
+            lambda table=table: [table.attention_bag(query, _IDS).input_gradient(query)],
             lambda table=table: [table.candidate_softmax(query, _IDS).values],
             lambda table=table: [table.read(_IDS), table.contains(_IDS)],
             lambda table=table: list(table.state(_IDS).values()),
@@ -178,7 +131,7 @@ class _Target:
 
     def _connect(self):
         self.client = embank.connect(self._addresses)
-        self._calls = _calls(self.client, self._scratch)
+        self._calls = _calls(self.client, self._addresses, self._scratch)
 
     def run(self, choices):
         number = choices.below(len(self._calls))
@@ -212,7 +165,7 @@ def fuzzer(scratch, outcomes):
     damage = _Damage()
     with embank.LocalCluster(2) as cluster, contextlib.ExitStack() as relays:
         addresses = [
-            relays.enter_context(_relay(shard, address, damage))
+            relays.enter_context(relay(address, functools.partial(damage.apply, shard)))
             for shard, address in enumerate(cluster.addresses)
         ]
         target = _Target(addresses, damage, scratch, outcomes)
