@@ -179,3 +179,15 @@ def test_a_wrong_weight_is_refused(pooling, weight):
 def test_a_gradient_of_the_wrong_shape_is_refused(pooling):
     with pytest.raises(kernels.InvalidArgument, match=r"\(2, 3\), but must have shape \(1, 3\)"):
         pooling.backward(np.ones((2, 3)), WEIGHT, [[0]])
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_results_share_no_memory_with_the_arguments(mode, count):
+    """Bags of one, with sorted and distinct ids, could be answered with the arguments as given."""
+    weight, grad_output = np.ones((2, count, 4), np.float32)
+    ids, offsets = np.arange(count), np.arange(count)
+    pooled = kernels.embedding_bag(weight, ids, offsets, mode=mode)
+    gradient = kernels.embedding_bag_backward(grad_output, weight, ids, offsets, mode=mode)
+    for result in (pooled, *gradient):
+        assert not any(np.shares_memory(result, a) for a in (weight, grad_output, ids, offsets))

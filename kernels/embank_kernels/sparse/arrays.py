@@ -9,20 +9,8 @@ from embank_kernels.dtypes import Array
 from embank_kernels.errors import InvalidArgument
 
 
-class _Borrowing:
-    """Lets a result copy its index arrays from the input lazily, when they are first read.
-
-    The copy costs as much as the softmax, and many callers read only the values.
-    """
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("indptr", "indices") or "_borrowed" not in vars(self):
-            raise AttributeError(name)
-        return vars(self).setdefault(name, getattr(vars(self)["_borrowed"], name).copy())
-
-
 @dataclass(frozen=True, eq=False)
-class Coo(_Borrowing):
+class Coo:
     """A sparse array in coordinate format.
 
     Entries may come in any order, and those at one index add up. The arguments are kept as they are
@@ -47,7 +35,7 @@ class Coo(_Borrowing):
 
 
 @dataclass(frozen=True, eq=False)
-class Csr(_Borrowing):
+class Csr:
     """A sparse matrix in compressed sparse row format.
 
     A row's entries may come in any order, and those in one column add up. The arguments are kept as
@@ -92,8 +80,7 @@ def is_sparse(x: object) -> bool:
 def as_sparse(name: str, x: Any) -> Sparse:
     """`x` as a `Coo` or a `Csr` that shares its arrays. Nothing in them is checked yet."""
     if isinstance(x, Coo | Csr):
-        own = dict(vars(x))
-        return replace(own.pop("_borrowed"), **own) if "_borrowed" in own else x
+        return x
     layout = x.format if is_sparse(x) else None
     if layout == "csr":
         return Csr(x.indptr, x.indices, x.data, x.shape)
@@ -116,7 +103,7 @@ def with_values(x: Sparse, values: Array) -> Sparse:
 
 
 def with_own_indices(x: Sparse) -> Sparse:
-    """`x`, with index arrays that are copied when they are first read."""
-    result = object.__new__(type(x))
-    vars(result).update(values=x.values, shape=x.shape, _borrowed=x)
-    return result
+    """`x`, with copies of its index arrays."""
+    if isinstance(x, Csr):
+        return Csr(x.indptr.copy(), x.indices.copy(), x.values, x.shape)
+    return Coo(x.indices.copy(), x.values, x.shape)

@@ -47,9 +47,8 @@ def sparse_softmax(x: Sparse | SciPySparse, axis: int = -1, log: bool = False) -
         log: Whether to return the logarithm of the softmax.
 
     Returns:
-        A `Coo` or a `Csr`, in the format and type of `x`, with sorted, unique indices. Changing it
-        never changes `x`. Its index arrays are copied when they are first read, so read them before
-        you change those of `x` in place.
+        A `Coo` or a `Csr`, in the format and type of `x`, with sorted, unique indices. It shares
+        no memory with `x`.
 
     Raises:
         InvalidArgument: The values are not floats, an index is outside the shape, `axis` is out of
@@ -76,8 +75,8 @@ def sparse_softmax_backward(
         log: As in the forward call.
 
     Returns:
-        The gradient of `x`, with the format, pattern and type of `y`. Its index arrays are copied
-        from those of `y` when they are first read.
+        The gradient of `x`, with the format, pattern and type of `y`. It shares no memory with
+        `y` or `dy`.
 
     Raises:
         InvalidArgument: `y` or `dy` is malformed, their shapes differ, or `axis` is out of range.

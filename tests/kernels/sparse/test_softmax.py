@@ -109,3 +109,18 @@ def test_a_result_shares_no_memory_with_its_input():
                 assert not any(
                     np.shares_memory(array, given) for given in (indptr, indices, values)
                 )
+
+
+@pytest.mark.parametrize("index_type", [np.int32, np.int64])
+def test_reusing_the_input_changes_neither_a_result_nor_its_gradient(index_type):
+    indptr, indices = np.array([0, 2, 3], index_type), np.array([[0, 0, 1], [0, 2, 1]], index_type)
+    values = np.zeros(3)
+    csr = kernels.sparse_softmax(kernels.Csr(indptr, indices[1], values, (2, 3)))
+    coo = kernels.sparse_softmax(kernels.Coo(indices, values, (2, 3)))
+    indptr[:], indices[:], values[:] = 0, 0, 9
+    gradients = [kernels.sparse_softmax_backward(y, [[4.0, 0, 0], [0, 1, 0]]) for y in (csr, coo)]
+    assert [y.values.tolist() for y in (csr, coo)] == [[0.5, 0.5, 1]] * 2
+    csr.indptr[:], csr.indices[:], coo.indices[:] = 0, 0, 0
+    assert [dx.values.tolist() for dx in gradients] == [[1, -1, 0]] * 2
+    assert (gradients[0].indptr.tolist(), gradients[0].indices.tolist()) == ([0, 2, 3], [0, 2, 1])
+    assert gradients[1].indices.tolist() == [[0, 0, 1], [0, 2, 1]]
