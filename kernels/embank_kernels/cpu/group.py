@@ -1,5 +1,7 @@
 """Entries gathered by id, with a hash table and a counting pass: no sort."""
 
+import secrets
+
 import numpy as np
 
 from embank_kernels.dtypes import INT32, INT64, UINT64, Array
@@ -10,6 +12,9 @@ from embank_kernels.jit.values import Value, select
 from embank_kernels.types import Groups
 
 CACHED_BITS = 17  # A table this large stays in the second-level cache.
+# No result depends on it, and without knowing it nobody can choose ids that collide. Kernels take
+# it as an argument, so that it stays out of the kernel cache.
+SALT = secrets.randbits(64)
 _AHEAD = 16
 
 
@@ -20,12 +25,12 @@ def distinct(ids: Array) -> tuple[Array, Array]:
     bits = max((2 * count + 1).bit_length(), min((4 * count + 1).bit_length(), CACHED_BITS))
     unique, places = np.empty(count + 1, INT64), np.empty(count, INT64)
     find = distinct_kernel(bits > CACHED_BITS)
-    found = find(ids, count, np.zeros(1 << bits, INT32), bits, unique, places)
+    found = find(ids, count, np.zeros(1 << bits, INT32), bits, SALT, unique, places)
     return unique[1 : found + 1], places
 
 
-def _home(key: Value, bits: Value) -> Value:
-    hashed = key.to(UINT64) * GOLDEN
+def _home(key: Value, bits: Value, salt: Value) -> Value:
+    hashed = (key ^ salt).to(UINT64) * GOLDEN
     hashed = (hashed ^ (hashed >> 32)) * GOLDEN
     return (hashed >> (64 - bits).to(UINT64)).to(INT64)
 
@@ -33,7 +38,7 @@ def _home(key: Value, bits: Value) -> Value:
 @kernel
 def distinct_kernel(k: Builder, prefetch: bool) -> None:
     ids, count, slots, bits = k.array(INT64), k.integer(), k.array(INT32), k.integer()
-    unique, places = k.array(INT64), k.array(INT64)
+    salt, unique, places = k.integer(), k.array(INT64), k.array(INT64)
     # Slots hold a place in `unique`, from 1. Place 0 stands for an empty slot, and is made to match
     # whichever id is sought, so that finding and inserting take the same path without a branch.
     found, mask = k.variable(0), (k.constant(1, INT64) << bits) - 1
@@ -41,8 +46,8 @@ def distinct_kernel(k: Builder, prefetch: bool) -> None:
         key = ids[entry]
         unique[0] = unique[found.value + 1] = key
         if prefetch:
-            slots.prefetch(_home(ids[smaller(entry + _AHEAD, count - 1)], bits))
-        slot = k.variable(_home(key, bits))
+            slots.prefetch(_home(ids[smaller(entry + _AHEAD, count - 1)], bits, salt))
+        slot = k.variable(_home(key, bits, salt))
         for _ in k.repeat_while(lambda: ~unique[slots[slot.value]].equals(key)):  # noqa: B023
             slot.value = (slot.value + 1) & mask
         known = slots[slot.value]

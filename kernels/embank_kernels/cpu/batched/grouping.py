@@ -36,9 +36,9 @@ def distinct(ids: Array, first_entries: Array, wanted: Array = _ALL) -> Distinct
     unique, places = np.empty(len(ids) + 1, INT64), np.empty(len(ids), INT64)
     first_ids = np.empty(count + 1, INT64)
     slots = np.empty(1 << _most_bits()(count, first_entries), INT32)
-    finders = _finders()
+    table = (_finders(), slots, single.SALT)
     found = _distinct()(
-        count, ids, first_entries, wanted, len(wanted), finders, slots, unique, first_ids, places
+        count, ids, first_entries, wanted, len(wanted), *table, unique, first_ids, places
     )
     return Distinct(unique[1 : found + 1], first_ids, places)
 
@@ -69,7 +69,7 @@ def _most_bits(k: Builder) -> None:
 def _distinct(k: Builder) -> None:
     count, ids, first_entries = k.integer(), k.array(INT64), k.array(INT64)
     wanted, has_mask = k.array(BOOL).view(UINT8), k.integer() > 0
-    finders, slots = k.array(INT64), k.array(INT32)
+    finders, slots, salt = k.array(INT64), k.array(INT32), k.integer()
     unique, first_ids, places = k.array(INT64), k.array(INT64), k.array(INT64)
     found = k.variable(0)
     for span in k.range(count):
@@ -83,7 +83,8 @@ def _distinct(k: Builder) -> None:
             k.clear(slots, k.constant(INT32.itemsize, INT64) << bits)
             finder = finders[(bits > single.CACHED_BITS).to(INT64)]
             last_before = own[0]  # The finder uses this place for itself.
-            found.value += k.call(finder, ids + start, entries, slots, bits, own, places + start)
+            table = (slots, bits, salt)
+            found.value += k.call(finder, ids + start, entries, *table, own, places + start)
             own[0] = last_before
     first_ids[count] = found.value
     k.finish(found.value)
