@@ -15,8 +15,9 @@ from embank_kernels.errors import (
 from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.modes import decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters
-from embank_protos.codecs.specs import decode_spec
+from embank_protos.codecs.specs import decode_spec, differences
 from embank_protos.limits import MAX_TABLES, size_text
+from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_server.changes.apply import finish_steps
@@ -85,6 +86,10 @@ class CreateTable(Change):
                 raise NotFound("the table has been dropped")
             table.check_protocol(self.request.protocol)  # Another creator may have won.
             response.table.CopyFrom(table.info())
+        # Refused here and not in `check`, since logs hold such requests, and must still replay.
+        # They change nothing.
+        if table.id == self.request.create_table.table:
+            _check_same(self.request.create_table, table.spec, response.table)
 
     def _check_id(self) -> None:
         id = self.request.create_table.table
@@ -92,6 +97,27 @@ class CreateTable(Change):
             raise NotFound("the table has been dropped")
         if id in self.state.tables:
             raise AlreadyExists(f"the id {id} belongs to {self.state.tables[id].spec.label}")
+
+
+def _check_same(message: pb.CreateTable, spec: TableSpec, info: table_pb2.TableInfo) -> None:
+    """Refuse to create a table again unless it is described as it was the first time."""
+    found = [] if message.spec == info.spec else differences(spec, decode_spec(message.spec))
+    if (lineage := message.lineage or message.table) != info.lineage:
+        found.append(f"lineage is {info.lineage}, not {lineage}")
+    is_unfinished = info.stage in _FIRST_STAGES
+    if is_unfinished and message.stage != info.stage:
+        name = table_pb2.Stage.Name
+        found.append(f"stage is {name(info.stage)}, not {name(message.stage)}")
+    # Once a table is ready its mode may be set, and a slow creator still brings the first one.
+    if is_unfinished or not info.HasField("mode"):
+        has, wants = decode_mode(info.mode), decode_mode(message.mode)
+        if has != wants:
+            found.append(f"mode is {has}, not {wants}")
+    if found:
+        raise InvalidArgument(
+            f"{spec.label} with id {info.id} exists on this shard, and {'; '.join(found)}; every "
+            "shard must be given the spec, lineage, stage and mode that shard 0 answered with"
+        )
 
 
 class SetStage(Change):
