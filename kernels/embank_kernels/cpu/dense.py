@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from embank_kernels.cpu.render import LANES, Renderer
+from embank_kernels.cpu.piecewise import renderer_for
+from embank_kernels.cpu.render import LANES
 from embank_kernels.cpu.threads import Threads
 from embank_kernels.dtypes import FLOAT64, INT64, Array, DType
 from embank_kernels.jit.builder import Builder, Pointer
@@ -87,7 +88,7 @@ def _run(k: Builder, program: Program, layout: tuple[tuple[DType, _Columns], ...
     scalars = k.array(FLOAT64)
     columns = sizes[0]
     views = [_View(k, *operand, sizes + 1 + 2 * number) for number, operand in enumerate(layout)]
-    renderer = Renderer(k, program, [dtype for dtype, _ in layout], scalars)
+    renderer = renderer_for(k, program, [dtype for dtype, _ in layout], scalars)
     for row in k.range(first, last):
 
         def load(number: int, column: Number, lanes: int, row: Value = row) -> Value:

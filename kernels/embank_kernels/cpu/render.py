@@ -1,4 +1,4 @@
-"""A program's nodes as vector code over one row."""
+"""A program's nodes as vector code over one row, in one function. `piecewise` takes large ones."""
 
 import functools
 import math
@@ -83,8 +83,7 @@ class Renderer:
         return [number for number in numbers if self._program.traits[number].level is level]
 
     def _block(self, roots: Sequence[int], load: Load, column: Number, lanes: int) -> None:
-        # What only feeds an earlier reduction is dead here, and LLVM removes it.
-        for number in self._at(Level.ELEMENT, self._program.needed(roots)):
+        for number in self._program.elements_needed(roots):
             self._compute(number, load, column, lanes)
 
     def _reduce(self, number: int, width: Value | int, load: Load) -> Value:
@@ -110,20 +109,35 @@ class Renderer:
         self, number: int, load: Load | None = None, column: Number = 0, lanes: int = 1
     ) -> None:
         node = self._program.nodes[number]
-        trait = self._program.traits[number]
-        dtype = FLOAT64 if trait.works_in is Type.WIDE else self._real
-        args = [self._values[arg] for arg in node.args]
-        args = [arg if arg.dtype == BOOL else arg.to(dtype) for arg in args]
         if node.op is Op.OPERAND:
             assert load is not None
-            value = load(int(node.value), column, lanes).to(dtype)
-        elif node.op is Op.SCALAR:
-            value = self._scalars[int(node.value)]
-        elif node.op is Op.CONSTANT:
-            value = self._k.constant(node.value, FLOAT64)
-        elif node.op is Op.STORED:
-            stored = self._dtypes[int(node.value)]
-            value = widen(narrow(args[0], stored), stored).to(dtype)
+            args = [load(int(node.value), column, lanes)]
         else:
-            value = _FUNCTIONS[node.op](*args)
-        self._values[number] = value
+            args = [self._values[arg] for arg in node.args]
+        self._values[number] = evaluate(
+            self._k, self._program, self._dtypes, self._scalars, number, args
+        )
+
+
+def evaluate(
+    k: Builder,
+    program: Program,
+    dtypes: Sequence[DType],
+    scalars: Pointer,
+    number: int,
+    args: Sequence[Value],
+) -> Value:
+    """A node that is no reduction. An operand's one argument is what was loaded from it."""
+    node = program.nodes[number]
+    dtype = FLOAT64 if program.traits[number].works_in is Type.WIDE else real_type(dtypes)
+    args = [arg if arg.dtype == BOOL else arg.to(dtype) for arg in args]
+    if node.op is Op.OPERAND:
+        return args[0]
+    if node.op is Op.SCALAR:
+        return scalars[int(node.value)]
+    if node.op is Op.CONSTANT:
+        return k.constant(node.value, FLOAT64)
+    if node.op is Op.STORED:
+        stored = dtypes[int(node.value)]
+        return widen(narrow(args[0], stored), stored).to(dtype)
+    return _FUNCTIONS[node.op](*args)

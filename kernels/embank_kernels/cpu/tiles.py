@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from embank_kernels.dtypes import DType
 from embank_kernels.jit.builder import Builder, Pointer
-from embank_kernels.jit.compile import register_bytes
+from embank_kernels.jit.host import register_bytes
 from embank_kernels.jit.values import Number
 
 # Registers that hold sums. A row that needs no more than the first number is taken in one pass.

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from embank_kernels.cpu.addresses import address_of
+from embank_kernels.cpu.piecewise import PiecewiseRenderer, renderer_for
 from embank_kernels.cpu.render import LANES, Renderer
 from embank_kernels.cpu.sums import GroupSum
 from embank_kernels.cpu.threads import Threads
 from embank_kernels.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8, Array, DType
 from embank_kernels.jit.builder import CACHE_LINE, Builder, Pointer, narrow, widen
-from embank_kernels.jit.compile import kernel, register_bytes
+from embank_kernels.jit.compile import held_kernel
 from embank_kernels.jit.entry import Kernel
 from embank_kernels.jit.functions import is_not_finite, smaller
+from embank_kernels.jit.host import register_bytes
 from embank_kernels.jit.values import Value, intrinsic
 from embank_kernels.program.graph import GRADIENT, Kind, Program
 from embank_kernels.types import Groups, Term
@@ -57,7 +59,7 @@ class CpuUpdate:
         return self._threads.split(run, len(positions), len(positions) * self.work_a_row)
 
 
-@kernel
+@held_kernel
 def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -> None:
     first, last, scratch = k.integer(), k.integer(), k.array(UINT8)
     addresses, scalars, positions = k.array(INT64), k.array(FLOAT64), k.array(INT64)
@@ -72,7 +74,7 @@ def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -
         spare = [(scratch + n * dim * _WIDEST_TYPE).view(dtype) for n, dtype in enumerate(dtypes)]
     lines = sum(-(-widths[n] * dtypes[n].itemsize // CACHE_LINE) for n in arrays)
     distance = max(1, min(_BURST, _LINES_AHEAD // lines))
-    renderer, skipped = Renderer(k, program, dtypes, scalars), k.variable(0)
+    renderer, skipped = renderer_for(k, program, dtypes, scalars), k.variable(0)
 
     # A row's first line waits for its address to be translated, and the processor looks too little
     # ahead to overlap that wait between long rows. So their ends are asked for in bursts.
@@ -105,7 +107,7 @@ def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -
 
 def _run_rule(
     k: Builder,
-    renderer: Renderer,
+    renderer: Renderer | PiecewiseRenderer,
     dim: int,
     rows: dict[int, Pointer],
     old: list[Pointer],

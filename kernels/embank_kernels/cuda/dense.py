@@ -6,7 +6,7 @@ from typing import Any
 from embank_kernels.cuda.compile import assemble, text_of
 from embank_kernels.cuda.gpu import Gpu
 from embank_kernels.cuda.grids import aligned, by_columns, team_size, teams, vector_for
-from embank_kernels.cuda.render import render
+from embank_kernels.cuda.piecewise import render
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.program.graph import Kind, Program
 from embank_kernels.program.interpret import real_type

@@ -16,11 +16,14 @@ from embank_kernels.cuda.compile import check_compiler, machine_code
 from embank_kernels.cuda.grids import Grid
 from embank_kernels.dtypes import UINT8, Array
 from embank_kernels.errors import InvalidArgument, ResourceExhausted, Unavailable
+from embank_kernels.jit import memo
 
 T = TypeVar("T")
 
 _MOST_PARAMETERS = 4095  # CUDA's limit, in words of 8 bytes.
 _MOST_HELD = 256
+# How many kernels are kept though nothing refers to them. A table holds those of its rule.
+_RECENT_KERNELS, _RECENT_RULE_KERNELS = 1024, 16
 _OUT_OF_MEMORY = 2  # The status in both the runtime's API and the driver's.
 _FAILURES = (cupy.cuda.memory.OutOfMemoryError, runtime.CUDARuntimeError, driver.CUDADriverError)
 
@@ -67,9 +70,18 @@ class Pinned:
         self.bytes: Array = np.frombuffer(memory, UINT8, size)
 
 
+class _Module:
+    """Machine code on the GPU, which is unloaded with its last kernel."""
+
+    def __init__(self, code: bytes) -> None:
+        self.loaded = cupy.cuda.Module()
+        self.loaded.load(code)
+
+
 class Kernel:
-    def __init__(self, module: Any, name: str) -> None:
-        self._function = module.get_function(name)  # It keeps the module loaded.
+    def __init__(self, module: _Module, name: str) -> None:
+        self._module = module
+        self._function = module.loaded.get_function(name)
         self.address: int = self._function.ptr
 
 
@@ -80,8 +92,10 @@ class Gpu:
         self._context = -1
         self._thread = _Thread()
         self._idle: list[Queue] = []
-        self._module = functools.lru_cache(maxsize=512)(self._load)
-        self.kernel = functools.lru_cache(maxsize=1024)(self._kernel)
+        compiling = threading.RLock()
+        self._module = memo.shared(self._load, 0, compiling)
+        self.kernel = memo.shared(self._kernel, _RECENT_KERNELS, compiling)
+        self.rule_kernel = memo.shared(self._kernel, _RECENT_RULE_KERNELS, compiling)
         with self._selected():
             self._architecture = int(cupy.cuda.Device(number).compute_capability)
             check_compiler(self._architecture)
@@ -166,10 +180,8 @@ class Gpu:
         """The kernel of that name in `source(*settings)`."""
         return Kernel(self._module(source, *settings), name)
 
-    def _load(self, source: Callable[..., str], *settings: Any) -> Any:
-        module = cupy.cuda.Module()
-        module.load(machine_code(source(*settings), self._architecture))
-        return module
+    def _load(self, source: Callable[..., str], *settings: Any) -> _Module:
+        return _Module(machine_code(source(*settings), self._architecture))
 
     def _idle_queue(self) -> Queue:
         # The latest first: CuPy caches memory for each stream, so few streams waste least.
@@ -200,7 +212,7 @@ class Gpu:
         return Unavailable(f"cuda:{self.number} failed: {error}")
 
 
-@functools.cache
+@functools.lru_cache(maxsize=512)
 def _layout(words: int, scalars: int) -> struct.Struct:
     if words + scalars > _MOST_PARAMETERS:
         raise InvalidArgument(

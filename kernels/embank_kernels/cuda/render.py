@@ -29,20 +29,16 @@ _FORMULAS = {
     Op.OR: "{} || {}",
     Op.WHERE: "{} ? {} : {}",
 }
-_TYPES = {Type.TRUTH: "bool", Type.WIDE: "double", Type.REAL: "Real"}
+TYPES = {Type.TRUTH: "bool", Type.WIDE: "double", Type.REAL: "Real"}
 
 
-def render(program: Program, dtypes: Sequence[DType], update: bool) -> str:
-    """`Arguments` holds an `Operand` for each array and then the scalars.
+class Renderer:
+    """Computes each node as rarely as its level allows: once a row, or in the loops over packs.
 
-    In an `update` the gradient is not an array: `apply` takes a function from a column to its pack.
-    It then stores nothing, and returns false, if any new value is not finite.
+    `Arguments` holds an `Operand` for each array and then the scalars. In an `update` the gradient
+    is not an array: `apply` takes a function from a column to its pack. It then stores nothing, and
+    returns false, if any new value is not finite. `piecewise` takes the programs that are large.
     """
-    return "\n".join(_Renderer(program, dtypes, update).lines())
-
-
-class _Renderer:
-    """Computes each node as rarely as its level allows: once a row, or in the loops over packs."""
 
     def __init__(self, program: Program, dtypes: Sequence[DType], update: bool) -> None:
         self._program, self._dtypes, self._update = program, dtypes, update
@@ -64,15 +60,20 @@ class _Renderer:
             yield "const Arguments& given, i64 row, i64 columns, Summed summed) {"
         else:
             yield "__device__ inline bool apply(const Arguments& given, i64 row, i64 columns) {"
+        yield from self._row_values()
+        if self._update:
+            yield from self._guard()
+        yield from self._stores()
+        yield "return true;\n}"
+
+    def _row_values(self) -> Iterator[str]:
+        """Define the nodes that are the same for all of a row's elements."""
+        program = self._program
         for number in program.needed(node for _, node in program.stores):
             if program.nodes[number].op in REDUCTIONS:
                 yield from self._reduction(number)
             elif program.traits[number].level is not Level.ELEMENT:
                 yield self._definition(number)
-        if self._update:
-            yield from self._guard()
-        yield from self._stores()
-        yield "return true;\n}"
 
     def _reduction(self, number: int) -> Iterator[str]:
         op, (arg,), _ = self._program.nodes[number]
@@ -118,18 +119,27 @@ class _Renderer:
         after: Sequence[str] = (),
     ) -> Iterator[str]:
         """Run `body` on each element, with the roots computed."""
-        program = self._program
-        # What only feeds an earlier reduction is dead here, and the compiler removes it.
-        numbers = [n for n in program.needed(roots) if program.traits[n].level is Level.ELEMENT]
-        nodes = (program.nodes[number] for number in numbers)
+        numbers = self._program.elements_needed(roots)
+        nodes = (self._program.nodes[number] for number in numbers)
+        operands = sorted({int(node.value) for node in nodes if node.op is Op.OPERAND})
+        body = [*map(self._definition, numbers), *body]
+        yield from self._each_element(operands, body, before, after)
+
+    def _each_element(
+        self,
+        operands: Sequence[int],
+        body: Sequence[str],
+        before: Sequence[str] = (),
+        after: Sequence[str] = (),
+    ) -> Iterator[str]:
+        """`before` and `after` run once for each pack."""
         yield "EACH_PACK(column, columns) {"
-        for operand in sorted({int(node.value) for node in nodes if node.op is Op.OPERAND}):
+        for operand in operands:
             array = f"load(given.operand{operand}.at(row, column))"
             yield f"const auto old{operand} = "
             yield "summed(column);" if self._is_gradient(operand) else f"{array};"
         yield from before
         yield "EACH_ELEMENT(i) {"
-        yield from map(self._definition, numbers)
         yield from body
         yield "}"
         yield from after
@@ -138,10 +148,14 @@ class _Renderer:
         yield "}"
 
     def _definition(self, number: int) -> str:
+        kind = TYPES[self._program.traits[number].type]
+        return f"const {kind} v{number} = {self._formula(number)};"
+
+    def _formula(self, number: int) -> str:
         traits = self._program.traits
         node, trait = self._program.nodes[number], traits[number]
         args = [
-            f"v{arg}" if traits[arg].type is Type.TRUTH else f"{_TYPES[trait.works_in]}(v{arg})"
+            f"v{arg}" if traits[arg].type is Type.TRUTH else f"{TYPES[trait.works_in]}(v{arg})"
             for arg in node.args
         ]
         if node.op is Op.OPERAND and trait.level is Level.ELEMENT:
@@ -156,7 +170,7 @@ class _Renderer:
             value = f"widen(stored_as<{self._names[int(node.value)]}>({args[0]}))"
         else:
             value = _FORMULAS[node.op].format(*args)
-        return f"const {_TYPES[trait.type]} v{number} = {value};"
+        return value
 
     def _is_gradient(self, operand: int) -> bool:
         return self._update and operand == GRADIENT

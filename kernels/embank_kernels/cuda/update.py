@@ -8,7 +8,7 @@ import cupy
 from embank_kernels.cuda.compile import assemble, text_of
 from embank_kernels.cuda.gpu import Gpu, Kernel, Pinned
 from embank_kernels.cuda.grids import WARP, aligned, by_columns, team_size, teams, vector_for
-from embank_kernels.cuda.render import render
+from embank_kernels.cuda.piecewise import render
 from embank_kernels.dtypes import INT64, Array, DType
 from embank_kernels.program.graph import GRADIENT, Kind, Program
 from embank_kernels.types import Groups, Term
@@ -118,7 +118,8 @@ class CudaUpdate:
 
     def _compile(self, name: str, vector: int) -> Kernel:
         wide = self.dim > WARP * vector
-        return self._gpu.kernel(name, update_source, self._program, self._dtypes, vector, wide)
+        settings = (self._program, self._dtypes, vector, wide)
+        return self._gpu.rule_kernel(name, update_source, *settings)
 
     def _launch(
         self,

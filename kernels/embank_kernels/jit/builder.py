@@ -23,7 +23,7 @@ loop would not be written. `k.finish` returns from the kernel.
 No index is checked. The caller of a kernel must have checked its arrays' lengths and ids.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from embank_kernels.dtypes import (
@@ -31,6 +31,7 @@ from embank_kernels.dtypes import (
     FLOAT16,
     FLOAT32,
     FLOAT64,
+    INT32,
     INT64,
     UINT16,
     UINT32,
@@ -38,16 +39,25 @@ from embank_kernels.dtypes import (
     compute_type,
     is_float,
 )
+from embank_kernels.jit import halves
 from embank_kernels.jit.values import Code, Number, Value, select, type_name
 
 CACHE_LINE = 64
 
 
+def _memory_type(code: Code, dtype: DType) -> DType:
+    """Floats that the processor cannot convert are loaded and stored as their bits."""
+    as_bits = dtype == BFLOAT16 or (dtype == FLOAT16 and not code.converts_float16)
+    return UINT16 if as_bits else dtype
+
+
 def narrow(value: Value, dtype: DType) -> Value:
     """A value as it lies in memory as `dtype`. Floats round to nearest even."""
-    if dtype != BFLOAT16:
-        return (value.to(FLOAT32) if dtype == FLOAT16 else value).to(dtype)
+    if dtype not in (FLOAT16, BFLOAT16):
+        return value.to(dtype)
     single = value.to(FLOAT32)
+    if dtype == FLOAT16:
+        return single.to(FLOAT16) if value.code.converts_float16 else halves.to_bits(single)
     bits = single.view(UINT32)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     return select(single.equals(single), rounded, 0x7FC0).to(UINT16)
@@ -57,6 +67,8 @@ def widen(stored: Value, dtype: DType) -> Value:
     """The reverse of `narrow`: floats come back in their compute type."""
     if dtype == BFLOAT16:
         return (stored.to(UINT32) << 16).view(FLOAT32)
+    if dtype == FLOAT16 and not stored.code.converts_float16:
+        return halves.from_bits(stored)
     return stored.to(compute_type(dtype)) if is_float(dtype) else stored
 
 
@@ -67,7 +79,7 @@ class Pointer:
         self.code = code
         self.name = name
         self.dtype = dtype
-        self._memory_type = UINT16 if dtype == BFLOAT16 else dtype
+        self._memory_type = _memory_type(code, dtype)
 
     def __add__(self, index: Number) -> "Pointer":
         offset = index.to(INT64).name if isinstance(index, Value) else index
@@ -171,8 +183,8 @@ class Variable:
 class Builder(Code):
     """One kernel. Its arguments are those declared with `array`, `integer` and `real`, in order."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, converts_float16: bool) -> None:
+        super().__init__(converts_float16)
         # For each argument its type, and the layout required of an array: "contiguous" or "any".
         self.arguments: list[tuple[DType, str | None]] = []
         self._entry: list[str] = []
@@ -193,8 +205,20 @@ class Builder(Code):
         return Variable(self._reserve(type_name(value.dtype, value.lanes)), value)
 
     def scratch(self, dtype: DType, count: int) -> Pointer:
-        """Elements on the stack, so at most a few kilobytes."""
+        """Elements on the stack, so at most a megabyte."""
         return Pointer(self, self._reserve(f"[{count * dtype.itemsize} x i8]"), dtype)
+
+    def integers(self, numbers: Sequence[int]) -> Pointer:
+        """A constant table."""
+        return Pointer(self, self._table("i32", [f"{number:d}" for number in numbers]), INT32)
+
+    def functions(self, builders: Sequence["Builder"]) -> Pointer:
+        """Compile these too, each by itself. Gives a table of their addresses, for `call`."""
+        names = [f"@{self.fresh_name()}" for _ in builders]
+        for name, builder in zip(names, builders, strict=True):
+            self.declarations.update(builder.declarations)
+            self.declarations[builder._definition(f"private i64 {name}", "noinline ")] = None
+        return Pointer(self, self._table("ptr", names), INT64)
 
     def range(self, start: Number, stop: Number | None = None, step: int = 1) -> Iterator[Value]:
         """A loop upward, as Python's `range`."""
@@ -265,9 +289,18 @@ class Builder(Code):
         self.lines.append(f"{self.fresh_name()}:")
 
     def module(self) -> str:
-        """The LLVM IR of one function, `kernel`, whose arguments come as words of 8 bytes."""
-        head = 'define i64 @kernel(ptr %words) nounwind "min-legal-vector-width"="512" {'
-        return "\n".join([*self.declarations, head, *self._entry, *self.lines, "ret i64 0", "}"])
+        """The LLVM IR of the function `kernel`, whose arguments come as words of 8 bytes."""
+        return "\n".join([*self.declarations, self._definition("i64 @kernel")])
+
+    def _definition(self, name: str, attributes: str = "") -> str:
+        head = f'define {name}(ptr %words) {attributes}nounwind "min-legal-vector-width"="512" {{'
+        return "\n".join([head, *self._entry, *self.lines, "ret i64 0", "}"])
+
+    def _table(self, kind: str, items: Sequence[str]) -> str:
+        name = f"@{self.fresh_name()}"
+        listed = ", ".join(f"{kind} {item}" for item in items)
+        self.declarations[f"{name} = private constant [{len(items)} x {kind}] [{listed}]"] = None
+        return name
 
     def _argument(self, dtype: DType, layout: str | None) -> str:
         name = f"%a{len(self.arguments)}"

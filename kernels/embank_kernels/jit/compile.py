@@ -3,49 +3,57 @@
 The first call of a `@kernel` function with some options runs the builder, which gives LLVM IR. LLVM
 optimises that and emits an object file for this processor, an execution engine loads it, and
 `entry` wraps it as a Python function. There are two caches: the function, in this process, by its
-options; and the object file, on disk.
+options (`memo`); and the object file, on disk (`cache`).
 
-Invariant: the key on disk is a hash of the IR, LLVM's version, the target, and the processor's name
-and features. So an edited kernel or another machine misses the cache, and nothing needs
-invalidating. The optimiser's settings in this file are not part of the key.
+Invariant: the key on disk is a hash of the IR, LLVM's version and settings, the target, and the
+processor's name and features. So an edited kernel or another machine misses the cache, and nothing
+needs invalidating.
 
-Each kernel has its own engine, which its function keeps alive, so its code is freed with it.
+Each kernel has its own engine, which holds nothing but its code and is freed with its function.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
 import threading
+import weakref
 from collections.abc import Callable
-from typing import Any, Concatenate, NamedTuple, ParamSpec, cast
+from typing import Any, Concatenate, ParamSpec, cast
 
 from embank_kernels.errors import Unavailable
-from embank_kernels.jit import cache, entry
+from embank_kernels.jit import cache, ctypes_entry, entry, memo, symbols
 from embank_kernels.jit.builder import Builder
 from embank_kernels.jit.entry import Kernel
+from embank_kernels.jit.host import host
 
 P = ParamSpec("P")
 
 _BRIEF_BELOW = 1 << 15  # Elements. Some tens of microseconds.
+# How many of one function's kernels are kept though nothing refers to them.
+_RECENT, _RECENT_IF_HELD = 128, 8
+
+_CODE_GENERATION = {"opt": 2, "jit": True}
+# Kernels choose their own vectors and unrolling, and those passes take most of the time.
+_OPTIMISATION = {
+    "speed_level": 2,
+    "loop_unrolling": False,
+    "loop_vectorization": False,
+    "slp_vectorization": False,
+    "loop_interleaving": False,
+}
 
 # LLVM is not thread-safe, and a fork must not copy it halfway through a call.
 _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
-
-
-class _Host(NamedTuple):
-    """LLVM's binding, initialised, and the processor to compile for."""
-
-    llvm: Any
-    cpu: str
-    features: str
+_unused_engines: list[Any] = []
 
 
 def kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel]:
     """Turn `build(k, *options)` into a function from the options to the compiled kernel."""
-    return _compiling(build, brief_below=0)
+    return _compiling(build)
 
 
 def linear_kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel]:
@@ -54,77 +62,106 @@ def linear_kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P,
     A short call then keeps the GIL. A request makes dozens, and with many trainers each release
     would hand the GIL to another thread, which takes far longer than the call.
     """
-    return _compiling(build, _BRIEF_BELOW)
+    return _compiling(build, brief_below=_BRIEF_BELOW)
+
+
+def held_kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel]:
+    """As `kernel`, for one that may be large, and that its user holds: few others are kept."""
+    return _compiling(build, recent=_RECENT_IF_HELD)
 
 
 def _compiling(
-    build: Callable[Concatenate[Builder, P], None], brief_below: int
+    build: Callable[Concatenate[Builder, P], None], brief_below: int = 0, recent: int = _RECENT
 ) -> Callable[P, Kernel]:
-    @functools.lru_cache(maxsize=512)
-    def compiled(*args: Any, **kwargs: Any) -> Kernel:
-        builder = Builder()
+    def make(*args: Any, **kwargs: Any) -> Kernel:
+        builder = Builder(host().converts_float16)
         build(builder, *args, **kwargs)
-        with _lock:
-            return entry.function(_entry(), _load(builder.module()), builder.arguments, brief_below)
+        engine = _load(builder.module())
+        if entry.knows_array_layout():
+            function = entry.function(_entry(), engine, builder.arguments, brief_below)
+        else:
+            function = ctypes_entry.function(engine, builder.arguments, brief_below)
+        weakref.finalize(function, _retire, engine).atexit = False
+        _free_unused()
+        return function
 
-    return cast(Callable[P, Kernel], compiled)
+    return cast(Callable[P, Kernel], memo.shared(make, recent, _lock))
 
 
-def register_bytes() -> int:
-    """The size of the processor's widest vector registers, taken as at least 32 bytes."""
-    return 64 if "+avx512f" in _host().features else 32
+def _retire(engine: Any) -> None:
+    """Never waits for a compilation, since a table is dropped while lookups are kept out."""
+    _unused_engines.append(engine)
+    if _lock.acquire(blocking=False):
+        try:
+            _free_unused()
+        finally:
+            _lock.release()
+
+
+def _free_unused() -> None:
+    while _unused_engines:
+        _unused_engines.pop().close()
 
 
 @functools.cache
 def _entry() -> Any:
     for name, address in entry.symbols().items():
-        _host().llvm.add_symbol(name, address)
+        host().llvm.add_symbol(name, address)
     return _load(entry.SOURCE)
 
 
-@functools.cache
-def _host() -> _Host:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    if name := os.environ.get("EMBANK_CPU"):
-        return _Host(llvm, name, "")
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # Some systems do not report them. LLVM then goes by the name.
-        features = ""
-    return _Host(llvm, llvm.get_host_cpu_name(), features)
+def _target_machine() -> Any:
+    llvm, triple, cpu, features, _ = host()
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, **_CODE_GENERATION)
 
 
 def _load(source: str) -> Any:
     """An execution engine that holds the module's machine code."""
-    llvm, cpu, features = _host()
-    if "-f16c" in features and " half" in source:
-        raise Unavailable("float16 needs a processor with F16C; use bfloat16 or float32")
-    triple = llvm.get_process_triple()
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
-    identity = repr((llvm.llvm_version_info, triple, cpu, features, source))
-    key = hashlib.sha256(identity.encode()).hexdigest()
+    llvm, triple, cpu, features, _ = host()
+    settings = (llvm.llvm_version_info, _CODE_GENERATION, _OPTIMISATION)
+    key = hashlib.sha256(repr((settings, triple, cpu, features, source)).encode()).hexdigest()
     code = cache.load(key)
     if code is None:
-        code = _compile(llvm, machine, source)
+        code = _compile(llvm, source)
         cache.store(key, code)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    # The engine keeps its target machine. One that has compiled holds nearly a megabyte of tables,
+    # so the engine gets a new one.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+    object_file = llvm.ObjectFileRef.from_data(code)
+    # Only once there is an engine does LLVM look among the process's own symbols.
+    if missing := [n for n in symbols.imported(object_file) if not llvm.address_of_symbol(n)]:
+        engine.close()
+        object_file.close()
+        raise Unavailable(
+            f"a kernel for the processor {cpu} calls {', '.join(missing)}, which this process "
+            "lacks; if EMBANK_CPU is set, unset it or name a newer processor"
+        )
+    engine.add_object_file(object_file)
     engine.finalize_object()
     return engine
 
 
-def _compile(llvm: Any, machine: Any, source: str) -> bytes:
-    module = llvm.parse_assembly(source)
-    module.triple = machine.triple
-    module.data_layout = str(machine.target_data)
-    module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    # Kernels choose their own vectors and unrolling, and these passes take most of the time.
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    options.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
-    return bytes(machine.emit_object(module))
+def _compile(llvm: Any, source: str) -> bytes:
+    with contextlib.ExitStack() as stack:
+        own = stack.enter_context
+        machine = own(_target_machine())
+        # A context never frees the constants and types of its modules, so each has its own.
+        module = own(llvm.parse_assembly(source, own(llvm.create_context())))
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        options = own(llvm.create_pipeline_tuning_options())
+        for name, value in _OPTIMISATION.items():
+            setattr(options, name, value)
+        passes = own(llvm.create_pass_builder(machine, options))
+        pipeline = passes.getModulePassManager()
+        stack.callback(_free_pipeline, llvm, pipeline)
+        pipeline.run(module, passes)
+        return bytes(machine.emit_object(module))
+
+
+def _free_pipeline(llvm: Any, pipeline: Any) -> None:
+    """Its `close` leaks 100 KiB: in llvmlite, one base class hides the other's `_dispose`."""
+    if dispose := getattr(getattr(llvm, "NewPassManager", None), "_dispose", None):
+        dispose(pipeline)
+        pipeline.detach()

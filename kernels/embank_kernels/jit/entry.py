@@ -10,6 +10,9 @@ dtype. On each call it:
 3. calls the kernel with those words, and returns its integer. It releases the GIL for that, unless
    the lengths of the arrays add up to less than the description's `brief_below`.
 
+It reads NumPy's array struct directly. Where `knows_array_layout` finds that laid out otherwise,
+`ctypes_entry` takes its place.
+
 Invariant: the description holds raw addresses, so whatever they point to must live as long as the
 function. The rest of the tuple holds the engines and the dtypes for that reason.
 """
@@ -33,8 +36,8 @@ _FASTCALL = 0x80  # METH_FASTCALL
 _WRONG_COUNT = "a kernel takes %zd arguments, not %zd"
 _WRONG_ARRAY = "argument %zd of a kernel must be a C array of %S"
 
-# `Array` is PyArrayObject_fields, which NumPy's C interface fixes. Bit 0 of its flags is
-# C_CONTIGUOUS. `Description` is what `function` makes.
+# `Array` is `_ArrayFields`, and bit 0 of its flags is C_CONTIGUOUS. `Description` is what
+# `function` makes.
 SOURCE = f"""
 %Array = type {{[{object.__basicsize__} x i8], ptr, i32, ptr, ptr, ptr, ptr, i32}}
 %Description = type {{ptr, ptr, ptr, i64, i64, [0 x {{i64, ptr}}]}}
@@ -161,6 +164,37 @@ fail:
   ret ptr null
 }}
 """
+
+
+class _ArrayFields(ctypes.Structure):
+    """The start of NumPy's PyArrayObject_fields, as `SOURCE` takes it to be."""
+
+    _fields_ = (
+        ("head", ctypes.c_char * object.__basicsize__),
+        ("data", ctypes.c_void_p),
+        ("dimensions", ctypes.c_int),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.c_void_p),
+        ("base", ctypes.c_void_p),
+        ("dtype", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+    )
+
+
+@functools.cache
+def knows_array_layout() -> bool:
+    """Whether each field that `SOURCE` reads holds, in a few arrays, what NumPy says of them."""
+    if np.ndarray.__basicsize__ < ctypes.sizeof(_ArrayFields):
+        return False
+    whole = np.zeros((3, 5, 7))
+    samples = (whole, whole.T, whole[1, 1:, ::2], np.zeros(11, np.int32))
+    pairs = [(array, _ArrayFields.from_address(id(array))) for array in samples]
+    # No pointer is followed until the fields on both sides of it are known to be right.
+    return all(
+        (fields.data, fields.dimensions, fields.dtype, fields.flags & 1)
+        == (array.ctypes.data, array.ndim, id(array.dtype), array.flags.c_contiguous)
+        for array, fields in pairs
+    ) and all(fields.shape and fields.shape[0] == len(array) for array, fields in pairs)
 
 
 class _MethodDefinition(ctypes.Structure):

@@ -31,7 +31,8 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 class Code:
     """The instructions of one function, and the intrinsics that they call."""
 
-    def __init__(self) -> None:
+    def __init__(self, converts_float16: bool) -> None:
+        self.converts_float16 = converts_float16  # Whether the processor has instructions for it.
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self._names = 0

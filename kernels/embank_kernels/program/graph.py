@@ -149,6 +149,17 @@ class Program:
                 needed.update(self.nodes[number].args)
         return sorted(needed)
 
+    def elements_needed(self, roots: Iterable[int]) -> list[int]:
+        """As `needed`, only the nodes that a loop over a row computes, given all the others."""
+        needed: set[int] = set()
+        waiting = list(roots)
+        while waiting:
+            number = waiting.pop()
+            if number not in needed and self.traits[number].level is Level.ELEMENT:
+                needed.add(number)
+                waiting += self.nodes[number].args
+        return sorted(needed)
+
     def with_served_copy(self) -> "Program":
         """With one more operand, which is given what `WEIGHT` is: the rounded copy of a master."""
         store = (len(self.operands), dict(self.stores)[WEIGHT])

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import inspect
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,21 @@ import numpy as np
 import pytest
 
 from embank_kernels.dtypes import FLOAT64, INT64
+from embank_kernels.jit import entry
 from embank_kernels.jit.compile import kernel, linear_kernel
+
+
+@pytest.fixture(autouse=True, params=["built-in", "ctypes"])
+def way(request, monkeypatch):
+    """For the second, NumPy's struct seems to have another field before the ones that are read."""
+    if request.param == "ctypes":
+        head, *rest = entry._ArrayFields._fields_
+        fields = {"_fields_": [head, ("new", ctypes.c_void_p), *rest]}
+        monkeypatch.setattr(entry, "_ArrayFields", type("Shifted", (ctypes.Structure,), fields))
+    entry.knows_array_layout.cache_clear()
+    scale.cache_clear()
+    yield request.param
+    entry.knows_array_layout.cache_clear()
 
 
 @kernel
@@ -19,6 +34,21 @@ def scale(k):
     factor, result = k.real(), k.integer()
     target[0] = source[0] * factor
     k.finish(result)
+
+
+def test_the_built_in_function_is_used_only_where_the_layout_is_known(way):
+    assert inspect.isbuiltin(scale()) == (way == "built-in")
+
+
+def test_one_kernel_calls_another_by_its_address():
+    @kernel
+    def relay(k):
+        address, array = k.integer(), k.array(FLOAT64)
+        k.finish(k.call(address, array, array, 0, 7))
+
+    array = np.ones(1)
+    assert relay()(entry.entry_point(scale()), array) == 7
+    assert array[0] == 0
 
 
 @pytest.mark.parametrize(

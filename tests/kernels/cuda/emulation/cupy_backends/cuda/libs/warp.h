@@ -6,6 +6,7 @@
 
 #define __device__
 #define __global__
+#define __noinline__ __attribute__((noinline))
 
 struct Index { unsigned x, y, z; };
 static Index gridDim, blockDim, blockIdx, threadIdx;
