@@ -134,7 +134,7 @@ def _run_guided(options):
 
     flags = [f"-seed={options.seed}", f"-max_len={_TAPE_BYTES}", "-len_control=0", "-verbosity=0"]
     # `Campaign` watches for these itself, so that a seeded run has the same checks.
-    flags += ["-timeout=0", "-rss_limit_mb=0"]
+    flags += [f"-timeout={2 * _HANG_SECONDS}", "-rss_limit_mb=0", f"-artifact_prefix={corpus}-"]
     flags += [f"-handle_{signal}=0" for signal in ("segv", "bus", "abrt", "ill", "fpe")]
     atheris.Setup([sys.argv[0], *flags, str(corpus)], run)
     atheris.Fuzz()

@@ -21,9 +21,9 @@ def relay(address, change):
         request.ClearField("seen")
         request.ClearField("to")
         frame = request.SerializeToString()
-        if name == "Describe":
-            answer = channel.unary_unary(f"/{SERVICE}/Describe")(frame)
-        else:
+        try:
+            answer = channel.unary_unary(f"/{SERVICE}/{name}")(frame)
+        except grpc.RpcError:  # A stream is slower to open, but has the failure as a message.
             (answer,) = channel.stream_stream(f"/{SERVICE}/{name}Stream")(iter([frame]))
         return change(getattr(pb, f"{name}Response"), answer)
 
