@@ -19,7 +19,8 @@ def colliding_under(salt):
     """Ids that all have slot 0 as their home, from running the hash backwards."""
     inverse = np.uint64(pow(GOLDEN, -1, 2**64))
     mixed = np.arange(COUNT, dtype=UINT64) * inverse
-    return (((mixed ^ (mixed >> np.uint64(32))) * inverse) ^ np.uint64(salt)).view(INT64)
+    rotated = (mixed << np.uint64(32)) | (mixed >> np.uint64(32))
+    return ((rotated * inverse) ^ np.uint64(salt)).view(INT64)
 
 
 def longest_run(slots):

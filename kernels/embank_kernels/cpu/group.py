@@ -8,7 +8,7 @@ from embank_kernels.dtypes import INT32, INT64, UINT64, Array
 from embank_kernels.jit.builder import Builder
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.functions import GOLDEN, smaller
-from embank_kernels.jit.values import Value, select
+from embank_kernels.jit.values import Value, intrinsic, select
 from embank_kernels.types import Groups
 
 CACHED_BITS = 17  # A table this large stays in the second-level cache.
@@ -31,7 +31,7 @@ def distinct(ids: Array) -> tuple[Array, Array]:
 
 def _home(key: Value, bits: Value, salt: Value) -> Value:
     hashed = (key ^ salt).to(UINT64) * GOLDEN
-    hashed = (hashed ^ (hashed >> 32)) * GOLDEN
+    hashed = intrinsic("fshl", hashed, hashed, 32) * GOLDEN  # A rotation, in one instruction.
     return (hashed >> (64 - bits).to(UINT64)).to(INT64)
 
 
