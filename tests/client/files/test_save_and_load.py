@@ -102,6 +102,7 @@ def test_only_the_chosen_tables_move(client, small, table, tmp_path):
     assert small.tables() == ["own", "t"]
 
 
+@pytest.mark.filterwarnings("ignore:load replaces")
 def test_a_loaded_sync_table_is_ready_for_its_ranks(client, two_shards, small, tmp_path):
     spec = {"rows": 4, "dim": 1, "optimizer": optim.SGD(lr=1.0), "init": embank.init.Constant(0)}
     client.create_table("s", **spec, update=embank.Sync(2, "sum", timeout=20))
@@ -139,6 +140,7 @@ def test_a_load_that_does_not_fit_changes_nothing(client, small, tmp_path):
     assert contents(small) == before
 
 
+@pytest.mark.filterwarnings("ignore:load replaces")
 def test_a_load_uses_the_memory_of_the_tables_it_replaces(client, small, tmp_path):
     for each, sizes in ((client, (30_000, 3)), (small, (3, 30_000))):
         for name, rows in zip("ab", sizes, strict=True):
