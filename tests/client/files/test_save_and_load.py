@@ -102,7 +102,7 @@ def test_only_the_chosen_tables_move(client, small, table, tmp_path):
     assert small.tables() == ["own", "t"]
 
 
-@pytest.mark.filterwarnings("ignore:load replaces")
+@pytest.mark.filterwarnings("ignore:this changes the update mode")
 def test_a_loaded_sync_table_is_ready_for_its_ranks(client, two_shards, small, tmp_path):
     spec = {"rows": 4, "dim": 1, "optimizer": optim.SGD(lr=1.0), "init": embank.init.Constant(0)}
     client.create_table("s", **spec, update=embank.Sync(2, "sum", timeout=20))
