@@ -19,6 +19,7 @@ BENCHMARKS = (
     "softmax",
     "costs",
     "memory",
+    "overload",
     "disk",
     "scaling",
     "shards",

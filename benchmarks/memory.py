@@ -40,7 +40,7 @@ def _shard() -> Iterator[tuple[embank.Client, int]]:
         yield client, cluster.pids[0]
 
 
-def _resident(pid: int) -> int:
+def peak_resident(pid: int) -> int:
     """The most bytes that the process has had in memory, so that passing copies count too."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
@@ -60,26 +60,26 @@ def _timed_push(table: embank.Table, batch: int) -> float:
 def _with_rows() -> Iterator[Result]:
     rows, dim, rng = 1_000_000, 64, np.random.default_rng(0)
     with _shard() as (client, pid):
-        own = _resident(pid)
+        own = peak_resident(pid)
         table = client.create_table("wide", rows=rows, dim=dim, optimizer=embank.optim.Rprop())
         for _ in range(16):
             lookup = table.embedding_bag(rng.integers(rows, size=(4096, 20)), mode="sum")
             client.push(lookup.gradient(np.ones((4096, dim), np.float32)))
         arrays = 3 * 4 * rows * dim
         yield Figure("a shard's own memory", own / 1e6, "MB", 300)
-        excess = 100 * ((_resident(pid) - own) / arrays - 1)
+        excess = 100 * ((peak_resident(pid) - own) / arrays - 1)
         yield Figure("a table with rows, beyond rows and slots", excess, "%", 5, note="wide, Rprop")
 
 
 def _without_rows(work: str, **options: Any) -> Iterator[Result]:
     batches = _GROWN_ROWS // _BATCH
     with _shard() as (client, pid):
-        own = _resident(pid)
+        own = peak_resident(pid)
         table = client.create_table("grown", dim=_DIM, optimizer=embank.optim.Adagrad(), **options)
         # A table with max_rows goes on past it, so that its pushes evict too.
         batches += 50 * ("max_rows" in options)
         times = [_timed_push(table, batch) for batch in range(batches)]
-        excess = (_resident(pid) - own) / _GROWN_ROWS - _ROW_BYTES
+        excess = (peak_resident(pid) - own) / _GROWN_ROWS - _ROW_BYTES
         info = table.info()
         assert info.rows == _GROWN_ROWS
         assert (table.state(_ids(batches - 1))["sum"] == 1).all()

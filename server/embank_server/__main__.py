@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from embank_kernels.backends import open_device
 from embank_kernels.errors import Error
 from embank_protos.codecs import status
+from embank_protos.limits import size_text
 from embank_server.config import Address, Config, parse_config
 from embank_server.disk.durability import Durability
 from embank_server.disk.recovery import Interrupted
@@ -20,6 +21,8 @@ from embank_server.process import allow_many_connections, keep_freed_buffers
 from embank_server.rpc.server import Server
 from embank_server.rpc.service import Service
 from embank_server.shard import Shard
+from embank_server.state.memory_rule import MemoryRule
+from embank_server.state.residue import Residue
 from embank_server.state.state import State
 
 _METRICS_PORT_OFFSET = 2400  # 7070 gives 9470, and shards on one machine do not collide.
@@ -52,6 +55,8 @@ def _run(config: Config) -> None:
         return bool(signals) or config.parent not in (None, os.getppid())
 
     shard = Shard(State(config, open_device(config.device, config.threads)))
+    _warn_of_no_room(shard.state.memory.rule)
+    Residue(shard.state.memory).start()
     metrics = Metrics(shard)
     server = Server(config, Service(shard, metrics))
     disk = None
@@ -74,6 +79,16 @@ def _run(config: Config) -> None:
         if disk:
             disk.close()
     _logger.info("shard %d has stopped", config.shard)
+
+
+def _warn_of_no_room(rule: MemoryRule) -> None:
+    if rule.most_trainers() < 1:
+        _logger.warning(
+            "--memory-limit is %s of the %s that there is, which leaves too little for the shard "
+            "and its calls; it may be killed as its tables fill. See Sizing in docs/operations.md",
+            size_text(rule.limit),
+            size_text(rule.host_bytes),
+        )
 
 
 def _metrics_address(config: Config) -> Address:

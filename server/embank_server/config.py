@@ -106,7 +106,9 @@ class Config:
         _size, None, "the size of log that starts a snapshot (default: twice the tables')"
     )
     max_call_bytes: int = _flag(_size, "2GiB", "the arrays of one lookup or push, in or out")
-    max_bytes_in_flight: int = _flag(_size, "256MiB", "calls wait while this much is in progress")
+    max_bytes_in_flight: int = _flag(
+        _size, "256MiB", "calls wait while requests, or the work on them, take this much"
+    )
     max_clients: int = _flag(_count(1, 10**9), "65536", "clients whose last change is remembered")
     log_format: str = _flag(_log_format, "text", "of the events on standard error: text or json")
     token_file: Path | None = _flag(Path, None, "holds the token that callers must send")

@@ -1,4 +1,4 @@
-"""Process-wide settings of the allocator and of open files, for `embank-server` alone."""
+"""The allocator, resident memory and open files of the process, for `embank-server` alone."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,20 @@ def keep_freed_buffers() -> None:
         mallopt(_MMAP_THRESHOLD, 32 << 20)
         mallopt(_TRIM_THRESHOLD, 128 << 20)
         mallopt(_ARENA_MAX, 1)
+
+
+def give_back_freed_buffers() -> None:
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
+def resident_bytes() -> int:
+    """0 where the system does not tell."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as sizes:
+            return int(sizes.read(256).split()[1]) * resource.getpagesize()
+    except OSError:
+        return 0
 
 
 def allow_many_connections() -> None:

@@ -5,12 +5,13 @@ import logging
 import secrets
 from importlib import metadata
 
-from embank_kernels.errors import Error, Internal
+from embank_kernels.errors import Error, Internal, ResourceExhausted
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_protos.wire.grpc_options import PROTOCOL
 from embank_server.changes import change_for
 from embank_server.changes.base import Change
+from embank_server.state.call_memory import Crowded
 from embank_server.state.record import DiskCounts, Log, NoLog, Record
 from embank_server.state.state import State
 from embank_server.tables.table import Table
@@ -72,6 +73,8 @@ class Shard:
             request.client, request.number = _random_id(), 0
         try:
             applied = self._commit(change, payload, numbered)
+        except Crowded:  # It will be run again.
+            raise
         except Error:
             change.refused()
             raise
@@ -150,6 +153,9 @@ class Shard:
                 change.applied()
         except Exception:  # The change stands, so its caller must not hear of a refusal.
             _logger.exception("change %d was applied, but could not be sampled", record.position)
+        if state.memory.spare_room.most_bytes:
+            with contextlib.suppress(ResourceExhausted):  # Shrinking takes a copy.
+                state.fit_spare_room()
 
     def _check_not_broken(self) -> None:
         if self.broken:

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from embank_protos.codecs.gradients import encode_bags, shorten
 from embank_protos.placement import shards_of
 from embank_protos.v1 import arrays_pb2, table_pb2
 from embank_protos.v1 import shard_pb2 as pb
@@ -75,3 +76,11 @@ def attach(request, message, **arrays):
             )
             getattr(message, name).CopyFrom(field)
             request.payload += array.tobytes() + bytes(-array.nbytes % 8)
+
+
+def encode_term(message, payload, term):
+    """A `pb.Gradient`, as clients of protocol 0 send it."""
+    encode_bags(message.bags, payload, shorten(term.ids, term.offsets))
+    for name in ("values", "weights", "winners"):
+        if (array := getattr(term, name)) is not None:
+            payload.add(getattr(message, name), array)

@@ -6,11 +6,13 @@ import math
 import mmap
 import os
 import sys
-from pathlib import Path
+import threading
+import weakref
 
 import numpy as np
 
 from embank_kernels.cpu.arena import HUGE_PAGE, Arena
+from embank_kernels.cpu.control_groups import memory_limits
 from embank_kernels.dtypes import UINT8, Array, DType
 from embank_kernels.errors import ResourceExhausted
 from embank_kernels.jit.builder import CACHE_LINE
@@ -22,16 +24,24 @@ _arena = Arena()
 # section of a page spreads the offsets evenly.
 _staggers = itertools.count(step=49 << 14)
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE; in mmap from Python 3.13
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class _Growable:
+    """A mapping whose array may grow. The huge page that has the array's end is resident whole."""
+
+    def __init__(self, pages: mmap.mmap, end: int) -> None:
+        self.pages = weakref.ref(pages)
+        self.end = end  # Of the array, within the mapping.
+        self.has_huge_pages = True
+
+
+_growable: dict[int, _Growable] = {}  # By the mapping's address.
+_growing = threading.Lock()
 
 
 def total_memory() -> int:
-    """The machine's memory, or the container's limit if that is lower."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    """The machine's memory, or the limit of the process's control group if that is lower."""
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *memory_limits()])
 
 
 def allocate(shape: tuple[int, ...], dtype: DType, most_rows: int = 0) -> Array:
@@ -63,6 +73,11 @@ def allocate(shape: tuple[int, ...], dtype: DType, most_rows: int = 0) -> Array:
     if hasattr(mmap, "MADV_HUGEPAGE") and size > small:
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE, start + small, size - small)
+            if most_rows > shape[0]:
+                _growable[raw.ctypes.data] = _Growable(
+                    pages, start + stagger + shape[0] * row_bytes
+                )
+                weakref.finalize(raw, _growable.pop, raw.ctypes.data, None).atexit = False
     return _view(raw, start + stagger, shape, dtype)
 
 
@@ -72,11 +87,28 @@ def grow(array: Array, rows: int) -> Array:
     raw = array.base
     assert isinstance(raw, np.ndarray)
     start = array.ctypes.data - raw.ctypes.data
-    if start + math.prod(shape) * array.itemsize <= len(raw):
+    if (end := start + math.prod(shape) * array.itemsize) <= len(raw):
+        if growable := _growable.get(raw.ctypes.data):
+            with _growing:
+                growable.end = max(growable.end, end)
         return _view(raw, start, shape, array.dtype)
     larger = allocate(shape, array.dtype, 2 * rows)
     larger[: len(array)] = array
     return larger
+
+
+def give_back_ends() -> None:
+    """Free what lies past the end of each growing array, which grows on small pages from now on."""
+    for growable in _growable.copy().values():
+        pages = growable.pages()
+        if pages is None or not growable.has_huge_pages or growable.end < HUGE_PAGE:
+            continue
+        with _growing, contextlib.suppress(OSError):
+            growable.has_huge_pages = False
+            end = growable.end + -growable.end % mmap.PAGESIZE
+            if end < len(pages):
+                pages.madvise(mmap.MADV_NOHUGEPAGE, end)
+                pages.madvise(mmap.MADV_DONTNEED, end, HUGE_PAGE)
 
 
 def _view(raw: Array, start: int, shape: tuple[int, ...], dtype: DType) -> Array:

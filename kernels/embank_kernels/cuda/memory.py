@@ -14,14 +14,13 @@ from embank_kernels.dtypes import UINT8, Array, DType
 _ALIGNMENT = 256
 # Pinned memory is kept for reuse and cannot be swapped out, so larger copies go without it.
 _MOST_STAGED = 64 << 20
-_GROWTH = 1.125
 _TO_GPU, _TO_HOST = runtime.memcpyHostToDevice, runtime.memcpyDeviceToHost
 _WITHIN_GPU = runtime.memcpyDeviceToDevice
 
 
-def allocate(gpu: Gpu, shape: tuple[int, ...], dtype: DType, spare_rows: int = 0) -> Any:
+def allocate(gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> Any:
     """Outside CuPy's pool, so that a dropped table's memory goes back to every process."""
-    size = (shape[0] + spare_rows) * math.prod(shape[1:]) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     try:
         memory = cupy.cuda.Memory(max(size, 1))
     except runtime.CUDARuntimeError:
@@ -33,14 +32,11 @@ def allocate(gpu: Gpu, shape: tuple[int, ...], dtype: DType, spare_rows: int = 0
 
 
 def grow(gpu: Gpu, array: Any, rows: int) -> Any:
-    """A longer view where an earlier growth left room, and a copy otherwise."""
-    shape = (rows, *array.shape[1:])
-    if math.prod(shape) * array.itemsize <= array.data.mem.size:
-        return cupy.ndarray(shape, array.dtype, array.data)
-    larger = allocate(gpu, shape, array.dtype, max(0, int(len(array) * _GROWTH) - rows))
-    _copy(gpu, larger.data.ptr, array.data.ptr, array.nbytes, _WITHIN_GPU)
+    """A copy with exactly so many rows, which may also be fewer."""
+    resized = allocate(gpu, (rows, *array.shape[1:]), array.dtype)
+    _copy(gpu, resized.data.ptr, array.data.ptr, min(array.nbytes, resized.nbytes), _WITHIN_GPU)
     gpu.wait()
-    return larger
+    return resized
 
 
 def zeros(gpu: Gpu, size: int) -> Any:

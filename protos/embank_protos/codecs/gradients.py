@@ -66,17 +66,6 @@ def decode_bags(
     return wide, offsets
 
 
-def encode_term(
-    message: shard_pb2.Gradient, payload: PayloadWriter, bags: WireBags, term: Term
-) -> None:
-    encode_bags(message.bags, payload, bags)
-    payload.add(message.values, term.values)
-    if term.weights is not None:
-        payload.add(message.weights, term.weights)
-    if term.winners is not None:
-        payload.add(message.winners, term.winners)
-
-
 def encode_empty_term(message: shard_pb2.Gradient, payload: PayloadWriter, spec: TableSpec) -> None:
     payload.add(message.bags.ids, np.empty(0, INT32))
     payload.add(message.values, np.empty((0, spec.dim), spec.compute_type))

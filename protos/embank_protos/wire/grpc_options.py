@@ -10,6 +10,7 @@ PROTOCOL = 1  # shard.proto says what each number adds.
 
 PING_SECONDS = 10
 _PING_MS = 1000 * PING_SECONDS
+_WINDOW_BYTES = 2 << 20
 _BOTH = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -36,6 +37,12 @@ SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),  # Otherwise two shards could bind one port and split its calls.
     ("grpc.http2.min_ping_interval_without_data_ms", _PING_MS // 2),
     ("grpc.keepalive_permit_without_calls", 1),
+    # Left to itself gRPC widens its window, and so buffers whole requests that wait for memory.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", _WINDOW_BYTES),
+    ("grpc.http2.max_frame_size", _WINDOW_BYTES),
+    # Or each connection, even an idle one, keeps a read buffer of twice its longest burst.
+    ("grpc.experimental.tcp_max_read_buffer_size", 512 << 10),
 )
 
 

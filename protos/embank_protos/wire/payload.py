@@ -58,22 +58,25 @@ class PayloadWriter:
         self.add(pb.Array(), data)
         return start
 
-    def messages(self, message: Envelope) -> list[Buffers]:
-        """The serialized messages that carry `message` and this payload on a stream."""
+    def messages(self, message: Envelope, announced: bool = True) -> list[Buffers]:
+        """The serialized messages that carry `message` and this payload on a stream.
+
+        A payload of several messages is `announced` by one that has none of it. A shard reads only
+        that one until it has memory for the rest.
+        """
         if self.size <= FRAME_BYTES:
             return [framed(self._parts, self.size, message.SerializeToString())]
         message.payload_size = self.size
         rest = Buffers(self._parts.copy(), self.size)
-        fields = message.SerializeToString()
-        messages = []
+        first = 0 if announced else FRAME_BYTES
+        messages = [framed(rest.take(first), first, message.SerializeToString())]
         while size := min(rest.size, FRAME_BYTES):
-            messages.append(framed(rest.take(size), size, fields))
-            fields = b""
+            messages.append(framed(rest.take(size), size, b""))
         return messages
 
     def frames(self, message: Envelope) -> Iterator[bytes]:
-        """As `messages`, each copied into one piece when its turn comes."""
-        return map(Buffers.joined, self.messages(message))
+        """The messages of an answer, each copied into one piece when its turn comes."""
+        return map(Buffers.joined, self.messages(message, announced=False))
 
     def whole(self, message: Envelope) -> bytes:
         """As one serialized message, whatever the size."""

@@ -7,7 +7,7 @@ from embank_kernels.errors import StepTimeout
 from embank_protos.codecs.modes import Sync
 from embank_protos.codecs.status import DroppedMeanwhile
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.state.memory import POLL_SECONDS
+from embank_server.state.call_memory import POLL_SECONDS
 from embank_server.state.state import State
 from embank_server.tables.sync_steps import SyncSteps
 
@@ -27,6 +27,9 @@ class Change:
     A table may be dropped between `prepare` and `check`, so `check` fetches it again. A change to
     rows calls `make_room` in `check` and `Table.place` in `apply`, which tells a running snapshot.
     A change to one table's `steps` first calls `state.cohorts.separate`.
+
+    `prepare` and `check` count large arrays with `state.memory.calls.take` before they make them,
+    and also those that `apply` will make. If other calls hold the memory, both are run again.
 
     Recovery runs `prepare`, `check` and `apply`. A repeat runs only `repeated` and `answer`.
     """

@@ -8,15 +8,16 @@ import numpy as np
 
 from embank_kernels.cpu.batched import counting, grouping, joining
 from embank_kernels.cpu.batched.blocks import is_plain
-from embank_kernels.dtypes import BOOL, UINT64, Array
+from embank_kernels.dtypes import BOOL, INT64, UINT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.records import Field
 from embank_kernels.types import SpanGroups, Terms
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.limits import check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.changes.apply import Pending, release, step_update
+from embank_server.changes.apply import release, step_update
 from embank_server.changes.base import Change, StillWanted
+from embank_server.changes.pending import Pending, Update
 from embank_server.changes.push_forms import BatchForm, ListForm, Outline
 from embank_server.changes.room import Need, adding_rows, make_room, may_not_fit
 from embank_server.state.cohorts import Cohort
@@ -50,7 +51,7 @@ class Push(Change):
         self._message = request.push_batch if request.HasField("push_batch") else request.push
         self._outline: Outline | None = None
         self._prepared: _Prepared | None = None
-        self._updates: list[Pending] = []
+        self._updates: list[Update] = []
         self._deposits: list[_Deposit] = []
         # One table of each cohort that it waits for, with the step, and the cohorts' version then.
         self._awaited: list[tuple[int, int]] = []
@@ -63,6 +64,7 @@ class Push(Change):
         tables = self.state.table_list(form.outline.key)
         tables.check_protocol(self.request.protocol)
         tables.check_pushable()
+        self.state.memory.calls.take(form.working_bytes())
         terms = form.terms(tables)
         tables.check_ids(terms.spans)
         groups = self.state.group_cache.group(terms.spans, not is_plain(terms))
@@ -77,7 +79,7 @@ class Push(Change):
         assert self._outline
         tables, terms, groups, stepping, _ = self._prepared
         key, sizes, seen, steps, _ = self._outline
-        self.state.table_list(key)  # A table may have gone since.
+        self.state.check_ready(key)  # A table may have gone since.
         active = np.empty(len(sizes), BOOL)
         if (span := counting.choose_updates(tables.records, sizes, seen, steps, active)) >= 0:
             has = "no step" if steps[span] < 0 else "a step"
@@ -150,9 +152,10 @@ class Push(Change):
         sizes = (np.diff(groups.first_groups) * tables.formats.real_bytes)[spans]
         what = f"{tables.label(spans[sizes.argmax()])}: the gradient, as rows held for its step,"
         check_call_bytes(what, int(sizes.max()), self.state.config.max_call_bytes)
-        return Held(
-            grouping.summed(terms, groups, tables.formats, spans), tables.formats.take(spans)
-        )
+        rows = np.diff(groups.first_groups)[spans]
+        self.state.memory.calls.take(int(sizes.sum() + rows.sum() * INT64.itemsize))
+        summed = grouping.summed(terms, groups, tables.formats, spans)
+        return Held.of_terms(summed, tables.formats.take(spans))
 
     def _check_step(self, cohort: Cohort, step: int) -> None:
         steps = cohort.steps
@@ -171,7 +174,9 @@ class Push(Change):
         held = self._held_for(cohort, tables) if step == expected else None
         self._deposits.append(_Deposit(steps, tables, step, held))
         if held and steps.waits_only_for(rank):
-            self._updates.append(step_update(tables, steps.completed_by(rank, held)))
+            calls = self.state.memory.calls
+            gradients = steps.completed_by(rank, held)
+            self._updates.append(step_update(tables, gradients, calls.take, calls.usual_bytes()))
 
     def _held_for(self, cohort: Cohort, tables: TableList) -> Held:
         assert self._prepared
@@ -181,7 +186,9 @@ class Push(Change):
             return held
         targets = np.full(len(stepping), -1)
         targets[stepping.searchsorted(cohort.spans)] = np.arange(len(cohort.spans))
-        return Held(joining.join([(held.terms, targets)], tables.formats), tables.formats)
+        self.state.memory.calls.take(int(held.table_bytes()[targets >= 0].sum()))
+        own = joining.join([(held.terms(), targets)], tables.formats)
+        return Held.of_terms(own, tables.formats)
 
     def _make_room(self) -> None:
         memory = self.state.memory
@@ -190,15 +197,21 @@ class Push(Change):
         purpose = "holding the gradient"
         for update in self._updates:
             needs += update.by_hand()
-            if update.needs.bytes:
-                size += update.needs.bytes
-                purpose = adding_rows(update.tables.tables[update.needs.new.argmax()])
+            growth, table = update.growth()
+            if table:
+                size += growth
+                purpose = adding_rows(table)
+        if size and memory.rule.gpu_bytes:  # Their first values are made on the host.
+            memory.calls.take(size)
         waiting = [
             deposit
             for deposit in self._deposits
             if deposit.held and not deposit.steps.waits_only_for(self._message.rank)
         ]
-        size += sum(int(deposit.held.table_bytes().sum()) for deposit in waiting if deposit.held)
+        if waiting:
+            held = sum(int(deposit.held.table_bytes().sum()) for deposit in waiting if deposit.held)
+            memory.calls.give_back(held)  # From here on it counts as the tables'.
+            size += held
         # A held gradient whose rows cannot fit would have every push that ends its step refused.
         coming = [need for deposit in waiting for need in self._rows_to_come(deposit, size)]
         if coming and may_not_fit(memory, needs + coming, size):
@@ -216,7 +229,7 @@ class Push(Change):
             return []
         if tables.are_plain:
             all_held = [held, *(other for queue in steps.held.values() for other in queue)]
-            most = sum(len(other.terms.spans.ids) for other in all_held) * tables.most_bytes_a_row
+            most = sum(len(other.ids) for other in all_held) * tables.most_bytes_a_row
             memory = self.state.memory
             if memory.used + other_bytes + len(self._deposits) * most <= memory.limit:
                 return []

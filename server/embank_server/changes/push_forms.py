@@ -14,6 +14,7 @@ from embank_protos.codecs.gradients import decode_term
 from embank_protos.limits import MAX_TABLES
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader
+from embank_server.state import working_bytes
 from embank_server.tables.table_list import TableList, key_of
 
 _LARGEST = 2**63 - 1
@@ -32,6 +33,7 @@ class Outline(NamedTuple):
 class BatchForm:
     def __init__(self, message: pb.PushBatch, payload: memoryview, most_bytes: int) -> None:
         self._message, self._most_bytes = message, most_bytes
+        self._payload = payload
         self._reader = PayloadReader(payload, most_bytes)
         given = batches.decode_lines(message.batch, self._reader, PUSH_LINES)
         data, line_bytes = given.tobytes(), given.nbytes // PUSH_LINES
@@ -39,6 +41,11 @@ class BatchForm:
         has_steps = not data.endswith(b"\xff" * line_bytes)  # The last line is not -1 throughout.
         own = lines[Line.ENTRIES], lines[Line.SEEN], lines[Line.STEP]
         self.outline = Outline(data[:line_bytes], *own, has_steps)
+
+    def working_bytes(self) -> int:
+        return working_bytes.of_batch(
+            self._message.batch, self._payload, working_bytes.CHANGE_ENTRY
+        )
 
     def terms(self, tables: TableList) -> Terms:
         message, reader, formats = self._message, self._reader, tables.formats
@@ -61,6 +68,7 @@ class ListForm:
                 f"the push has {len(gradients)} gradients, but may have one for each table, "
                 f"and there are at most {MAX_TABLES}"
             )
+        self._payload = payload
         self._reader = PayloadReader(payload, most_bytes)
         self.outline = Outline(
             key_of([gradient.table for gradient in gradients]),
@@ -68,6 +76,13 @@ class ListForm:
             np.array([_optional(gradient, "seen_updates") for gradient in gradients], INT64),
             np.array([_optional(gradient, "step") for gradient in gradients], INT64),
             any(gradient.HasField("step") for gradient in gradients),
+        )
+
+    def working_bytes(self) -> int:
+        """The gradients are copied into one batch."""
+        return len(self._payload) + sum(
+            working_bytes.of_bags(gradient.bags, self._payload, working_bytes.CHANGE_ENTRY)
+            for gradient in self._gradients
         )
 
     def terms(self, tables: TableList) -> Terms:

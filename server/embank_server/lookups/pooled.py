@@ -51,6 +51,7 @@ class _Pooled:
             largest = (np.diff(first_ids) * tables.formats.stored_bytes).argmax()
             what = f"{tables.label(largest)}: the rows of a lookup's unknown ids"
             check_call_bytes(what, layout.value_bytes, self._state.config.max_call_bytes)
+        self._state.memory.calls.take(layout.value_bytes)
         values, starts = np.empty(layout.value_bytes, UINT8), layout.places[0]
         targets = (starts + address_of(values)).reshape(-1, 1)
         locating.fill_rows(tables.records, ids, first_ids, Field.UNKNOWN_FILL, targets)

@@ -8,6 +8,7 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader, PayloadWriter
 from embank_server.lookups.pooled import PooledBatch, PooledQueries
 from embank_server.lookups.queries import KINDS, Dot, Query
+from embank_server.state import working_bytes
 from embank_server.state.state import State
 from embank_server.tables.table_list import key_of
 
@@ -15,25 +16,26 @@ _POOLED_KINDS = frozenset[int](SpanKind)
 
 
 class PreparedLookup:
-    """Making one checks the request. `size` is about the memory that it will take."""
+    """Making one checks the request, and takes the memory that it will need."""
 
     def __init__(self, state: State, request: pb.LookupRequest, payload: memoryview) -> None:
         self._state, self._count = state, len(request.queries)
         self._pooled: list[PooledBatch | PooledQueries] = []
         self._others: dict[int, Query] = {}  # By their number in the request.
         reader = PayloadReader(payload, state.config.max_call_bytes)
-        self.size = 0
+        calls = state.memory.calls
         if request.HasField("batch"):
+            calls.take(working_bytes.of_batch(request.batch, payload, working_bytes.LOOKUP_ENTRY))
             self._pooled.append(PooledBatch(state, request.batch, reader))
+        size = 0
         if self._count:
-            self._read_queries(request, reader)
+            self._read_queries(request, payload, reader)
+            size = sum(query.size for query in self._others.values())
         for pooled in self._pooled:
             pooled.tables.check_protocol(request.protocol)
-            self.size += pooled.size
-        check_call_bytes("the results", self.size, state.config.max_call_bytes)
-        for pooled in self._pooled:  # Any id may be unknown, and need its first values.
-            if pooled.tables.any_may_grow:
-                self.size += pooled.tables.most_unknown_bytes(pooled.spans)
+            size += pooled.size
+        check_call_bytes("the results", size, state.config.max_call_bytes)
+        calls.take(working_bytes.of_answer(size))
 
     def run(self, response: pb.LookupResponse, payload: PayloadWriter) -> None:
         for _ in range(self._count):
@@ -57,12 +59,20 @@ class PreparedLookup:
             return None
         return joining.spans_of([q.ids.copy() for q in scored], [q.offsets for q in scored]), True
 
-    def _read_queries(self, request: pb.LookupRequest, reader: PayloadReader) -> None:
+    def _read_queries(
+        self, request: pb.LookupRequest, payload: memoryview, reader: PayloadReader
+    ) -> None:
         if self._count > MAX_QUERIES:
             raise InvalidArgument(f"there are {self._count} queries, but {MAX_QUERIES} may be")
         if not request.protocol:  # Before the ids are checked, whose error would mislead.
             named = self._state.table_list(key_of([query.table for query in request.queries]))
             named.check_protocol(request.protocol)
+        self._state.memory.calls.take(
+            sum(
+                working_bytes.of_bags(query.bags, payload, working_bytes.LOOKUP_ENTRY)
+                for query in request.queries
+            )
+        )
         pooled = []
         for number, message in enumerate(request.queries):
             if message.kind in _POOLED_KINDS:
@@ -77,6 +87,5 @@ class PreparedLookup:
                 self._others[number] = KINDS[message.kind](self._state, table, message, reader)
             except Error as error:
                 raise about(table.spec.label, error) from None
-            self.size += self._others[number].size
         if pooled:
             self._pooled.append(PooledQueries(self._state, pooled, reader))

@@ -5,7 +5,12 @@ from embank_kernels.sparse.arrays import Coo, Csr, with_values
 from embank_kernels.sparse.softmax import backward, forward
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import INTEGERS, PayloadReader, PayloadWriter
+from embank_server.state import working_bytes
 from embank_server.state.state import State
+
+# At most, to sort the entries, add those at one index, and group them.
+_BYTES_AN_INDEX = 56
+_BYTES_A_VALUE = 40
 
 
 def serve_softmax(
@@ -23,6 +28,12 @@ def serve_softmax(
     dy = None
     if request.HasField("gradient"):
         dy = reader.take("gradient", request.gradient, [values.dtype], values.shape)
+    entries = indices.size + (0 if indptr is None else indptr.size)
+    state.memory.calls.take(
+        entries * _BYTES_AN_INDEX
+        + values.size * _BYTES_A_VALUE
+        + working_bytes.of_answer(len(payload))
+    )
     device = state.device
     shape = tuple(given.shape)
     with device.call():

@@ -106,6 +106,7 @@ class Metrics(Collector):
             ("shards", state.config.shards, "The number of shards in the cluster."),
             ("recovering", self.recovering, "1 while the shard recovers, and refuses calls."),
             ("requests_in_flight", load.requests, "Requests that have not been answered yet."),
+            ("requests_waiting", state.memory.calls.waiting, "Requests that wait for memory."),
             ("in_flight_bytes", load.bytes, "Bytes that large calls in progress hold."),
             ("memory_used_bytes", state.memory.used, "Memory of all tables."),
             ("memory_limit_bytes", state.memory.limit, "The memory that tables may take."),

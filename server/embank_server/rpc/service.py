@@ -20,46 +20,25 @@ from embank_server.lookups.request import PreparedLookup
 from embank_server.lookups.sparse_softmax import serve_softmax
 from embank_server.metrics.collector import Load, Metrics
 from embank_server.shard import Shard
+from embank_server.state.call_memory import Claim, Crowded
 from embank_server.state.group_cache import Lookahead
-from embank_server.state.memory import InFlight
 
 # Each stream holds a thread. The pool has more than this, so that health checks always get one.
 MAX_OPEN_CALLS = 4096
 
+_NO_PAYLOAD = memoryview(b"")
 _logger = logging.getLogger(__name__)
 
 
 class _Call:
-    """One request and its response, and the budgets that they hold."""
+    """One request and its response."""
 
-    def __init__(
-        self, service: "Service", context: grpc.ServicerContext, lookahead: Lookahead | None = None
-    ) -> None:
-        self._service, self._context = service, context
-        self.lookahead = lookahead  # That of its stream.
-        self.payload, self.output = memoryview(b""), PayloadWriter()
+    def __init__(self, claim: Claim, lookahead: Lookahead | None = None) -> None:
+        self.claim = claim  # These two are its stream's.
+        self.lookahead = lookahead
+        self.payload = _NO_PAYLOAD
+        self.output = PayloadWriter()
         self.afterwards: Callable[[], None] | None = None  # For when the answer has left.
-        self._inbound = self._outbound = 0
-
-    def still_wanted(self) -> None:
-        self._service.check_accepting()
-        if not self._context.is_active():
-            raise Unavailable("the caller has gone")
-
-    def take_inbound(self, size: int) -> None:
-        self._inbound = self._service.inbound.acquire(size, self.still_wanted)
-
-    def take_outbound(self, size: int) -> None:
-        self._outbound = self._service.outbound.acquire(size, self.still_wanted)
-
-    def release_inbound(self) -> None:
-        self.payload = memoryview(b"")
-        self._service.inbound.release(self._inbound)
-        self._inbound = 0
-
-    def release(self) -> None:
-        self.release_inbound()
-        self._service.outbound.release(self._outbound)
 
 
 class _Method(NamedTuple):
@@ -73,12 +52,10 @@ class Service:
     def __init__(self, shard: Shard, metrics: Metrics) -> None:
         self._shard, self._state, self._metrics = shard, shard.state, metrics
         self.refusal: str | None = "the shard is starting"  # Why no call is accepted now.
-        # Two budgets, always taken in this order, so that no calls wait for each other in a ring.
-        self.inbound = InFlight(shard.state.config.max_bytes_in_flight)
-        self.outbound = InFlight(shard.state.config.max_bytes_in_flight)
+        self._calls = shard.state.memory.calls
         self.working: dict[_Call, int] = {}  # Calls not yet answered, with their numbers for Probe.
         self._open_calls = threading.Semaphore(MAX_OPEN_CALLS)
-        metrics.load = lambda: Load(len(self.working), self.inbound.bytes + self.outbound.bytes)
+        metrics.load = lambda: Load(len(self.working), self._calls.bytes)
 
     def handlers(self) -> grpc.GenericRpcHandler:
         handlers: dict[str, Any] = {
@@ -122,28 +99,42 @@ class Service:
         return pb.ProbeResponse(working=working).SerializeToString()
 
     def _lookup(self, request: pb.LookupRequest, response: pb.LookupResponse, call: _Call) -> None:
-        lookup = PreparedLookup(self._state, request, call.payload)
-        call.take_outbound(lookup.size)
-        lookup.run(response, call.output)
+        self._calls.patiently(call.claim, self._try_lookup, request, response, call)
+
+    def _try_lookup(
+        self, request: pb.LookupRequest, response: pb.LookupResponse, call: _Call
+    ) -> None:
+        try:
+            lookup = PreparedLookup(self._state, request, call.payload)
+            lookup.run(response, call.output)
+        except Crowded:
+            response.Clear()
+            call.output = PayloadWriter()
+            raise
         if call.lookahead and (push := lookup.expected_push()):
             expected = call.lookahead.expect(*push)
             call.afterwards = expected.prepare if expected else None
 
     def _change(self, request: pb.ChangeRequest, response: pb.ChangeResponse, call: _Call) -> None:
-        change, response.repeated = self._shard.change(request, call.payload)
-        call.release_inbound()  # Or ranks that wait for a step could keep the last one out.
-        change.answer(response, call.still_wanted)
+        claim = call.claim
+        change, response.repeated = self._calls.patiently(
+            claim, self._shard.change, request, call.payload
+        )
+        # Ranks that wait for a step must hold nothing, or they could keep the last one out.
+        call.payload = _NO_PAYLOAD
+        self._calls.release(claim)
+        change.answer(response, claim.still_wanted)
 
     def _softmax(
         self, request: pb.SoftmaxRequest, response: pb.SoftmaxResponse, call: _Call
     ) -> None:
-        call.take_outbound(len(call.payload))
-        serve_softmax(self._state, request, call.payload, response, call.output)
+        arguments = (self._state, request, call.payload, response, call.output)
+        self._calls.patiently(call.claim, serve_softmax, *arguments)
 
     def _unary(self, method: _Method) -> Callable[[bytes, grpc.ServicerContext], bytes]:
         def handler(frame: bytes, context: grpc.ServicerContext) -> bytes:
-            call = _Call(self, context)
-            with self._thread(context):
+            with self._thread(context) as claim:
+                call = _Call(claim)
                 try:
                     response, error, _ = self._serve(method, frame, iter(()), call)
                     if error:
@@ -161,19 +152,22 @@ class Service:
     def _streaming(self, method: _Method) -> Callable[..., Iterator[bytes]]:
         def handler(frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
             with (
-                self._thread(context),
+                self._thread(context) as claim,
                 contextlib.suppress(grpc.RpcError),
                 contextlib.closing(Lookahead(self._state.group_cache)) as lookahead,
             ):
                 for frame in frames:
-                    call = _Call(self, context, lookahead)
+                    call = _Call(claim, lookahead)
                     try:
                         response, error, unread = self._serve(method, frame, frames, call)
                         del frame  # An idle stream must not keep its last request or response.
                         if error:
                             _skip(method, unread, frames)
                             response.failure.CopyFrom(status.to_failure(error))
-                        yield from call.output.frames(response)
+                        for message in call.output.frames(response):
+                            claim.on_wire_since = time.monotonic()
+                            yield message
+                            del message
                     finally:
                         self._finish(call)
                     if call.afterwards:
@@ -195,15 +189,18 @@ class Service:
             self.check_accepting()
             self._state.check_caller(request.to, request.seen)
             check_call_bytes("the request", size, self._state.config.max_call_bytes)
-            call.take_inbound(size)
+            if unread:
+                self._calls.receive(call.claim, size)
             unread = 0
-            call.payload = assemble(request, first, lambda: next(frames, b""))
+            call.payload = assemble(request, first, lambda: _next_frame(frames, call.claim))
             method.handle(request, response, call)
         except grpc.RpcError:
             raise
         except Exception as failure:
             error, response, call.output = _as_error(failure), method.response(), PayloadWriter()
-        call.release_inbound()
+            self._calls.release(call.claim)
+        call.payload = _NO_PAYLOAD
+        self._calls.release_request(call.claim)
         response.mark.epoch, response.mark.position = self._state.history.mark
         code = status.code_of(error) if error else "OK"
         seconds = time.perf_counter() - start
@@ -211,21 +208,36 @@ class Service:
         return response, error, unread
 
     def _finish(self, call: _Call) -> None:
-        call.release()
+        call.output = PayloadWriter()
+        self._calls.release(call.claim)
         self.working.pop(call, None)
 
     @contextlib.contextmanager
-    def _thread(self, context: grpc.ServicerContext) -> Iterator[None]:
+    def _thread(self, context: grpc.ServicerContext) -> Iterator[Claim]:
+        def still_wanted() -> None:
+            self.check_accepting()
+            if not context.is_active():
+                raise Unavailable("the caller has gone")
+
         if not self._open_calls.acquire(blocking=False):
             _abort(context, Unavailable(f"the shard has {MAX_OPEN_CALLS} calls and streams open"))
         try:
-            yield
+            claim = Claim(still_wanted, context.cancel)
+            with self._calls.serving(claim):
+                yield claim
         finally:
             self._open_calls.release()
 
 
 def _plain(handler: Callable[..., bytes], request: Any) -> Any:
     return grpc.unary_unary_rpc_method_handler(handler, request_deserializer=request.FromString)
+
+
+def _next_frame(frames: Iterator[bytes], claim: Claim) -> bytes:
+    claim.on_wire_since = time.monotonic()
+    frame = next(frames, b"")
+    claim.on_wire_since = None
+    return frame
 
 
 def _skip(method: _Method, unread: int, frames: Iterator[bytes]) -> None:

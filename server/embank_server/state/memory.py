@@ -1,80 +1,48 @@
-"""Two memory budgets. Past the one for tables a change is refused; past the other a call waits."""
+"""The memory of tables and held gradients. A change that would pass the limit is refused."""
 
-import collections
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 
 from embank_kernels.errors import ResourceExhausted
 from embank_protos.limits import size_text
-
-_TOO_SMALL_TO_COUNT = 64 << 10
-POLL_SECONDS = 0.25  # How soon a waiting call notices that its caller has gone.
+from embank_server.state.call_memory import CallMemory
+from embank_server.state.memory_rule import MemoryRule
+from embank_server.state.spare_room import SpareRoom
 
 
 class Memory:
-    def __init__(self, limit: int, in_tables: Callable[[], int]) -> None:
-        self.limit = limit
+    def __init__(self, rule: MemoryRule, in_tables: Callable[[], int]) -> None:
+        self.rule = rule
+        self.limit = rule.limit
+        self.calls = CallMemory(rule, lambda: self.used)
+        self.spare_room = SpareRoom()
+        self.reserved = 0
         self._in_tables = in_tables
-        self._reserved = 0
-        self._lock = threading.Lock()
 
     @property
     def used(self) -> int:
-        return self._in_tables() + self._reserved
+        return self._in_tables() + self.reserved
 
     def require(self, size: int, what: str) -> None:
-        """Refuse unless `size` more bytes fit."""
-        if size > 0 and (used := self.used) + size > self.limit:
+        """Refuse unless `size` more bytes fit. Raises `Crowded` if calls have borrowed them."""
+        if size <= 0:
+            return
+        if (used := self.used) + size > self.limit:
             raise ResourceExhausted(
                 f"{what} needs {size_text(size)} of memory on this shard, but {size_text(used)} of "
                 f"its limit of {size_text(self.limit)} (--memory-limit) is in use"
             )
+        self.calls.leave_room(size, what)
 
     @contextlib.contextmanager
     def reserve(self, size: int, what: str) -> Iterator[None]:
         """Count `size` bytes against the limit for the length of the block, or refuse."""
-        with self._lock:
+        with self.calls.lock:
             self.require(size, what)
-            self._reserved += size
+            self.reserved += size
         try:
+            self.calls.announce(size)
             yield
         finally:
-            with self._lock:
-                self._reserved -= size
-
-
-class InFlight:
-    """A FIFO semaphore on the bytes of calls in progress. One above the limit runs alone."""
-
-    def __init__(self, limit: int) -> None:
-        self.bytes = 0
-        self._limit = limit
-        self._changed = threading.Condition()
-        self._queue: collections.deque[object] = collections.deque()
-
-    def acquire(self, size: int, still_wanted: Callable[[], None]) -> int:
-        """Wait for room, and return what to `release`. `still_wanted` raises to give up."""
-        if size < _TOO_SMALL_TO_COUNT:
-            return 0
-        ticket = object()
-        with self._changed:
-            self._queue.append(ticket)
-            try:
-                while self._queue[0] is not ticket or not self._has_room(size):
-                    self._changed.wait(POLL_SECONDS)
-                    still_wanted()
-                self.bytes += size
-            finally:
-                self._queue.remove(ticket)
-                self._changed.notify_all()
-        return size
-
-    def _has_room(self, size: int) -> bool:
-        return self.bytes == 0 or self.bytes + size <= self._limit
-
-    def release(self, size: int) -> None:
-        if size:
-            with self._changed:
-                self.bytes -= size
-                self._changed.notify_all()
+            with self.calls.lock:
+                self.reserved -= size

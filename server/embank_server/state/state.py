@@ -7,6 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from embank_kernels.cpu.batched.counting import read_fields
+from embank_kernels.cpu.memory import total_memory
 from embank_kernels.device import Device
 from embank_kernels.dtypes import INT64, UINT64
 from embank_kernels.errors import NotFound
@@ -20,6 +21,7 @@ from embank_server.state.dedup import ClientNumbers
 from embank_server.state.epochs import Epochs
 from embank_server.state.group_cache import GroupCache
 from embank_server.state.memory import Memory
+from embank_server.state.memory_rule import MemoryRule
 from embank_server.state.rwlock import ReadWriteLock
 from embank_server.tables.table import Table
 from embank_server.tables.table_list import TableList
@@ -45,11 +47,7 @@ class State:
         self._lists: dict[bytes, TableList] = {}
         self._listed_spans = 0
         self._catalog_changed()
-        limit = config.memory_limit
-        self.memory = Memory(
-            int(device.total_memory() * limit.fraction) if isinstance(limit, Share) else limit,
-            self._bytes_in_tables,
-        )
+        self.memory = Memory(_memory_rule(config, device), self._bytes_in_tables)
         self.start_clock(0.0)
 
     def start_clock(self, served: float) -> None:
@@ -104,6 +102,10 @@ class State:
             lists[key] = known
         return known
 
+    def check_ready(self, key: bytes) -> None:
+        """Raise `NotFound` unless all the tables with these ids can be used."""
+        self.table_list(key)
+
     def add(self, table: Table) -> None:
         self.tables[table.id] = table
         self._catalog_changed()
@@ -121,6 +123,14 @@ class State:
         if len(self.dropped) > _MOST_DROPPED:
             del self.dropped[next(iter(self.dropped))]
 
+    def fit_spare_room(self) -> None:
+        """After a change, in its turn: have tables give up the spare room that no longer fits."""
+        memory = self.memory
+        if memory.spare_room.most_bytes > (free := memory.limit - memory.used):
+            for table in memory.spare_room.tables_to_shrink(self.all_tables(), free):
+                with self.lock.exclusive, self.device.call():
+                    table.shrink()
+
     def _catalog_changed(self) -> None:
         self._lists = {}
         self._listed_spans = 0
@@ -132,3 +142,14 @@ class State:
     def _bytes_in_tables(self) -> int:
         addresses, _alive = self._records
         return int(read_fields(addresses, Field.BYTES, 2).sum())  # With HELD_BYTES.
+
+
+def _memory_rule(config: Config, device: Device) -> MemoryRule:
+    limit = config.memory_limit
+    on_device = device.total_memory()
+    return MemoryRule(
+        int(on_device * limit.fraction) if isinstance(limit, Share) else limit,
+        config.max_bytes_in_flight,
+        total_memory(),
+        None if device.name == "cpu" else on_device,
+    )

@@ -1,6 +1,7 @@
 """A table's arrays on the device: the served rows, their master copy and the slots."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -39,17 +40,29 @@ class Storage:
         """In the order that the compiled update takes them."""
         return [self.exact, *self.slots.values(), *([] if self.master is None else [self.served])]
 
+    @property
+    def rows(self) -> int:
+        """That every array has room for."""
+        return min(map(len, self.operands))
+
     def grow(self, capacity: int) -> None:
+        self._resize(lambda array: len(array) < capacity, capacity)
+
+    def shrink(self, capacity: int) -> None:
+        """On a GPU."""
+        self._resize(lambda array: len(array) > capacity, capacity)
+
+    def _resize(self, is_due: Callable[[Array], bool], capacity: int) -> None:
         """Each array by itself, since an earlier call may have been refused halfway."""
 
-        def grown(array: Array) -> Array:
-            return array if capacity <= len(array) else self._device.grow(array, capacity)
+        def resized(array: Array) -> Array:
+            return self._device.grow(array, capacity) if is_due(array) else array
 
-        self.served = grown(self.served)
+        self.served = resized(self.served)
         if self.master is not None:
-            self.master = grown(self.master)
+            self.master = resized(self.master)
         for name, slot in self.slots.items():
-            self.slots[name] = grown(slot)
+            self.slots[name] = resized(slot)
 
     def publish(self, record: Array) -> None:
         """Tell kernels where the arrays are now."""

@@ -26,12 +26,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embank_kernels.cpu.batched.blocks import NO_WINNERS, term_of
+from embank_kernels.cpu.batched.blocks import NO_WINNERS
 from embank_kernels.cpu.batched.formats import Formats
 from embank_kernels.cpu.batched.grouping import row_spans
 from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import InvalidArgument, PermissionDenied
-from embank_kernels.types import Blocks, RowFormat, Terms
+from embank_kernels.types import Blocks, RowFormat, Spans, Terms
 from embank_protos.codecs.status import ModeChanged
 
 _MOST_RANKS_NAMED = 16
@@ -40,24 +40,40 @@ _MOST_RANKS_NAMED = 16
 class Held(NamedTuple):
     """One rank's gradient for one step, on the host: each table's distinct ids and their rows."""
 
-    terms: Terms
+    ids: Array
+    first_ids: Array  # int64 (tables + 1,)
+    blocks: Blocks
     formats: Formats
+
+    @classmethod
+    def of_terms(cls, terms: Terms, formats: Formats) -> "Held":
+        """Each id is a bag of its own, so the offsets need not be kept."""
+        return cls(terms.spans.ids, terms.spans.first_entries, terms.blocks, formats)
 
     @classmethod
     def of_rows(cls, ids: Array, rows: Array) -> "Held":
         """For one table. It shares the arrays."""
         blocks = Blocks(rows.reshape(-1).view(UINT8), NO_WINNERS, np.array([[0], [-1]], INT64))
-        spans = row_spans(ids, np.array([0, len(ids)], INT64))
-        return cls(Terms(spans, blocks), _formats_of_one(RowFormat(rows.dtype, rows.shape[1])))
+        formats = _formats_of_one(RowFormat(rows.dtype, rows.shape[1]))
+        return cls(ids, np.array([0, len(ids)], INT64), blocks, formats)
+
+    def terms(self, offsets: Array | None = None) -> Terms:
+        """`offsets` saves making them, if it counts from 0 to at least the number of ids."""
+        if offsets is None:
+            return Terms(row_spans(self.ids, self.first_ids), self.blocks)
+        own = offsets[: len(self.ids) + 1]
+        return Terms(Spans(self.ids, own, self.first_ids, self.first_ids), self.blocks)
 
     def rows_of(self, span: int) -> tuple[Array, Array]:
         """One table's ids and rows, as views."""
-        term = term_of(self.terms, self.formats, span)
-        return term.ids, term.values
+        start, stop = self.first_ids[span : span + 2].tolist()
+        row = self.formats.rows[span]
+        first_byte = int(self.blocks.places[0, span])
+        rows: Array = np.ndarray((stop - start, row.dim), row.real, self.blocks.values, first_byte)
+        return self.ids[start:stop], rows
 
     def table_bytes(self) -> Array:
-        rows = np.diff(self.terms.spans.first_entries)
-        sizes: Array = rows * (INT64.itemsize + self.formats.real_bytes)
+        sizes: Array = np.diff(self.first_ids) * (INT64.itemsize + self.formats.real_bytes)
         return sizes
 
 

@@ -31,6 +31,7 @@ from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.update_stats import UpdateStats
 
 _FILL_BYTES = 1 << 20  # First values are made in pieces that stay in the cache.
+_GPU_SPARE_SHARE = 8  # A table on a GPU grows by copying, and so by an eighth at a time.
 _SLOT_PREFIX = "slot."
 # A table that grows makes spare rows ready, which kernels then add without any Python: an eighth of
 # its rows, but at least so many bytes and at most so many rows, which bounds the pause.
@@ -114,6 +115,7 @@ class Table:
         )
         self.record[[Field.ANY_FOREIGN, Field.BLOCKS]] = self._routing
         may_grow = self.is_held and not spec.rows
+        self._grows_by_copying = may_grow and device.name != "cpu"
         self._most_rows = min(memory_limit // spec.row_bytes, MOST_POSITIONS) if may_grow else 0
         self.storage = Storage(device, spec, capacity, self._most_rows)
         self.record[Field.BYTES] = self.bytes_at(self.index.room)
@@ -162,18 +164,43 @@ class Table:
     def bytes_at(self, room: Capacity) -> int:
         return room.rows * self.spec.row_bytes + self.index.bytes_at(room)
 
-    def grow(self, room: Capacity) -> None:
+    @property
+    def spare_bytes(self) -> int:
+        """What it holds on a GPU beyond `bytes`. On the host, spare rows are only addresses."""
+        if not self._grows_by_copying:
+            return 0
+        return (self.storage.rows - self.index.capacity) * self.spec.row_bytes
+
+    def spare_wanted(self, room: Capacity) -> int:
+        """The `spare_bytes` that it would like to take in growing to this."""
+        if not self._grows_by_copying or room.rows <= self.storage.rows:
+            return 0
+        rows = max(room.rows // _GPU_SPARE_SHARE, self._spare_rows(room.rows))
+        return rows * self.spec.row_bytes
+
+    def grow(self, room: Capacity, spare_bytes: int = 0) -> None:
         """Under the exclusive lock, since arrays may move."""
-        allocated = int(self.record[Field.ALLOCATED])
-        if room.rows > allocated:
-            allocated = room.rows + self._spare_rows(room.rows)
+        stored = ready = int(self.record[Field.ALLOCATED])
+        if room.rows > ready:
+            stored = ready = room.rows + self._spare_rows(room.rows)
+            if self._grows_by_copying:
+                stored = max(self.storage.rows, room.rows + spare_bytes // self.spec.row_bytes)
+                ready = min(ready, stored)
         try:
-            self.storage.grow(allocated)
+            self.storage.grow(stored)
         finally:  # Some arrays may have moved before another was refused.
             self.storage.publish(self.record)
-        self.index.grow(room, allocated - room.rows)
-        self.record[Field.ALLOCATED] = allocated
+        self.index.grow(room, ready - room.rows)
+        self.record[Field.ALLOCATED] = ready
         self.record[Field.BYTES] = self.bytes_at(self.index.room)
+
+    def shrink(self) -> None:
+        """Give up `spare_bytes`. Under the exclusive lock, and with no update pending."""
+        self.record[Field.ALLOCATED] = self.index.capacity
+        try:
+            self.storage.shrink(self.index.capacity)
+        finally:
+            self.storage.publish(self.record)
 
     def info(self) -> pb.TableInfo:
         return pb.TableInfo(
@@ -262,7 +289,10 @@ class Table:
         positions, new, evicted = self.index.place(ids, now, admit_all, self._before_change)
         self.record[Field.ROWS_EVICTED] += evicted
         if new is not None:
-            self.storage.write(positions[new], self.storage.first_rows(ids[new]))
+            step = max(1, _FILL_BYTES // self.spec.row_bytes)
+            for start in range(0, len(new), step):
+                piece = new[start : start + step]
+                self.storage.write(positions[piece], self.storage.first_rows(ids[piece]))
         return positions
 
     def expire(self, now: float) -> None:

@@ -32,9 +32,7 @@ class TableList:
         self.formats = Formats([RowFormat(table.spec.dtype, table.spec.dim) for table in tables])
         self.everywhere = np.ones(len(tables), BOOL)
         self.as_rows = np.full(len(tables), SpanKind.ROWS, INT64)
-        may_grow = [table.spec.rows is None for table in tables]
-        self.any_may_grow = any(may_grow)
-        self._unknown_row_bytes = np.where(may_grow, self.formats.stored_bytes, 0)
+        self.any_may_grow = any(table.spec.rows is None for table in tables)
         self.are_plain = all(table.index.is_plain for table in tables)
         self.most_bytes_a_row = max((int(t.record[Field.BYTES_A_ROW]) for t in tables), default=0)
         # The spans before the first frozen table, which a push may bring as they were looked up.
@@ -72,10 +70,6 @@ class TableList:
         """As `Table.check_protocol`, for all the tables."""
         if self._first_placed:
             self._first_placed.check_protocol(protocol)
-
-    def most_unknown_bytes(self, spans: Spans) -> int:
-        """The memory that the first values of these ids take, if none is stored."""
-        return int((spans.first_entries[1:] - spans.first_entries[:-1]) @ self._unknown_row_bytes)
 
     def check_ids(self, spans: Spans) -> None:
         """Refuse an id that is outside its table, or that is another shard's."""

@@ -10,11 +10,12 @@ import torch
 import embank
 from embank_kernels.records import Field
 from embank_kernels.types import Term
-from embank_protos.codecs.gradients import encode_bags, encode_term, shorten
+from embank_protos.codecs.gradients import encode_bags, shorten
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import parse
 from embank_protos.wire.payload import PayloadWriter
 from embank_server.lookups.request import PreparedLookup
+from tests.harness.raw_calls import encode_term
 from tests.kernels.cuda.spying import spy
 from tests.kernels.device_cases import assert_same, whole_numbers
 from tests.server.disk.driving import Driven
@@ -159,7 +160,7 @@ def step_by_hand(shard, tables, ids):
     push, payload = pb.Push(trainer=1), PayloadWriter()
     for table in tables:
         term = Term(ids, offsets, np.ones((1, shard.state.tables[table].spec.dim), np.float32))
-        encode_term(push.gradients.add(table=table), payload, shorten(ids, offsets), term)
+        encode_term(push.gradients.add(table=table), payload, term)
     shard.send(payload, push=push)
 
 
@@ -188,3 +189,26 @@ def test_a_step_launches_and_copies_as_often_for_40_tables_as_for_10(device, tmp
     # Three groups each pool, sum the hot id's runs, and update. One launch writes the new rows.
     # The batches go up and down, and the unknown id's first values go up for each of them.
     assert counts == [(3 * 3 + 1, 2 * 3)] * 2
+
+
+def test_spare_room_stays_within_the_limit_and_is_given_up_for_rows(tmp_path, device_name):
+    limit, row_bytes = 3_000_000, 256 + 20
+
+    def on_the_gpu(shard):
+        tables = shard.state.all_tables()
+        return sum(t.storage.served.data.mem.size + 20 * t.index.capacity for t in tables)
+
+    with Driven(tmp_path, device_name, memory_limit=limit) as shard:
+        for id in (1, 2):
+            shard.create(id, rows=None, dim=64)
+        shard.push(1, np.arange(8000))
+        assert shard.state.tables[1].spare_bytes > 0
+        rest = limit // row_bytes - 8000
+        for ids in np.array_split(np.arange(rest), 12):
+            shard.push(2, ids)
+            assert on_the_gpu(shard) <= limit
+        assert shard.state.tables[1].spare_bytes == 0
+        before = shard.contents()
+    with Driven(tmp_path, device_name, memory_limit=limit) as shard:
+        assert shard.contents() == before
+        assert shard.read(1, [0, 7999]) + shard.read(2, [0, rest - 1]) == [-1] * 4

@@ -9,7 +9,6 @@ from embank_kernels.gradient import row_term
 from embank_kernels.init import Constant
 from embank_kernels.optim.optimizer import trace
 from embank_protos.codecs.chunks import Chunk, encode_chunk
-from embank_protos.codecs.gradients import encode_term, shorten
 from embank_protos.codecs.modes import Async, Sync, encode_mode
 from embank_protos.codecs.rules import encode_hyperparameters
 from embank_protos.codecs.specs import encode_spec
@@ -22,6 +21,7 @@ from embank_server.config import Config
 from embank_server.disk.durability import Durability
 from embank_server.shard import Shard
 from embank_server.state.state import State
+from tests.harness.raw_calls import encode_term
 
 SGD, ZERO = optim.SGD(lr=1.0), Constant(0.0)
 
@@ -71,7 +71,7 @@ class Driven:
         ids, spec = np.asarray(ids, np.int64), self.state.tables[id].spec
         term = row_term(ids, np.full((len(ids), spec.dim), value, spec.compute_type))
         gradient, payload = pb.Gradient(table=id, step=step), PayloadWriter()
-        encode_term(gradient, payload, shorten(term.ids, term.offsets), term)
+        encode_term(gradient, payload, term)
         return self.send(payload, push=pb.Push(gradients=[gradient], rank=rank, trainer=100 + rank))
 
     def write(self, id, ids, value):

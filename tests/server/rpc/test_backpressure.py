@@ -1,13 +1,11 @@
 """Limits on memory and on calls in progress."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import embank
-from embank_server.state.memory import InFlight
 from tests.harness.loopback import channel_to
 
 SPEC = {
@@ -73,22 +71,6 @@ def test_a_lookup_or_push_past_the_limit_is_refused_but_reads_and_writes_have_no
     table.write(ids, ones)
     table.push(IDS, ONES)
     assert table.read(ids).sum() == ONES.size
-
-
-def test_bytes_in_flight_stay_within_their_limit_unless_one_call_is_larger():
-    budget, seen, lock = InFlight(1 << 20), [], threading.Lock()
-
-    def call(size):
-        taken = budget.acquire(size, lambda: None)
-        with lock:
-            seen.append((size, budget.bytes))
-        threading.Event().wait(0.002)
-        budget.release(taken)
-
-    with ThreadPoolExecutor(16) as threads:
-        list(threads.map(call, [300_000, 300_000, 2_000_000, 100_000] * 25))
-    assert all(total == size if size > 1 << 20 else total <= 1 << 20 for size, total in seen)
-    assert (len(seen), budget.bytes) == (100, 0)
 
 
 def test_rows_that_a_small_request_would_expand_to_count_against_the_limit(client, cluster):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from embank_kernels.gradient import row_term
-from embank_protos.codecs.gradients import encode_term, shorten
 from embank_protos.codecs.modes import Sync
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import parse
@@ -14,6 +13,7 @@ from embank_protos.wire.payload import PayloadWriter
 from embank_server.changes import apply
 from embank_server.disk.log import DiskLog
 from embank_server.lookups.request import PreparedLookup
+from tests.harness.raw_calls import encode_term
 from tests.server.disk.driving import Driven
 
 RANKS, TABLES, ROWS = 3, (1, 2, 3, 4), 6
@@ -54,7 +54,7 @@ def push(shard, rank, gradients):
     for table, step, ids, value in gradients:
         term = row_term(ids, np.full((len(ids), shard.state.tables[table].spec.dim), value, "f"))
         gradient = message.gradients.add(table=table, step=step)
-        encode_term(gradient, payload, shorten(term.ids, term.offsets), term)
+        encode_term(gradient, payload, term)
     shard.send(payload, push=message)
 
 

@@ -16,10 +16,12 @@ from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
 from embank_server.changes.room import make_room
 from embank_server.state.memory import Memory
+from embank_server.state.memory_rule import MemoryRule
 from embank_server.tables import admission, hash_index
 from embank_server.tables.table import Table
 
 LIMIT = 1 << 26
+RULE = MemoryRule(LIMIT, LIMIT, 2**40)
 PLAIN = TableSpec("t", 2, None, FLOAT32, False, Normal(), 1, None)
 OPTIONS = [
     {},
@@ -104,7 +106,7 @@ def change(table, ids, now, admit_all):
     """Expire, then place the ids and set their rows to the time. None if they are refused."""
     table.expire(now)
     try:
-        make_room(Memory(LIMIT, lambda: table.bytes), [(table, [ids])], admit_all=admit_all)
+        make_room(Memory(RULE, lambda: table.bytes), [(table, [ids])], admit_all=admit_all)
     except ResourceExhausted:
         return None
     positions = table.place(ids, now, admit_all)

@@ -1,0 +1,110 @@
+"""Running the rules of a list of tables on their gradients."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from embank_kernels.cpu.batched import blocks, counting, grouping, locating
+from embank_kernels.device import Device
+from embank_kernels.dtypes import Array
+from embank_kernels.offsets import running_totals
+from embank_kernels.records import MOST_OPERANDS, Field
+from embank_kernels.types import SpanGroups, Terms
+from embank_server.changes.room import Need
+from embank_server.tables.table import Table
+from embank_server.tables.table_list import TableList
+
+
+class Update(Protocol):
+    """One update of each of some tables. No other change may come between making and applying it.
+
+    Making one changes nothing, so lookups may go on meanwhile. Then the caller makes room for
+    `by_hand()` and `growth()`, and calls `sample_before`, `apply` and `sample_after`.
+    """
+
+    def by_hand(self) -> list[Need]:
+        """The tables whose ids are placed one table at a time."""
+
+    def growth(self) -> tuple[int, Table | None]:
+        """The bytes by which the other tables will grow, and the one that gains most rows."""
+
+    def sample_before(self) -> None: ...
+
+    def apply(self, device: Device, now: float) -> None:
+        """Under the exclusive lock."""
+
+    def sample_after(self) -> None: ...
+
+
+class Pending:
+    """An `Update` of each `active` table, from gradients that are grouped already."""
+
+    def __init__(self, tables: TableList, terms: Terms, groups: SpanGroups, active: Array) -> None:
+        self.tables, self._terms, self._groups, self._active = tables, terms, groups, active
+        self._needs = locating.find_needs(tables.records, groups.ids, groups.first_groups, active)
+        self._run = tables.update  # It may compile, which `apply` must not wait for.
+        self._samples: list[Callable[[], None]] = []
+
+    def by_hand(self) -> list[Need]:
+        return [
+            (self.tables.tables[span], [self._groups.ids[self._own(span)]])
+            for span in self._needs.by_hand.tolist()
+        ]
+
+    def growth(self) -> tuple[int, Table | None]:
+        if not self._needs.bytes:
+            return 0, None
+        return self._needs.bytes, self.tables.tables[self._needs.new.argmax()]
+
+    def sample_before(self) -> None:
+        self._samples = samples_of(self.tables, self._terms, self._groups, self._active)
+
+    def apply(self, device: Device, now: float) -> None:
+        tables, groups, positions = self.tables, self._groups, self._needs.positions
+        for span in self._needs.by_hand.tolist():
+            table, own = tables.tables[span], self._own(span)
+            positions[own] = table.place(groups.ids[own], now, admit_all=False)
+            table.record[Field.ROWS_UPDATED] -= np.count_nonzero(positions[own] < 0)
+        if tables.any_may_grow and self._needs.new.any():
+            self._add_rows(device)
+        skipped = self._run(self._active, positions, groups, self._terms)
+        counting.count_updates(tables.records, self._active, groups.first_groups, skipped)
+
+    def sample_after(self) -> None:
+        for after in self._samples:
+            after()
+
+    def _own(self, span: int) -> slice:
+        return slice(*self._groups.first_groups[span : span + 2].tolist())
+
+    def _add_rows(self, device: Device) -> None:
+        """A table's new rows are consecutive, so each of its arrays gets one piece."""
+        records, groups, new = self.tables.records, self._groups, self._needs.new
+        first_new = counting.read_fields(records, Field.COUNT)
+        ids = locating.add_ids(records, groups.ids, groups.first_groups, self._needs)
+        row_bytes = counting.read_fields(records, Field.OPERAND_BYTES, MOST_OPERANDS)
+        targets = counting.read_fields(records, Field.OPERANDS, MOST_OPERANDS)
+        targets += first_new * row_bytes
+        bounds = running_totals(new)
+        device.write_pieces(
+            targets,
+            new[:, None] * row_bytes,
+            lambda places: locating.fill_rows(records, ids, bounds, Field.FILLS, places),
+        )
+
+
+def samples_of(
+    tables: TableList, terms: Terms, groups: SpanGroups, active: Array
+) -> list[Callable[[], None]]:
+    """Read the rows that metrics want to sample, and return what to call after their update."""
+    samples = []
+    started = time.perf_counter()
+    for span in counting.due_for_a_sample(tables.records, active, int(started * 1e9)):
+        table = tables.tables[span]
+        term = blocks.term_of(terms, tables.formats, span)
+        if after := table.stats.before(table, grouping.groups_of(groups, span), term, started):
+            samples.append(after)
+        started = time.perf_counter()
+    return samples

@@ -1,0 +1,267 @@
+"""The memory of calls in progress: counted before it is allocated, and waited for in order.
+
+A call takes from two pools, always in this order, so that no calls wait for each other in a ring:
+one for a request that has yet to arrive, and one for the work on it and its answer. Each admits
+`--max-bytes-in-flight`, or a larger call alone. Both together stay within the *room* that the
+memory rule leaves beside the tables, and a call that alone would not is refused.
+
+A call learns its needs as it goes, also under the shard's locks, where it must not wait. So `take`
+never waits. It raises `Crowded`, and `patiently` unwinds the call, queues for all that it needed,
+and runs it again. Nothing that takes memory may therefore have changed the shard's state.
+
+A trainer that is stopped, or behind a slow link, holds its bytes for long. Once one message has
+taken `_SLOW_SECONDS`, its call no longer fills its pool, so others go past it. If they need the
+very room that it holds, its stream is ended after `_SILENT_SECONDS`, and it sends the call again.
+
+A stream's calls all run on one thread, by which the claim is found. A thread without a claim, as in
+recovery, is never refused or kept waiting.
+
+Invariant: the bytes of all claims are within the room, and no table grows into them.
+"""
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from embank_kernels.errors import ResourceExhausted, Unavailable
+from embank_protos.limits import size_text
+from embank_server.state.memory_rule import LEAST_ALLOWANCE, MemoryRule
+
+T = TypeVar("T")
+POLL_SECONDS = 0.25  # How soon a waiting call notices that its caller has gone.
+_TOO_SMALL_TO_COUNT = 1 << 20  # The rule has room for this much on each stream.
+_LARGE = 16 << 20
+_SLOW_SECONDS = 0.5
+_SILENT_SECONDS = 2.0
+
+
+class Crowded(ResourceExhausted):
+    """The call would fit, but other calls hold the memory now."""
+
+    def __init__(self, needed: int) -> None:
+        super().__init__("other calls hold the memory that this one needs")
+        self.needed = needed
+
+
+class Claim:
+    """What one stream's current call holds.
+
+    `still_wanted` raises if the call should give up waiting, and `hang_up` ends the stream.
+    """
+
+    def __init__(self, still_wanted: Callable[[], None], hang_up: Callable[[], object]) -> None:
+        self.still_wanted = still_wanted
+        self.hang_up = hang_up
+        self.in_use = 0  # For work. The claim holds at least this, unless it is too small to count.
+        self.is_slow = False
+        self.on_wire_since: float | None = None  # While it waits for a message to come or go.
+        self.turn = threading.Event()
+
+    def seconds_on_wire(self) -> float:
+        since = self.on_wire_since
+        return 0.0 if since is None else time.monotonic() - since
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.bytes = 0
+        self.held: dict[Claim, int] = {}
+        self.queue: collections.deque[Claim] = collections.deque()
+
+    def admits(self, claim: Claim, size: int, limit: int) -> bool:
+        """Whether the claim may hold so much in all, beside those that are not slow."""
+        others = self.bytes - self.held.get(claim, 0)
+        if others and others + size > limit:
+            for other, held in self.held.items():
+                other.is_slow = other.is_slow or other.seconds_on_wire() > _SLOW_SECONDS
+                if other.is_slow and other is not claim:
+                    others -= held
+        return not others or others + size <= limit
+
+    def set(self, claim: Claim, size: int) -> None:
+        self.bytes += size - self.held.pop(claim, 0)
+        if size:
+            self.held[claim] = size
+
+
+class CallMemory:
+    """Thread-safe. `before_large` hears of each large allocation that is about to be made."""
+
+    def __init__(self, rule: MemoryRule, in_tables: Callable[[], int]) -> None:
+        self._rule = rule
+        self._in_tables = in_tables
+        self.before_large: Callable[[], None] = lambda: None
+        self.admissions = 0
+        self._claims: dict[int, Claim] = {}  # By thread.
+        self._requests = _Pool()
+        self._work = _Pool()
+        self.lock = threading.RLock()  # Whoever lets tables grow holds it too.
+
+    @property
+    def bytes(self) -> int:
+        return self._requests.bytes + self._work.bytes
+
+    @property
+    def streams(self) -> int:
+        return len(self._claims)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._requests.queue) + len(self._work.queue)
+
+    @contextlib.contextmanager
+    def serving(self, claim: Claim) -> Iterator[None]:
+        """Count what this thread takes for the claim, until the block ends."""
+        self._claims[threading.get_ident()] = claim
+        try:
+            yield
+        finally:
+            self.release(claim)
+            del self._claims[threading.get_ident()]
+
+    def usual_bytes(self) -> int:
+        """The most that a call should take where it has a choice."""
+        return min(self._rule.bytes_in_flight, self._room() // 2)
+
+    def receive(self, claim: Claim, size: int) -> None:
+        """Wait until a request of this size may arrive, or refuse it."""
+        self._wait(self._requests, claim, size, is_next=False)
+
+    def take(self, size: int) -> None:
+        """Count so many more bytes of work until the call ends. Raises `Crowded`, or refuses."""
+        if (claim := self._claims.get(threading.get_ident())) is None:
+            return
+        needed = claim.in_use + size
+        if needed > _TOO_SMALL_TO_COUNT and needed > self._work.held.get(claim, 0):
+            with self.lock:
+                self._check_possible(claim, needed)
+                jumps_queue = self._work.queue and claim not in self._work.held
+                if jumps_queue or not self._admit(self._work, claim, needed):
+                    raise Crowded(needed)
+            self.announce(size)
+        claim.in_use = needed
+
+    def announce(self, size: int) -> None:
+        """So many bytes have been counted, and are about to be allocated."""
+        if size >= _LARGE:
+            self.before_large()
+
+    def give_back(self, size: int) -> None:
+        """Let the call use again so many bytes that it has taken."""
+        if claim := self._claims.get(threading.get_ident()):
+            claim.in_use -= size
+
+    def leave_room(self, size: int, what: str) -> None:
+        """Check that the tables can grow by so much. Raises `Crowded`, or refuses."""
+        if self.bytes <= LEAST_ALLOWANCE or not (claim := self._claims.get(threading.get_ident())):
+            return
+        room = self._room(size)
+        unused = max(0, self._work.held.get(claim, 0) - claim.in_use)
+        if self.bytes - unused <= room:
+            return
+        if (own := self._requests.held.get(claim, 0) + claim.in_use) > room:
+            raise _no_room(f"{what} needs {size_text(size)}, and the call", own, room)
+        raise Crowded(claim.in_use + max(size, unused + 1))
+
+    def patiently(self, claim: Claim, work: Callable[..., T], *arguments: object) -> T:
+        """Run `work`, and again whenever it has been `Crowded` and has waited for its memory."""
+        while True:
+            try:
+                return work(*arguments)
+            except Crowded as crowded:
+                needed = crowded.needed  # Waiting here would keep the failed attempt's arrays.
+            had_its_turn = claim in self._work.held
+            claim.in_use = 0
+            self._release(self._work, claim)
+            self._wait(self._work, claim, needed, is_next=had_its_turn)
+
+    def release(self, claim: Claim) -> None:
+        """The call has let go of all its large arrays."""
+        claim.in_use = 0
+        claim.is_slow = False
+        claim.on_wire_since = None
+        if claim in self._requests.held:
+            self._release(self._requests, claim)
+        if claim in self._work.held:
+            self._release(self._work, claim)
+
+    def release_request(self, claim: Claim) -> None:
+        """The call has let go of its request, and keeps its answer."""
+        if claim in self._requests.held:
+            self._release(self._requests, claim)
+
+    def _room(self, growth: int = 0) -> int:
+        return self._rule.room_for_calls(self._in_tables() + growth, self.streams)
+
+    def _fits(self, size: int) -> bool:
+        return size <= LEAST_ALLOWANCE or size <= self._room()
+
+    def _check_possible(self, claim: Claim, size: int) -> None:
+        if not self._fits(own := self._requests.held.get(claim, 0) + size):
+            raise _no_room("the call", own, self._room())
+
+    def _admit(self, pool: _Pool, claim: Claim, size: int) -> bool:
+        limit = self._rule.bytes_in_flight
+        if pool is self._requests and pool.bytes:  # They must leave room for the work on them.
+            limit = self.usual_bytes()
+        if not pool.admits(claim, size, limit):
+            return False
+        if not self._fits(self.bytes - pool.held.get(claim, 0) + size):
+            self._hang_up_on_the_silent()
+            return False
+        pool.set(claim, size)
+        self.admissions += 1
+        return True
+
+    def _wait(self, pool: _Pool, claim: Claim, size: int, is_next: bool) -> None:
+        with self.lock:
+            self._check_possible(claim, size)
+            pool.queue.insert(0 if is_next else len(pool.queue), claim)
+        try:
+            while not self._try_turn(pool, claim, size):
+                claim.turn.wait(POLL_SECONDS)
+                claim.still_wanted()
+        finally:
+            with self.lock:
+                pool.queue.remove(claim)
+                self._wake()
+        self.announce(size)
+
+    def _try_turn(self, pool: _Pool, claim: Claim, size: int) -> bool:
+        with self.lock:
+            claim.turn.clear()
+            if pool.queue[0] is not claim:
+                return False
+            self._check_possible(claim, size)  # The tables may have grown.
+            if self._admit(pool, claim, size):
+                return True
+            if pool is self._work and not pool.held:
+                # Requests hold the room, and they will queue behind this call for their own work.
+                raise Unavailable("other calls hold the memory that this one needs")
+            return False
+
+    def _hang_up_on_the_silent(self) -> None:
+        for claim in [*self._requests.held, *self._work.held]:
+            if claim.seconds_on_wire() > _SILENT_SECONDS:
+                claim.hang_up()
+
+    def _release(self, pool: _Pool, claim: Claim) -> None:
+        with self.lock:
+            pool.set(claim, 0)
+            self._wake()
+
+    def _wake(self) -> None:
+        for pool in (self._work, self._requests):
+            if pool.queue:
+                pool.queue[0].turn.set()
+
+
+def _no_room(what: str, size: int, room: int) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"{what} needs {size_text(size)} of memory on this shard, but its tables leave "
+        f"{size_text(room)} for calls; send smaller batches, or give the shard more memory and "
+        "raise --memory-limit or --max-bytes-in-flight"
+    )

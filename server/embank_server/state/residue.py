@@ -1,0 +1,57 @@
+"""Memory that is resident though nothing counts it, and giving it back to the system.
+
+The allocator keeps the freed buffers of calls, and a growing array has up to a huge page beyond its
+last row. Both make the shard faster. They are given up when the process comes near the bound of the
+memory rule, and freed buffers also when the shard has had no large call for a while.
+"""
+
+import threading
+import time
+
+from embank_kernels.cpu.memory import give_back_ends
+from embank_server import process
+from embank_server.state.memory import Memory
+from embank_server.state.memory_rule import OWN_BYTES
+
+_MARGIN = 64 << 20  # For what comes between two looks.
+_IDLE_SECONDS = 2.0
+_LOOK_SECONDS = 0.1
+
+
+class Residue:
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._last_busy = time.monotonic()
+        self._seen_admissions = 0
+        self._is_trimmed = True
+
+    def start(self) -> None:
+        """Look several times a second, and before each large allocation, until the process ends."""
+        self._memory.calls.before_large = self._keep_within_rule
+        threading.Thread(target=self._watch, name="embank-memory", daemon=True).start()
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_LOOK_SECONDS)
+            self._keep_within_rule()
+            self._trim_if_idle()
+
+    def _keep_within_rule(self) -> None:
+        """Calls may not have touched their memory yet, so it is counted beside what is resident."""
+        memory = self._memory
+        calls = memory.calls
+        expected = process.resident_bytes() + calls.bytes + memory.reserved + _MARGIN
+        if expected > memory.rule.most_resident(calls.streams):
+            process.give_back_freed_buffers()
+            give_back_ends()
+
+    def _trim_if_idle(self) -> None:
+        calls = self._memory.calls
+        if calls.bytes or calls.admissions != self._seen_admissions:
+            self._seen_admissions = calls.admissions
+            self._last_busy = time.monotonic()
+            self._is_trimmed = False
+        elif not self._is_trimmed and time.monotonic() > self._last_busy + _IDLE_SECONDS:
+            self._is_trimmed = True
+            if process.resident_bytes() > self._memory.used + OWN_BYTES // 2:
+                process.give_back_freed_buffers()

@@ -1,0 +1,36 @@
+"""Room that growing tables hold on a GPU beyond their rows.
+
+A table on a GPU grows by copying, so it takes an eighth more than it needs. That room counts
+against the limit, but never causes a refusal: it is granted only from what is free, and given up
+again when rows or held gradients need it. So the whole limit is usable, and a log that was accepted
+can be replayed, whatever room was taken the first time.
+
+Invariant: between changes, the tables with their spare room are within the limit.
+"""
+
+from collections.abc import Sequence
+
+from embank_server.tables.table import Table
+
+
+class SpareRoom:
+    """Used by one change at a time."""
+
+    def __init__(self) -> None:
+        self.most_bytes = 0  # Tables fill their spare room without telling.
+
+    def grant(self, wanted: int, free: int) -> int:
+        """`free` is what the limit leaves beside the rows. Half stays for other tables."""
+        granted = max(0, min(wanted, (free - self.most_bytes) // 2))
+        self.most_bytes += granted
+        return granted
+
+    def tables_to_shrink(self, tables: Sequence[Table], free: int) -> list[Table]:
+        """Those that must give up their spare room, so that the rest is at most `free`."""
+        ranked = sorted(tables, key=lambda table: table.spare_bytes)
+        self.most_bytes = sum(table.spare_bytes for table in ranked)
+        chosen = []
+        while self.most_bytes > max(free, 0):
+            chosen.append(ranked.pop())
+            self.most_bytes -= chosen[-1].spare_bytes
+        return chosen
