@@ -21,6 +21,7 @@ from embank.parameter import Parameter, parameter_spec, value_chunk
 from embank.rpc.settings import read_settings
 from embank.rpc.tls import TLS
 from embank.session import Session
+from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.table import Table
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
@@ -50,7 +51,7 @@ def connect(
         addresses: Every shard's `HOST:PORT` in any order, as a list or a comma-separated string.
             Defaults to `$EMBANK_ADDRESSES`.
         timeout: The most seconds to wait without word from a shard, in this and every later call.
-            Time that a shard spends working on a call does not count.
+            Time that a shard spends working on a call does not count, nor a pause of this process.
         rank: This trainer's rank, which `Sync` tables need. Defaults to `$RANK`.
         token: The shards' access token. Defaults to `$EMBANK_TOKEN`.
         tls: A `TLS`, `True` to trust the public authorities, or `False` for no TLS. Defaults to the
@@ -71,7 +72,8 @@ def connect(
 class Client:
     """A connection to a cluster, from `connect`.
 
-    It is thread-safe. In a forked child it connects again, as a new client.
+    It is thread-safe. In a forked child it connects again, as a new client. One that is never
+    closed disconnects when it has been collected, with its tables and pending futures.
 
     Besides the errors that each method lists, any call that reaches the shards, on a client or on
     its tables, may raise `Unavailable` (a shard is silent, or the client is closed), `DataLoss` (a
@@ -95,7 +97,9 @@ class Client:
     def close(self) -> None:
         """Wait for pending pushes, leave the `Sync` tables pushed to, and disconnect.
 
-        A `with` block does this too. If an exception ends the block, it only disconnects.
+        A `with` block does this too. If an exception ends the block, it only disconnects. While
+        an exception is being handled, as in `finally`, pending pushes get 10 seconds at most, or 1
+        after Ctrl-C, and are then given up with a warning.
 
         Raises:
             Error: A `push_async` failed, and `flush` has not raised its error yet. The client is
@@ -176,6 +180,7 @@ class Client:
         )
         return Table(self._session, self._catalog.create(spec, update, exist_ok, None))
 
+    @explains_out_of_memory
     def create_parameter(
         self,
         name: str,
@@ -315,7 +320,8 @@ class Client:
 
         A push is applied exactly once, and is atomic on each shard but not across shards. If the
         client's own checks refuse it, no shard has changed. After any other failure, call `retry()`
-        or `abandon()` on the error: until then, later pushes are refused.
+        or `abandon()` on the error: until then, later pushes are refused. If Ctrl-C leaves a push
+        unfinished, `flush` raises such an error.
 
         Args:
             *gradients: From `lookup.gradient`, `table.gradient`, `parameter.gradient` or a lookup
@@ -337,11 +343,12 @@ class Client:
         """Queue a `push`, which is sent in the background and in order.
 
         If four are pending, this waits for one to finish. Pushes queued behind one that fails are
-        sent by its `retry()`, or given up by its `abandon()`.
+        sent by its `retry()`, or given up by its `abandon()`. A program that ends normally waits
+        for its pending pushes, and one that an exception ends gives them a second.
 
         Args:
-            *gradients: From `lookup.gradient`, `table.gradient` or `parameter.gradient`, on tables
-                that this client opened.
+            *gradients: From `lookup.gradient`, `table.gradient`, `parameter.gradient` or a lookup
+                of `Features`, on tables that this client opened.
 
         Returns:
             A future that is done when the push is applied. It raises the shards' errors.
@@ -405,7 +412,8 @@ class Client:
         The files and the shards' room are checked before anything changes. After a later failure,
         load again. Open tables go on with the loaded rows, and keep an update mode that was set.
         A table with `shards` stays where the one that it replaces is, if that asked for the same,
-        and is otherwise placed afresh. Tables of other names are left alone.
+        and is otherwise placed afresh. Tables of other names are left alone. Replacing a freshly
+        created table by one of another shape or optimizer gives a warning.
 
         Args:
             path: The checkpoint's folder, on this machine's disk.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
+from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.sharding.route import Route
 from embank.sharding.table_list import TableList
 from embank.sharding.table_ref import TableRef
@@ -39,6 +40,7 @@ class TableGradient(NamedTuple):
             seen[shard] = min(count, seen.get(shard, count))
         return TableGradient(self.table, self.terms + other.terms, seen)
 
+    @explains_out_of_memory
     def rows(self) -> tuple[Array, Array]:
         return sorted_rows(HOST, join(self.terms))
 

@@ -10,6 +10,7 @@ from embank.changes.gradient import BatchGradient, TableGradient
 from embank.changes.shares import Share, shares_of
 from embank.changes.sync_ranks import SyncRanks
 from embank.rpc.shards import Cluster, Requests
+from embank.sharding.out_of_memory import out_of_memory
 from embank.sharding.table_list import TableLists
 from embank.sharding.table_ref import TableRef
 from embank_kernels.cpu.batched.packing import PUSH_LINES
@@ -41,7 +42,10 @@ class Push:
         self._stepping: list[int] = []  # The ids of the Sync tables in the delivery.
         self._applied = False
         if gradients:
-            self._split(combined(lists, gradients))
+            try:
+                self._split(combined(lists, gradients))
+            except MemoryError as error:
+                raise out_of_memory(error) from None
 
     @property
     def applied_shards(self) -> tuple[int, ...]:

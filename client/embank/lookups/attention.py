@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from embank.changes.gradient import Gradient, TableGradient
 from embank.lookups.query import Lookup, Query, SingleQuery, checked_table
+from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.sharding.scatter_gather import (
     ShardQuery,
     ShardResult,
@@ -83,6 +84,7 @@ class Attention(Query):
             shape or value.
     """
 
+    @explains_out_of_memory
     def __init__(
         self,
         table: Handle,
@@ -131,6 +133,7 @@ class _Attended(Lookup):
         super().__init__(query.table, values, seen)
         self._query = query
 
+    @explains_out_of_memory
     def gradient(self, grad_output: ArrayLike) -> Gradient:
         query = self._query
         grad = self._checked(grad_output)
@@ -138,6 +141,7 @@ class _Attended(Lookup):
         terms = (query.term(grad, weights), query.term(query.scaled, of_scores))
         return Gradient(TableGradient(self._table.ref, terms, self._seen))
 
+    @explains_out_of_memory
     def input_gradient(self, grad_output: ArrayLike) -> Array:
         return self._query.query_gradient(self._backward(self._checked(grad_output))[1])
 
@@ -170,6 +174,7 @@ class Candidates(Query):
             shape or value.
     """
 
+    @explains_out_of_memory
     def __init__(
         self,
         table: Handle,
@@ -229,11 +234,13 @@ class _Normalised(Lookup):
         self._query = query
         self._y = y
 
+    @explains_out_of_memory
     def gradient(self, grad_output: ArrayLike) -> Gradient:
         query = self._query
         term = query.term(query.scaled, self._of_scores(grad_output))
         return Gradient(TableGradient(self._table.ref, (term,), self._seen))
 
+    @explains_out_of_memory
     def input_gradient(self, grad_output: ArrayLike) -> Array:
         return self._query.query_gradient(self._of_scores(grad_output))
 

@@ -15,6 +15,7 @@ from embank.lookups.query import checked_table
 from embank.rpc.call import LOOKUP
 from embank.session import Session
 from embank.sharding.batch_query import BatchQuery
+from embank.sharding.out_of_memory import explains_out_of_memory, out_of_memory
 from embank.sharding.route import Route
 from embank.sharding.scatter_gather import LookupRequests, again_after_a_load
 from embank.sharding.table_ref import TableRef
@@ -107,8 +108,12 @@ class Features:
             Unavailable: A shard gave no answer.
         """
         plan = self._current_plan()
-        return self._run(plan, as_feature_batch(plan, ids, lengths, weights))
+        try:
+            return self._run(plan, as_feature_batch(plan, ids, lengths, weights))
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
+    @explains_out_of_memory
     def lookup_async(
         self, ids: ArrayLike, lengths: ArrayLike | None = None, weights: ArrayLike | None = None
     ) -> "Future[FeatureLookup]":
@@ -129,7 +134,7 @@ class Features:
         """
         plan = self._current_plan()
         batch = as_feature_batch(plan, ids, lengths, weights)
-        return self._session.in_background(lambda: self._run(plan, batch))
+        return self._session.in_background(explains_out_of_memory(lambda: self._run(plan, batch)))
 
     def _current_plan(self) -> FeaturePlan:
         plan = self._plan
@@ -258,8 +263,12 @@ class FeatureLookup:
         Raises:
             InvalidArgument: `grad_output` has a wrong shape or type.
         """
-        return FeatureGradient(self._backward.table_gradient(self._checked(grad_output)))
+        try:
+            return FeatureGradient(self._backward.table_gradient(self._checked(grad_output)))
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
+    @explains_out_of_memory
     def input_gradient(self, grad_output: ArrayLike) -> Array:
         """Compute the gradient of the lookup's `weights`.
 

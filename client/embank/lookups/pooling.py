@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from embank.changes.gradient import Gradient, TableGradient
 from embank.lookups.query import Lookup, Query, SpanQuery, SpanResult, checked_table
+from embank.sharding.out_of_memory import explains_out_of_memory, out_of_memory
 from embank.sharding.split import Split
 from embank.tables.handle import Handle, open_table_of
 from embank.tables.open_table import OpenTable
@@ -81,6 +82,8 @@ class PreparedBags(SpanQuery):
             self.weights = entry_weights(HOST, batch, per_sample_weights, spec.compute_type)
         except Error as error:
             raise about(spec.label, error) from None
+        except MemoryError as error:
+            raise out_of_memory(error) from None
         self.table, self.batch, self.mode = table, batch, mode
         self.ids, self.offsets = batch.ids, batch.offsets
         self.kind = SpanKind.MAX if mode == "max" else SpanKind.SUM
@@ -99,9 +102,13 @@ class _Pooled(Lookup):
 
     def gradient(self, grad_output: ArrayLike) -> Gradient:
         query, grad = self._query, self._checked(grad_output)
-        term = pooling_term(query.batch, grad, query.mode, query.weights, self._winners)
+        try:
+            term = pooling_term(query.batch, grad, query.mode, query.weights, self._winners)
+        except MemoryError as error:
+            raise out_of_memory(error) from None
         return Gradient(TableGradient(self._table.ref, (term,), self._seen, self._source))
 
+    @explains_out_of_memory
     def input_gradient(self, grad_output: ArrayLike) -> Array:
         query = self._query
         if query.weights is None:
@@ -129,7 +136,10 @@ class Rows(Query):
     def __init__(self, table: Handle, ids: ArrayLike | None = None) -> None:
         if not isinstance(table, Handle):
             raise InvalidArgument(f"table is {table!r}, but must be a Table or a Parameter")
-        self._prepared = PreparedRows(open_table_of(table), ids)
+        try:
+            self._prepared = PreparedRows(open_table_of(table), ids)
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
 
 class PreparedRows(SpanQuery):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 
 from embank.changes.gradient import Gradient
+from embank.sharding.out_of_memory import out_of_memory
 from embank.sharding.route import Route
 from embank.sharding.scatter_gather import ShardQuery, ShardResult
 from embank.tables.handle import Handle, open_table_of
@@ -79,6 +80,8 @@ class Lookup(abc.ABC):
             return as_floats("grad_output", grad_output, spec.compute_type, self._shape, copy=True)
         except Error as error:
             raise about(spec.label, error) from None
+        except MemoryError as error:
+            raise out_of_memory(error) from None
 
 
 class SpanResult(NamedTuple):

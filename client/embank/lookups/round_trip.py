@@ -9,6 +9,7 @@ from embank.lookups.query import Lookup, PreparedQuery, SingleQuery, SpanQuery, 
 from embank.rpc.call import LOOKUP
 from embank.session import Session
 from embank.sharding.batch_query import BatchQuery
+from embank.sharding.out_of_memory import out_of_memory
 from embank.sharding.route import Route
 from embank.sharding.scatter_gather import (
     LookupRequests,
@@ -49,7 +50,10 @@ def run_queries(session: Session, queries: Sequence[PreparedQuery]) -> list[Look
             for query in queries
         ]
 
-    return again_after_a_load((query.table.ref for query in queries), attempt)
+    try:
+        return again_after_a_load((query.table.ref for query in queries), attempt)
+    except MemoryError as error:
+        raise out_of_memory(error) from None
 
 
 def _batch_of(session: Session, queries: list[SpanQuery]) -> BatchQuery:

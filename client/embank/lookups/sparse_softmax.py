@@ -4,6 +4,7 @@ from typing import Any, Protocol, TypeAlias
 
 from embank.rpc.call import SOFTMAX
 from embank.rpc.shards import Cluster
+from embank.sharding.out_of_memory import explains_out_of_memory
 from embank_kernels.backends import HOST
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import INT64
@@ -24,6 +25,7 @@ class SciPySparse(Protocol):
 SparseLike: TypeAlias = Coo | Csr | SciPySparse
 
 
+@explains_out_of_memory
 def remote_softmax(cluster: Cluster, turn: int, x: Any, dy: Any, axis: int, log: bool) -> Coo | Csr:
     """The forward pass if `dy` is None. The pattern is canonical when sent, so it stays here."""
     name = "x" if dy is None else "y"

@@ -6,7 +6,7 @@ from embank.rpc.channel import Ended
 from embank.rpc.http2 import Broken
 from embank.rpc.streams import Streams
 from embank.rpc.watchdog import Watchdog
-from embank_kernels.errors import DataLoss, Error, Unavailable, about
+from embank_kernels.errors import DataLoss, Error, ResourceExhausted, Unavailable, about
 from embank_protos.codecs import status
 from embank_protos.v1 import shard_pb2 as pb
 
@@ -14,6 +14,9 @@ RETRY_SECONDS = 0.05
 _RECONNECT_SECONDS = 0.25
 _SILENT = ("CANCELLED", "DEADLINE_EXCEEDED")
 _BROKEN = (*_SILENT, "UNAVAILABLE", "INTERNAL", "UNKNOWN")
+_FROM_A_PROXY = "http2 header with status"  # How gRPC reports an answer that is plain HTTP.
+_TOO_LARGE = f"{_FROM_A_PROXY}: 413"
+_MOST_REFUSALS = 3
 WRONG_SHARD = pb.Reason.Name(pb.REASON_WRONG_SHARD)
 
 
@@ -30,6 +33,7 @@ class Outage:
         self._streams = streams
         self._watchdog = watchdog
         self._last = Ended("CANCELLED")  # The last failure that told anything.
+        self._refusals = 0
 
     def pause_or_raise(self, failure: Broken, deadline: float) -> None:
         """Sleep before the resend, or raise if there must be none."""
@@ -37,6 +41,8 @@ class Outage:
             # What broke a direct stream has most likely broken the others, though they may not
             # know yet, and each would cost a call the time to find out.
             self._streams.close_idle_direct()
+        elif _TOO_LARGE in failure.details:
+            self._on_too_large()
         elif failure.code not in _BROKEN:
             raise about(self._label, status.from_code(failure.code, failure.details)) from None
         elif failure.code not in _SILENT:
@@ -51,9 +57,25 @@ class Outage:
             raise self._error() from None
         time.sleep(pause)
 
+    def _on_too_large(self) -> None:
+        """A proxy may count all the requests of a stream as one body, so try a new stream."""
+        self._refusals += 1
+        if self._refusals >= _MOST_REFUSALS:
+            raise ResourceExhausted(
+                f"{self._label}: a proxy in front of it refused the request as too large (HTTP "
+                "413). Lift the proxy's limit, in nginx with `client_max_body_size 0`; see "
+                "docs/proxies.md"
+            ) from None
+        self._streams.close_idle()
+
     def _error(self) -> Error:
         said = self._last.details
         silent = f"{self._label} gave no answer in {self._timeout:g} s"
+        if _FROM_A_PROXY in said:
+            return Unavailable(
+                f"{silent}, but a proxy in front of it did ({said}). If the shard is down, pass "
+                "connect(timeout=...) to wait longer. If it is up, see docs/proxies.md"
+            )
         if self._last.reason != WRONG_SHARD:
             why = f" ({said})" if said else ""
             return Unavailable(f"{silent}{why}; pass connect(timeout=...) to wait longer")

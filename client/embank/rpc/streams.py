@@ -98,9 +98,15 @@ class Streams:
             while stream := _pop(idle):
                 stream.close()
 
+    def close_idle(self) -> None:
+        self.close_idle_direct()
+        for idle in list(self._of_channel.values()):
+            while stream := _pop(idle):
+                stream.close()
+
     def reconnect(self) -> None:
         """Drop the connections, which lead to the wrong shard. New ones ask DNS again."""
-        self.close_idle_direct()
+        self.close_idle()
         self._channel.reconnect()
 
     def prepare_fork(self) -> None:
