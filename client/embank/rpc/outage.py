@@ -1,5 +1,6 @@
 """What follows when a call breaks off: a pause before it is sent again, or the error to blame."""
 
+import math
 import time
 
 from embank.rpc.channel import Ended
@@ -34,6 +35,8 @@ class Outage:
         self._watchdog = watchdog
         self._last = Ended("CANCELLED")  # The last failure that told anything.
         self._refusals = 0
+        self._first_wrong_deadline = math.inf
+        self._last_wrong_answer = -math.inf
 
     def pause_or_raise(self, failure: Broken, deadline: float) -> None:
         """Sleep before the resend, or raise if there must be none."""
@@ -52,10 +55,19 @@ class Outage:
         pause = RETRY_SECONDS
         if failure is self._last and self._last.reason == WRONG_SHARD:
             self._streams.reconnect()
+            deadline = self._deadline_despite_probes(deadline)
             pause = min(_RECONNECT_SECONDS, self._timeout / 4)
         if self._watchdog.time + RETRY_SECONDS >= deadline:
             raise self._error() from None
         time.sleep(pause)
+
+    def _deadline_despite_probes(self, deadline: float) -> float:
+        """The wrong shard also tells probes that it works on a call, while it is refusing it."""
+        now = self._watchdog.time
+        if now - self._last_wrong_answer > self._timeout:
+            self._first_wrong_deadline = deadline
+        self._last_wrong_answer = now
+        return min(deadline, self._first_wrong_deadline)
 
     def _on_too_large(self) -> None:
         """A proxy may count all the requests of a stream as one body, so try a new stream."""

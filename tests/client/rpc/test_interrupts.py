@@ -1,0 +1,257 @@
+"""Ctrl-C at each point of a call in turn. The client must go on, and count every push once."""
+
+import collections
+import contextlib
+import gc
+import inspect
+import linecache
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import embank
+from embank.changes.delivery import Delivery
+from embank.rpc import streams
+from embank.rpc.call import CHANGE, LOOKUP
+from embank.rpc.workers import Workers
+from tests.harness.counter import COUNTER, IDS, ONES
+
+# An interrupt may lose a socket, which is then closed by being collected.
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
+
+WITH_STATE = (
+    "embank.rpc",
+    "embank.session",
+    "embank.changes.queue",
+    "embank.changes.delivery",
+    "embank.changes.push",
+    "embank.changes.sync_ranks",
+    "concurrent",
+    "threading",
+    "grpc",
+)
+
+
+class CtrlC:
+    """Interrupts a call at the first point where it has not interrupted one before.
+
+    The points are those where Python runs a signal's handler: the start of a function, the return
+    of a built-in one, and each turn of a loop. A place has one for each of two shards.
+    """
+
+    def __init__(self):
+        self.tried = set()
+        self.caught = None  # Kept with its frames, as a notebook keeps the last error.
+
+    def interrupts(self, call):
+        self._visits = collections.Counter()
+        before = len(self.tried)
+        gc.disable()
+        try:
+            sys.settrace(self._on_line)
+            sys.setprofile(self._on_call)
+            call()
+        except KeyboardInterrupt as interrupt:
+            self.caught = interrupt
+            return True
+        finally:
+            sys.setprofile(None)
+            sys.settrace(None)
+            gc.enable()
+        assert len(self.tried) == before, "the interrupt was swallowed"
+        return False
+
+    def _on_call(self, frame, event, _):
+        resumes = frame.f_code.co_flags & inspect.CO_GENERATOR
+        if event == "c_return" or (event == "call" and not resumes):
+            self._visit(frame, event)
+
+    def _on_line(self, frame, event, _):
+        if event == "line":
+            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+            if line.startswith(("for ", "while ")):
+                self._visit(frame, event)
+        return self._on_line
+
+    def _visit(self, frame, event):
+        if self._visits is not None and frame.f_globals["__name__"].startswith(WITH_STATE):
+            place = frame.f_code, frame.f_lasti, event
+            self._visits[place] += 1
+            point = place, min(self._visits[place], 2)
+            if point not in self.tried:
+                self.tried.add(point)
+                self._visits = None
+                raise KeyboardInterrupt
+
+
+def at_each_point(call, check, prepare=lambda: None):
+    ctrl_c = CtrlC()
+    interrupted = True
+    while interrupted:
+        prepare()
+        interrupted = ctrl_c.interrupts(call)
+        check()
+    assert len(ctrl_c.tried) > 10
+
+
+class Trainer:
+    def __init__(self, client, update=None):
+        self.client = client
+        self.table = client.create_table("t", **COUNTER, update=update)
+        self.count = 0
+
+    def push(self):
+        self.table.push(IDS, ONES)
+
+    def push_async(self):
+        return self.client.push_async(self.table.gradient(IDS, ONES))
+
+    def lookup_async(self):
+        return self.client.lookup_async(embank.Rows(self.table, IDS))
+
+    def check(self, added=(0, 1)):
+        """The interrupted push counts on all shards or on none, and the next counts once."""
+        try:
+            self.client.flush()
+        except embank.Unavailable as error:
+            error.retry()
+        self.push_async().result(60)
+        (rows,) = self.lookup_async().result(60)
+        (count,) = np.unique(-rows.values)
+        assert count - self.count - 1 in added
+        self.count = count
+
+    def go_direct(self):
+        for connection in self.client._session.cluster.connections:
+            idle = connection.streams._direct
+            while not (idle[LOOKUP.path] and idle[CHANGE.path]):
+                self.table.write(IDS, self.table.read(IDS))
+
+
+@pytest.fixture
+def cluster(clusters):
+    return clusters(2)
+
+
+@pytest.fixture
+def channel_client(client, cluster, monkeypatch):
+    """Its calls all go through grpcio, as they do under TLS."""
+    monkeypatch.setenv("EMBANK_DIRECT_STREAMS", "0")
+    with embank.connect(cluster.addresses, rank=0) as own:
+        yield own
+
+
+def test_a_push_on_the_channel(channel_client):
+    trainer = Trainer(channel_client, embank.Sync(1, timeout=20))
+    trainer.check(added=[0])
+    at_each_point(trainer.push, trainer.check)
+
+
+def test_a_push_on_direct_streams(client, monkeypatch):
+    monkeypatch.setattr(streams, "_SECONDS_BETWEEN_OPENINGS", 0)
+    trainer = Trainer(client)
+    at_each_point(trainer.push, trainer.check, trainer.go_direct)
+
+
+def test_the_calls_in_the_background_and_the_waits_for_them(channel_client):
+    trainer = Trainer(channel_client)
+
+    def step():
+        trainer.push_async()
+        trainer.lookup_async().result()
+        channel_client.flush()
+
+    at_each_point(step, trainer.check)
+
+
+def test_a_wait_for_a_free_place_and_a_cancel():
+    workers = Workers("test", threads=1, places=2)
+    ran = []
+
+    def fill():
+        ran.clear()
+        for number in range(2):
+            workers.submit(lambda number=number: time.sleep(0.002) or ran.append(number))
+
+    def check():
+        workers.submit(lambda: ran.append("last")).result(60)
+        assert ran in ([0, 1, "last"], [0, 1, 2, "last"])
+        assert workers.wait(60)
+
+    at_each_point(lambda: workers.submit(lambda: ran.append(2)).cancel(), check, fill)
+    workers.stop()
+
+
+@pytest.mark.parametrize("way_out", ["retry", "abandon"])
+def test_the_way_out_of_a_failed_push(channel_client, monkeypatch, way_out):
+    trainer = Trainer(channel_client, embank.Sync(1, timeout=20))
+    trainer.check(added=[0])
+    send = Delivery.send
+    errors = []
+
+    def lose_the_answer(delivery):
+        send(delivery)
+        raise embank.Unavailable("lost")
+
+    def fail():
+        with monkeypatch.context() as patch:
+            patch.setattr(Delivery, "send", lose_the_answer)
+            with pytest.raises(embank.Unavailable, match="lost") as failure:
+                trainer.push()
+        errors.append(failure.value)
+
+    def finish():
+        getattr(errors[-1], way_out)()
+
+    at_each_point(finish, lambda: finish() or trainer.check(added=[1]), fail)
+
+
+def test_other_changes_and_describing(channel_client):
+    trainer = Trainer(channel_client)
+
+    def change():
+        trainer.table.set_hyperparameters(lr=1.0)
+        channel_client.tables()
+
+    at_each_point(change, lambda: trainer.check(added=[0]))
+
+
+def test_connecting_and_closing_leave_no_thread(clusters):
+    addresses = clusters(1).addresses
+    before = set(threading.enumerate())
+    at_each_point(lambda: embank.connect(addresses).close(), lambda: gc.collect(0))
+    deadline = time.monotonic() + 60
+    while left := set(threading.enumerate()) - before:
+        assert time.monotonic() < deadline, left
+        gc.collect()
+        time.sleep(0.05)
+
+
+def test_a_caller_runs_no_lock_that_is_written_in_python(client, cluster, monkeypatch):
+    monkeypatch.setenv("EMBANK_DIRECT_STREAMS", "0")
+    modules = set()
+
+    def work():
+        with embank.connect(cluster.addresses, rank=0) as own:
+            trainer = Trainer(own, embank.Sync(1))
+            trainer.push()
+            trainer.table.write(IDS, trainer.table.read(IDS))
+            trainer.check()
+            own.drop_table("t")
+
+    def note(frame, event, _):
+        # Making a future makes a `Condition`, which is never used.
+        if event == "call" and frame.f_code.co_name not in ("__init__", "RLock"):
+            modules.add(frame.f_globals["__name__"].partition(".")[0])
+
+    work()  # This compiles the kernels.
+    gc.collect()
+    with contextlib.ExitStack() as stack:
+        stack.callback(sys.setprofile, None)
+        sys.setprofile(note)
+        work()
+    assert "embank" in modules
+    assert not modules & {"grpc", "threading"}
