@@ -30,7 +30,9 @@ x-flags: &flags
   EMBANK_SHARDS: "2"
   EMBANK_DATA_DIR: /data/shard
   EMBANK_TOKEN_FILE: /run/secrets/token
-  EMBANK_MEMORY_LIMIT: 40% # The two share one machine.
+  # The two share one machine, of 8 GiB or more: see "Memory" in docs/operations.md.
+  EMBANK_MEMORY_LIMIT: 40%
+  EMBANK_MAX_BYTES_IN_FLIGHT: 128MiB
 
 services:
   # Ports are the same inside and outside, so that `embank top` finds each shard's metrics.

@@ -8,7 +8,8 @@ image:
   pullSecrets: []
 
 threads: 2
-# For tables: a size, or a share of the container's memory limit or of the GPU.
+# For tables: a size, or a share of the container's memory limit or of the GPU. What these defaults
+# leave is enough for 43 trainers: see "Memory" in docs/operations.md.
 memoryLimit: 80%
 resources:
   requests: {cpu: "2", memory: 4Gi}

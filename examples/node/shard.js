@@ -13,7 +13,7 @@ const FRAME_BYTES = 3 << 20;
 const PROBE_MS = 2_000;
 const PAUSE_MS = 200;
 const MOST_SENDS = 100;
-const RETRIED = ["REASON_UNAVAILABLE", "REASON_WRONG_SHARD"];
+const RETRIED = ["REASON_UNAVAILABLE", "REASON_WRONG_SHARD", "REASON_CANCELLED"];
 
 // 64-bit fields are strings, since a Number would round them.
 const definition = protoLoader.loadSync("embank_protos/v1/shard.proto", {

@@ -86,7 +86,10 @@ class Device(Protocol):
         """Zeroed, long-lived storage. `most_rows` is a hint of how far `grow` may take it."""
 
     def grow(self, array: Array, rows: int) -> Array:
-        """Storage from `allocate` with more rows, the new ones zeroed. `array` is given up."""
+        """Storage from `allocate` with more rows, the new ones zeroed. `array` is given up.
+
+        On a GPU it is a copy of exactly that size, which may also be smaller.
+        """
 
     def upload(self, arrays: Sequence[Array | None]) -> list[Any]:
         """Host arrays on the device, in one copy. `None` stays `None`. May return its input."""

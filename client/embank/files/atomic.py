@@ -10,8 +10,7 @@ from typing import BinaryIO, TypeAlias
 
 from embank_kernels import errors
 from embank_kernels.dtypes import UINT8, Array
-from embank_protos.folders import make_folder as make_folder
-from embank_protos.folders import sync_folder as sync_folder
+from embank_protos.folders import sync_folder
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

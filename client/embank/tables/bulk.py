@@ -18,7 +18,9 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
 T = TypeVar("T")
+# A shard whose tables are full still has memory for a piece within both bounds.
 _PIECE_BYTES = 16 << 20
+_PIECE_ROWS = 1 << 18
 
 
 class Page(NamedTuple):
@@ -40,7 +42,7 @@ def following_loads(table: TableRef, call: Callable[[], T]) -> T:
 
 def rows_in_a_piece(session: Session, table: TableRef) -> int:
     size = min(_PIECE_BYTES, session.cluster.max_call_bytes // 2)
-    return max(1, size // (table.spec.row_bytes + INT64.itemsize))
+    return max(1, min(_PIECE_ROWS, size // (table.spec.row_bytes + INT64.itemsize)))
 
 
 def read_values(session: Session, table: TableRef, ids: Array) -> Array:

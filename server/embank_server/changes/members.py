@@ -5,9 +5,8 @@ from embank_protos.codecs.modes import encode_mode
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.spec import check_name
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.changes.apply import finish_steps
 from embank_server.changes.base import Change, StillWanted
-from embank_server.changes.room import make_room
+from embank_server.changes.step_end import finish_steps, make_room_for_steps
 from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.table import Table
 
@@ -42,11 +41,7 @@ class JoinSteps(Change):
         table = self._table = self.state.table(message.table)
         steps = _steps_of(table)
         try:
-            if message.rank >= steps.trainers:
-                raise ModeChanged(
-                    f"rank is {message.rank}, but Sync({steps.trainers}) has ranks 0 to "
-                    f"{steps.trainers - 1}; another client may have changed its update mode"
-                )
+            steps.check_rank(message.rank)
             if message.rank in steps.owners and not message.take_over:
                 steps.check_owner(message.rank, message.trainer)
         except Error as error:
@@ -88,8 +83,7 @@ class Leave(Change):
         except Error as error:
             raise about(table.spec.label, error) from None
         if message.round == steps.round and steps.waits_only_for(message.rank):
-            needs = [(table, steps.held_ids(table.span_in_steps))]
-            make_room(self.state.memory, needs, exclusive=self.state.lock.exclusive)
+            make_room_for_steps(self.state, table)
 
     def apply(self, now: float) -> None:
         self.state.cohorts.separate(self._table)

@@ -15,11 +15,11 @@ from embank_kernels.types import SpanGroups, Terms
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.limits import check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.changes.apply import release, step_update
+from embank_server.changes.apply import Pending, Update
 from embank_server.changes.base import Change, StillWanted
-from embank_server.changes.pending import Pending, Update
 from embank_server.changes.push_forms import BatchForm, ListForm, Outline
 from embank_server.changes.room import Need, adding_rows, make_room, may_not_fit
+from embank_server.changes.step_end import release, step_update
 from embank_server.state.cohorts import Cohort
 from embank_server.state.state import State
 from embank_server.tables.sync_steps import Held, SyncSteps
@@ -68,6 +68,9 @@ class Push(Change):
         terms = form.terms(tables)
         tables.check_ids(terms.spans)
         groups = self.state.group_cache.group(terms.spans, not is_plain(terms))
+        if self.state.memory.rule.gpu_bytes:  # It sums wide rows before it updates them.
+            sums = np.diff(groups.first_groups) @ tables.formats.real_bytes
+            self.state.memory.calls.take(int(sums))
         stepping, held = _NO_SPANS, None
         if form.outline.has_steps:
             (stepping,) = (form.outline.steps >= 0).nonzero()

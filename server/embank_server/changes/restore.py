@@ -16,6 +16,7 @@ from embank_protos.wire.payload import PayloadReader
 from embank_server.changes.base import Change, StillWanted
 from embank_server.changes.room import adding_rows, make_room
 from embank_server.changes.rows import last_of_each
+from embank_server.state import working_bytes
 from embank_server.tables.hash_index import HashIndex
 
 _LOADING = (table_pb2.STAGE_LOADING,)
@@ -26,6 +27,9 @@ class Restore(Change):
         message = self.request.restore
         table = self._table = self.state.table(message.table, _LOADING)
         table.check_protocol(self.request.protocol)
+        ids = message.timed_rows.rows.ids if message.HasField("timed_rows") else message.waiting.ids
+        entries = working_bytes.elements(ids, payload)
+        self.state.memory.calls.take(entries * working_bytes.CHANGE_ENTRY + 3 * len(payload))
         reader = PayloadReader(payload, self.state.config.max_call_bytes)
         self._rows: tuple[Chunk, Array] | None = None
         self._waiting: Waiting | None = None
@@ -54,8 +58,7 @@ class Restore(Change):
         elif self._waiting:
             room = self._index.room_for_waiting(self._waiting.ids)
             size = table.bytes_at(room) - table.bytes_at(table.index.room)
-            state.memory.require(size, adding_rows(table))
-            with state.lock.exclusive:
+            with state.memory.reserve(size, adding_rows(table)), state.lock.exclusive:
                 table.grow(room)
 
     def apply(self, now: float) -> None:

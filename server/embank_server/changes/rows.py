@@ -13,6 +13,7 @@ from embank_protos.v1 import table_pb2
 from embank_protos.wire.payload import PayloadReader
 from embank_server.changes.base import Change
 from embank_server.changes.room import make_room
+from embank_server.state import working_bytes
 
 _WRITABLE = (table_pb2.STAGE_READY, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
 
@@ -31,6 +32,7 @@ class Write(Change):
     def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
         table = self._table = self.state.table(self.request.write.table, _WRITABLE)
         table.check_protocol(self.request.protocol)
+        self.state.memory.calls.take(working_bytes.of_rows(self.request.write.rows, payload))
         reader = PayloadReader(payload, self.state.config.max_call_bytes)
         try:
             chunk = decode_chunk(self.request.write.rows, reader, table.spec)

@@ -20,9 +20,8 @@ from embank_protos.limits import MAX_TABLES, size_text
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
-from embank_server.changes.apply import finish_steps
 from embank_server.changes.base import Change, StillWanted
-from embank_server.changes.room import make_room
+from embank_server.changes.step_end import finish_steps, make_room_for_steps
 from embank_server.tables.table import Table
 
 _FIRST_STAGES = (table_pb2.STAGE_CREATING, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
@@ -144,8 +143,7 @@ class SetMode(Change):
         self._mode = decode_mode(self.request.set_mode.mode)
         table = self._table = self.state.table(self.request.set_mode.table)
         if table.steps and not table.keeps_steps(self._mode):
-            needs = [(table, table.steps.held_ids(table.span_in_steps))]
-            make_room(self.state.memory, needs, exclusive=self.state.lock.exclusive)
+            make_room_for_steps(self.state, table)
 
     def apply(self, now: float) -> None:
         self.state.cohorts.separate(self._table)

@@ -12,9 +12,11 @@ from embank_kernels.records import Field
 from embank_protos.codecs.chunks import Chunk, encode_chunk
 from embank_protos.codecs.gradients import decode_bags
 from embank_protos.codecs.usage import MOST_WAITING, encode_waiting
+from embank_protos.limits import check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader, PayloadWriter
 from embank_server.state.state import State
+from embank_server.state.working_bytes import LOOKUP_ENTRY
 from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.table import Table
 
@@ -31,6 +33,11 @@ class Query(abc.ABC):
     @abc.abstractmethod
     def size(self) -> int:
         """The bytes of its result."""
+
+    @property
+    def working_bytes(self) -> int:
+        """What it allocates beside its result, and beside `working_bytes.of_bags`."""
+        return 0
 
     @abc.abstractmethod
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
@@ -64,6 +71,11 @@ class Slots(QueryOfIds):
     def size(self) -> int:
         return len(self.ids) * self.table.spec.row_bytes
 
+    @property
+    def working_bytes(self) -> int:
+        """Stored rows and first values are made apart, and then merged."""
+        return 0 if self.table.spec.rows else 2 * self.size
+
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
         slots = self.table.read(self.ids, slots=True).slots
         encode_chunk(result.rows, payload, Chunk(self.ids, None, slots))
@@ -87,8 +99,13 @@ class Dot(QueryOfIds):
         scores = device.dot(self.table.storage.served, positions, offsets, queries, spare)
         payload.add(result.values, device.download([scores])[0])
 
+    def _take_for_unknown(self, size: int) -> None:
+        what = f"{self.table.spec.label}: the rows of a lookup's unknown ids"
+        check_call_bytes(what, size, self.state.config.max_call_bytes)
+        self.state.memory.calls.take(size)
+
     def _on_device(self) -> list[Any]:
-        positions, spare = self.table.rows_for(self.ids, self.state.config.max_call_bytes)
+        positions, spare = self.table.rows_for(self.ids, self._take_for_unknown)
         record: Array = np.array([self.table.record_address], INT64)
         counting.add_to_field(record, Field.IDS_LOOKED_UP, np.array([len(positions)], INT64))
         return self.state.device.upload([positions, self.offsets, self.queries, spare])
@@ -127,6 +144,10 @@ class Scan(Page):
         rows = min(self.message.count, self.table.index.capacity)
         time_bytes = FLOAT64.itemsize if self.message.with_times else 0
         return rows * (self.table.spec.row_bytes + INT64.itemsize + time_bytes)
+
+    @property
+    def working_bytes(self) -> int:
+        return min(self.message.count, self.table.index.capacity) * LOOKUP_ENTRY
 
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
         table, message = self.table, self.message

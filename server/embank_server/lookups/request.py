@@ -31,6 +31,8 @@ class PreparedLookup:
         if self._count:
             self._read_queries(request, payload, reader)
             size = sum(query.size for query in self._others.values())
+            check_call_bytes("the results", size, state.config.max_call_bytes)
+            calls.take(sum(query.working_bytes for query in self._others.values()))
         for pooled in self._pooled:
             pooled.tables.check_protocol(request.protocol)
             size += pooled.size

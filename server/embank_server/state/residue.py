@@ -3,6 +3,9 @@
 The allocator keeps the freed buffers of calls, and a growing array has up to a huge page beyond its
 last row. Both make the shard faster. They are given up when the process comes near the bound of the
 memory rule, and freed buffers also when the shard has had no large call for a while.
+
+What is left then, such as the kernels and records of thousands of tables, is meant to fit in the
+rule's terms for the shard itself. If it does not, the excess is taken from the room for calls.
 """
 
 import threading
@@ -11,7 +14,7 @@ import time
 from embank_kernels.cpu.memory import give_back_ends
 from embank_server import process
 from embank_server.state.memory import Memory
-from embank_server.state.memory_rule import OWN_BYTES
+from embank_server.state.memory_rule import BYTES_A_STREAM, OWN_BYTES
 
 _MARGIN = 64 << 20  # For what comes between two looks.
 _IDLE_SECONDS = 2.0
@@ -33,8 +36,11 @@ class Residue:
     def _watch(self) -> None:
         while True:
             time.sleep(_LOOK_SECONDS)
-            self._keep_within_rule()
-            self._trim_if_idle()
+            self.look()
+
+    def look(self) -> None:
+        self._keep_within_rule()
+        self._trim_if_idle()
 
     def _keep_within_rule(self) -> None:
         """Calls may not have touched their memory yet, so it is counted beside what is resident."""
@@ -42,16 +48,23 @@ class Residue:
         calls = memory.calls
         expected = process.resident_bytes() + calls.bytes + memory.reserved + _MARGIN
         if expected > memory.rule.most_resident(calls.streams):
-            process.give_back_freed_buffers()
             give_back_ends()
+            process.give_back_freed_buffers()
+            memory.excess = self._excess()
 
     def _trim_if_idle(self) -> None:
-        calls = self._memory.calls
-        if calls.bytes or calls.admissions != self._seen_admissions:
-            self._seen_admissions = calls.admissions
+        memory = self._memory
+        if memory.excess:
+            memory.excess = min(memory.excess, self._excess())
+        if memory.calls.bytes or memory.calls.admissions != self._seen_admissions:
+            self._seen_admissions = memory.calls.admissions
             self._last_busy = time.monotonic()
             self._is_trimmed = False
         elif not self._is_trimmed and time.monotonic() > self._last_busy + _IDLE_SECONDS:
             self._is_trimmed = True
-            if process.resident_bytes() > self._memory.used + OWN_BYTES // 2:
-                process.give_back_freed_buffers()
+            process.give_back_freed_buffers()
+
+    def _excess(self) -> int:
+        memory = self._memory
+        allowed = OWN_BYTES + memory.calls.streams * BYTES_A_STREAM
+        return max(0, process.resident_bytes() - memory.used - memory.calls.bytes - allowed)

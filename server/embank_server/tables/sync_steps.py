@@ -30,7 +30,7 @@ from embank_kernels.cpu.batched.blocks import NO_WINNERS
 from embank_kernels.cpu.batched.formats import Formats
 from embank_kernels.cpu.batched.grouping import row_spans
 from embank_kernels.dtypes import INT64, UINT8, Array
-from embank_kernels.errors import InvalidArgument, PermissionDenied
+from embank_kernels.errors import PermissionDenied
 from embank_kernels.types import Blocks, RowFormat, Spans, Terms
 from embank_protos.codecs.status import ModeChanged
 
@@ -99,8 +99,9 @@ class SyncSteps:
 
     def check_rank(self, rank: int) -> None:
         if rank >= self.trainers:
-            raise InvalidArgument(
-                f"rank is {rank}, but Sync({self.trainers}) has ranks 0 to {self.trainers - 1}"
+            raise ModeChanged(
+                f"rank is {rank}, but Sync({self.trainers}) has ranks 0 to {self.trainers - 1}; "
+                "another client may have changed its update mode"
             )
 
     def check_owner(self, rank: int, trainer: int) -> None:

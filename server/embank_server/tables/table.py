@@ -1,6 +1,6 @@
 """One shard's part of a table. The caller holds the shard's lock and brackets the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +21,6 @@ from embank_protos.codecs.chunks import Chunk
 from embank_protos.codecs.modes import Async, Mode, Sync, encode_mode
 from embank_protos.codecs.rules import encode_hyperparameters
 from embank_protos.codecs.specs import encode_spec
-from embank_protos.limits import check_call_bytes
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.tables.hash_index import HashIndex
@@ -253,15 +252,17 @@ class Table:
                 f"but this is shard {self._shard} of {self._shards}"
             )
 
-    def rows_for(self, ids: Array, most_bytes: int) -> tuple[Array, Array | None]:
-        """On the host, the positions and `spare` rows that `Device.pool` takes for these ids."""
+    def rows_for(self, ids: Array, take: Callable[[int], None]) -> tuple[Array, Array | None]:
+        """On the host, the positions and `spare` rows that `Device.pool` takes for these ids.
+
+        `take` hears of the bytes of those rows before they are made, and may refuse them.
+        """
         positions = self.index.find(ids)
         if self.spec.rows or positions.min(initial=0) >= 0:
             return positions, None
         entries = np.flatnonzero(positions < 0)
         unknown, places = distinct(ids[entries])
-        size = len(unknown) * self.spec.dim * self.spec.compute_type.itemsize
-        check_call_bytes(f"{self.spec.label}: the rows of a lookup's unknown ids", size, most_bytes)
+        take(len(unknown) * self.spec.dim * self.spec.compute_type.itemsize)
         positions[entries] = ~places
         return positions, self._unknown_rows(unknown)
 

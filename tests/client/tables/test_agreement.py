@@ -70,9 +70,14 @@ def test_a_first_mode_the_same_mode_and_another_timeout_give_no_warning(client):
 
 
 @pytest.mark.filterwarnings("ignore:.*update mode")
-def test_a_rank_that_the_new_mode_lacks_is_told_what_changed(client, cluster):
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_rank_that_the_new_mode_lacks_is_told_what_changed(client, cluster, steps):
     with embank.connect(cluster.addresses, rank=1) as trainer:
         table = trainer.create_table("t", **COUNTER, update=Sync(2))
+        for _ in range(steps):
+            with embank.connect(cluster.addresses, rank=0) as other:
+                other.push_async(other.table("t").gradient([], []))
+                table.push([], [])
         client.create_table("t", **COUNTER, update=Sync(1))
         with pytest.raises(embank.InvalidArgument, match=r"mode was changed from Sync\(2\)"):
             table.push(IDS, ONES)

@@ -8,7 +8,7 @@ from embank_kernels.gradient import row_term
 from embank_protos.codecs.modes import Sync
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
-from embank_server.changes import apply
+from embank_server.changes import step_end
 from tests.harness.raw_calls import encode_term
 from tests.server.disk.driving import Driven
 
@@ -59,10 +59,10 @@ def outcome(shard):
 def test_pieces_give_the_same_rows_counts_and_log(tmp_path, device_name, monkeypatch, reduce):
     with Driven(tmp_path / "whole", device_name) as whole:
         train(whole, reduce)
-    monkeypatch.setattr(apply, "_PIECE_BYTES", 16_000)
-    cut, original = [], apply._InPieces._apply_cut_table
+    monkeypatch.setattr(step_end, "_PIECE_BYTES", 16_000)
+    cut, original = [], step_end._InPieces._apply_cut_table
     monkeypatch.setattr(
-        apply._InPieces, "_apply_cut_table", lambda *given: cut.append(original(*given))
+        step_end._InPieces, "_apply_cut_table", lambda *given: cut.append(original(*given))
     )
     with Driven(tmp_path / "pieces", device_name, max_bytes_in_flight=16_000) as pieces:
         train(pieces, reduce)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import xxhash
 
-from embank.files.atomic import file_errors, make_folder, new_file, sync_folder
+from embank.files.atomic import file_errors, new_file
 from embank.files.checkpoint import locks
 from embank.files.checkpoint.manifest import (
     FILE_NAME,
@@ -30,6 +30,7 @@ from embank.files.checkpoint.manifest import (
     encode_manifest,
 )
 from embank_kernels.errors import DataLoss, NotFound
+from embank_protos.folders import make_folder, sync_folder
 
 MANIFEST = "manifest.embank.json"
 
