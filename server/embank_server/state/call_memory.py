@@ -115,12 +115,14 @@ class CallMemory:
     @contextlib.contextmanager
     def serving(self, claim: Claim) -> Iterator[None]:
         """Count what this thread takes for the claim, until the block ends."""
-        self._claims[threading.get_ident()] = claim
+        thread = threading.get_ident()
+        self._claims[thread] = claim
         try:
             yield
-        finally:
+        finally:  # A stream that broke off may get here late, from the garbage collector.
             self.release(claim)
-            del self._claims[threading.get_ident()]
+            if self._claims.get(thread) is claim:
+                del self._claims[thread]
 
     def usual_bytes(self) -> int:
         """The most that a call should take where it has a choice."""
