@@ -208,7 +208,7 @@ class Service:
         return response, error, unread
 
     def _finish(self, call: _Call) -> None:
-        call.output = PayloadWriter()
+        del call.output  # Freed before another call gets its memory.
         self._calls.release(call.claim)
         self.working.pop(call, None)
 

@@ -16,6 +16,8 @@ WRITTEN_ROW = 64
 BAG = 16
 # The Python objects and messages of a request that names its tables one by one.
 QUERY = 2 << 10
+_SHORT_PAYLOAD = 24 << 10
+_LEAST_ID_BYTES = 4
 
 
 def elements(array: arrays_pb2.Array, payload: memoryview) -> int:
@@ -30,6 +32,8 @@ def of_answer(size: int) -> int:
 
 
 def of_batch(batch: shard_pb2.Batch, payload: memoryview, bytes_an_entry: int) -> int:
+    if len(payload) <= _SHORT_PAYLOAD:  # Reading the shapes would slow a small step.
+        return len(payload) // _LEAST_ID_BYTES * (bytes_an_entry + BAG)
     entries = elements(batch.ids, payload)
     return entries * bytes_an_entry + (elements(batch.lengths, payload) or entries) * BAG
 
