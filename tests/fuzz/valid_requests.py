@@ -23,7 +23,7 @@ from embank_protos.wire.payload import CODES
 SHARDS = 2
 ROWS = 24
 TRAINER = 77
-SHORT_WAIT = 0.001  # The timeout of Sync steps, since nobody pushes for the other rank.
+SHORT_WAIT = 0.001  # The timeout of Sync steps, since only one request is sent at a time.
 OWN_IDS = np.flatnonzero(shards_of(np.arange(ROWS), SHARDS) == 0)
 _POOLED = (pb.QUERY_KIND_ROWS, pb.QUERY_KIND_SUM, pb.QUERY_KIND_MAX)
 
@@ -44,6 +44,7 @@ def tables():
         (spec("bounded", sgd, rows=None, admit_after=2, max_rows=16, expire_after=1e9), Async()),
         (spec("alone", sgd, rows=None), Sync(1, timeout=SHORT_WAIT)),
         (spec("paired", sgd), Sync(2, timeout=SHORT_WAIT)),
+        (spec("paired/open", sgd, rows=None, max_rows=16), Sync(2, timeout=SHORT_WAIT)),
         (spec("frozen", None, "float16", shards=1), Async()),
         (spec("loading", sgd, rows=None, admit_after=3, max_rows=10), Async()),
     )
@@ -77,15 +78,15 @@ class Requests:
         self._loading = max(self.specs)
 
     def setup(self):
-        """The changes that create the tables, give them rows, and join rank 0 to their steps."""
+        """The changes that create the tables, give them rows, and join all ranks to their steps."""
         for id, spec in self.specs.items():
             yield self._creation(id, spec, self.modes[id])
             if id != self._loading:
                 yield _change(set_stage=pb.SetStage(table=id, stage=table_pb2.STAGE_READY))
             if spec.rows is None:
                 yield self._write(id, OWN_IDS[:5])
-            if isinstance(self.modes[id], Sync):
-                yield _change(join_steps=pb.JoinSteps(table=id, trainer=TRAINER))
+            for rank in range(getattr(self.modes[id], "trainers", 0)):
+                yield _change(join_steps=pb.JoinSteps(table=id, rank=rank, trainer=TRAINER))
 
     def any(self):
         with_arrays = (self.queries, self.batch, self.push, self.push_batch, self.write)
@@ -124,7 +125,7 @@ class Requests:
         return call
 
     def push(self):
-        call = _change(push=pb.Push(trainer=TRAINER))
+        call = _change(push=pb.Push(rank=self._choices.below(2), trainer=TRAINER))
         for id in self._tables(trainable=True):
             spec = self.specs[id]
             gradient = call.request.push.gradients.add(table=id, step=self._step(id))
@@ -139,7 +140,7 @@ class Requests:
         return call
 
     def push_batch(self):
-        call = _change(push_batch=pb.PushBatch(trainer=TRAINER))
+        call = _change(push_batch=pb.PushBatch(rank=self._choices.below(2), trainer=TRAINER))
         message = call.request.push_batch
         ids = self._tables(trainable=True)
         spans = [(id, self._choices.pick(_POOLED[1:]), self._lengths()) for id in ids]
@@ -258,6 +259,8 @@ class Requests:
 
     def _tables(self, trainable=False):
         ids = [id for id in list(self.specs)[:-1] if self.specs[id].rule or not trainable]
+        if self._choices.one_in(5):  # Pushed together, they share one barrier.
+            return [id for id in ids if self.specs[id].name.startswith("paired")]
         picked = [self._choices.pick(ids) for _ in range(1 + self._choices.below(3))]
         return list(dict.fromkeys(picked)) if trainable else picked
 
