@@ -39,7 +39,7 @@ def uncaught(*cases: str) -> Iterator[Result]:
                 text=True,
             ) as forker:
                 ends = [
-                    _interrupt(forker, case.endswith("async"), number % 5 == 4, rng.uniform(0, 0.1))
+                    _interrupt(forker, case.endswith("async"), number % 5 == 4, rng.uniform(0, 0.2))
                     for number in range(_INTERRUPTS)
                 ]
         seconds = [seconds for seconds, _ in ends]

@@ -9,6 +9,7 @@ from typing import Literal, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from embank.changes.ending import seconds_to_close
 from embank.changes.gradient import FeatureGradient, Gradient, parts_of
 from embank.files.atomic import PathLike
 from embank.files.checkpoint.load import load
@@ -105,7 +106,7 @@ class Client:
             Error: A `push_async` failed, and `flush` has not raised its error yet. The client is
                 closed all the same.
         """
-        self._session.close(clean=True)
+        self._session.close(clean=True, seconds=seconds_to_close(self._session.settings.timeout))
 
     def create_table(
         self,

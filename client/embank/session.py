@@ -94,11 +94,12 @@ class Session:
     def in_background(self, lookup: Callable[[], T]) -> Future[T]:
         return (self._own or self._reconnect()).lookups.submit(lookup)
 
-    def close(self, clean: bool) -> None:
+    def close(self, clean: bool, seconds: float | None = None) -> None:
+        """A clean close first waits for the queued pushes, for at most `seconds`."""
         own = self._own
         try:
             if own and clean:
-                own.queue.finish(ending.seconds_to_close(self.settings.timeout))
+                own.queue.finish(seconds)
         finally:
             self._closed = True
             if own:

@@ -98,6 +98,18 @@ def test_a_close_during_a_handled_error_still_delivers(client, cluster):
     assert (client.table("t").read(IDS) == -4).all()
 
 
+def test_a_block_that_ends_well_waits_though_an_outer_error_is_being_handled(cluster, table):
+    late = threading.Timer(1.5, table.push, (IDS, ONES))
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        with embank.connect(cluster.addresses, rank=0) as other:
+            push = other.push_async(other.table("t").gradient(IDS, ONES))
+            late.start()
+    late.join()
+    assert push.exception(60) is None
+
+
 def sockets():
     links = set()
     for descriptor in Path("/proc/self/fd").iterdir():
