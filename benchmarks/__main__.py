@@ -26,6 +26,7 @@ BENCHMARKS = (
     "trainers",
     "locks",
     "unknown_ids",
+    "interrupts",
 )
 
 

@@ -143,7 +143,8 @@ class Client:
             dtype: float32, float64, float16 or bfloat16, by name or as a NumPy or PyTorch type.
             master_weights: Whether half-precision rows are updated in a float32 master copy.
             update: The update mode, `Async(...)` or `Sync(...)`, of a new or an existing table.
-                `None` leaves it as it is, which for a new one is `Async()`.
+                `None` leaves it as it is, which for a new one is `Async()`. Changing one that is in
+                use gives a warning, since it changes for every trainer.
             exist_ok: Whether to open an equal table that exists already.
             admit_after: Drop an id's gradients until this many pushes have held it, from 1 to 255.
             max_rows: The most rows to keep, divided evenly among the shards that hold the table.
@@ -406,6 +407,7 @@ class Client:
         *,
         tables: Iterable[str | Table | Parameter] | None = None,
         allow_eviction: bool = False,
+        rows_only: bool = False,
         progress: Progress | None = None,
     ) -> bytes | None:
         """Replace tables and parameters with those of a checkpoint, on any number of shards.
@@ -413,13 +415,15 @@ class Client:
         The files and the shards' room are checked before anything changes. After a later failure,
         load again. Open tables go on with the loaded rows, and keep an update mode that was set.
         A table with `shards` stays where the one that it replaces is, if that asked for the same,
-        and is otherwise placed afresh. Tables of other names are left alone. Replacing a freshly
-        created table by one of another shape or optimizer gives a warning.
+        and is otherwise placed afresh. Tables of other names are left alone. Replacing a table
+        that was created with other arguments gives a warning.
 
         Args:
             path: The checkpoint's folder, on this machine's disk.
             tables: The tables and parameters to load, or their names. `None` loads all.
             allow_eviction: Whether to accept the loss of rows beyond a shard's share of `max_rows`.
+            rows_only: Replace nothing, and write just the saved rows into the tables that exist.
+                They may have more rows, another type or another optimizer, whose state stays.
             progress: Called as `progress(activity, done, total)` with counts of bytes.
 
         Returns:
@@ -427,14 +431,15 @@ class Client:
 
         Raises:
             NotFound: The folder has no checkpoint, or the checkpoint lacks a name in `tables`.
+                With `rows_only`, a table does not exist.
             DataLoss: A file is missing, cut short or altered.
             ResourceExhausted: A shard would pass its memory limit or its share of `max_rows`.
             InvalidArgument: The checkpoint is of a newer format, or a table's `max_rows` is below
-                the number of shards that would hold it.
+                the number of shards that would hold it. With `rows_only`, the rows do not suit.
         """
-        return load(
-            self._session, path, tables, as_flag("allow_eviction", allow_eviction), progress
-        )
+        allow_eviction = as_flag("allow_eviction", allow_eviction)
+        rows_only = as_flag("rows_only", rows_only)
+        return load(self._session, path, tables, allow_eviction, progress, rows_only)
 
     def sparse_softmax(self, x: SparseLike, axis: int = -1, log: bool = False) -> Coo | Csr:
         """Compute the softmax of a sparse array along an axis, on a shard.

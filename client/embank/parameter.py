@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embank.changes.gradient import Gradient, table_gradient_of
+from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.tables import bulk
 from embank.tables.handle import Handle
 from embank.tables.open_table import checked_chunk
@@ -31,6 +32,7 @@ class Parameter(Handle):
         """The shape of the value."""
         return self._table.spec.parameter_shape or ()
 
+    @explains_out_of_memory
     def read(self) -> Array:
         """Read the value.
 
@@ -44,6 +46,7 @@ class Parameter(Handle):
             self._table.session, self._table.ref, _ids(self._table.spec)
         ).reshape(self.shape)
 
+    @explains_out_of_memory
     def write(self, value: ArrayLike) -> None:
         """Set the value. The optimizer's state is kept.
 
@@ -56,6 +59,7 @@ class Parameter(Handle):
         """
         bulk.write(self._table.session, self._table.ref, value_chunk(self._table.spec, value))
 
+    @explains_out_of_memory
     def state(self) -> dict[str, Array]:
         """Read the optimizer's state.
 
@@ -73,6 +77,7 @@ class Parameter(Handle):
             for name, slot in slots.items()
         }
 
+    @explains_out_of_memory
     def gradient(self, grad: ArrayLike) -> Gradient:
         """Make a gradient, to push together with those of tables.
 
@@ -87,6 +92,7 @@ class Parameter(Handle):
         """
         return Gradient(self._table.row_gradient(_ids(self._table.spec), "grad", grad, self.shape))
 
+    @explains_out_of_memory
     def push(self, grad: ArrayLike) -> None:
         """Update the value: short for `client.push(parameter.gradient(grad))`.
 

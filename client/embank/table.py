@@ -12,6 +12,7 @@ from embank.lookups.attention import Attention, Candidates
 from embank.lookups.pooling import Bags, PoolingMode
 from embank.lookups.query import Lookup, Query, prepared_query_of
 from embank.lookups.round_trip import run_queries
+from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.tables import bulk
 from embank.tables.handle import Handle
 from embank.tables.open_table import checked_chunk
@@ -139,6 +140,7 @@ class Table(Handle):
         """
         return self._lookup(Candidates(self, query, ids, offsets, log=log, scale=scale, bias=bias))
 
+    @explains_out_of_memory
     def gradient(self, ids: ArrayLike, values: ArrayLike) -> Gradient:
         """Make a gradient from rows. Nothing is updated until it is pushed.
 
@@ -159,6 +161,7 @@ class Table(Handle):
             )
         )
 
+    @explains_out_of_memory
     def push(self, ids: ArrayLike, values: ArrayLike) -> None:
         """Update rows: short for `client.push(table.gradient(ids, values))`.
 
@@ -171,6 +174,7 @@ class Table(Handle):
         """
         self._table.push(table_gradient_of(self.gradient(ids, values)))
 
+    @explains_out_of_memory
     def read(self, ids: ArrayLike) -> Array:
         """Read rows. This never stores a row.
 
@@ -190,6 +194,7 @@ class Table(Handle):
         rows = bulk.read_values(self._table.session, self._table.ref, checked.reshape(-1))
         return rows.reshape(*checked.shape, self.dim)
 
+    @explains_out_of_memory
     def state(self, ids: ArrayLike) -> dict[str, Array]:
         """Read the optimizer's state of rows.
 
@@ -208,6 +213,7 @@ class Table(Handle):
         slots = bulk.read_state(self._table.session, self._table.ref, checked.reshape(-1))
         return {name: slot.reshape(checked.shape + slot.shape[1:]) for name, slot in slots.items()}
 
+    @explains_out_of_memory
     def write(
         self,
         ids: ArrayLike,
@@ -233,6 +239,7 @@ class Table(Handle):
         chunk = checked_chunk(self._table.spec, self._table.checked_ids(ids), values, state)
         bulk.write(self._table.session, self._table.ref, chunk)
 
+    @explains_out_of_memory
     def contains(self, ids: ArrayLike) -> Array:
         """Find out which ids have a stored row.
 

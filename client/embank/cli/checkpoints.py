@@ -28,7 +28,8 @@ def save(
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
         with file_errors("save to", Path(folder)):
             replaces = Path(folder, MANIFEST).exists()
-        if replaces and not session_of(client).cluster.describe(all_tables=True)[0].tables:
+        shards = session_of(client).cluster.describe(all_tables=True)
+        if replaces and not any(shard.tables for shard in shards):
             raise embank.InvalidArgument(
                 f"the cluster has no tables, so saving would only erase the checkpoint in "
                 f"{folder}; to restore that, use embank load"
@@ -45,9 +46,18 @@ def load(
         bool,
         typer.Option("--allow-eviction", help="Lose the rows beyond a shard's share of max_rows."),
     ] = False,
+    rows_only: Annotated[
+        bool, typer.Option("--rows-only", help="Write just the rows, into tables that exist.")
+    ] = False,
     timeout: Timeout = 60,
 ) -> None:
     """Replace tables and parameters with those of a checkpoint, on any number of shards."""
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
-        client.load(folder, tables=tables or None, allow_eviction=allow_eviction, progress=progress)
+        client.load(
+            folder,
+            tables=tables or None,
+            allow_eviction=allow_eviction,
+            rows_only=rows_only,
+            progress=progress,
+        )
     typer.echo(f"loaded from {folder}")

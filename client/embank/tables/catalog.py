@@ -194,6 +194,7 @@ class Catalog:
         waits for the change of mode, and raises if that stalls.
         """
         patience = min(_STALL_SECONDS, self._session.settings.timeout / 2)
+        clock = self._session.cluster.watchdog  # It leaves out pauses of this process.
         progress = None
         deadline = 0.0
         while True:
@@ -209,8 +210,8 @@ class Catalog:
             writes = [(info.id, 0 if ready else info.writes) if info else None for info in infos]
             if writes != progress:
                 progress = writes
-                deadline = time.monotonic() + patience
-            elif time.monotonic() > deadline:
+                deadline = clock.time + patience
+            elif clock.time > deadline:
                 if modes_differ:
                     raise modes.disagreement(ready)
                 return first

@@ -1,6 +1,7 @@
 import pytest
 
 import embank
+from embank_protos.v1 import shard_pb2
 from tests.client.cli.processes import run
 from tests.client.files.contents import contents, files
 
@@ -28,3 +29,15 @@ def test_save_does_not_erase_a_checkpoint_for_an_empty_cluster(client, small, co
     assert files(tmp_path) == before
     command(small, "load", tmp_path)
     assert small.tables() == ["a", "b"]
+
+
+def test_save_names_shard_0_if_it_has_lost_all_tables(client, command, tmp_path):
+    table = client.create_table("t", rows=4, dim=1, optimizer=None)
+    command(client, "save", tmp_path)
+    before = files(tmp_path)
+    drop = shard_pb2.DropTable(table=table._ref.id)
+    client._session.change_each(shard_pb2.ChangeRequest(drop_table=drop), [0])
+    with pytest.raises(embank.DataLoss, match='"t" is missing on shard 0 of 2'):
+        command(client, "save", tmp_path)
+    assert files(tmp_path) == before
+    command(client, "load", tmp_path)

@@ -6,16 +6,11 @@ import numpy as np
 import pytest
 
 import embank
-from embank.files.checkpoint.load import load
 from embank.init import Constant
 from tests.client.files.contents import contents
 
 SGD, ADAGRAD = embank.optim.SGD(lr=1.0), embank.optim.Adagrad(lr=0.5)
 VALUES = np.arange(20, dtype=np.float32).reshape(10, 2) * 5000
-
-
-def load_rows(client, folder, allow_eviction=False):
-    return load(client._session, folder, None, allow_eviction, None, rows_only=True)
 
 
 @pytest.fixture
@@ -47,7 +42,7 @@ def test_replacing_a_table_that_was_created_otherwise_warns_first(small, saved):
 def test_rows_only_keeps_the_table_and_its_optimizer(small, saved, kind):
     table = small.create_table("t", dim=2, optimizer=ADAGRAD, init=Constant(7), **kind)
     dense = small.create_parameter("p", np.zeros((10, 2)), optimizer=ADAGRAD)
-    assert load_rows(small, saved) == b"epoch 3"
+    assert small.load(saved, rows_only=True) == b"epoch 3"
     np.testing.assert_array_equal(dense.read(), VALUES)
     np.testing.assert_array_equal(table.read(np.arange(11)), [*VALUES, [7, 7]])
     table.push([0], [[3.0, -4.0]])  # Adagrad's first step has the length of lr.
@@ -70,14 +65,21 @@ def test_rows_that_do_not_suit_are_refused_before_any_is_written(small, saved, o
         small.create_table("t", optimizer=SGD, **{"dim": 2} | options)
     before = contents(small)
     with pytest.raises(error, match=why):
-        load_rows(small, saved)
+        small.load(saved, rows_only=True)
     assert contents(small) == before
 
 
 def test_rows_only_may_evict_if_allowed(small, saved):
     small.create_parameter("p", np.zeros((10, 2)), optimizer=None)
     table = small.create_table("t", dim=2, optimizer=SGD, max_rows=6)
-    load_rows(small, saved, allow_eviction=True)
+    small.load(saved, rows_only=True, allow_eviction=True)
     assert table.info().rows == 6
     for ids, values in table.scan():
         np.testing.assert_array_equal(values, VALUES[ids])
+
+
+def test_the_command_loads_rows_only(small, saved, command):
+    table = small.create_table("t", rows=20, dim=2, optimizer=ADAGRAD)
+    command(small, "load", saved, "--table", "t", "--rows-only")
+    assert table.info().rows == 20
+    np.testing.assert_array_equal(table.read(np.arange(10)), VALUES)

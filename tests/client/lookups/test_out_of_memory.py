@@ -22,6 +22,9 @@ CALLS = {
     "features_async": lambda _, table: (
         embank.Features({"f": table}).lookup_async(MANY[None]).result()
     ),
+    "read": lambda _, table: table.read(MANY),
+    "contains": lambda _, table: table.contains(np.broadcast_to(np.int32(0), ENDLESS.shape)),
+    "push": lambda _, table: table.push(MANY, np.broadcast_to(np.float32(0), (len(MANY), DIM))),
     "ids_of_rows": lambda _, table: embank.Rows(table, ENDLESS),
     "ids_of_bags": lambda _, table: embank.Bags(table, ENDLESS),
     "attention": lambda _, table: table.attention_bag(

@@ -63,7 +63,7 @@ def load(
     tables: Iterable[str | Handle] | None,
     allow_eviction: bool,
     progress: Progress | None,
-    rows_only: bool = False,
+    rows_only: bool,
 ) -> bytes | None:
     folder = as_path(path)
     names = None if tables is None else chosen_names(tables)

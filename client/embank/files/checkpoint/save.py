@@ -1,8 +1,10 @@
 """`client.save`: rows stream from the shards into new files, a chunk at a time."""
 
+import contextlib
+import functools
 import sys
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from embank.files.atomic import PathLike, as_path
 from embank.files.checkpoint.chunks import (
@@ -15,6 +17,7 @@ from embank.files.checkpoint.folder import Draft, drafting
 from embank.files.checkpoint.manifest import Manifest, SavedFile, SavedTable
 from embank.files.checkpoint.selection import chosen_names
 from embank.files.progress import Meter, Progress
+from embank.rpc.workers import Workers
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
@@ -81,7 +84,10 @@ def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter
         rows = ((chunk, None) for chunk in bulk.scan(session, table, sys.maxsize, with_state=True))
     files: list[Future[SavedFile]] = []
     has_ages = False
-    with ThreadPoolExecutor(1, "embank-save") as disk:  # Writes a chunk while the next one comes.
+    disk = Workers("embank-save", threads=1, places=1)  # Writes a chunk while the next one comes.
+    with contextlib.ExitStack() as stack:
+        stack.callback(disk.wait)
+        stack.callback(disk.stop)
         for chunk, ages in rows:
             try:
                 check_chunk(chunk, spec)
@@ -89,7 +95,8 @@ def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter
                 raise about(f"{spec.label} could not be loaded again", error) from None
             if files:
                 files[-1].result()
-            files.append(disk.submit(draft.add, "safetensors", *encode_chunk_file(chunk, ages)))
+            parts = encode_chunk_file(chunk, ages)
+            files.append(disk.submit(functools.partial(draft.add, "safetensors", *parts)))
             has_ages = ages is not None
             meter.advance(len(chunk.ids) * saved_row_bytes(spec))
     return SavedTable(
