@@ -1,7 +1,6 @@
 """The collections against PyTorch's own `embedding_bag` or `embedding` for each feature."""
 
 import copy
-import gc
 import pickle
 
 import pytest
@@ -11,77 +10,9 @@ from torch.testing import assert_close
 
 import embank
 import embank.torch as remote
-from embank import init, optim
-from tests.client.torch.jagged import Jagged, as_jagged, jagged_class, random_bags
-from tests.client.torch.tables import DIM, ROWS, new_table, rows_of, updates, weight_of
-
-TABLES = {"user": "users", "liked": "films", "tag": "tags", "seen": "films", "rated": "films"}
-MODES = {"user": "sum", "liked": "mean", "tag": "sum", "seen": "max", "rated": "sum"}
-DIMS = {"users": 3, "films": 4, "tags": 2}
-PADDING = {"liked": 0, "user": -1}
-FORMS = ["dict", "stand-in", "torchrec"]
-
-
-class Twins:
-    """A collection, and its copy in PyTorch."""
-
-    def __init__(self, client, where, rule="Adagrad", modes=MODES, **options):
-        self.modes, self.where = modes, where
-        first = {"rows": ROWS, "init": init.Normal(std=1.0), **options}
-        self.tables = {
-            name: client.create_table(
-                name, dim=dim, optimizer=getattr(optim, rule)(lr=0.1), **first
-            )
-            for name, dim in DIMS.items()
-        }
-        self.bags = remote.EmbeddingBagCollection(
-            {feature: self.tables[name] for feature, name in TABLES.items()},
-            mode=modes,
-            padding_idx=PADDING,
-        )
-        self.weights = {name: weight_of(table, where) for name, table in self.tables.items()}
-        self.ours = remote.Optimizer(self.bags)
-        self.theirs = getattr(torch.optim, rule)(self.weights.values(), lr=0.1)
-
-    def batch(self, names=TABLES, size=5):
-        return random_bags(names, ROWS, size, self.where)
-
-    def plain(self, bags, shares=None):
-        return {
-            name: functional.embedding_bag(
-                bags[name][0],
-                self.weights[table],
-                bags[name][1],
-                mode=self.modes[name],
-                padding_idx=PADDING.get(name),
-                per_sample_weights=(shares or {}).get(name),
-            )
-            for name, table in TABLES.items()
-            if name in bags
-        }
-
-    def backward(self, bags, scale=1.0):
-        (self.bags.concatenated(as_jagged(bags)).sin().sum() * scale).backward()
-        (joined(self.plain(bags)).sin().sum() * scale).backward()
-
-    def step(self):
-        self.ours.step()
-        self.theirs.step()
-        self.theirs.zero_grad()
-        self.assert_same()
-
-    def assert_same(self):
-        for name, table in self.tables.items():
-            expected = self.weights[name].detach().cpu()
-            assert_close(rows_of(table), expected, rtol=1e-4, atol=1e-4)
-
-
-def joined(pooled):
-    return torch.cat(list(pooled.values()), dim=1)
-
-
-def given_as(form, bags):
-    return bags if form == "dict" else as_jagged(bags, form)
+from tests.client.torch.jagged import Jagged, as_jagged, jagged_class
+from tests.client.torch.tables import DIM, ROWS, new_table, rows_of
+from tests.client.torch.twins import FORMS, MODES, TABLES, Twins, given_as, joined
 
 
 def nodes_of(*tensors):
@@ -241,118 +172,6 @@ def test_frozen_tables_and_modules_get_no_gradient(client, where):
     bags.requires_grad_().concatenated(given).sum().backward()
     remote.Optimizer(bags).step()
     assert_close(rows_of(tables["warm"]), before - 1)
-
-
-@pytest.mark.parametrize("passes", [3, 150])
-def test_backward_passes_add_up_in_bounded_memory(client, where, passes):
-    twins = Twins(client, where, "SGD")
-    for _ in range(passes):
-        twins.backward(twins.batch(), 1 / passes)
-    held, _ = twins.bags._collector_set.totals(1.0)
-    assert len(held) <= 64
-    assert all(len(gradient.terms) <= 64 for gradient in held)
-    twins.step()
-    twins.step()
-    assert updates(twins.tables["films"]) == 1
-
-
-def test_one_module_discards_only_its_own_tables_gradients(client, where):
-    twins = Twins(client, where)
-    twins.backward(twins.batch())
-    remote.Embedding(twins.tables["films"]).zero_grad()
-    twins.weights["films"].grad = None
-    twins.step()
-    twins.backward(twins.batch())
-    twins.bags.zero_grad()
-    twins.theirs.zero_grad()
-    twins.step()
-
-
-def test_tables_may_be_split_between_optimizers(client, where):
-    twins = Twins(client, where)
-    modules = {name: remote.Embedding(table) for name, table in twins.tables.items()}
-    twins.backward(twins.batch())
-    remote.Optimizer(modules.pop("users")).step()
-    assert [updates(table) for table in twins.tables.values()] == [1, 0, 0]
-    remote.Optimizer(modules.values()).step()
-    twins.step()
-    assert [updates(table) for table in twins.tables.values()] == [1, 1, 1]
-
-
-def test_a_gradient_does_not_outlive_its_tables_modules(client):
-    kept, other = new_table(client), new_table(client, "other")
-    survivor, ids = remote.Embedding(kept), torch.arange(ROWS)[:, None]
-    bags = remote.EmbeddingBagCollection({"a": kept, "b": other})
-    bags.concatenated({"a": ids, "b": ids}).sum().backward()
-    del bags
-    gc.collect()
-    remote.Optimizer([survivor, remote.Embedding(other)]).step()
-    assert (updates(kept), updates(other)) == (1, 0)
-
-
-@pytest.mark.parametrize("unscale", [False, True])
-def test_a_grad_scaler_follows_pytorch(client, where, unscale):
-    twins = Twins(client, where, "SGD")
-    batches = [(twins.batch(), factor) for factor in (1.0, torch.inf, 1.0, 1.0, torch.nan, 1.0)]
-    scales = []
-    for pool, optimizer in [
-        (lambda bags: twins.bags.concatenated(as_jagged(bags)), twins.ours),
-        (lambda bags: joined(twins.plain(bags)), twins.theirs),
-    ]:
-        scaler = torch.amp.GradScaler(where.type, init_scale=96.0, growth_interval=2)
-        for bags, factor in batches:
-            scaler.scale(pool(bags).sin().sum() * factor).backward()
-            if unscale:
-                scaler.unscale_(optimizer)
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-        scales.append(scaler.get_scale())
-    assert scales == [48.0, 48.0]
-    twins.assert_same()
-
-
-def test_each_tables_proxy_scales_its_own_gradient(client, where):
-    twins = Twins(client, where, "SGD")
-    twins.backward(twins.batch())
-    users, films, _ = (group["params"][0] for group in twins.ours.param_groups)
-    films.grad = films.grad * 0.25
-    users.grad = None
-    twins.weights["films"].grad *= 0.25
-    twins.step()
-    twins.backward(twins.batch())
-    twins.step()
-
-
-def test_a_refused_step_keeps_the_gradients_and_names_the_table(client, where):
-    twins = Twins(client, where)
-    twins.backward(twins.batch())
-    twins.ours.param_groups[0]["lr"] = 0.5
-    twins.ours.param_groups[2]["lr"] = -1.0
-    with pytest.raises(embank.InvalidArgument, match=r'"tags".*lr'):
-        twins.ours.step()
-    assert twins.tables["users"].info().hyperparameters["lr"] == 0.1
-    for group in twins.ours.param_groups:
-        group["lr"] = 0.1
-    twins.step()
-    whole = twins.bags.concatenated(twins.batch(size=20))
-    (whole[:, DIMS["users"]] * torch.nan).sum().backward()
-    with pytest.raises(embank.InvalidArgument, match=r'"films".* is nan'):
-        twins.ours.step()
-    twins.assert_same()
-
-
-def test_sync_tables_without_a_gradient_fill_their_step(cluster, client, where):
-    twins = Twins(client, where, update=embank.Sync(2, "sum", timeout=0.3))
-    twins.backward(twins.batch(["user"]))
-    with pytest.raises(embank.StepTimeout) as failure:
-        twins.ours.step()
-    with embank.connect(cluster.addresses, rank=1) as other:
-        for name in DIMS:
-            other.table(name).leave()
-    failure.value.retry()
-    assert [updates(table) for table in twins.tables.values()] == [1, 1, 1]
-    twins.step()
 
 
 def test_training_goes_on_after_a_load(cluster, client, where, tmp_path):
