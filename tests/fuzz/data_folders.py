@@ -116,10 +116,12 @@ def start(folder, stored, changed_files):
 
 
 def outcome_of_start(folder, stored, changed_files, allowed_contents=None):
-    """A shard that starts must hold what is allowed, if that is given, and must work."""
+    """A shard that starts must work. With checksums unrepaired, it must hold what is allowed."""
     try:
         shard = start(folder, stored, changed_files)
     except embank.Error as error:
+        if allowed_contents is not None and "cannot be applied" in str(error):
+            raise Unclear("damage got past the checksums") from error
         return refusal(error)
     with shard:
         if allowed_contents is not None:

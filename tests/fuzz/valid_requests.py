@@ -96,7 +96,7 @@ class Requests:
     def question(self):
         if self._choices.one_in(4):
             return Call(pb.ProbeRequest(call=1))
-        name = self.specs[self._table()].name
+        name = self._name(self.specs[self._table()])
         return Call(pb.DescribeRequest(name=name, all_tables=self._choices.one_in(2)))
 
     def queries(self):
@@ -240,7 +240,11 @@ class Requests:
             mode=encode_mode(mode),
             placement=[0] if spec.shards else [],
         )
+        message.spec.name = self._name(spec)
         return _change(create_table=message)
+
+    def _name(self, spec):
+        return f"{spec.name}/{self._first_id}"
 
     def _write(self, id, ids):
         call = _change(write=pb.Write(table=id))

@@ -1,7 +1,7 @@
 """A shard's start on a damaged log, or a damaged manifest of its folder.
 
-With the checksums left alone, it must refuse or hold the first so many changes. With them repaired,
-it must refuse, or start and work.
+With the checksums left alone, it must refuse or hold just the changes before the damage. With them
+repaired, it must refuse, or start and work.
 """
 
 import contextlib
@@ -45,6 +45,17 @@ def _mutate_manifest(choices, fields, payload):
     return [mutate_bytes(choices, fields), payload]
 
 
+def _whole_frames(original, damaged):
+    """How many frames precede the damage."""
+    _, frames = data_folders.split_file(original)
+    end = data_folders.HEAD_BYTES
+    for count, (fields, payload) in enumerate(frames):
+        end += data_folders.HEADER_BYTES + len(fields) + len(payload)
+        if damaged[:end] != original[:end]:
+            return count
+    return len(frames)
+
+
 def _history(folder, stored):
     """What the shard holds after each number of the log's changes."""
     name = stored.name_of("log")
@@ -68,7 +79,7 @@ def fuzzer(scratch, outcomes):
         data = stored.files[name]
         if choices.one_in(4):
             changed = {name: mutate_bytes(choices, data)}
-            allowed = history[-1:] if name == "manifest" else history
+            allowed = [history[-1 if name == "manifest" else _whole_frames(data, changed[name])]]
         else:
             mutate = _mutate_manifest if name == "manifest" else _mutate_record
             changed = {name: data_folders.mutate_file(choices, data, mutate)}

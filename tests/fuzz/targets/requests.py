@@ -2,7 +2,7 @@
 
 Each tape gets new tables and sends them many requests, most of them mutated. Every request must be
 answered, never with INTERNAL, and only a change that was accepted may alter a table. Now and then
-the shard is killed or stopped, and must come back with the same tables.
+the shard is killed or stopped, and must come back with the same tables, of all the tapes since.
 """
 
 import contextlib
@@ -23,11 +23,13 @@ from tests.fuzz.verdicts import Unclear
 from tests.harness.processes import Shards
 
 _REQUESTS_A_TAPE = 40
-_TAPES_A_START = 25
+_TAPES_A_START = 6
 _ANSWER_SECONDS = 60
 _FLAGS = ("--memory-limit=32MiB", "--max-call-bytes=4MiB", "--threads=1")
 _MOST_RESIDENT = 1 << 30
 _MOST_ROWS_COMPARED = 64
+_SMALL_TABLE_BYTES = 64 << 10
+_FIRST_ID = 0x1234_5678_9ABC  # Far from the numbers that mutations make up.
 # shard.proto says that a change may stand after these.
 _KEPT = ("OK", "STEP_TIMEOUT", "DROPPED_MEANWHILE")
 
@@ -48,10 +50,12 @@ class _Target:
         self._connect()
 
     def run(self, choices):
+        has_restarted = self._tapes > 0 and self._tapes % _TAPES_A_START == 0
         self._tapes += 1
-        if self._tapes % _TAPES_A_START == 0:
-            self.restart(kill=self._tapes % (2 * _TAPES_A_START) > 0)
         try:
+            if has_restarted:
+                self.restart(kill=not choices.one_in(3))
+            self._tidy(keep_small_tables=not has_restarted)
             self._send_many(choices)
         except Exception:
             self._start_again(kill=True)  # A shard that has failed takes no more changes.
@@ -75,24 +79,33 @@ class _Target:
     def _connect(self):
         self._channel = grpc.insecure_channel(self._shard.addresses[0], CHANNEL_OPTIONS)
 
-    def _send_many(self, choices):
+    def _register(self):
         self._client = self._valid(pb.ChangeRequest(register=pb.Register()))[0].client
+
+    def _tidy(self, keep_small_tables):
+        """Make room for a tape's tables."""
+        self._register()
         for info in self._tables():
-            self._valid(self._numbered(pb.ChangeRequest(drop_table=pb.DropTable(table=info.id))))
-        requests = Requests(choices, 1000 * self._tapes + 12345)
+            if not keep_small_tables or info.bytes > _SMALL_TABLE_BYTES:
+                drop = pb.ChangeRequest(drop_table=pb.DropTable(table=info.id))
+                self._valid(self._numbered(drop))
+
+    def _send_many(self, choices):
+        older = {info.id for info in self._tables()}
+        requests = Requests(choices, _FIRST_ID + 1000 * self._tapes)
         for call in requests.setup():
             self._valid(self._numbered(call.request), call.payload)
-        contents = self._contents()
+        contents = self._contents(older)
         for _ in range(_REQUESTS_A_TAPE):
             call = requests.any()
             request = self._numbered(call.request)
             outcome = self._send_mutated(choices, request, call.payload)
             self._outcomes[outcome] += 1
-            before, contents = contents, self._contents()
+            before, contents = contents, self._contents(older)
             if not isinstance(request, pb.ChangeRequest) or outcome not in _KEPT:
                 assert contents == before, f"after {outcome}, the tables differ:\n{request}"
             elif request.client == self._client and request.number > next(self._numbers):
-                self._client = self._valid(pb.ChangeRequest(register=pb.Register()))[0].client
+                self._register()  # The client's next numbers would be refused as old.
         self._check_memory()
 
     def _send_mutated(self, choices, request, payload):
@@ -159,14 +172,15 @@ class _Target:
         assert outcome == "OK", f"Describe got {outcome}: {text}"
         return pb.DescribeResponse.FromString(answers[0]).tables
 
-    def _contents(self):
-        """Each table's description, and the bytes of its rows and slots."""
+    def _contents(self, unread=()):
+        """Each table's description, and its rows and slots unless its id is in `unread`."""
         # Rows that expire soon go by themselves.
         tables = [info for info in self._tables() if not 0 < info.spec.expire_after < 1e6]
         request = pb.LookupRequest(protocol=1)
         for info in tables:
             info.bytes = 0  # A refused change may leave a table with more room.
-            if info.stage == table_pb2.STAGE_READY and info.spec.dim <= 256:
+            is_readable = info.stage == table_pb2.STAGE_READY and info.spec.dim <= 256
+            if is_readable and info.id not in unread:
                 scan = {"count": _MOST_ROWS_COMPARED, "with_state": True}
                 request.queries.add(table=info.id, kind=pb.QUERY_KIND_SCAN, **scan)
         described = [info.SerializeToString(deterministic=True) for info in tables]

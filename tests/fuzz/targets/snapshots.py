@@ -39,10 +39,13 @@ def _mutate_section(choices, fields, payload):
         arrays[name] = np.concatenate([arrays[name]] * 2)[
             : choices.below(2 * len(arrays[name]) + 1)
         ]
-    elif kind == 4 and values.get("kind") == "rows" and "rows.values" in arrays:
+    elif kind > 2 and values.get("kind") == "rows" and np.ndim(arrays.get("rows.values")):
         # The form that a snapshot has for rows which a change made it copy early.
-        arrays["positions"] = np.arange(len(arrays["rows.values"]))
-        mutate_element(choices, arrays["positions"])
+        first = np.zeros(1, np.int64)
+        mutate_element(choices, first)
+        arrays["positions"] = first * choices.below(2) + np.arange(len(arrays["rows.values"]))
+        if choices.one_in(2):
+            mutate_element(choices, arrays["positions"])
     elif name == "info":
         with contextlib.suppress(DecodeError):
             info = table_pb2.TableInfo.FromString(arrays[name].tobytes())
