@@ -16,7 +16,7 @@ def keep_freed_buffers() -> None:
         mallopt(_ARENA_MAX, 1)
 
 
-def give_back_freed_buffers() -> None:
+def trim_freed_buffers() -> None:
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
 

@@ -75,12 +75,20 @@ class Shard:
             applied = self._commit(change, payload, numbered)
         except Crowded:  # It will be run again.
             raise
-        except Error:
-            change.refused()
-            raise
+        except Error as error:
+            # The first copy of this call may have taken the memory, and been applied meanwhile.
+            if not (isinstance(error, ResourceExhausted) and self.has_applied(request)):
+                change.refused()
+                raise
+            applied = False
         if not applied:
             change.repeated(payload)
         return change, not applied
+
+    def has_applied(self, request: pb.ChangeRequest) -> bool:
+        """Whether the request is a repeat. It waits for the change whose turn it is."""
+        with self.state.changing:
+            return 0 < request.number == self.state.clients.last.get(request.client)
 
     def replay(self, record: Record) -> None:
         """Apply a change that the log holds."""
@@ -154,8 +162,7 @@ class Shard:
         except Exception:  # The change stands, so its caller must not hear of a refusal.
             _logger.exception("change %d was applied, but could not be sampled", record.position)
         if state.memory.spare_room.most_bytes:
-            with contextlib.suppress(ResourceExhausted):  # Shrinking takes a copy.
-                state.fit_spare_room()
+            state.fit_spare_room()
 
     def _check_not_broken(self) -> None:
         if self.broken:

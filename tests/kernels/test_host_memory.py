@@ -66,11 +66,11 @@ def resident_pages(address, count):
 def test_giving_back_an_array_s_end_keeps_its_rows_and_it_grows_on():
     array = memory.grow(memory.allocate((0, 3), np.dtype(np.int64), 10**6), 200_001)
     array[:] = 7
-    memory.give_back_ends()
+    memory.trim_ends()
     end = array.ctypes.data + array.nbytes
     assert resident_pages(end + -end % mmap.PAGESIZE, 512) == 0
     array = memory.grow(array, 400_000)
     array[200_001:] += 1
-    memory.give_back_ends()
+    memory.trim_ends()
     assert (array[:200_001] == 7).all()
     assert (array[200_001:] == 1).all()

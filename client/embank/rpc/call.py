@@ -143,7 +143,7 @@ class Call:
             connection.note(response.mark)
             return Reply(response, PayloadReader(payload))
         if response.failure.reason == pb.REASON_UNAVAILABLE:
-            raise Ended("UNAVAILABLE", response.failure.message)  # It is starting or stopping.
+            raise Ended("UNAVAILABLE", response.failure.message)  # It cannot serve now.
         if response.failure.reason == pb.REASON_WRONG_SHARD:
             raise Ended("UNAVAILABLE", response.failure.message, WRONG_SHARD)
         if response.failure.reason in (pb.REASON_STEP_TIMEOUT, pb.REASON_DROPPED_MEANWHILE):

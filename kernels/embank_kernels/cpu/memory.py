@@ -97,7 +97,7 @@ def grow(array: Array, rows: int) -> Array:
     return larger
 
 
-def give_back_ends() -> None:
+def trim_ends() -> None:
     """Free what lies past the end of each growing array, which grows on small pages from now on."""
     for growable in _growable.copy().values():
         pages = growable.pages()

@@ -90,5 +90,5 @@ class Leave(Change):
         steps = _steps_of(self._table)
         if self.request.leave.round == steps.round:
             steps.left.add(self.request.leave.rank)
-            finish_steps(self.state.device, self._table, now)
+            finish_steps(self.state, self._table, now)
             steps.end_round_if_all_left()

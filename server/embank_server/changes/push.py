@@ -102,19 +102,24 @@ class Push(Change):
         assert self._prepared
         assert self._outline
         counting.count_ages(self._prepared.tables.records, self._outline.sizes, self._outline.seen)
+        ended: list[tuple[TableList, list[Held]]] = []
         for steps, tables, step, held in self._deposits:
             if held is None:
                 repeats = np.ones_like(tables.records)
                 counting.add_to_field(tables.records, Field.PUSHES_REPEATED, repeats)
             else:
                 steps.deposit(self._message.rank, held, now)
-                counting.add_to_field(tables.records, Field.HELD_BYTES, held.table_bytes())
-                release(tables, steps.take_step(now))
+                if taken := steps.take_step(now):
+                    ended.append((tables, [other for other in taken if other is not held]))
+                else:
+                    counting.add_to_field(tables.records, Field.HELD_BYTES, held.table_bytes())
             if steps.holds(self._message.rank, step):
                 self._awaited.append((tables.tables[0].id, step))
         self._cohort_version = self.state.cohorts.version
         for update in self._updates:
             update.apply(self.state.device, now)
+        for tables, gradients in ended:
+            release(tables, gradients)
 
     def applied(self) -> None:
         for update in self._updates:
@@ -179,7 +184,7 @@ class Push(Change):
         if held and steps.waits_only_for(rank):
             calls = self.state.memory.calls
             gradients = steps.completed_by(rank, held)
-            self._updates.append(step_update(tables, gradients, calls.take, calls.usual_bytes()))
+            self._updates.append(step_update(tables, gradients, calls, calls.usual_bytes()))
 
     def _held_for(self, cohort: Cohort, tables: TableList) -> Held:
         assert self._prepared
@@ -213,9 +218,10 @@ class Push(Change):
         ]
         if waiting:
             held = sum(int(deposit.held.table_bytes().sum()) for deposit in waiting if deposit.held)
-            memory.calls.give_back(held)  # From here on it counts as the tables'.
+            memory.calls.reuse(held)  # It is reserved below, and must not be counted twice.
             size += held
-        # A held gradient whose rows cannot fit would have every push that ends its step refused.
+        # A held gradient whose rows cannot fit, or cannot be placed, would have every push that
+        # ends its step refused.
         coming = [need for deposit in waiting for need in self._rows_to_come(deposit, size)]
         if coming and may_not_fit(memory, needs + coming, size):
             needs += coming

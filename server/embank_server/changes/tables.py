@@ -148,7 +148,7 @@ class SetMode(Change):
     def apply(self, now: float) -> None:
         self.state.cohorts.separate(self._table)
         if self._table.steps and not self._table.keeps_steps(self._mode):
-            finish_steps(self.state.device, self._table, now, complete_only=False)
+            finish_steps(self.state, self._table, now, complete_only=False)
         self._table.set_mode(self._mode)
 
 

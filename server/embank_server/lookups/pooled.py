@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from embank_kernels.cpu.addresses import address_of
-from embank_kernels.cpu.batched import grouping, joining, locating
+from embank_kernels.cpu.batched import counting, grouping, joining, locating
 from embank_kernels.cpu.batched.blocks import lay_out
 from embank_kernels.cpu.batched.packing import LOOKUP_LINES, Line
 from embank_kernels.dtypes import INT32, INT64, UINT8, Array
@@ -30,13 +30,21 @@ class _Pooled:
         tables.check_ids(batch.spans)
         self._state, self.tables, self._batch = state, tables, batch
         self.spans = batch.spans
+        self._is_counted = False
         self.is_plain = batch.weights is None and not batch.layout.winner_count
         self.size = batch.layout.value_bytes + batch.layout.winner_count * INT32.itemsize
+
+    def uncount(self) -> None:
+        """Take its ids out of the metrics again, since the request will be run anew."""
+        if self._is_counted:
+            sizes = np.diff(self.spans.first_entries)
+            counting.add_to_field(self.tables.records, Field.IDS_LOOKED_UP, -sizes)
 
     def _read(self) -> tuple[Blocks, Array]:
         """Under the shared lock: the results, and how many updates each table has had."""
         spans, kinds, weights, layout = self._batch
         found = locating.find_rows(self.tables.records, spans.ids, spans.first_entries)
+        self._is_counted = True
         _first_values = self._place_unknown(found) if len(found.unknown) else None  # Kept alive.
         rows = Spans(found.addresses, *spans[1:])
         return self.tables.read(rows, kinds, weights, layout), found.updates

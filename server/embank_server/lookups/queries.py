@@ -39,6 +39,9 @@ class Query(abc.ABC):
         """What it allocates beside its result, and beside `working_bytes.of_bags`."""
         return 0
 
+    def uncount(self) -> None:  # noqa: B027
+        """After `run`: take it out of the metrics again, since the request will be run anew."""
+
     @abc.abstractmethod
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
         """Under the shared lock, and within a call of the device."""
@@ -99,6 +102,13 @@ class Dot(QueryOfIds):
         scores = device.dot(self.table.storage.served, positions, offsets, queries, spare)
         payload.add(result.values, device.download([scores])[0])
 
+    def uncount(self) -> None:
+        self._count(-len(self.ids))
+
+    def _count(self, ids: int) -> None:
+        record: Array = np.array([self.table.record_address], INT64)
+        counting.add_to_field(record, Field.IDS_LOOKED_UP, np.array([ids], INT64))
+
     def _take_for_unknown(self, size: int) -> None:
         what = f"{self.table.spec.label}: the rows of a lookup's unknown ids"
         check_call_bytes(what, size, self.state.config.max_call_bytes)
@@ -106,8 +116,7 @@ class Dot(QueryOfIds):
 
     def _on_device(self) -> list[Any]:
         positions, spare = self.table.rows_for(self.ids, self._take_for_unknown)
-        record: Array = np.array([self.table.record_address], INT64)
-        counting.add_to_field(record, Field.IDS_LOOKED_UP, np.array([len(positions)], INT64))
+        self._count(len(self.ids))
         return self.state.device.upload([positions, self.offsets, self.queries, spare])
 
 

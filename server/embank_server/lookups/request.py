@@ -9,6 +9,7 @@ from embank_protos.wire.payload import PayloadReader, PayloadWriter
 from embank_server.lookups.pooled import PooledBatch, PooledQueries
 from embank_server.lookups.queries import KINDS, Dot, Query
 from embank_server.state import working_bytes
+from embank_server.state.call_memory import Crowded
 from embank_server.state.state import State
 from embank_server.tables.table_list import key_of
 
@@ -42,12 +43,19 @@ class PreparedLookup:
     def run(self, response: pb.LookupResponse, payload: PayloadWriter) -> None:
         for _ in range(self._count):
             response.results.add()
-        with self._state.lock.shared, self._state.device.call():
-            for pooled in self._pooled:
-                pooled.run(response, payload)
-            for number, query in self._others.items():
-                response.results[number].updates = query.table.updates
-                query.run(response.results[number], payload)
+        done: list[Query] = []
+        try:
+            with self._state.lock.shared, self._state.device.call():
+                for pooled in self._pooled:
+                    pooled.run(response, payload)
+                for number, query in self._others.items():
+                    response.results[number].updates = query.table.updates
+                    query.run(response.results[number], payload)
+                    done.append(query)
+        except Crowded:
+            for part in (*self._pooled, *done):
+                part.uncount()
+            raise
 
     def expected_push(self) -> tuple[Spans, bool] | None:
         """The bags that its push would most likely bring, and whether with weights or winners."""

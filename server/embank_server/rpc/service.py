@@ -11,7 +11,7 @@ import grpc
 
 from embank_kernels.errors import Error, Internal, ResourceExhausted, Unavailable
 from embank_protos.codecs import status
-from embank_protos.limits import MAX_MESSAGE_BYTES, check_call_bytes, size_text
+from embank_protos.limits import FRAME_BYTES, MAX_MESSAGE_BYTES, check_call_bytes, size_text
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import assemble, parse
 from embank_protos.wire.grpc_options import SERVICE
@@ -165,7 +165,7 @@ class Service:
                             _skip(method, unread, frames)
                             response.failure.CopyFrom(status.to_failure(error))
                         for message in call.output.frames(response):
-                            claim.on_wire_since = time.monotonic()
+                            claim.await_message()
                             yield message
                             del message
                     finally:
@@ -188,11 +188,13 @@ class Service:
             self.working[call] = request.call
             self.check_accepting()
             self._state.check_caller(request.to, request.seen)
-            check_call_bytes("the request", size, self._state.config.max_call_bytes)
-            if unread:
-                self._calls.receive(call.claim, size)
+            is_wanted = self._admit(request, size, unread, call.claim)
             unread = 0
-            call.payload = assemble(request, first, lambda: _next_frame(frames, call.claim))
+            if is_wanted:
+                call.payload = assemble(request, first, lambda: _next_frame(frames, call.claim))
+            else:
+                call.payload = _outline_of(request, first, lambda: next(frames, b""))
+            call.claim.wire = None
             method.handle(request, response, call)
         except grpc.RpcError:
             raise
@@ -206,6 +208,21 @@ class Service:
         seconds = time.perf_counter() - start
         self._metrics.observe_call(method.name, code, seconds, size, call.output.size)
         return response, error, unread
+
+    def _admit(self, request: Any, size: int, unread: int, claim: Claim) -> bool:
+        """Wait until the request may arrive, or refuse it. False for a repeat that no longer fits.
+
+        Refusing that would tell its sender that it had changed nothing.
+        """
+        try:
+            check_call_bytes("the request", size, self._state.config.max_call_bytes)
+            if unread:
+                self._calls.receive(claim, size)
+        except ResourceExhausted:
+            if isinstance(request, pb.ChangeRequest) and self._shard.has_applied(request):
+                return False
+            raise
+        return True
 
     def _finish(self, call: _Call) -> None:
         del call.output  # Freed before another call gets its memory.
@@ -234,10 +251,27 @@ def _plain(handler: Callable[..., bytes], request: Any) -> Any:
 
 
 def _next_frame(frames: Iterator[bytes], claim: Claim) -> bytes:
-    claim.on_wire_since = time.monotonic()
-    frame = next(frames, b"")
-    claim.on_wire_since = None
-    return frame
+    claim.await_message()
+    return next(frames, b"")
+
+
+def _outline_of(
+    request: pb.ChangeRequest, first: memoryview, next_frame: Callable[[], bytes]
+) -> memoryview:
+    """Read a repeat's payload, and keep only a push's spans, which its answer depends on."""
+    is_batch = request.HasField("push_batch")
+    start = request.push_batch.batch.spans.offset
+    kept = bytearray()
+    passed = 0
+    piece = first
+    while True:
+        kept += piece[max(0, start - passed) :][: FRAME_BYTES - len(kept)]
+        passed += len(piece)
+        if passed >= request.payload_size or not (piece := parse(type(request), next_frame())[1]):
+            break
+    if is_batch:
+        request.push_batch.batch.spans.offset = 0
+    return memoryview(kept)
 
 
 def _skip(method: _Method, unread: int, frames: Iterator[bytes]) -> None:

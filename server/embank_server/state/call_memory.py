@@ -7,11 +7,16 @@ memory rule leaves beside the tables, and a call that alone would not is refused
 
 A call learns its needs as it goes, also under the shard's locks, where it must not wait. So `take`
 never waits. It raises `Crowded`, and `patiently` unwinds the call, queues for all that it needed,
-and runs it again. Nothing that takes memory may therefore have changed the shard's state.
+and runs it again. So a call takes memory only before it changes what is stored. It may have made a
+table's arrays longer by then, which the next attempt finds done.
 
-A trainer that is stopped, or behind a slow link, holds its bytes for long. Once one message has
-taken `_SLOW_SECONDS`, its call no longer fills its pool, so others go past it. If they need the
-very room that it holds, its stream is ended after `_SILENT_SECONDS`, and it sends the call again.
+A call whose work lacks the room that waiting requests hold lets those pass, and no new request is
+admitted until it has had its turn.
+
+A trainer that is stopped, or behind a slow link, holds its bytes for long. After `_SLOW_SECONDS` on
+the wire its call no longer fills its pool, so others go past it. If they need the very room that it
+holds, its stream is ended once it has been silent for `_SILENT_SECONDS`, and it sends the call
+again.
 
 A stream's calls all run on one thread, by which the claim is found. A thread without a claim, as in
 recovery, is never refused or kept waiting.
@@ -36,10 +41,15 @@ _TOO_SMALL_TO_COUNT = 1 << 20  # The rule has room for this much on each stream.
 _LARGE = 16 << 20
 _SLOW_SECONDS = 0.5
 _SILENT_SECONDS = 2.0
+# Under overload every call is slow, so only so many pools' worth of those that move are passed.
+_MOST_SLOW_POOLS = 2
 
 
 class Crowded(ResourceExhausted):
-    """The call would fit, but other calls hold the memory now."""
+    """The call would fit, but other calls hold the memory now.
+
+    To code that cannot be run again, such as a snapshot's copying, it is a plain refusal.
+    """
 
     def __init__(self, needed: int) -> None:
         super().__init__("other calls hold the memory that this one needs")
@@ -56,13 +66,20 @@ class Claim:
         self.still_wanted = still_wanted
         self.hang_up = hang_up
         self.in_use = 0  # For work. The claim holds at least this, unless it is too small to count.
-        self.is_slow = False
-        self.on_wire_since: float | None = None  # While it waits for a message to come or go.
+        self.lacks_room = False  # It is first in the queue for work, and the room is held.
         self.turn = threading.Event()
+        # While a request or an answer moves: when it began, and when its current message did.
+        self.wire: tuple[float, float] | None = None
 
-    def seconds_on_wire(self) -> float:
-        since = self.on_wire_since
-        return 0.0 if since is None else time.monotonic() - since
+    def await_message(self) -> None:
+        now = time.monotonic()
+        self.wire = (self.wire[0] if self.wire else now, now)
+
+    def seconds_on_wire(self) -> tuple[float, float]:
+        """For the whole transfer, and for its current message."""
+        now = time.monotonic()
+        began, message_began = self.wire or (now, now)
+        return now - began, now - message_began
 
 
 class _Pool:
@@ -72,14 +89,22 @@ class _Pool:
         self.queue: collections.deque[Claim] = collections.deque()
 
     def admits(self, claim: Claim, size: int, limit: int) -> bool:
-        """Whether the claim may hold so much in all, beside those that are not slow."""
+        """Whether the claim may hold so much in all."""
         others = self.bytes - self.held.get(claim, 0)
         if others and others + size > limit:
-            for other, held in self.held.items():
-                other.is_slow = other.is_slow or other.seconds_on_wire() > _SLOW_SECONDS
-                if other.is_slow and other is not claim:
-                    others -= held
+            others -= self._bytes_to_pass(limit)
         return not others or others + size <= limit
+
+    def _bytes_to_pass(self, limit: int) -> int:
+        stalled = 0
+        slow = [0]
+        for claim, held in self.held.items():
+            transfer, message = claim.seconds_on_wire()
+            if message > _SLOW_SECONDS:
+                stalled += held
+            elif transfer > _SLOW_SECONDS:
+                slow.append(held)
+        return stalled + min(sum(slow), max(_MOST_SLOW_POOLS * limit, *slow))
 
     def set(self, claim: Claim, size: int) -> None:
         self.bytes += size - self.held.pop(claim, 0)
@@ -93,6 +118,7 @@ class CallMemory:
     def __init__(self, rule: MemoryRule, in_tables: Callable[[], int]) -> None:
         self._rule = rule
         self._in_tables = in_tables
+        self.excess = 0  # What the process has for itself beyond the rule. Calls get so much less.
         self.before_large: Callable[[], None] = lambda: None
         self.admissions = 0
         self._claims: dict[int, Claim] = {}  # By thread.
@@ -151,10 +177,26 @@ class CallMemory:
         if size >= _LARGE:
             self.before_large()
 
-    def give_back(self, size: int) -> None:
-        """Let the call use again so many bytes that it has taken."""
+    def reuse(self, size: int) -> None:
+        """Let the call's next `take` use again so many of its bytes. It keeps them meanwhile."""
         if claim := self._claims.get(threading.get_ident()):
             claim.in_use -= size
+
+    def take_briefly(self, size: int) -> None:
+        """For arrays that are freed before the next `take`."""
+        self.take(size)
+        self.reuse(size)
+
+    @contextlib.contextmanager
+    def already_counted(self) -> Iterator[None]:
+        """Within `apply`: `check` has counted what this block takes, so it is never refused."""
+        thread = threading.get_ident()
+        claim = self._claims.pop(thread, None)
+        try:
+            yield
+        finally:
+            if claim:
+                self._claims[thread] = claim
 
     def leave_room(self, size: int, what: str) -> None:
         """Check that the tables can grow by so much. Raises `Crowded`, or refuses."""
@@ -165,7 +207,8 @@ class CallMemory:
         if self.bytes - unused <= room:
             return
         if (own := self._requests.held.get(claim, 0) + claim.in_use) > room:
-            raise _no_room(f"{what} needs {size_text(size)}, and the call", own, room)
+            raise self._no_room(f"{what} needs {size_text(size)}, and the call", own, room)
+        # It waits until it holds the growth as its own. Each retry asks for more, so they end.
         raise Crowded(claim.in_use + max(size, unused + 1))
 
     def patiently(self, claim: Claim, work: Callable[..., T], *arguments: object) -> T:
@@ -175,7 +218,7 @@ class CallMemory:
                 return work(*arguments)
             except Crowded as crowded:
                 needed = crowded.needed  # Waiting here would keep the failed attempt's arrays.
-            had_its_turn = claim in self._work.held
+            had_its_turn = claim in self._work.held  # It need not wait behind others twice.
             claim.in_use = 0
             self._release(self._work, claim)
             self._wait(self._work, claim, needed, is_next=had_its_turn)
@@ -183,8 +226,7 @@ class CallMemory:
     def release(self, claim: Claim) -> None:
         """The call has let go of all its large arrays."""
         claim.in_use = 0
-        claim.is_slow = False
-        claim.on_wire_since = None
+        claim.wire = None
         if claim in self._requests.held:
             self._release(self._requests, claim)
         if claim in self._work.held:
@@ -196,14 +238,14 @@ class CallMemory:
             self._release(self._requests, claim)
 
     def _room(self, growth: int = 0) -> int:
-        return self._rule.room_for_calls(self._in_tables() + growth, self.streams)
+        return self._rule.room_for_calls(self._in_tables() + growth, self.streams, self.excess)
 
     def _fits(self, size: int) -> bool:
         return size <= LEAST_ALLOWANCE or size <= self._room()
 
     def _check_possible(self, claim: Claim, size: int) -> None:
         if not self._fits(own := self._requests.held.get(claim, 0) + size):
-            raise _no_room("the call", own, self._room())
+            raise self._no_room("the call", own, self._room())
 
     def _admit(self, pool: _Pool, claim: Claim, size: int) -> bool:
         limit = self._rule.bytes_in_flight
@@ -213,6 +255,9 @@ class CallMemory:
             return False
         if not self._fits(self.bytes - pool.held.get(claim, 0) + size):
             self._hang_up_on_the_silent()
+            if self._work.queue and self._work.queue[0] is claim and not claim.lacks_room:
+                claim.lacks_room = True
+                self._wake()
             return False
         pool.set(claim, size)
         self.admissions += 1
@@ -229,25 +274,32 @@ class CallMemory:
         finally:
             with self.lock:
                 pool.queue.remove(claim)
+                claim.lacks_room = False
                 self._wake()
         self.announce(size)
 
     def _try_turn(self, pool: _Pool, claim: Claim, size: int) -> bool:
         with self.lock:
             claim.turn.clear()
-            if pool.queue[0] is not claim:
+            if not self._may_try(pool, claim):
                 return False
             self._check_possible(claim, size)  # The tables may have grown.
             if self._admit(pool, claim, size):
                 return True
-            if pool is self._work and not pool.held:
-                # Requests hold the room, and they will queue behind this call for their own work.
+            if pool.queue[0] is not claim and not pool.held:
+                # It cannot pass, and holds a request that the first in the queue waits to see gone.
                 raise Unavailable("other calls hold the memory that this one needs")
             return False
 
+    def _may_try(self, pool: _Pool, claim: Claim) -> bool:
+        is_draining = bool(self._work.queue) and self._work.queue[0].lacks_room
+        if pool is self._requests:
+            return pool.queue[0] is claim and not is_draining
+        return pool.queue[0] is claim or (is_draining and claim in self._requests.held)
+
     def _hang_up_on_the_silent(self) -> None:
         for claim in [*self._requests.held, *self._work.held]:
-            if claim.seconds_on_wire() > _SILENT_SECONDS:
+            if claim.seconds_on_wire()[1] > _SILENT_SECONDS:
                 claim.hang_up()
 
     def _release(self, pool: _Pool, claim: Claim) -> None:
@@ -259,11 +311,15 @@ class CallMemory:
         for pool in (self._work, self._requests):
             if pool.queue:
                 pool.queue[0].turn.set()
+        if self._work.queue and self._work.queue[0].lacks_room:
+            for claim in self._requests.held:
+                claim.turn.set()
 
-
-def _no_room(what: str, size: int, room: int) -> ResourceExhausted:
-    return ResourceExhausted(
-        f"{what} needs {size_text(size)} of memory on this shard, but its tables leave "
-        f"{size_text(room)} for calls; send smaller batches, or give the shard more memory and "
-        "raise --memory-limit or --max-bytes-in-flight"
-    )
+    def _no_room(self, what: str, size: int, room: int) -> ResourceExhausted:
+        advice = "raise --memory-limit or --max-bytes-in-flight"
+        if room < self._rule.limit + self._rule.allowance - self._in_tables():
+            advice = f"give the shard more memory, which {self.streams} open streams share"
+        return ResourceExhausted(
+            f"{what} needs {size_text(size)} of memory on this shard, but only {size_text(room)} "
+            f"is left for calls; send smaller batches, or {advice}"
+        )

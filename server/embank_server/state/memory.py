@@ -14,10 +14,9 @@ class Memory:
     def __init__(self, rule: MemoryRule, in_tables: Callable[[], int]) -> None:
         self.rule = rule
         self.limit = rule.limit
-        self.calls = CallMemory(rule, lambda: self.used + self.excess)
+        self.calls = CallMemory(rule, lambda: self.used)
         self.spare_room = SpareRoom()
         self.reserved = 0
-        self.excess = 0  # What the process has for itself beyond the rule. Calls get so much less.
         self._in_tables = in_tables
 
     @property

@@ -32,14 +32,18 @@ class MemoryRule:
         share = self.limit // _LIMITS_TO_AN_ALLOWANCE
         return max(2 * self.bytes_in_flight, share, LEAST_ALLOWANCE)
 
-    def room_for_calls(self, in_tables: int, streams: int) -> int:
-        """What all calls in progress may take together."""
+    def room_for_calls(self, in_tables: int, streams: int, excess: int = 0) -> int:
+        """What all calls in progress may take together.
+
+        `excess` is what the process has on the host beyond its own term and its tables there.
+        """
+        allowed = self.limit + self.allowance - in_tables
         on_host = self.host_bytes - OWN_BYTES - streams * BYTES_A_STREAM
         if self.gpu_bytes is None:
-            there_is = on_host - in_tables
+            room = min(allowed, on_host - in_tables) - excess
         else:  # A call's arrays lie on both.
-            there_is = min(on_host, self.gpu_bytes - OWN_BYTES - in_tables)
-        return max(min(self.limit + self.allowance - in_tables, there_is), LEAST_ALLOWANCE)
+            room = min(allowed, on_host - excess, self.gpu_bytes - OWN_BYTES - in_tables)
+        return max(room, LEAST_ALLOWANCE)
 
     def most_resident(self, streams: int) -> int:
         most = self.limit + self.allowance + OWN_BYTES + streams * BYTES_A_STREAM

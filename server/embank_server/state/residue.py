@@ -11,7 +11,7 @@ rule's terms for the shard itself. If it does not, the excess is taken from the 
 import threading
 import time
 
-from embank_kernels.cpu.memory import give_back_ends
+from embank_kernels.cpu.memory import trim_ends
 from embank_server import process
 from embank_server.state.memory import Memory
 from embank_server.state.memory_rule import BYTES_A_STREAM, OWN_BYTES
@@ -41,6 +41,11 @@ class Residue:
     def look(self) -> None:
         self._keep_within_rule()
         self._trim_if_idle()
+        calls = self._memory.calls
+        if self._memory.rule.gpu_bytes:  # Indexes and held gradients, which lie on the host.
+            calls.excess = self._excess()
+        elif calls.excess:  # It rises only after a trim, since freed buffers are no excess.
+            calls.excess = min(calls.excess, self._excess())
 
     def _keep_within_rule(self) -> None:
         """Calls may not have touched their memory yet, so it is counted beside what is resident."""
@@ -48,23 +53,22 @@ class Residue:
         calls = memory.calls
         expected = process.resident_bytes() + calls.bytes + memory.reserved + _MARGIN
         if expected > memory.rule.most_resident(calls.streams):
-            give_back_ends()
-            process.give_back_freed_buffers()
-            memory.excess = self._excess()
+            trim_ends()
+            process.trim_freed_buffers()
+            calls.excess = self._excess()
 
     def _trim_if_idle(self) -> None:
         memory = self._memory
-        if memory.excess:
-            memory.excess = min(memory.excess, self._excess())
         if memory.calls.bytes or memory.calls.admissions != self._seen_admissions:
             self._seen_admissions = memory.calls.admissions
             self._last_busy = time.monotonic()
             self._is_trimmed = False
         elif not self._is_trimmed and time.monotonic() > self._last_busy + _IDLE_SECONDS:
             self._is_trimmed = True
-            process.give_back_freed_buffers()
+            process.trim_freed_buffers()
 
     def _excess(self) -> int:
         memory = self._memory
         allowed = OWN_BYTES + memory.calls.streams * BYTES_A_STREAM
-        return max(0, process.resident_bytes() - memory.used - memory.calls.bytes - allowed)
+        in_tables = 0 if memory.rule.gpu_bytes else memory.used
+        return max(0, process.resident_bytes() - in_tables - memory.calls.bytes - allowed)

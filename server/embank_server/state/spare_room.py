@@ -8,8 +8,10 @@ can be replayed, whatever room was taken the first time.
 Invariant: between changes, the tables with their spare room are within the limit.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 
+from embank_kernels.errors import ResourceExhausted
 from embank_server.tables.table import Table
 
 
@@ -25,12 +27,15 @@ class SpareRoom:
         self.most_bytes += granted
         return granted
 
-    def tables_to_shrink(self, tables: Sequence[Table], free: int) -> list[Table]:
-        """Those that must give up their spare room, so that the rest is at most `free`."""
-        ranked = sorted(tables, key=lambda table: table.spare_bytes)
-        self.most_bytes = sum(table.spare_bytes for table in ranked)
-        chosen = []
-        while self.most_bytes > max(free, 0):
-            chosen.append(ranked.pop())
-            self.most_bytes -= chosen[-1].spare_bytes
-        return chosen
+    def fit(self, tables: Sequence[Table], free: int, shrink: Callable[[Table], None]) -> None:
+        """Have the tables with most spare room give it up, until the rest is at most `free`."""
+        self.most_bytes = sum(table.spare_bytes for table in tables)
+        for table in sorted(tables, key=lambda table: -table.spare_bytes):
+            if self.most_bytes <= max(free, 0):
+                return
+            before = table.spare_bytes
+            with contextlib.suppress(
+                ResourceExhausted
+            ):  # It takes a copy. The next change retries.
+                shrink(table)
+                self.most_bytes -= before

@@ -127,9 +127,11 @@ class State:
         """After a change, in its turn: have tables give up the spare room that no longer fits."""
         memory = self.memory
         if memory.spare_room.most_bytes > (free := memory.limit - memory.used):
-            for table in memory.spare_room.tables_to_shrink(self.all_tables(), free):
-                with self.lock.exclusive, self.device.call():
-                    table.shrink()
+            memory.spare_room.fit(self.all_tables(), free, self._shrink)
+
+    def _shrink(self, table: Table) -> None:
+        with self.lock.exclusive, self.device.call():
+            table.shrink()
 
     def _catalog_changed(self) -> None:
         self._lists = {}

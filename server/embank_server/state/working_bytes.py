@@ -12,7 +12,7 @@ from embank_protos.v1 import arrays_pb2, shard_pb2
 # For each entry: ids widened, distinct ids and their hash table, groups, positions and the like.
 LOOKUP_ENTRY = 56
 CHANGE_ENTRY = 128
-WRITTEN_ROW = 64
+WRITTEN_ROW = 56
 BAG = 16
 # The Python objects and messages of a request that names its tables one by one.
 QUERY = 2 << 10
@@ -45,4 +45,6 @@ def of_bags(bags: arrays_pb2.Bags, payload: memoryview, bytes_an_entry: int) -> 
 
 def of_rows(rows: arrays_pb2.Rows, payload: memoryview) -> int:
     """Rows to write are copied if an id repeats, and half precision is widened."""
-    return elements(rows.ids, payload) * WRITTEN_ROW + 3 * len(payload)
+    count = elements(rows.ids, payload)
+    id_bytes = count * (8 if rows.ids.dtype == arrays_pb2.D_TYPE_INT64 else _LEAST_ID_BYTES)
+    return count * WRITTEN_ROW + 3 * max(0, len(payload) - id_bytes)

@@ -101,7 +101,13 @@ class HashIndex:
                 f"max_rows={self._spec.max_rows} is {self._share}; "
                 "send fewer ids at a time, or make the table with a larger max_rows"
             )
-        rows = min(rows, self._share or rows)
+        return self._room_at(min(rows, self._share or rows), waiting)
+
+    def room_for_new(self, count: int) -> Capacity:
+        """As `room_for`, if the index `is_plain` and so many ids are unknown."""
+        return self._room_at(self.count + count, 0)
+
+    def _room_at(self, rows: int, waiting: int) -> Capacity:
         if rows > hashmap.MOST_POSITIONS:
             raise ResourceExhausted(
                 f"it would have {rows} rows on this shard, but may have "

@@ -45,6 +45,10 @@ class Storage:
         """That every array has room for."""
         return min(map(len, self.operands))
 
+    @property
+    def bytes(self) -> int:
+        return sum(operand.nbytes for operand in self.operands)
+
     def grow(self, capacity: int) -> None:
         self._resize(lambda array: len(array) < capacity, capacity)
 

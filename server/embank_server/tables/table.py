@@ -168,7 +168,7 @@ class Table:
         """What it holds on a GPU beyond `bytes`. On the host, spare rows are only addresses."""
         if not self._grows_by_copying:
             return 0
-        return (self.storage.rows - self.index.capacity) * self.spec.row_bytes
+        return self.storage.bytes - self.index.capacity * self.spec.row_bytes
 
     def spare_wanted(self, room: Capacity) -> int:
         """The `spare_bytes` that it would like to take in growing to this."""

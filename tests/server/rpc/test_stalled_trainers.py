@@ -100,7 +100,7 @@ def test_others_go_past_an_answer_that_is_not_read(cluster, table):
 def test_a_call_that_can_never_fit_is_refused_and_changes_nothing(client, table):
     wide = client.create_table("wide", dim=256, optimizer=embank.optim.SGD())
     many = np.arange(140 << 10)
-    refusal = "leave 136 MiB for calls; send smaller batches"
+    refusal = "only 136 MiB is left for calls; send smaller batches"
     with pytest.raises(embank.ResourceExhausted, match=refusal):
         wide.embedding_bag(many[:, None])
     with pytest.raises(embank.ResourceExhausted, match=refusal) as failure:

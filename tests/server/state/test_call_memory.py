@@ -62,7 +62,11 @@ class Call:
         self.run(self._calls.release, self.claim).result()
 
     def stall(self, seconds):
-        self.claim.on_wire_since = time.monotonic() - seconds
+        self.claim.wire = (time.monotonic() - seconds,) * 2
+
+    def crawl(self):
+        """On the wire for long, with each message in good time."""
+        self.claim.wire = (time.monotonic() - 10, time.monotonic() + 600)
 
     def end(self):
         self.has_gone = True
@@ -121,7 +125,7 @@ def test_a_call_may_borrow_what_tables_leave_and_is_refused_beyond(shard):
     call.work(100).result()
     call.release()
     shard.in_tables = 90 * MIB
-    with pytest.raises(ResourceExhausted, match=r"needs 139 MiB .* leave 138 MiB .*--memory-limit"):
+    with pytest.raises(ResourceExhausted, match=r"needs 139 MiB .* only 138 MiB .*--memory-limit"):
         call.receive(139).result()
     call.receive(100).result()
     with pytest.raises(ResourceExhausted, match="needs 139 MiB"):
@@ -152,10 +156,43 @@ def test_a_call_is_refused_rows_that_would_take_the_memory_it_has_borrowed(shard
         shard.call().patiently(push).result()
 
 
-def test_work_gives_way_to_requests_that_hold_its_room_and_wait_behind_it(shard):
-    shard.call().receive(150).result()
+def test_large_work_keeps_its_place_while_the_requests_that_hold_its_room_drain(shard):
+    pushing, large, later = shard.call(), shard.call(), shard.call()
+    pushing.receive(20).result()
+    large_turn = large.work(220)
+    while not large.claim.lacks_room:
+        time.sleep(0.001)
+    later_turn = later.receive(10)
+    shard.until_waiting(2)
+    pushing.work(5).result()
+    pushing.release()
+    large_turn.result()
+    assert not later_turn.done()
+    large.release()
+    later_turn.result()
+
+
+def test_of_two_calls_that_hold_each_other_s_room_the_later_is_sent_again(shard):
+    first, second = shard.call(), shard.call()
+    first.receive(20).result()
+    second.receive(20).result()
+    first_turn = first.work(200)
+    shard.until_waiting(1)
     with pytest.raises(Unavailable, match="other calls hold the memory"):
-        shard.call().work(100).result()
+        second.work(200).result()
+    second.release()
+    first_turn.result()
+
+
+@pytest.mark.parametrize("take", [Call.receive, Call.work])
+def test_others_go_past_slow_calls_but_not_past_any_number(shard, take):
+    for _ in range(3):
+        slow = shard.call()
+        take(slow, 40).result()
+        slow.crawl()
+    take(shard.call(), 2)
+    shard.until_waiting(1)
+    assert shard.calls.bytes == 120 * MIB
 
 
 @pytest.mark.parametrize("take", [Call.receive, Call.work])

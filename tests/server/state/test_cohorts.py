@@ -10,7 +10,7 @@ from embank_protos.codecs.modes import Sync
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import parse
 from embank_protos.wire.payload import PayloadWriter
-from embank_server.changes import apply
+from embank_server.changes import step_end
 from embank_server.disk.log import DiskLog
 from embank_server.lookups.request import PreparedLookup
 from tests.harness.raw_calls import encode_term
@@ -131,7 +131,7 @@ def test_a_dropped_member_leaves_the_others_their_gradients(tmp_path, device_nam
         assert [shard.read(table, ids) for table in (2, 3)] == [[-5], [-5]]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(DiskLog, "append"), (apply.joining, "join")])
+@pytest.mark.parametrize(("owner", "name"), [(DiskLog, "append"), (step_end.joining, "join")])
 def test_a_lookup_waits_neither_for_the_log_nor_for_a_steps_sum(
     tmp_path, device_name, monkeypatch, owner, name
 ):

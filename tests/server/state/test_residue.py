@@ -23,8 +23,8 @@ def shard(monkeypatch):
         return (1000 + Shard.own + Shard.freed + Shard.ends) * MIB
 
     monkeypatch.setattr(process, "resident_bytes", resident)
-    monkeypatch.setattr(process, "give_back_freed_buffers", lambda: setattr(Shard, "freed", 0))
-    monkeypatch.setattr(residue, "give_back_ends", lambda: setattr(Shard, "ends", 0))
+    monkeypatch.setattr(process, "trim_freed_buffers", lambda: setattr(Shard, "freed", 0))
+    monkeypatch.setattr(residue, "trim_ends", lambda: setattr(Shard, "ends", 0))
     return Shard
 
 
@@ -34,7 +34,7 @@ def test_freed_buffers_and_ends_are_kept_until_the_bound_is_near(shard):
     assert (shard.freed, shard.ends) == (300, 200)
     shard.freed = 400
     shard.watcher.look()
-    assert (shard.freed, shard.ends, shard.memory.excess) == (0, 0, 0)
+    assert (shard.freed, shard.ends, shard.memory.calls.excess) == (0, 0, 0)
 
 
 def test_what_cannot_be_given_back_is_taken_from_calls_while_it_lasts(shard):
