@@ -45,10 +45,10 @@ _MOST_ALLOCATED = 128 << 20  # For one tape, whose inputs take a few KiB.
 
 
 class Campaign:
-    def __init__(self, options, tapes_a_trace=1):
-        """Allocations are traced for one tape in every `tapes_a_trace`."""
+    def __init__(self, options, untraced_seconds=0):
+        """Allocations are traced once `untraced_seconds` have passed."""
         self._options = options
-        self._tapes_a_trace = tapes_a_trace
+        self._untraced_seconds = untraced_seconds
         self._scratch = Path(options.scratch)
         self._outcomes = collections.Counter()
         self._faults = set()
@@ -58,7 +58,6 @@ class Campaign:
         (work := self._scratch / "work").mkdir()
         self._try = self._target.enter_context(module.fuzzer(work, self._outcomes))
         self._started = time.monotonic()
-        self._tapes = itertools.count()
 
     @property
     def seconds(self):
@@ -69,16 +68,18 @@ class Campaign:
         os.pwrite(self._last_tape, tape, 0)
         os.ftruncate(self._last_tape, len(tape))
         choices = Choices(tape)
-        faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
-        if next(self._tapes) % self._tapes_a_trace == 0 and self._options.name not in _UNTRACED:
+        # It is never stopped: in Python 3.11 that can crash any thread which allocates meanwhile.
+        if self.seconds >= self._untraced_seconds and self._options.name not in _UNTRACED:
             tracemalloc.start()
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
         try:
             self._try(choices)
-            allocated = tracemalloc.get_traced_memory()[1]
+            allocated = tracemalloc.get_traced_memory()[1] - before
             assert allocated < _MOST_ALLOCATED, f"a small input took {allocated:,} bytes"
         except Exception as fault:
             self._report(fault, tape)
-        tracemalloc.stop()
         return tape[: choices.used]
 
     def finish(self):
@@ -122,7 +123,8 @@ def _run_guided(options):
 
     # The compiler's plumbing runs so often that counting it would take most of the time.
     with atheris.instrument_imports(include=_PACKAGES, exclude=["embank_kernels.jit"]):
-        campaign = Campaign(options, tapes_a_trace=8)  # It is very slow in instrumented code.
+        # Tracing is very slow in instrumented code, so it waits until the corpus has grown.
+        campaign = Campaign(options, untraced_seconds=options.seconds * 2 / 3)
     (corpus := Path(options.scratch, "corpus")).mkdir()
     # Cut to what was read, or most mutations would fall on bytes that decide nothing.
     for number, tape in enumerate(itertools.islice(_seeded_tapes(options.seed), _FIRST_TAPES)):
