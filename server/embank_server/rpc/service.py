@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import grpc
+from google.protobuf.message import DecodeError
 
-from embank_kernels.errors import Error, Internal, ResourceExhausted, Unavailable
+from embank_kernels.errors import Error, Internal, InvalidArgument, ResourceExhausted, Unavailable
 from embank_protos.codecs import status
 from embank_protos.limits import FRAME_BYTES, MAX_MESSAGE_BYTES, check_call_bytes, size_text
 from embank_protos.v1 import shard_pb2 as pb
@@ -247,7 +248,15 @@ class Service:
 
 
 def _plain(handler: Callable[..., bytes], request: Any) -> Any:
-    return grpc.unary_unary_rpc_method_handler(handler, request_deserializer=request.FromString)
+    def parsing(frame: bytes, context: grpc.ServicerContext) -> bytes:
+        # As gRPC's deserializer, this would answer INTERNAL and log a traceback.
+        try:
+            message = request.FromString(frame)
+        except DecodeError:
+            _abort(context, InvalidArgument(f"the message is not a valid {request.__name__}"))
+        return handler(message, context)
+
+    return grpc.unary_unary_rpc_method_handler(parsing)
 
 
 def _next_frame(frames: Iterator[bytes], claim: Claim) -> bytes:
