@@ -22,6 +22,7 @@ import secrets
 import shutil
 from pathlib import Path
 
+from embank_kernels.checks import as_integer
 from embank_kernels.errors import DataLoss, InvalidArgument, Unavailable
 from embank_protos.folders import make_folder, sync_folder
 from embank_server.disk import frames
@@ -30,6 +31,7 @@ from embank_server.disk.frames import FrameReader, FrameWriter, Head, damaged
 _PREFIXES = {frames.LOG: "log", frames.SNAPSHOT: "snapshot"}
 _DATA_FILE = re.compile(r"(log|snapshot)-[0-9]{10,}")
 _PARTIAL = ".partial"
+_MOST_FILES = 2**62
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Folder:
         if len(found) != 1 or reader.torn:
             raise damaged(reader.path, "it has the wrong length")
         self._id = reader.head.folder
-        self.manifest = Manifest(**json.loads(found[0].fields))
+        self.manifest = _decode_manifest(reader.path, found[0].fields)
         if (self.manifest.shard, self.manifest.shards) != (shard, shards):
             raise InvalidArgument(
                 f"the data folder {self.path} belongs to shard {self.manifest.shard} of "
@@ -159,3 +161,14 @@ class Folder:
         # A crash in `add_log` may leave an unlisted log, but never one that has records.
         if following.exists() and following.stat().st_size > frames.HEAD_BYTES:
             raise damaged(reader.path, f"it is older than {following.name}")
+
+
+def _decode_manifest(path: Path, fields: bytes) -> Manifest:
+    try:
+        manifest = Manifest(**json.loads(fields))
+        for name in ("shard", "shards", "snapshot", "logs"):
+            as_integer(name, getattr(manifest, name), 0, _MOST_FILES)
+        str.encode(manifest.cluster)  # It must be text that protobuf can carry.
+    except (ValueError, TypeError, RecursionError) as error:
+        raise damaged(path, f"it is not a manifest: {error}") from None
+    return manifest
