@@ -25,6 +25,16 @@ _LATEST_VERSION = _THIRD_VERSION
 # Every file that a save makes, but for the manifest. No other name is ever opened or removed.
 FILE_NAME = re.compile(r"embank-[0-9a-f]{16}-[0-9]{6,}\.(safetensors|extra|manifest)")
 _FORMAT = "embank checkpoint"
+_UNREADABLE = (
+    ValueError,
+    KeyError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    SystemError,  # From protobuf, for a key with half a surrogate pair.
+    json_format.ParseError,
+)
 
 
 @dataclass(frozen=True)
@@ -79,9 +89,11 @@ def decode_manifest(data: bytes, path: Path) -> Manifest:
     try:
         fields = json.loads(data)
         kind, version = fields["format"], fields["version"]
-        if kind == _FORMAT and version in range(_FIRST_VERSION, _LATEST_VERSION + 1):
+        if kind != _FORMAT:
+            raise InvalidArgument(f"format is {kind!r:.40}, but must be {_FORMAT!r}")
+        if as_integer("version", version, _FIRST_VERSION) <= _LATEST_VERSION:
             return _decode(fields)
-    except (ValueError, KeyError, TypeError, AttributeError, json_format.ParseError) as error:
+    except _UNREADABLE as error:
         raise damaged(path, f"{type(error).__name__}: {error}") from None
     raise InvalidArgument(
         f"{path} has format version {version}, but this embank reads up to {_LATEST_VERSION}; "
