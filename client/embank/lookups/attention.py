@@ -12,6 +12,7 @@ from embank.sharding.scatter_gather import (
     add_bags,
     ask,
     bag_sums,
+    bag_values,
     entry_values,
     seen_updates,
 )
@@ -106,23 +107,26 @@ class PreparedAttention(_Scored):
 
     def finish(self, answers: list[ShardResult]) -> Lookup:
         spec = self.table.spec
-        pieces = [(answer.part, answer.values) for answer in answers]
-        if len(answers) > 1:
-            pieces = _weighted_parts(answers, self.batch.bags, spec.compute_type)
-        values = add_bags(pieces, (self.batch.bags, spec.dim), spec.compute_type)
+        shape = (self.batch.bags, spec.dim)
+        parts_of = _weighted_parts if len(answers) > 1 else bag_values
+        values = add_bags(parts_of(answers, shape, spec.compute_type), shape, spec.compute_type)
         return _Attended(self, HOST.cast(values, spec.dtype), seen_updates(answers))
 
 
-def _weighted_parts(answers: list[ShardResult], bags: int, real: DType) -> list[tuple[Part, Array]]:
+def _weighted_parts(
+    answers: list[ShardResult], shape: tuple[int, int], real: DType
+) -> list[tuple[Part, Array]]:
     """Each shard's pooled rows, times its share of the bag: the softmax of the log-sum-exps."""
+    bags = shape[0]
     log_sums = np.full((bags, len(answers)), -np.inf, real)
     for column, answer in enumerate(answers):
-        log_sums[answer.part.bag_numbers, column] = answer.array(answer.result.log_sum_exp)
+        own = answer.by_bag(answer.result.log_sum_exp, (bags,), real)
+        log_sums[answer.part.bag_numbers, column] = own
     shares, _ = HOST.softmax(log_sums.reshape(-1, 1), even_offsets(bags, len(answers)))
     pieces = []
     for answer, of_bags in zip(answers, shares.reshape(log_sums.shape).T, strict=True):
         share = of_bags[answer.part.bag_numbers]
-        values = answer.values * share[:, None]
+        values = answer.by_bag(answer.result.values, shape, real) * share[:, None]
         values[share == 0] = 0  # A shard whose scores are all minus infinity sends NaN.
         pieces.append((answer.part, values))
     return pieces

@@ -13,8 +13,11 @@ Invariant: a request is resent unchanged, which is safe because lookups change n
 are numbered. A stream is reused only after its whole answer has been read.
 """
 
+import contextlib
 import weakref
 from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
 
 from embank.rpc.channel import Ended, Inbox
 from embank.rpc.connection import Connection
@@ -114,8 +117,9 @@ class Call:
     def _on_probe_answered(self, answer: bytes | Ended) -> None:
         stream = self._stream
         if not isinstance(answer, Ended):
-            if pb.ProbeResponse.FromString(answer).working:
-                self._extend_deadline(self._connection.timeout)
+            with contextlib.suppress(DecodeError):  # Nonsense is no word from the shard.
+                if pb.ProbeResponse.FromString(answer).working:
+                    self._extend_deadline(self._connection.timeout)
         elif answer.code == "UNAVAILABLE" and isinstance(stream, DirectStream):
             # The channel has lost the shard. A direct stream sends no pings, so behind a proxy
             # that still acknowledges its bytes it would never find out.

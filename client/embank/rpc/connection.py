@@ -6,13 +6,16 @@ import os
 import time
 import weakref
 
+from google.protobuf.message import DecodeError
+
 from embank.rpc.channel import Channel, Ended, Inbox
 from embank.rpc.outage import RETRY_SECONDS, Outage
 from embank.rpc.settings import Settings
 from embank.rpc.streams import Streams
 from embank.rpc.tls import handshake_fault
 from embank.rpc.watchdog import Watchdog
-from embank_kernels.errors import Unauthenticated, Unavailable
+from embank_kernels.errors import InvalidArgument, Unauthenticated, Unavailable
+from embank_protos.limits import MAX_SHARDS
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.grpc_options import PROTOCOL
 
@@ -69,7 +72,7 @@ class Connection:
                 if not fault:
                     self._wait_until_ready(min(1.0, deadline - watchdog.time))
             else:
-                response = pb.DescribeResponse.FromString(data)
+                response = self._description(data)
                 self.note(response.mark)
                 return response
 
@@ -86,6 +89,20 @@ class Connection:
         """Where the shard's `ProbeResponse` will come."""
         request = pb.ProbeRequest(call=call).SerializeToString()
         return self._channel.ask("Probe", request, self.timeout)
+
+    def _description(self, data: bytes) -> pb.DescribeResponse:
+        try:
+            response = pb.DescribeResponse.FromString(data)
+        except DecodeError:
+            raise InvalidArgument(
+                f"{self.label}: its answer is not a valid DescribeResponse"
+            ) from None
+        if not response.shard < response.shards <= MAX_SHARDS:
+            raise InvalidArgument(
+                f"{self.label} says that it is shard {response.shard} of {response.shards}, "
+                f"but a cluster has 1 to {MAX_SHARDS} shards, numbered from 0"
+            )
+        return response
 
     def _wait_until_ready(self, seconds: float) -> None:
         with contextlib.suppress(Ended):

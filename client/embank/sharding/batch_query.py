@@ -9,7 +9,7 @@ from embank_kernels.cpu.batched import splitting
 from embank_kernels.cpu.batched.blocks import lay_out, zero_blocks
 from embank_kernels.cpu.batched.outputs import Outputs, finish
 from embank_kernels.dtypes import INT64, Array, DType
-from embank_kernels.errors import Unavailable
+from embank_kernels.errors import InvalidArgument, Unavailable
 from embank_kernels.types import BlockLayout, Blocks, SpanKind
 from embank_protos.codecs import batches
 
@@ -74,5 +74,11 @@ class BatchQuery:
                 f"shard {shard} now runs a release older than this client's; upgrade it"
             )
         result = response.batch
-        self.seen[shard] = np.ndarray(self.kinds.shape, INT64, result.updates)
+        try:
+            self.seen[shard] = np.ndarray(self.kinds.shape, INT64, result.updates)
+        except TypeError:
+            raise InvalidArgument(
+                f"shard {shard} answered {len(self.kinds)} spans with {len(result.updates)} bytes "
+                "of `updates`, but each takes 8"
+            ) from None
         return batches.decode_blocks(result.blocks, payload, layout)

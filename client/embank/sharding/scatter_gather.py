@@ -1,5 +1,6 @@
 """Queries sent in one message a shard, and the shards' parts of an answer put together."""
 
+import collections
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -13,11 +14,11 @@ from embank_kernels.backends import HOST
 from embank_kernels.cpu.addresses import address_of
 from embank_kernels.cpu.rows import Source, add_rows
 from embank_kernels.dtypes import Array, DType
-from embank_kernels.errors import NotFound
+from embank_kernels.errors import InvalidArgument, NotFound
 from embank_protos.codecs.gradients import encode_bags
 from embank_protos.v1 import arrays_pb2
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.wire.payload import DTYPES, PayloadReader, PayloadWriter
+from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
 T = TypeVar("T")
 
@@ -46,12 +47,26 @@ class ShardResult(NamedTuple):
     result: pb.Result
     payload: PayloadReader
 
-    def array(self, field: arrays_pb2.Array) -> Array:
-        return self.payload.take("the answer", field, DTYPES.values())
+    def by_entry(self, field: arrays_pb2.Array, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Its entries' lines of an array of this shape."""
+        return self._lines(field, self.part.entries, shape, dtype)
 
-    @property
-    def values(self) -> Array:
-        return self.array(self.result.values)
+    def by_bag(self, field: arrays_pb2.Array, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Its bags' lines of an array of this shape."""
+        return self._lines(field, self.part.bag_numbers, shape, dtype)
+
+    def _lines(
+        self, field: arrays_pb2.Array, numbers: Array | None, shape: tuple[int, ...], dtype: DType
+    ) -> Array:
+        own = shape if numbers is None else (len(numbers), *shape[1:])
+        return self.payload.take("the answer", field, (dtype,), own)
+
+
+def checked_results(shard: int, reply: Reply, queries: int) -> Sequence[pb.Result]:
+    results: Sequence[pb.Result] = reply.response.results
+    if len(results) != queries:
+        raise InvalidArgument(f"shard {shard} answered {queries} queries with {len(results)}")
+    return results
 
 
 def again_after_a_load(tables: Iterable[TableRef], lookup: Callable[[], T]) -> T:
@@ -95,7 +110,8 @@ def add_queries(requests: LookupRequests, queries: Sequence[ShardQuery]) -> list
 
 
 def results_of(all_parts: list[list[Part]], replies: dict[int, Reply]) -> list[list[ShardResult]]:
-    results = {shard: iter(reply.response.results) for shard, reply in replies.items()}
+    asked = collections.Counter(part.shard for parts in all_parts for part in parts)
+    results = {shard: iter(checked_results(shard, replies[shard], asked[shard])) for shard in asked}
     return [
         [
             ShardResult(part, next(results[part.shard]), replies[part.shard].payload)
@@ -123,7 +139,14 @@ def merge_entries(pieces: list[tuple[Part, Array]], shape: tuple[int, ...], dtyp
 
 
 def entry_values(answers: list[ShardResult], shape: tuple[int, ...], dtype: DType) -> Array:
-    return merge_entries([(answer.part, answer.values) for answer in answers], shape, dtype)
+    pieces = [(own.part, own.by_entry(own.result.values, shape, dtype)) for own in answers]
+    return merge_entries(pieces, shape, dtype)
+
+
+def bag_values(
+    answers: list[ShardResult], shape: tuple[int, int], dtype: DType
+) -> list[tuple[Part, Array]]:
+    return [(own.part, own.by_bag(own.result.values, shape, dtype)) for own in answers]
 
 
 def add_bags(pieces: list[tuple[Part, Array]], shape: tuple[int, int], dtype: DType) -> Array:
@@ -141,6 +164,7 @@ def add_bags(pieces: list[tuple[Part, Array]], shape: tuple[int, int], dtype: DT
 
 
 def bag_sums(answers: list[ShardResult], shape: tuple[int, int], dtype: DType) -> Array:
+    pieces = bag_values(answers, shape, dtype)
     if len(answers) == 1 and answers[0].part.bag_numbers is None:
-        return answers[0].payload.owned(answers[0].values)
-    return add_bags([(answer.part, answer.values) for answer in answers], shape, dtype)
+        return answers[0].payload.owned(pieces[0][1])
+    return add_bags(pieces, shape, dtype)

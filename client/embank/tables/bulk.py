@@ -7,13 +7,22 @@ import numpy as np
 
 from embank.rpc.call import LOOKUP
 from embank.session import Session
-from embank.sharding.scatter_gather import ShardQuery, ShardResult, ask, entry_values, merge_entries
+from embank.sharding.scatter_gather import (
+    ShardQuery,
+    ShardResult,
+    ask,
+    checked_results,
+    entry_values,
+    merge_entries,
+)
 from embank.sharding.split import Split
 from embank.sharding.table_ref import TableRef
 from embank_kernels.dtypes import INT64, UINT8, Array
-from embank_kernels.errors import NotFound
+from embank_kernels.errors import InvalidArgument, NotFound
 from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
 from embank_protos.codecs.status import ModeChanged
+from embank_protos.spec import TableSpec
+from embank_protos.v1 import arrays_pb2
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
@@ -60,10 +69,12 @@ def read_state(session: Session, table: TableRef, ids: Array) -> dict[str, Array
     }
     for piece, answers in _ask_in_pieces(session, table, pb.QUERY_KIND_STATE, ids):
         for name, slot in state.items():
+            shape = slot[piece].shape
             own = [
-                (answer.part, answer.array(answer.result.rows.slots[name])) for answer in answers
+                (answer.part, answer.by_entry(answer.result.rows.slots[name], shape, slot.dtype))
+                for answer in answers
             ]
-            slot[piece] = merge_entries(own, slot[piece].shape, slot.dtype)
+            slot[piece] = merge_entries(own, shape, slot.dtype)
     return state
 
 
@@ -102,9 +113,21 @@ def scan(session: Session, table: TableRef, most_rows: int, with_state: bool) ->
     """
     query = pb.Query(kind=pb.QUERY_KIND_SCAN, with_state=with_state)
     for _, result, payload in pages(session, table, query, most_rows):
-        chunk = decode_chunk(result.rows, payload, table.spec)
+        chunk = scanned_chunk(result.rows, payload, table.spec, with_state)
         if len(chunk.ids):
             yield chunk
+
+
+def scanned_chunk(
+    rows: arrays_pb2.Rows, payload: PayloadReader, spec: TableSpec, with_state: bool
+) -> Chunk:
+    """A write may leave arrays out, but the answer to a scan may not."""
+    chunk = decode_chunk(rows, payload, spec)
+    dtype = spec.exact_type if with_state else spec.dtype
+    slots = len(spec.slots) if with_state else 0
+    if chunk.values is None or chunk.values.dtype != dtype or len(chunk.slots) != slots:
+        raise InvalidArgument(f"a scan's answer must have values of {dtype}, and {slots} slots")
+    return chunk
 
 
 def pages(session: Session, table: TableRef, query: pb.Query, most_rows: int) -> Iterator[Page]:
@@ -115,7 +138,7 @@ def pages(session: Session, table: TableRef, query: pb.Query, most_rows: int) ->
         request = pb.LookupRequest(queries=[query])
         request.queries[0].MergeFrom(pb.Query(table=table_id, start=start, count=count))
         reply = session.cluster.call(LOOKUP, {shard: (request, PayloadWriter())})[shard]
-        return Page(shard, reply.response.results[0], reply.payload)
+        return Page(shard, checked_results(shard, reply, 1)[0], reply.payload)
 
     def begin() -> tuple[int, tuple[int, ...], Page]:
         table_id = table.id

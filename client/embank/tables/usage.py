@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 from embank.rpc.call import LOOKUP
 from embank.session import Session
+from embank.sharding.scatter_gather import checked_results
 from embank.sharding.split import Part, Split
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank_kernels.dtypes import FLOAT64, Array
-from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
+from embank_protos.codecs.chunks import Chunk, encode_chunk
 from embank_protos.codecs.usage import Waiting, decode_waiting, encode_waiting
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
@@ -29,13 +30,15 @@ class UsageReader:
             shard: (pb.LookupRequest(queries=[query]), PayloadWriter()) for shard in table.shards
         }
         replies = bulk.following_loads(table, lambda: session.cluster.call(LOOKUP, requests))
-        self._clocks = {shard: reply.response.results[0].clock for shard, reply in replies.items()}
+        self._clocks = {
+            shard: checked_results(shard, reply, 1)[0].clock for shard, reply in replies.items()
+        }
 
     def aged_rows(self) -> Iterator[tuple[Chunk, Array]]:
         """Whole rows and their ages. A row that was updated meanwhile has a negative age."""
         query = pb.Query(kind=pb.QUERY_KIND_SCAN, with_state=True, with_times=True)
         for shard, result, payload in bulk.pages(self._session, self._table, query, sys.maxsize):
-            chunk = decode_chunk(result.rows, payload, self._table.spec)
+            chunk = bulk.scanned_chunk(result.rows, payload, self._table.spec, with_state=True)
             times = payload.take("update_times", result.update_times, (FLOAT64,), chunk.ids.shape)
             if len(times):
                 yield chunk, self._clocks[shard] - times

@@ -24,7 +24,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from embank_kernels.dtypes import UINT8
-from embank_kernels.errors import InvalidArgument
+from embank_kernels.errors import InvalidArgument, ResourceExhausted
 from embank_protos.wire.buffers import Buffer, Buffers
 
 ALIGNMENT = 16
@@ -107,21 +107,30 @@ def parse(kind: type[E], frame: bytes | memoryview) -> tuple[E, memoryview]:
 def assemble(
     message: Envelope, start: memoryview, next_frame: Callable[[], bytes | memoryview]
 ) -> memoryview:
-    """The whole payload that `start` begins. The caller has checked `payload_size`."""
+    """The whole payload that `start` begins. A shard has checked `payload_size`."""
     size = message.payload_size
     if size in (0, len(start)):
         return start
-    whole = np.empty(size, UINT8).data
-    filled = 0
-    piece = start
-    while filled + len(piece) <= size:
+    whole = _NOTHING
+    filled = len(start)
+    piece = _NOTHING
+    while filled < size and (piece := parse(type(message), next_frame())[1]):
+        if filled + len(piece) > size:
+            break
+        if not whole:  # Only now, so that one damaged message takes no memory.
+            whole = _buffer_of(size)
+            whole[:filled] = start
         whole[filled : filled + len(piece)] = piece
         filled += len(piece)
         if filled == size:
             return whole
-        piece = parse(type(message), next_frame())[1]
-        if not piece:
-            break
     raise InvalidArgument(
         f"payload_size is {size}, but the payload has {filled + len(piece)} bytes"
     )
+
+
+def _buffer_of(size: int) -> memoryview:
+    try:
+        return np.empty(size, UINT8).data
+    except (MemoryError, ValueError):
+        raise ResourceExhausted(f"there is no memory for a payload of {size} bytes") from None
