@@ -8,16 +8,20 @@ import sys
 import pytest
 
 from embank_protos.v1 import shard_pb2 as pb
-from tests.fuzz.campaign import REPOSITORY
+from tests.fuzz.campaign import REPOSITORY, TARGETS
 from tests.fuzz.choices import Choices
 from tests.fuzz.valid_requests import Requests
 
 # The number of tapes, and outcomes which show that inputs get both past the checks and refused.
 RUNS = {
     "messages": (800, ["OK", "InvalidArgument"]),
+    "answers": (80, ["OK", "InvalidArgument"]),
+    "requests": (6, ["OK", "INVALID_ARGUMENT"]),
     "rules": (60, ["ran and compared", "InvalidArgument"]),
     "http2": (800, ["OK", "broken"]),
+    "logs": (80, ["started", "DataLoss"]),
     "snapshots": (80, ["started", "DataLoss"]),
+    "manifests": (50, ["loaded", "DataLoss"]),
     "safetensors": (200, ["imported", "DataLoss"]),
 }
 
@@ -29,7 +33,7 @@ def outcomes_of(name, *flags):
     return re.fullmatch(rf"{name} +\d+ +[\d,]+ +0  (.*)", run.stdout.splitlines()[-1])[1]
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", TARGETS)
 def test_seeded_tapes_find_no_fault(name):
     tapes, expected = RUNS[name]
     outcomes = outcomes_of(name, f"--tapes={tapes}")
