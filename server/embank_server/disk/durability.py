@@ -138,13 +138,14 @@ class Durability:
         # The files are made first, so that under the lock there is nothing to wait for.
         idle_log = folder.add_log()
         try:
-            with self._snapshot_file() as file:
-                with state.changing, state.lock.exclusive, state.device.call():
+            with self._snapshot_file() as file, contextlib.ExitStack() as turn:
+                turn.enter_context(state.changing)
+                with state.lock.exclusive, state.device.call():
                     self._check_wanted()
                     snapshot = Snapshot(state, file)
                     idle_log, self._log.file = self._log.file, idle_log
                     position, replaced = state.history.mark.position, self._counts.log_bytes
-                snapshot.write(self._check_wanted)
+                snapshot.write(self._check_wanted, let_changes_in=turn.close)
                 folder.adopt_snapshot(file)
         finally:
             idle_log.close()

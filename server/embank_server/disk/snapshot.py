@@ -23,7 +23,7 @@ from collections.abc import Callable
 import numpy as np
 
 from embank_kernels.cpu.group import distinct
-from embank_kernels.dtypes import BOOL, INT64, Array
+from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import ResourceExhausted
 from embank_server.disk.frames import FIRST_VERSION, SECOND_VERSION, FrameWriter
 from embank_server.disk.sections import END, Section, capture, capture_rows, write_section
@@ -35,6 +35,7 @@ _BOOKKEEPING_BYTES = 32  # About what the index adds to each row: its id, time a
 _MOST_WAITING_BYTES = 64 << 20  # Past this, a change writes its copies itself.
 # Sync this often, or a backlog of the snapshot's dirty pages would stall writes to the log.
 _SYNC_BYTES = 32 << 20
+_BITS = np.array([1 << bit for bit in range(8)], UINT8)
 
 
 class Abandoned(Exception):
@@ -48,14 +49,25 @@ class _Copy:
         self.table = table
         self.capacity = table.index.capacity
         self.piece_rows = max(1, _PIECE_BYTES // (table.spec.row_bytes + _BOOKKEEPING_BYTES))
-        self._copied = np.zeros(self.capacity, BOOL)
+        self.cursor = 0  # It has all rows before this one,
+        self._ahead = np.zeros(-(-self.capacity // 8), UINT8)  # and those whose bit is set.
 
     def claim(self, positions: Array) -> Array:
         """Those of these distinct positions that are still to be copied. The caller copies them."""
-        positions = positions[(positions >= 0) & (positions < self.capacity)]
-        positions = positions[~self._copied[positions]]
-        self._copied[positions] = True
+        positions = self._unmarked(positions[positions >= self.cursor])
+        np.bitwise_or.at(self._ahead, positions >> 3, _BITS[positions & 7])
         return np.sort(positions)
+
+    def claim_piece(self) -> Array:
+        """As `claim`, for the piece at the cursor."""
+        start = self.cursor
+        self.cursor += self.piece_rows
+        return self._unmarked(np.arange(start, self.cursor, dtype=INT64))
+
+    def _unmarked(self, positions: Array) -> Array:
+        positions = positions[positions < self.capacity]
+        unmarked: Array = positions[self._ahead[positions >> 3] & _BITS[positions & 7] == 0]
+        return unmarked
 
 
 class Snapshot:
@@ -81,10 +93,15 @@ class Snapshot:
         for copy in self._copies:
             copy.table.watcher = functools.partial(self._before_change, copy)
 
-    def write(self, check_wanted: Callable[[], None]) -> None:
-        """Call without the lock. `check_wanted` raises `Abandoned` to give up."""
+    def write(self, check_wanted: Callable[[], None], let_changes_in: Callable[[], None]) -> None:
+        """Call without the lock, but with changes kept out. `check_wanted` raises `Abandoned`."""
         try:
+            # Held gradients stay in memory until they are written, beside those of later steps.
+            if sum(section.bytes for section in self._opening) <= _MOST_WAITING_BYTES:
+                let_changes_in()
             self._file.raise_version(self._version)
+            self._append()
+            let_changes_in()
             while self._copies:
                 self._write_table(self._copies[0], check_wanted)
                 with self._state.lock.shared:
@@ -100,12 +117,12 @@ class Snapshot:
                 claim.close()
 
     def _write_table(self, copy: _Copy, check_wanted: Callable[[], None]) -> None:
-        for start in range(0, copy.capacity, copy.piece_rows):
+        while copy.cursor < copy.capacity:
             with self._state.lock.shared, self._state.device.call():
                 check_wanted()
                 self._raise_failure()
                 self._check_no_large_drop()
-                positions = copy.claim(np.arange(start, start + copy.piece_rows, dtype=INT64))
+                positions = copy.claim_piece()
                 section = capture_rows(copy.table, positions) if len(positions) else None
             self._catch_up()
             if section:
@@ -148,9 +165,9 @@ class Snapshot:
                 self._append(section)
             self._bytes_caught_up += section.bytes
 
-    def _append(self, section: Section) -> None:
+    def _append(self, *more: Section) -> None:
         with self._writing:
-            sections = [*self._opening, section]
+            sections = [*self._opening, *more]
             self._opening = []
             for each in sections:
                 write_section(self._file, each)

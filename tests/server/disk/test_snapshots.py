@@ -11,6 +11,8 @@ import embank
 from embank import optim
 from embank_server.changes.push import Push
 from embank_server.disk import frames, snapshot
+from tests.harness.memory import warm_peak_bytes
+from tests.server.disk.driving import fill
 
 
 @pytest.fixture
@@ -141,3 +143,27 @@ def test_a_log_past_its_size_starts_a_snapshot_in_the_background(start):
         while not shard.counts.snapshots:
             time.sleep(0.01)
         assert shard.counts.log_bytes == 0
+
+
+@pytest.mark.parametrize(("waiting_bytes", "kept_out"), [(1 << 20, False), (100, True)])
+def test_changes_wait_only_while_many_held_gradients_are_written(
+    start, monkeypatch, waiting_bytes, kept_out
+):
+    def write_section(file, section):
+        changes_wait[section.kind] = shard.state.changing.locked()
+        original(file, section)
+
+    changes_wait, original = {}, snapshot.write_section
+    monkeypatch.setattr(snapshot, "_MOST_WAITING_BYTES", waiting_bytes)
+    monkeypatch.setattr(snapshot, "write_section", write_section)
+    with start() as shard:
+        fill(shard)
+        assert shard.disk.snapshot()
+    assert (changes_wait["held"], changes_wait["rows"]) == (kept_out, False)
+
+
+def test_a_snapshot_of_narrow_rows_takes_a_bit_for_each(start, monkeypatch):
+    monkeypatch.setattr(snapshot, "_PIECE_BYTES", 1 << 18)
+    with start() as shard:
+        shard.create(1, rows=1 << 22, dim=1, optimizer=None, dtype="float16")
+        assert warm_peak_bytes(shard.disk.snapshot) < (1 << 22) // 8 + 4 * (1 << 18)
