@@ -85,7 +85,7 @@ def _warn_of_no_room(rule: MemoryRule) -> None:
     if rule.most_trainers() < 1:
         _logger.warning(
             "--memory-limit is %s of the %s that there is, which leaves too little for the shard "
-            "and its calls; it may be killed as its tables fill. See Sizing in docs/operations.md",
+            "and its calls; it may be killed as its tables fill. See Memory in docs/operations.md",
             size_text(rule.limit),
             size_text(rule.host_bytes),
         )

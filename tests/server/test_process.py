@@ -85,3 +85,14 @@ def test_a_local_cluster_ends_with_a_parent_that_is_killed():
 def test_importing_embank_loads_neither_torch_nor_cupy():
     script = "import embank, sys; print({'torch', 'cupy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(("limit", "warns"), [("100%", True), ("1%", False)])
+def test_a_limit_that_leaves_no_room_for_calls_is_warned_of(limit, warns):
+    flags = ["--listen=127.0.0.1:0", f"--memory-limit={limit}"]
+    command = [sys.executable, "-m", "embank_server", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as shard:
+        first_line = shard.stderr.readline()
+        shard.terminate()
+        shard.communicate()
+    assert ("leaves too little for the shard and its calls" in first_line) == warns

@@ -12,16 +12,18 @@ from google.protobuf.message import DecodeError
 
 from embank_kernels.errors import Error, Internal, InvalidArgument, ResourceExhausted, Unavailable
 from embank_protos.codecs import status
-from embank_protos.limits import FRAME_BYTES, MAX_MESSAGE_BYTES, check_call_bytes, size_text
+from embank_protos.limits import MAX_MESSAGE_BYTES, check_call_bytes, size_text
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.wire.framing import assemble, parse
+from embank_protos.wire.framing import parse
 from embank_protos.wire.grpc_options import SERVICE
 from embank_protos.wire.payload import PayloadWriter
 from embank_server.lookups.request import PreparedLookup
 from embank_server.lookups.sparse_softmax import serve_softmax
 from embank_server.metrics.collector import Load, Metrics
+from embank_server.rpc.frames import read_outline, read_payload, skip
 from embank_server.shard import Shard
-from embank_server.state.call_memory import Claim, Crowded
+from embank_server.state.call_memory import Crowded
+from embank_server.state.claims import Claim
 from embank_server.state.group_cache import Lookahead
 
 # Each stream holds a thread. The pool has more than this, so that health checks always get one.
@@ -163,7 +165,7 @@ class Service:
                         response, error, unread = self._serve(method, frame, frames, call)
                         del frame  # An idle stream must not keep its last request or response.
                         if error:
-                            _skip(method, unread, frames)
+                            skip(method.request, unread, frames)
                             response.failure.CopyFrom(status.to_failure(error))
                         for message in call.output.frames(response):
                             claim.await_message()
@@ -189,13 +191,14 @@ class Service:
             self.working[call] = request.call
             self.check_accepting()
             self._state.check_caller(request.to, request.seen)
-            is_wanted = self._admit(request, size, unread, call.claim)
-            unread = 0
-            if is_wanted:
-                call.payload = assemble(request, first, lambda: _next_frame(frames, call.claim))
-            else:
-                call.payload = _outline_of(request, first, lambda: next(frames, b""))
-            call.claim.wire = None
+            call.payload = first
+            if request.payload_size or size > self._state.config.max_call_bytes:
+                is_wanted = self._admit(request, size, unread, call.claim)
+                unread = 0
+                if is_wanted:
+                    call.payload = read_payload(request, first, frames, call.claim)
+                else:
+                    call.payload = read_outline(request, first, frames)
             method.handle(request, response, call)
         except grpc.RpcError:
             raise
@@ -257,37 +260,6 @@ def _plain(handler: Callable[..., bytes], request: Any) -> Any:
         return handler(message, context)
 
     return grpc.unary_unary_rpc_method_handler(parsing)
-
-
-def _next_frame(frames: Iterator[bytes], claim: Claim) -> bytes:
-    claim.await_message()
-    return next(frames, b"")
-
-
-def _outline_of(
-    request: pb.ChangeRequest, first: memoryview, next_frame: Callable[[], bytes]
-) -> memoryview:
-    """Read a repeat's payload, and keep only a push's spans, which its answer depends on."""
-    is_batch = request.HasField("push_batch")
-    start = request.push_batch.batch.spans.offset
-    kept = bytearray()
-    passed = 0
-    piece = first
-    while True:
-        kept += piece[max(0, start - passed) :][: FRAME_BYTES - len(kept)]
-        passed += len(piece)
-        if passed >= request.payload_size or not (piece := parse(type(request), next_frame())[1]):
-            break
-    if is_batch:
-        request.push_batch.batch.spans.offset = 0
-    return memoryview(kept)
-
-
-def _skip(method: _Method, unread: int, frames: Iterator[bytes]) -> None:
-    """Read the rest of a refused request, so that the stream's next message starts a call."""
-    with contextlib.suppress(Error):
-        while unread > 0 and (piece := parse(method.request, next(frames, b""))[1]):
-            unread -= len(piece)
 
 
 def _as_error(failure: Exception) -> Error:

@@ -13,10 +13,8 @@ table's arrays longer by then, which the next attempt finds done.
 A call whose work lacks the room that waiting requests hold lets those pass, and no new request is
 admitted until it has had its turn.
 
-A trainer that is stopped, or behind a slow link, holds its bytes for long. After `_SLOW_SECONDS` on
-the wire its call no longer fills its pool, so others go past it. If they need the very room that it
-holds, its stream is ended once it has been silent for `_SILENT_SECONDS`, and it sends the call
-again.
+Others go past a call whose trainer has stalled. If they need the very room that it holds, its
+stream is ended once it has been silent for `_SILENT_SECONDS`, and the trainer sends the call again.
 
 A stream's calls all run on one thread, by which the claim is found. A thread without a claim, as in
 recovery, is never refused or kept waiting.
@@ -24,25 +22,21 @@ recovery, is never refused or kept waiting.
 Invariant: the bytes of all claims are within the room, and no table grows into them.
 """
 
-import collections
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from embank_kernels.errors import ResourceExhausted, Unavailable
 from embank_protos.limits import size_text
+from embank_server.state.claims import Claim, Pool
 from embank_server.state.memory_rule import LEAST_ALLOWANCE, MemoryRule
 
 T = TypeVar("T")
 POLL_SECONDS = 0.25  # How soon a waiting call notices that its caller has gone.
 _TOO_SMALL_TO_COUNT = 1 << 20  # The rule has room for this much on each stream.
 _LARGE = 16 << 20
-_SLOW_SECONDS = 0.5
 _SILENT_SECONDS = 2.0
-# Under overload every call is slow, so only so many pools' worth of those that move are passed.
-_MOST_SLOW_POOLS = 2
 
 
 class Crowded(ResourceExhausted):
@@ -56,62 +50,6 @@ class Crowded(ResourceExhausted):
         self.needed = needed
 
 
-class Claim:
-    """What one stream's current call holds.
-
-    `still_wanted` raises if the call should give up waiting, and `hang_up` ends the stream.
-    """
-
-    def __init__(self, still_wanted: Callable[[], None], hang_up: Callable[[], object]) -> None:
-        self.still_wanted = still_wanted
-        self.hang_up = hang_up
-        self.in_use = 0  # For work. The claim holds at least this, unless it is too small to count.
-        self.lacks_room = False  # It is first in the queue for work, and the room is held.
-        self.turn = threading.Event()
-        # While a request or an answer moves: when it began, and when its current message did.
-        self.wire: tuple[float, float] | None = None
-
-    def await_message(self) -> None:
-        now = time.monotonic()
-        self.wire = (self.wire[0] if self.wire else now, now)
-
-    def seconds_on_wire(self) -> tuple[float, float]:
-        """For the whole transfer, and for its current message."""
-        now = time.monotonic()
-        began, message_began = self.wire or (now, now)
-        return now - began, now - message_began
-
-
-class _Pool:
-    def __init__(self) -> None:
-        self.bytes = 0
-        self.held: dict[Claim, int] = {}
-        self.queue: collections.deque[Claim] = collections.deque()
-
-    def admits(self, claim: Claim, size: int, limit: int) -> bool:
-        """Whether the claim may hold so much in all."""
-        others = self.bytes - self.held.get(claim, 0)
-        if others and others + size > limit:
-            others -= self._bytes_to_pass(limit)
-        return not others or others + size <= limit
-
-    def _bytes_to_pass(self, limit: int) -> int:
-        stalled = 0
-        slow = [0]
-        for claim, held in self.held.items():
-            transfer, message = claim.seconds_on_wire()
-            if message > _SLOW_SECONDS:
-                stalled += held
-            elif transfer > _SLOW_SECONDS:
-                slow.append(held)
-        return stalled + min(sum(slow), max(_MOST_SLOW_POOLS * limit, *slow))
-
-    def set(self, claim: Claim, size: int) -> None:
-        self.bytes += size - self.held.pop(claim, 0)
-        if size:
-            self.held[claim] = size
-
-
 class CallMemory:
     """Thread-safe. `before_large` hears of each large allocation that is about to be made."""
 
@@ -122,8 +60,8 @@ class CallMemory:
         self.before_large: Callable[[], None] = lambda: None
         self.admissions = 0
         self._claims: dict[int, Claim] = {}  # By thread.
-        self._requests = _Pool()
-        self._work = _Pool()
+        self._requests = Pool()
+        self._work = Pool()
         self.lock = threading.RLock()  # Whoever lets tables grow holds it too.
 
     @property
@@ -247,7 +185,7 @@ class CallMemory:
         if not self._fits(own := self._requests.held.get(claim, 0) + size):
             raise self._no_room("the call", own, self._room())
 
-    def _admit(self, pool: _Pool, claim: Claim, size: int) -> bool:
+    def _admit(self, pool: Pool, claim: Claim, size: int) -> bool:
         limit = self._rule.bytes_in_flight
         if pool is self._requests and pool.bytes:  # They must leave room for the work on them.
             limit = self.usual_bytes()
@@ -263,7 +201,7 @@ class CallMemory:
         self.admissions += 1
         return True
 
-    def _wait(self, pool: _Pool, claim: Claim, size: int, is_next: bool) -> None:
+    def _wait(self, pool: Pool, claim: Claim, size: int, is_next: bool) -> None:
         with self.lock:
             self._check_possible(claim, size)
             pool.queue.insert(0 if is_next else len(pool.queue), claim)
@@ -278,7 +216,7 @@ class CallMemory:
                 self._wake()
         self.announce(size)
 
-    def _try_turn(self, pool: _Pool, claim: Claim, size: int) -> bool:
+    def _try_turn(self, pool: Pool, claim: Claim, size: int) -> bool:
         with self.lock:
             claim.turn.clear()
             if not self._may_try(pool, claim):
@@ -291,7 +229,7 @@ class CallMemory:
                 raise Unavailable("other calls hold the memory that this one needs")
             return False
 
-    def _may_try(self, pool: _Pool, claim: Claim) -> bool:
+    def _may_try(self, pool: Pool, claim: Claim) -> bool:
         is_draining = bool(self._work.queue) and self._work.queue[0].lacks_room
         if pool is self._requests:
             return pool.queue[0] is claim and not is_draining
@@ -302,7 +240,7 @@ class CallMemory:
             if claim.seconds_on_wire()[1] > _SILENT_SECONDS:
                 claim.hang_up()
 
-    def _release(self, pool: _Pool, claim: Claim) -> None:
+    def _release(self, pool: Pool, claim: Claim) -> None:
         with self.lock:
             pool.set(claim, 0)
             self._wake()

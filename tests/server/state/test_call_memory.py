@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from embank_kernels.errors import ResourceExhausted, Unavailable
-from embank_server.state.call_memory import Claim, Crowded
+from embank_server.state.call_memory import Crowded
+from embank_server.state.claims import Claim
 from embank_server.state.memory import Memory
 from embank_server.state.memory_rule import MemoryRule
 

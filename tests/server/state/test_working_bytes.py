@@ -10,7 +10,7 @@ from embank_protos.wire.framing import parse
 from embank_protos.wire.payload import PayloadWriter
 from embank_server.lookups.request import PreparedLookup
 from embank_server.lookups.sparse_softmax import serve_softmax
-from embank_server.state.call_memory import Claim
+from embank_server.state.claims import Claim
 from tests.harness.memory import peak_bytes
 from tests.server.disk.driving import Driven
 
