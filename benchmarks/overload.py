@@ -6,11 +6,13 @@ that. `clients` checks the counts of 1,024 clients at once.
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import signal
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.synchronize import Barrier
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,6 @@ import embank
 from benchmarks.command import Part, main
 from benchmarks.memory import peak_resident
 from benchmarks.timing import Figure, Result
-from embank_server.process import allow_many_connections
 
 MIB = 1 << 20
 _LIMIT = 1024 * MIB
@@ -30,6 +31,9 @@ _DIM = 256
 _ROW_BYTES = 4 * _DIM
 _COUNTER: dict[str, Any] = {"optimizer": embank.optim.SGD(1.0), "init": embank.init.Constant(0)}
 _TIMEOUT = 600
+_CLIENTS = 1024
+_PROCESSES = 16
+_STEPS = 3
 
 
 def formula(trainers: int) -> int:
@@ -164,29 +168,44 @@ def growth(*scales: str) -> Iterator[Result]:
 
 def clients(*modes: str) -> Iterator[Result]:
     """Each client adds to a row of its own, and to one that all share."""
-    count, steps = 1024, 3
-    allow_many_connections()
     for mode in modes:
-        with _shard() as (cluster, client), contextlib.ExitStack() as stack:
-            update = embank.Sync(count, "sum") if mode == "Sync" else embank.Async()
-            table = client.create_table("t", rows=count + 1, dim=8, update=update, **_COUNTER)
-            connected = [
-                stack.enter_context(embank.connect(cluster.addresses, rank=rank, timeout=_TIMEOUT))
-                for rank in range(count)
+        with _shard() as (cluster, client):
+            update = embank.Sync(_CLIENTS, "sum") if mode == "Sync" else embank.Async()
+            table = client.create_table("t", rows=_CLIENTS + 1, dim=8, update=update, **_COUNTER)
+            context = multiprocessing.get_context("spawn")
+            connected = context.Barrier(_PROCESSES)
+            processes = [
+                context.Process(target=_run_clients, args=(cluster.addresses, first, connected))
+                for first in range(_PROCESSES)
             ]
-
-            def train(rank: int, connected: Any = connected) -> None:
-                own = connected[rank].table("t")
-                for _ in range(steps):
-                    bags = own.embedding_bag([[rank, count]], mode="sum")
-                    connected[rank].push(bags.gradient(np.ones((1, 8))))
-
-            with ThreadPoolExecutor(count) as threads:
-                list(threads.map(train, range(count)))
-            expected = np.array([-steps] * count + [-steps * count])[:, None]
-            wrong = (table.read(np.arange(count + 1)) != expected).any(axis=1).sum()
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join()
+            expected = -_STEPS * np.array([1] * _CLIENTS + [_CLIENTS])[:, None]
+            wrong = (table.read(np.arange(_CLIENTS + 1)) != expected).any(axis=1).sum()
             note = f"peak resident {peak_resident(cluster.pids[0]) // MIB} MiB"
-            yield Figure(f"{count:,} clients under {mode}", wrong, "wrong rows", 0, note=note)
+            yield Figure(f"{_CLIENTS:,} clients under {mode}", wrong, "wrong rows", 0, note=note)
+
+
+def _run_clients(addresses: Sequence[str], first: int, connected: Barrier) -> None:
+    """One process's share of them. None begins or closes before all the others are ready to."""
+    ranks = range(first, _CLIENTS, _PROCESSES)
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(ranks)) as threads:
+        own = {
+            rank: stack.enter_context(embank.connect(addresses, rank=rank, timeout=_TIMEOUT))
+            for rank in ranks
+        }
+
+        def train(rank: int) -> None:
+            table = own[rank].table("t")
+            for _ in range(_STEPS):
+                bags = table.embedding_bag([[rank, _CLIENTS]], mode="sum")
+                own[rank].push(bags.gradient(np.ones((1, 8))))
+
+        connected.wait(_TIMEOUT)
+        list(threads.map(train, ranks))
+        connected.wait(_TIMEOUT)
 
 
 PARTS = {

@@ -85,7 +85,7 @@ def _compiling(
         _free_unused()
         return function
 
-    return cast(Callable[P, Kernel], memo.shared(make, recent, _lock))
+    return cast(Callable[P, Kernel], memo.shared(make, recent, _lock, any_thread=True))
 
 
 def _retire(engine: Any) -> None:
