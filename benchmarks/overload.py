@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import signal
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.synchronize import Barrier
@@ -21,6 +22,7 @@ import embank
 from benchmarks.command import Part, main
 from benchmarks.memory import peak_resident
 from benchmarks.timing import Figure, Result
+from embank_server.process import allow_many_threads
 
 MIB = 1 << 20
 _LIMIT = 1024 * MIB
@@ -172,6 +174,7 @@ def clients(*modes: str) -> Iterator[Result]:
         with _shard() as (cluster, client):
             update = embank.Sync(_CLIENTS, "sum") if mode == "Sync" else embank.Async()
             table = client.create_table("t", rows=_CLIENTS + 1, dim=8, update=update, **_COUNTER)
+            client.create_table("warm", rows=1, dim=8, **_COUNTER)
             context = multiprocessing.get_context("spawn")
             connected = context.Barrier(_PROCESSES)
             processes = [
@@ -190,12 +193,14 @@ def clients(*modes: str) -> Iterator[Result]:
 
 def _run_clients(addresses: Sequence[str], first: int, connected: Barrier) -> None:
     """One process's share of them. None begins or closes before all the others are ready to."""
+    allow_many_threads()
     ranks = range(first, _CLIENTS, _PROCESSES)
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(ranks)) as threads:
-        own = {
-            rank: stack.enter_context(embank.connect(addresses, rank=rank, timeout=_TIMEOUT))
-            for rank in ranks
-        }
+        own = {}
+        for rank in ranks:
+            connection = embank.connect(addresses, rank=rank, timeout=_TIMEOUT)
+            own[rank] = stack.enter_context(connection)
+            _move_to_direct_streams(own[rank])
 
         def train(rank: int) -> None:
             table = own[rank].table("t")
@@ -206,6 +211,14 @@ def _run_clients(addresses: Sequence[str], first: int, connected: Barrier) -> No
         connected.wait(_TIMEOUT)
         list(threads.map(train, ranks))
         connected.wait(_TIMEOUT)
+
+
+def _move_to_direct_streams(client: embank.Client) -> None:
+    """grpcio polls for each open stream, and a thousand clients' polling would fill two cores."""
+    table = client.table("warm")
+    for _ in range(2):
+        client.push(table.embedding_bag([[0]]).gradient(np.ones((1, 8))))
+        time.sleep(0.1)
 
 
 PARTS = {

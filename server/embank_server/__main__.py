@@ -17,7 +17,7 @@ from embank_server.disk.durability import Durability
 from embank_server.disk.recovery import Interrupted
 from embank_server.logging_setup import configure_events
 from embank_server.metrics.collector import Metrics
-from embank_server.process import allow_many_connections, keep_freed_buffers
+from embank_server.process import allow_many_connections, allow_many_threads, keep_freed_buffers
 from embank_server.rpc.server import Server
 from embank_server.rpc.service import Service
 from embank_server.shard import Shard
@@ -35,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     configure_events(config)
     keep_freed_buffers()
     allow_many_connections()
+    allow_many_threads()
     try:
         _run(config)
     except Error as error:

@@ -1,4 +1,4 @@
-"""The allocator, resident memory and open files of the process, for `embank-server` alone."""
+"""The allocator, resident memory, threads and open files of the `embank-server` process."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,8 @@ import resource
 import sys
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
+_FUTEX_HASH, _SET_SLOTS = 78, 1  # From Linux's prctl.h.
+_FUTEX_SLOTS = 8192
 
 
 def keep_freed_buffers() -> None:
@@ -35,3 +37,14 @@ def allow_many_connections() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def allow_many_threads() -> None:
+    """Each stream has a thread that waits.
+
+    Since 6.17, Linux keeps a process's waiting threads in a hash table that it sizes by the number
+    of cores, so each wake-up would search through hundreds. Older kernels refuse the call.
+    """
+    if sys.platform == "linux":
+        arguments = map(ctypes.c_ulong, (_SET_SLOTS, _FUTEX_SLOTS, 0, 0))
+        ctypes.CDLL(None).prctl(_FUTEX_HASH, *arguments)

@@ -1,8 +1,9 @@
 """The thread that keeps deadlines and runs grpcio, so that callers only block on their streams.
 
-A client has one. At least four times a second it calls `tick` on every call that is being waited
-for, which probes or cancels it, and on every connection, whose idle streams answer pings. In
-between it runs the jobs that callers hand it because an interrupt must not cut them short.
+A client has one. Four times a second, or once with a long timeout, it calls `tick` on every call
+that is being waited for, which probes or cancels it, and on every connection, whose idle streams
+answer pings. In between it runs the jobs that callers hand it because an interrupt must not cut
+them short.
 
 Deadlines are on its own clock, `time`, which each tick advances by at most two periods. So while
 the process is stopped, or starved, the clock all but stands still, and no shard is blamed for it.
@@ -31,7 +32,7 @@ class Watched(Protocol):
 
 class Watchdog:
     def __init__(self, timeout: float, owner: object = None) -> None:
-        self.period = min(0.25, timeout / 10)
+        self.period = min(max(0.25, timeout / 240), 1.0, timeout / 10)
         self.time = 0.0
         self.watched: set[weakref.ref[Watched]] = set()
         self.stopped = False

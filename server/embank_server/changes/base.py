@@ -13,6 +13,9 @@ from embank_server.tables.sync_steps import SyncSteps
 
 # Raises when the caller has gone or the shard is stopping.
 StillWanted = Callable[[], None]
+# Of all the ranks that wait for one step. A thousand that polled often would keep the last one out.
+_POLLS_A_SECOND = 256
+_LONGEST_POLL = 4.0  # Seconds. A shard that stops waits so long for them.
 
 
 class Change:
@@ -82,6 +85,7 @@ class Change:
                 assert isinstance(table.mode, Sync)
                 timeout = table.mode.timeout
                 progress = table.steps.progress
+                poll = min(max(POLL_SECONDS, table.steps.trainers / _POLLS_A_SECOND), _LONGEST_POLL)
                 if deadline is None:
                     due = table.steps.opened + timeout
                     # A retry after the step has timed out waits a whole timeout again.
@@ -91,5 +95,5 @@ class Change:
                         f"{table.spec.label}: {describe(table.steps)} within {timeout:g} s; "
                         "retry() waits again, and Sync(timeout=...) sets how long"
                     )
-            progress.wait(min(POLL_SECONDS, remaining))
+            progress.wait(min(poll, remaining))
             still_wanted()
