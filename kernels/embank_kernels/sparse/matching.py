@@ -46,8 +46,17 @@ def _shares_pattern(other: Sparse, x: Sparse) -> bool:
         type(other) is type(x)
         and isinstance(other.shape, tuple)
         and other.shape == x.shape
-        and all(a is b for a, b in pairs)
+        and all(_are_equal(a, b) for a, b in pairs)
     )
+
+
+def _are_equal(given: Any, checked: Array) -> bool:
+    if given is checked:
+        return True
+    if type(given) is not type(checked):
+        return False
+    alike = (given.dtype, given.shape) == (checked.dtype, checked.shape)
+    return alike and bool((given == checked).all())
 
 
 def _matching_values(device: Device, name: str, other: Sparse, x: Sparse) -> Array:
