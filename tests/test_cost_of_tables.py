@@ -15,7 +15,7 @@ from embank_server.metrics.collector import Metrics
 from embank_server.rpc.server import Server
 from embank_server.rpc.service import Service
 from embank_server.shard import Shard
-from embank_server.state import call_memory
+from embank_server.state import call_memory, working_bytes
 from embank_server.state.state import State
 from embank_server.tables import update_stats
 from tests.deploy.programs import eventually
@@ -79,6 +79,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(Service, "_streaming", lambda *args: calls.watching(streaming(*args)))
     monkeypatch.setenv("EMBANK_DIRECT_STREAMS", "0")  # Their reads follow the bytes.
     monkeypatch.setattr(call_memory, "_TOO_SMALL_TO_COUNT", 0)  # Small calls skip the budget.
+    monkeypatch.setattr(working_bytes, "_SHORT_PAYLOAD", 0)  # They are not measured either.
     # Samples for metrics take a share of the time, whatever the tables. Here each gets just one.
     monkeypatch.setattr(update_stats, "FIRST_UPDATES", 1)
     monkeypatch.setattr(update_stats._turns, "after", lambda _: 1e9)

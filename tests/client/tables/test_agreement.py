@@ -158,9 +158,9 @@ def test_a_table_with_another_spec_on_one_shard_is_refused(client):
     spec.name = "t"
     for shard, seed in enumerate([1, 1, 2]):
         spec.seed = seed
-        create = pb.CreateTable(table=77, spec=spec, stage=table_pb2.STAGE_CREATING)
+        create = pb.CreateTable(table=0xA9EE, spec=spec, stage=table_pb2.STAGE_CREATING)
         send(client, [shard], create_table=create)
-    send(client, range(3), set_stage=pb.SetStage(table=77, stage=table_pb2.STAGE_READY))
+    send(client, range(3), set_stage=pb.SetStage(table=0xA9EE, stage=table_pb2.STAGE_READY))
     with pytest.raises(embank.DataLoss, match=r"On shard 2 of 3 .*seed is 2, not 1"):
         client.table("t")
 
