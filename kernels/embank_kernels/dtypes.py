@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from embank_kernels.errors import InvalidArgument
+from embank_kernels.spellings import read_type_name
 
 # A NumPy array, or a CuPy array where a device is involved.
 Array: TypeAlias = NDArray[Any]
@@ -38,8 +38,5 @@ def compute_type(dtype: DType) -> DType:
 
 
 def float_type(dtype: Any) -> DType:
-    """One of the four float types, given by name or as a NumPy or PyTorch type."""
-    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    if name not in FLOATS:
-        raise InvalidArgument(f"dtype is {dtype!r}, but must be one of {', '.join(FLOATS)}")
-    return FLOATS[name]
+    """One of the four float types, by any of its names or as a NumPy, PyTorch or JAX type."""
+    return FLOATS[read_type_name("dtype", dtype)]

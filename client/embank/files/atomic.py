@@ -10,6 +10,7 @@ from typing import BinaryIO, TypeAlias
 
 from embank_kernels import errors
 from embank_kernels.dtypes import UINT8, Array
+from embank_kernels.spellings import read_path
 from embank_protos.folders import sync_folder
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -26,12 +27,7 @@ _ERRORS: dict[int | None, type[errors.Error]] = {
 
 
 def as_path(path: object) -> Path:
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise errors.InvalidArgument(f"path is {path!r}, but must name a file or a folder")
-    if "://" in text:
-        raise errors.InvalidArgument(f"path is {text!r}, but must be on this machine's disk")
-    return Path(text)
+    return read_path("path", path)
 
 
 @contextlib.contextmanager
