@@ -10,6 +10,7 @@ from embank import forking  # noqa: F401  It must come before anything that impo
 from embank import expr, init, optim
 from embank.changes.gradient import FeatureGradient, Gradient
 from embank.client import Client, connect
+from embank.hashing import hash_ids
 from embank.local import LocalCluster
 from embank.lookups.attention import Attention, Candidates
 from embank.lookups.features import FeatureLookup, Features
@@ -70,6 +71,7 @@ __all__ = [
     "Unavailable",
     "connect",
     "expr",
+    "hash_ids",
     "init",
     "optim",
 ]
