@@ -13,6 +13,7 @@ from embank_kernels.optim import (
     RMSprop,
     RowwiseAdagrad,
     Rprop,
+    SoftRprop,
 )
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "RMSprop",
     "RowwiseAdagrad",
     "Rprop",
+    "SoftRprop",
 ]

@@ -12,6 +12,7 @@ from embank_kernels.optim.rmsprop import RMSprop
 from embank_kernels.optim.rowwise_adagrad import RowwiseAdagrad
 from embank_kernels.optim.rprop import Rprop
 from embank_kernels.optim.sgd import SGD
+from embank_kernels.optim.soft_rprop import SoftRprop
 
 __all__ = [
     "SGD",
@@ -26,4 +27,5 @@ __all__ = [
     "RMSprop",
     "RowwiseAdagrad",
     "Rprop",
+    "SoftRprop",
 ]

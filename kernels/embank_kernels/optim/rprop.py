@@ -22,7 +22,7 @@ class Rprop(Optimizer):
         prev      = 0 if grad * prev < 0 else grad
         weight   -= sign(prev) * step_size
 
-    This is a full-batch method. For mini-batches use `Rprop.minibatch`.
+    This is a full-batch method. For mini-batches use `SoftRprop`.
 
     Riedmiller and Braun, 1993: "A Direct Adaptive Method for Faster Backpropagation Learning: The
     RPROP Algorithm".
@@ -54,6 +54,8 @@ class Rprop(Optimizer):
     @staticmethod
     def minibatch(lr: float = 0.01, **options: Any) -> "Rprop":
         """Make an Rprop whose step sizes suit about ten batches an epoch.
+
+        `SoftRprop` works at any batch size, and takes one more slot.
 
         Args:
             lr: The first and largest step size. The smallest is `0.3 * lr`. Both bounds follow `lr`

@@ -25,6 +25,8 @@ OPTIMIZERS = [
     optim.RMSprop(momentum=0.9, centered=True),
     optim.RowwiseAdagrad(maximize=True),
     optim.Ftrl(),
+    optim.SoftRprop(),
+    optim.SoftRprop(rowwise=True),
 ]
 
 
