@@ -16,7 +16,7 @@ from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.tables import bulk
 from embank.tables.handle import Handle
 from embank.tables.open_table import checked_chunk
-from embank_kernels.checks import as_integer
+from embank_kernels.checks import as_count
 from embank_kernels.dtypes import Array
 
 
@@ -273,7 +273,7 @@ class Table(Handle):
             InvalidArgument: `batch_rows` is not a positive integer.
             NotFound: From the iterator, if the table is dropped, or a load replaces it midway.
         """
-        most = as_integer("batch_rows", batch_rows, 1)
+        most = as_count("batch_rows", batch_rows, 1)
         chunks = bulk.scan(self._table.session, self._table.ref, most, with_state=False)
         return ((ids.copy(), values.copy()) for ids, values, _ in chunks if values is not None)
 

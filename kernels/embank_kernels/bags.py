@@ -4,7 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from embank_kernels.checks import as_flag, as_floats, as_ids, as_integer, check_ids, first_where
+from embank_kernels.checks import (
+    as_any_id,
+    as_flag,
+    as_floats,
+    as_ids,
+    as_integer,
+    check_ids,
+    first_where,
+)
 from embank_kernels.device import Device
 from embank_kernels.dtypes import INT64, Array, DType
 from embank_kernels.errors import InvalidArgument
@@ -52,7 +60,7 @@ def as_batch(
 ) -> Batch:
     """Check bags as `torch.nn.functional.embedding_bag` takes them, for a table of `rows` rows."""
     xp = device.xp
-    given = as_ids("ids", ids, xp, copy)
+    given = as_ids("ids", ids, xp, copy, any_id=rows is None)
     if given.size > MOST_ENTRIES:
         raise InvalidArgument(f"there are {given.size} ids, but one call takes {MOST_ENTRIES}")
     flat = given.reshape(-1)
@@ -131,5 +139,5 @@ def _bounds(device: Device, ids: Array, offsets: Any, include_last_offset: bool)
 
 def padding_id(padding_idx: int, rows: int | None) -> int:
     if rows is None:
-        return as_integer("padding_idx", padding_idx)
+        return as_any_id("padding_idx", padding_idx)
     return as_integer("padding_idx", padding_idx, -rows, rows - 1) % rows

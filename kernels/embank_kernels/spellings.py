@@ -5,6 +5,7 @@ variable. An ordinary spelling gives what the plain one gives. One that can be r
 refused, with both readings. `name` is how the error names the value, such as `--data-dir`.
 """
 
+import codecs
 import ipaddress
 import logging
 import os
@@ -73,6 +74,12 @@ def unquoted(text: str) -> str:
     text = trimmed(text)
     is_quoted = len(text) > 1 and text[0] in "\"'" and text.find(text[0], 1) == len(text) - 1
     return text[1:-1].strip() if is_quoted else text
+
+
+def decoded(data: bytes) -> str:
+    """A small text file's contents. Windows PowerShell writes UTF-16, with a byte order mark."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
 
 
 def variable(name: str) -> str | None:
@@ -215,7 +222,7 @@ def split_switches(
 
     The parsers of command lines refuse a value after a switch, but templates write one.
     """
-    others = []
+    others: list[str] = []
     values = {}
     for place, argument in enumerate(arguments):
         if argument == "--":

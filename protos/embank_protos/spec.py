@@ -10,7 +10,7 @@ from typing import Literal
 import ml_dtypes
 import xxhash
 
-from embank_kernels.checks import as_finite, as_flag, as_integer
+from embank_kernels.checks import as_count, as_finite, as_flag, as_integer
 from embank_kernels.dtypes import FLOATS, INT64, DType, compute_type, is_float
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Constant, Init, Normal, Uniform, largest_magnitude
@@ -55,7 +55,7 @@ class TableSpec:
 
     def __post_init__(self) -> None:
         check_name(self.name)
-        self._set("dim", as_integer("dim", self.dim, 1, limits.MAX_DIM))
+        self._set("dim", as_count("dim", self.dim, 1, limits.MAX_DIM))
         self._set("seed", as_integer("seed", self.seed, high=2**64 - 1) % 2**64)
         if not is_float(self.dtype):
             raise InvalidArgument(f"dtype is {self.dtype}, but must be one of {', '.join(FLOATS)}")
@@ -172,7 +172,7 @@ class TableSpec:
             ("admit_after", limits.MAX_ADMIT_AFTER),
         ):
             if (value := getattr(self, name)) is not None:
-                self._set(name, as_integer(name, value, 1, most))
+                self._set(name, as_count(name, value, 1, most))
         if self.expire_after is not None and as_finite("expire_after", self.expire_after) <= 0:
             raise InvalidArgument(f"expire_after is {self.expire_after}, but must be > 0")
         for name in ("admit_after", "max_rows", "expire_after", "unknown"):
@@ -197,7 +197,7 @@ class TableSpec:
         if isinstance(shards, str) and shards == "auto":
             return
         try:
-            self._set("shards", as_integer("shards", shards, 1, limits.MAX_SHARDS))
+            self._set("shards", as_count("shards", shards, 1, limits.MAX_SHARDS))
         except InvalidArgument:
             raise InvalidArgument(
                 f"shards is {shards!r}, but must be an integer from 1 to {limits.MAX_SHARDS}, "

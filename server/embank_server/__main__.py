@@ -12,7 +12,7 @@ from embank_kernels.backends import open_device
 from embank_kernels.errors import Error
 from embank_protos.codecs import status
 from embank_protos.limits import size_text
-from embank_server.config import Address, Config, parse_config
+from embank_server.config import Address, Config, metrics_address, parse_config
 from embank_server.disk.durability import Durability
 from embank_server.disk.recovery import Interrupted
 from embank_server.logging_setup import configure_events
@@ -25,7 +25,6 @@ from embank_server.state.memory_rule import MemoryRule
 from embank_server.state.residue import Residue
 from embank_server.state.state import State
 
-_METRICS_PORT_OFFSET = 2400  # 7070 gives 9470, and shards on one machine do not collide.
 _CHORE_SECONDS = 0.1
 _logger = logging.getLogger("embank_server")
 
@@ -63,7 +62,7 @@ def _run(config: Config) -> None:
     disk = None
     try:
         metrics.recovering = config.data_dir is not None
-        shard.metrics_address = str(metrics.serve(_metrics_address(config)))
+        shard.metrics_address = str(metrics.serve(metrics_address(config)))
         if config.data_dir:
             disk = Durability(shard, config.data_dir, stopping)
             disk.start()
@@ -92,14 +91,8 @@ def _warn_of_no_room(rule: MemoryRule) -> None:
         )
 
 
-def _metrics_address(config: Config) -> Address:
-    port = config.listen.port + _METRICS_PORT_OFFSET
-    default = Address("127.0.0.1", port if config.listen.port and port <= 65535 else 0)
-    return config.metrics_listen or default
-
-
-def _announce(config: Config, address: Address, metrics_address: str) -> None:
-    url = f"http://{metrics_address}/metrics"
+def _announce(config: Config, address: Address, metrics_at: str) -> None:
+    url = f"http://{metrics_at}/metrics"
     _logger.info(
         "shard %d of %d serves on %s, metrics at %s", config.shard, config.shards, address, url
     )

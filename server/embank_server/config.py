@@ -1,84 +1,64 @@
 """The flags of `embank-server`. Each is also a variable: `--data-dir` is `EMBANK_DATA_DIR`."""
 
 import argparse
+import functools
 import os
-import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
+from embank_kernels.errors import InvalidArgument
+from embank_kernels.spellings import (
+    Address,
+    Share,
+    read_address,
+    read_boolean,
+    read_choice,
+    read_count,
+    read_path,
+    read_size,
+    read_size_or_share,
+    split_switches,
+    unquoted,
+)
 from embank_protos import limits
 
-_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
-_UNITS |= {f"{unit}I": 1024**power for power, unit in enumerate("KMGT", 1)}
+__all__ = ["Address", "Config", "Share", "metrics_address", "parse_config"]
+
 _MOST_DEFAULT_THREADS = 8
+_METRICS_PORT_OFFSET = 2400  # 7070 gives 9470, and shards on one machine do not collide.
+_PORT_LEFT_OUT = -1
+
+_Reader: TypeAlias = Callable[[str, str], object]  # Given the flag's name and its text.
 
 
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+def _count(low: int, high: int) -> _Reader:
+    return functools.partial(read_count, low=low, high=high)
 
 
-class Share(NamedTuple):
-    """A part of the device's memory."""
-
-    fraction: float
+def _address(default_port: int | None) -> _Reader:
+    return functools.partial(read_address, default_port=default_port)
 
 
-def _address(text: str) -> Address:
-    match = re.fullmatch(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})", text)
-    if not match or int(match[3]) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:7070")
-    return Address(match[1] or match[2], int(match[3]))
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([KMGT]I?|)B?", text.upper())
-    if not match or (size := int(float(match[1]) * _UNITS[match[2]])) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 512MiB or 8GiB")
-    return size
-
-
-def _size_or_share(text: str) -> int | Share:
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)%", text)
-    return Share(float(match[1]) / 100) if match and 0 < float(match[1]) <= 100 else _size(text)
-
-
-def _count(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch("[0-9]{1,18}", text) or not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
-        return int(text)
-
-    return parse
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "0", "false", "no"):
-        raise argparse.ArgumentTypeError(f"{text!r} is not true or false")
-    return text.lower() in ("1", "true", "yes")
-
-
-def _log_format(text: str) -> str:
-    if text not in ("text", "json"):
-        raise argparse.ArgumentTypeError(f"{text!r} is not text or json")
+def _verbatim(_: str, text: str) -> str:
     return text
 
 
-def _folder(text: str) -> Path:
-    if not text:
-        raise argparse.ArgumentTypeError("the folder's name is empty")
-    return Path(text)
+def _device(_: str, text: str) -> str:
+    return unquoted(text).lower()
 
 
-def _flag(parse: Callable[[str], object], default: str | None, description: str) -> Any:
+def _log_format(name: str, text: str) -> str:
+    return read_choice(name, text, ("text", "json"))
+
+
+def _flag(read: _Reader, default: str | None, description: str) -> Any:
     """A field of `Config`. Its default is written as a user would write it."""
-    metadata = {"parse": parse, "text": default, "help": description}
-    return field(default=None if default is None else parse(default), metadata=metadata)
+    metadata = {"read": read, "text": default, "help": description}
+    value = None if default is None else read("the default", default)
+    return field(default=value, metadata=metadata)
 
 
 def _default_threads() -> str:
@@ -90,35 +70,43 @@ def _default_threads() -> str:
 class Config:
     shard: int = _flag(_count(0, limits.MAX_SHARDS - 1), "0", "this shard's number, from 0")
     shards: int = _flag(_count(1, limits.MAX_SHARDS), "1", "the number of shards in the cluster")
-    cluster: str = _flag(str, "", "a name that tells this cluster's shards from another's")
-    listen: Address = _flag(_address, "127.0.0.1:7070", "for gRPC; port 0 takes a free one")
+    cluster: str = _flag(_verbatim, "", "a name that tells this cluster's shards from another's")
+    listen: Address = _flag(read_address, "127.0.0.1:7070", "for gRPC; port 0 takes a free one")
     metrics_listen: Address | None = _flag(
-        _address, None, "for /metrics (default: 127.0.0.1, 2400 above the port of --listen)"
+        _address(_PORT_LEFT_OUT),
+        None,
+        "for /metrics (default: 127.0.0.1, 2400 above the port of --listen)",
     )
-    device: str = _flag(str, "cpu", "where rows and state are kept: cpu or cuda:N")
+    device: str = _flag(_device, "cpu", "where rows and state are kept: cpu or cuda:N")
     threads: int = _flag(_count(1, 1024), _default_threads(), "threads that share a large call")
     memory_limit: int | Share = _flag(
-        _size_or_share, "80%", "for tables: a size, or a share of the machine, container or GPU"
+        read_size_or_share, "80%", "for tables: a size, or a share of the machine, container or GPU"
     )
-    data_dir: Path | None = _flag(_folder, None, "keep the data here, to come back after a stop")
-    fsync: bool = _flag(_switch, "false", "sync each change to the disk, to outlast a power cut")
+    data_dir: Path | None = _flag(read_path, None, "keep the data here, to come back after a stop")
+    fsync: bool = _flag(
+        read_boolean, "false", "sync each change to the disk, to outlast a power cut"
+    )
     snapshot_after: int | None = _flag(
-        _size, None, "the size of log that starts a snapshot (default: twice the tables')"
+        read_size, None, "the size of log that starts a snapshot (default: twice the tables')"
     )
-    max_call_bytes: int = _flag(_size, "2GiB", "the arrays of one lookup or push, in or out")
+    max_call_bytes: int = _flag(read_size, "2GiB", "the arrays of one lookup or push, in or out")
     max_bytes_in_flight: int = _flag(
-        _size, "256MiB", "calls wait while requests, or the work on them, take this much"
+        read_size, "256MiB", "calls wait while requests, or the work on them, take this much"
     )
     max_clients: int = _flag(_count(1, 10**9), "65536", "clients whose last change is remembered")
     log_format: str = _flag(_log_format, "text", "of the events on standard error: text or json")
-    token_file: Path | None = _flag(Path, None, "holds the token that callers must send")
-    read_token_file: Path | None = _flag(Path, None, "holds a second token, which may only read")
-    tls_cert: Path | None = _flag(Path, None, "this shard's certificate chain, as PEM")
-    tls_key: Path | None = _flag(Path, None, "the key of that certificate, as PEM")
-    tls_client_ca: Path | None = _flag(Path, None, "admit only clients that this authority signed")
-    insecure: bool = _flag(_switch, "false", "listen beyond loopback without authentication")
+    token_file: Path | None = _flag(read_path, None, "holds the token that callers must send")
+    read_token_file: Path | None = _flag(
+        read_path, None, "holds a second token, which may only read"
+    )
+    tls_cert: Path | None = _flag(read_path, None, "this shard's certificate chain, as PEM")
+    tls_key: Path | None = _flag(read_path, None, "the key of that certificate, as PEM")
+    tls_client_ca: Path | None = _flag(
+        read_path, None, "admit only clients that this authority signed"
+    )
+    insecure: bool = _flag(read_boolean, "false", "listen beyond loopback without authentication")
     health_listen: Address | None = _flag(
-        _address, None, "also serve gRPC health checks, and nothing else, here without TLS"
+        _address(None), None, "also serve gRPC health checks, and nothing else, here without TLS"
     )
     parent: int | None = _flag(
         _count(1, 2**31), None, "print the bound addresses as JSON, and stop when this process ends"
@@ -130,26 +118,60 @@ def parse_config(arguments: Sequence[str] | None, environment: Mapping[str, str]
     parser = argparse.ArgumentParser(
         prog="embank-server",
         description="One shard of an embank cluster.",
-        epilog="Each flag is also a variable: --memory-limit is EMBANK_MEMORY_LIMIT.",
+        epilog="Each flag is also a variable: --memory-limit is EMBANK_MEMORY_LIMIT. "
+        "A switch may have a value, as in --fsync=false.",
         allow_abbrev=False,
     )
-    for option in fields(Config):
-        parse, text, description = (option.metadata[key] for key in ("parse", "text", "help"))
-        variable = f"EMBANK_{option.name.upper()}"
-        default = option.default
-        try:
-            default = parse(environment[variable]) if environment.get(variable) else default
-        except argparse.ArgumentTypeError as error:
-            parser.error(f"{variable}: {error}")
-        flag = "--" + option.name.replace("_", "-")
-        if parse is _switch:
-            parser.add_argument(flag, action="store_true", default=default, help=description)
-        else:
-            shown = f"{description} (default: {text})" if text else description
-            parser.add_argument(flag, type=parse, default=default, help=shown.replace("%", "%%"))
-    config = Config(**vars(parser.parse_args(arguments)))
+    try:
+        config = _parse(parser, sys.argv[1:] if arguments is None else arguments, environment)
+    except InvalidArgument as error:
+        parser.error(str(error))
     if config.shard >= config.shards:
         parser.error(f"--shard is {config.shard}, but must be below --shards, {config.shards}")
     if config.fsync and not config.data_dir:
         parser.error("--fsync needs --data-dir, without which nothing is kept")
     return config
+
+
+def _parse(
+    parser: argparse.ArgumentParser, arguments: Sequence[str], environment: Mapping[str, str]
+) -> Config:
+    switches = {}
+    for option in fields(Config):
+        read, text, description = (option.metadata[key] for key in ("read", "text", "help"))
+        variable = f"EMBANK_{option.name.upper()}"
+        given = environment.get(variable, "")
+        default = read(f"${variable}", given) if given.strip() else option.default
+        flag = "--" + option.name.replace("_", "-")
+        if read is read_boolean:
+            switches[flag] = option.name
+            parser.add_argument(flag, action="store_true", default=default, help=description)
+        else:
+            shown = f"{description} (default: {text})" if text else description
+            parser.add_argument(
+                flag, type=_for_argparse(read, flag), default=default, help=shown.replace("%", "%%")
+            )
+    others, switched = split_switches(arguments, switches)
+    values = vars(parser.parse_args(others))
+    return Config(**values | {switches[flag]: value for flag, value in switched.items()})
+
+
+def _for_argparse(read: _Reader, flag: str) -> Callable[[str], object]:
+    """argparse would replace the message of an `InvalidArgument`, as of any `ValueError`."""
+
+    def parse(text: str) -> object:
+        try:
+            return read(flag, text)
+        except InvalidArgument as error:
+            raise argparse.ArgumentError(None, str(error)) from None
+
+    return parse
+
+
+def metrics_address(config: Config) -> Address:
+    """Where `/metrics` is served. A port that was not given follows that of `--listen`."""
+    host, port = config.metrics_listen or Address("127.0.0.1", _PORT_LEFT_OUT)
+    if port == _PORT_LEFT_OUT:
+        following = config.listen.port + _METRICS_PORT_OFFSET
+        port = following if config.listen.port and following <= 65535 else 0
+    return Address(host, port)

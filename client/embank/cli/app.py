@@ -13,6 +13,7 @@ from embank.cli.status import status
 from embank.cli.top import top
 from embank.cli.up import up
 from embank_kernels.errors import Error
+from embank_kernels.spellings import split_switches
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
@@ -41,10 +42,23 @@ def _options(
     """A sharded parameter server for embedding tables."""
 
 
+def _with_plain_switches(arguments: list[str]) -> list[str]:
+    """Typer refuses `--json=true`, so give it `--json`, or nothing for `--json=false`."""
+    if not any(argument.startswith("--") and "=" in argument for argument in arguments):
+        return arguments
+    commands = getattr(typer.main.get_command(app), "commands", {})
+    if arguments[0] not in commands:
+        return arguments
+    options = commands[arguments[0]].params
+    switches = [flag for each in options if getattr(each, "is_flag", False) for flag in each.opts]
+    (command, *others), values = split_switches(arguments, switches)
+    return [command, *(flag for flag, is_on in values.items() if is_on), *others]
+
+
 def main() -> None:
     """Run the command in `sys.argv`. An embank error becomes one line and exit status 1."""
     try:
-        app(prog_name="embank")
+        app(_with_plain_switches(sys.argv[1:]), prog_name="embank")
     except Error as error:
         lines = (line.strip() for line in str(error).splitlines())
         typer.echo(f"{type(error).__name__}: {' '.join(filter(None, lines))}", err=True)

@@ -1,6 +1,5 @@
 """`embank save` and `embank load`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,7 +8,7 @@ import embank
 from embank.cli.bars import progress_bars
 from embank.cli.options import Addresses, Timeout
 from embank.client import session_of
-from embank.files.atomic import file_errors
+from embank.files.atomic import as_path, file_errors
 from embank.files.checkpoint.folder import MANIFEST
 
 _Folder = Annotated[
@@ -25,16 +24,17 @@ def save(
     folder: _Folder, addresses: Addresses, tables: _Tables = None, timeout: Timeout = 60
 ) -> None:
     """Write a checkpoint of tables and parameters, with their optimizer state."""
+    path = as_path(folder)
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
-        with file_errors("save to", Path(folder)):
-            replaces = Path(folder, MANIFEST).exists()
+        with file_errors("save to", path):
+            replaces = (path / MANIFEST).exists()
         shards = session_of(client).cluster.describe(all_tables=True)
         if replaces and not any(shard.tables for shard in shards):
             raise embank.InvalidArgument(
                 f"the cluster has no tables, so saving would only erase the checkpoint in "
                 f"{folder}; to restore that, use embank load"
             )
-        client.save(folder, tables=tables or None, progress=progress)
+        client.save(path, tables=tables or None, progress=progress)
     typer.echo(f"saved to {folder}")
 
 

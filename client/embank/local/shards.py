@@ -4,10 +4,10 @@ import os
 import secrets
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 
 from embank.local.process import ShardProcess
-from embank_kernels.checks import as_integer
+from embank_kernels.checks import as_count, as_integer
+from embank_kernels.spellings import read_path
 
 _MOST_SHARDS = 256
 _LAST_PORT = 65_535
@@ -28,9 +28,10 @@ class LocalShards:
         options: Sequence[str] = (),
         port: int | None = None,
     ) -> None:
-        count = as_integer("shards", count, 1, _MOST_SHARDS)
+        count = as_count("shards", count, 1, _MOST_SHARDS)
         if port is not None:
             as_integer("--port", port, 1, _LAST_PORT - count + 1)
+        folder = None if data_dir is None else read_path("data_dir", data_dir or ".")
         flags = [
             f"--shards={count}",
             f"--device={device}",
@@ -48,8 +49,8 @@ class LocalShards:
                     own += ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
                 else:  # The shard derives the port of its metrics from this one.
                     own.append(f"--listen=127.0.0.1:{port + shard}")
-                if data_dir is not None:
-                    own.append(f"--data-dir={Path(data_dir, f'shard-{shard}')}")
+                if folder is not None:
+                    own.append(f"--data-dir={folder.absolute() / f'shard-{shard}'}")
                 self.processes.append(ShardProcess(shard, [*flags, *own, *options]))
             for process in self.processes:
                 process.read_report(wait=True)

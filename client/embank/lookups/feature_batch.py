@@ -7,9 +7,9 @@ from numpy.typing import ArrayLike
 
 from embank.lookups.feature_plan import FeaturePlan
 from embank_kernels.bags import MOST_ENTRIES
-from embank_kernels.checks import as_floats, as_ids, first_where
+from embank_kernels.checks import as_array, as_floats, as_ids, first_where
 from embank_kernels.cpu.batched.features import collect
-from embank_kernels.dtypes import Array
+from embank_kernels.dtypes import UINT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.offsets import running_totals
 from embank_kernels.types import Spans
@@ -31,7 +31,7 @@ class FeatureBatch(NamedTuple):
 def as_feature_batch(
     plan: FeaturePlan, ids: ArrayLike, lengths: ArrayLike | None, weights: ArrayLike | None
 ) -> FeatureBatch:
-    given = as_ids("ids", ids)
+    given = as_ids("ids", ids, any_id=True)  # One that wraps is outside any table with `rows`.
     counts = None if lengths is None else as_ids("lengths", lengths)
     size = _batch_size(len(plan.features), given, counts)
     if max(given.size, size * len(plan.features)) > MOST_ENTRIES:
@@ -39,7 +39,7 @@ def as_feature_batch(
     flat = given.reshape(-1)
     found = collect(plan.order, len(plan.kinds), flat, counts, size, weights is not None)
     if found is None:
-        raise _fault(plan, given, counts, size)
+        raise _fault(plan, _as_written(ids, given), counts, size)
     batch = FeatureBatch(found[0], size, given.shape, None, found[1])
     if weights is None:
         return batch
@@ -76,6 +76,11 @@ def _batch_size(features: int, ids: Array, lengths: Array | None) -> int:
             "with one line for each feature, or be that laid flat"
         )
     return lengths.size // features
+
+
+def _as_written(ids: ArrayLike, signed: Array) -> Array:
+    """So that an error shows an unsigned id as the caller knows it."""
+    return signed.view(UINT64) if as_array("ids", ids).dtype == UINT64 else signed
 
 
 def _fault(plan: FeaturePlan, ids: Array, lengths: Array | None, size: int) -> Error:

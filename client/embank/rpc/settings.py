@@ -1,13 +1,13 @@
 """The arguments of `connect`, checked and completed from the environment."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from embank.rpc.tls import TLS, read_tls
-from embank_kernels.checks import as_finite, as_integer
+from embank_kernels.checks import as_count, as_finite
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.spellings import read_addresses, read_boolean, read_count, variable
 from embank_protos.limits import MAX_TRAINERS
 from embank_protos.wire.grpc_options import PING_SECONDS, check_token
 
@@ -43,37 +43,25 @@ def read_settings(
         timeout = min(timeout, _LONGEST_TIMEOUT)
     if as_finite("timeout", timeout) <= 0:
         raise InvalidArgument(f"timeout is {timeout}, but must be > 0")
-    if rank is None and (text := os.environ.get("RANK", "").strip()):
-        if not re.fullmatch("-?[0-9]{1,9}", text):
-            raise InvalidArgument(f"$RANK is {text!r}, but must be a whole number")
-        rank = int(text) if int(text) >= 0 else None  # Some launchers write -1 for no rank.
+    if rank is None and (text := variable("RANK")):
+        # Some launchers write -1 for no rank.
+        given = read_count("$RANK", text, -MAX_TRAINERS, MAX_TRAINERS - 1)
+        rank = given if given >= 0 else None
     token = os.environ.get("EMBANK_TOKEN") if token is None else token
+    direct_streams = variable("EMBANK_DIRECT_STREAMS") or "true"
     return Settings(
-        _addresses(os.environ.get("EMBANK_ADDRESSES", "") if addresses is None else addresses),
+        _addresses(addresses),
         float(timeout),
-        None if rank is None else as_integer("rank", rank, 0, MAX_TRAINERS - 1),
+        None if rank is None else as_count("rank", rank, 0, MAX_TRAINERS - 1),
         check_token("the token", token) if token else None,
         read_tls(tls),
-        _direct_streams(),
+        read_boolean("$EMBANK_DIRECT_STREAMS", direct_streams),
     )
 
 
-def _direct_streams() -> bool:
-    text = os.environ.get("EMBANK_DIRECT_STREAMS") or "1"
-    if text not in ("0", "1"):
-        raise InvalidArgument(f"$EMBANK_DIRECT_STREAMS is {text!r}, but must be 0 or 1")
-    return text == "1"
-
-
-def _addresses(given: str | Iterable[str]) -> tuple[str, ...]:
-    if not isinstance(given, Iterable):
-        raise InvalidArgument(f"addresses is {given!r}, but must be a list or a string")
-    items = given.split(",") if isinstance(given, str) else given
-    addresses = tuple(address for item in items if (address := str(item).strip()))
-    if not addresses:
+def _addresses(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    if given is None:
+        given = variable("EMBANK_ADDRESSES") or ""
+    if not (addresses := read_addresses("addresses", given)):
         raise InvalidArgument("there are no addresses: pass them, or set $EMBANK_ADDRESSES")
-    for address in addresses:
-        match = re.fullmatch(r"(?:\[[^\s\]]+\]|[^\s:/]+):([0-9]{1,5})", address)
-        if not match or not 0 < int(match[1]) <= 65535:
-            raise InvalidArgument(f"the address {address!r} is not HOST:PORT")
-    return addresses
+    return tuple(map(str, addresses))

@@ -1,17 +1,19 @@
 """Channels with or without TLS, the token that calls carry, and why a handshake failed."""
 
+import codecs
 import os
 import re
 import socket
 import ssl
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 import grpc
 
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.spellings import read_path, variable
 
 File: TypeAlias = str | os.PathLike[str] | None
 
@@ -39,7 +41,7 @@ def read_tls(given: TLS | bool | None) -> TLS | None:
     """`None` takes the files from the environment, if it names any."""
     if given is None:
         names = ("EMBANK_TLS_CA", "EMBANK_TLS_CERT", "EMBANK_TLS_KEY")
-        files = [os.environ.get(name) or None for name in names]
+        files = [variable(name) for name in names]
         given = TLS(*files) if any(files) else False
     if isinstance(given, bool):
         return TLS() if given else None
@@ -47,13 +49,20 @@ def read_tls(given: TLS | bool | None) -> TLS | None:
         raise InvalidArgument(f"tls is {given!r}, but must be embank.TLS(...), True or False")
     if (given.cert is None) != (given.key is None):
         raise InvalidArgument("TLS needs both cert and key, or neither")
+    # Whole paths, since a worker reads them again, perhaps in another folder.
+    paths = {
+        name: str(read_path(f"TLS's {name}", path).absolute())
+        for name, path in asdict(given).items()
+        if path
+    }
+    tls = TLS(**paths)
     try:
-        _context(given)
+        _context(tls)
     except OSError as error:
         raise InvalidArgument(
             f"{given} must name unencrypted PEM files that belong together: {error}"
         ) from None
-    return given
+    return tls
 
 
 def channel_opener(
@@ -63,8 +72,12 @@ def channel_opener(
     target = f"dns:///{address}"  # Or a host called "unix" would be taken for a scheme.
     if tls is None:
         return lambda: grpc.insecure_channel(target, options)
-    files = [Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert)]
+    files = [_pem(path) if path else None for path in (tls.ca, tls.key, tls.cert)]
     return lambda: grpc.secure_channel(target, grpc.ssl_channel_credentials(*files), options)
+
+
+def _pem(path: str | os.PathLike[str]) -> bytes:
+    return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)  # gRPC finds no PEM after one.
 
 
 def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:

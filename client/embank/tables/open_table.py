@@ -92,10 +92,11 @@ class OpenTable:
         bulk.following_loads(self.ref, send)
 
     def checked_ids(self, ids: ArrayLike, copy: bool = False) -> Array:
+        rows = self.ref.spec.rows
         try:
-            checked = as_ids("ids", ids, copy=copy)
+            checked = as_ids("ids", ids, copy=copy, any_id=rows is None)
             survey = HOST.survey(checked.reshape(-1), even_offsets(0, 1))
-            check_ids(checked, survey.lowest, survey.highest, self.spec.rows)
+            check_ids(checked, survey.lowest, survey.highest, rows)
         except Error as error:
             raise about(self.spec.label, error) from None
         return checked

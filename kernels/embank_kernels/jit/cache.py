@@ -18,6 +18,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from embank_kernels.errors import InvalidArgument
+from embank_kernels.spellings import read_path, variable
+
 _DIGEST_BYTES = 32
 _MOST_BYTES = 256 << 20
 _BYTES_BETWEEN_TRIMS = 4 << 20
@@ -87,9 +90,11 @@ def _path() -> Path:
         base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     except RuntimeError:  # A container's user may have no home.
         base = Path(tempfile.gettempdir())
-    return Path(
-        os.path.expanduser(os.environ.get("EMBANK_CACHE_DIR") or base / "embank"), "kernels"
-    )
+    folder = variable("EMBANK_CACHE_DIR") or base / "embank"
+    try:
+        return read_path("its folder", folder) / "kernels"
+    except InvalidArgument as error:
+        raise _refusal(Path(folder), str(error)) from None
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import os
 from typing import Any, NamedTuple
 
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.spellings import unquoted
 
 # In 32-bit mode this is a conditional move on every 64-bit processor, and a branch on an unknown
 # one, to which LLVM gives no features.
@@ -61,7 +62,7 @@ def host() -> Host:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # Some systems do not report them. LLVM then goes by the name.
         features = ""
-    name = os.environ.get("EMBANK_CPU", "").strip()
+    name = unquoted(os.environ.get("EMBANK_CPU", "")).lower()
     if name in ("", "native"):
         converts = not is_x86 or "+f16c" in features
         return Host(llvm, triple, llvm.get_host_cpu_name(), features, converts)

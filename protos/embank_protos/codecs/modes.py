@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from embank_kernels.checks import as_finite, as_integer
+from embank_kernels.checks import as_count, as_finite
 from embank_kernels.errors import InvalidArgument
 from embank_protos.limits import MAX_TRAINERS
 from embank_protos.v1 import table_pb2 as pb
@@ -26,7 +26,8 @@ class Async:
 
     def __post_init__(self) -> None:
         if self.max_staleness is not None:
-            as_integer("max_staleness", self.max_staleness, 0)
+            most = as_count("max_staleness", self.max_staleness, 0)
+            object.__setattr__(self, "max_staleness", most)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Sync:
     timeout: float = 1800.0
 
     def __post_init__(self) -> None:
-        as_integer("trainers", self.trainers, 1, MAX_TRAINERS)
+        object.__setattr__(self, "trainers", as_count("trainers", self.trainers, 1, MAX_TRAINERS))
         if self.reduce not in ("mean", "sum"):
             raise InvalidArgument(f'reduce is {self.reduce!r}, but must be "mean" or "sum"')
         if as_finite("timeout", self.timeout) <= 0:

@@ -3,6 +3,7 @@
 import re
 
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.spellings import decoded, trimmed
 from embank_protos.limits import MAX_MESSAGE_BYTES
 
 SERVICE = "embank.v1.ShardService"
@@ -47,7 +48,8 @@ SERVER_OPTIONS = (
 
 
 def check_token(name: str, token: object) -> str:
-    """The token without the white space around it. An error never shows it."""
-    if not isinstance(token, str) or not re.fullmatch("[!-~]{1,4096}", token.strip()):
+    """The token, which may be a file's text or bytes, alone. An error never shows it."""
+    text = decoded(token) if isinstance(token, bytes) else token
+    if not isinstance(text, str) or not re.fullmatch("[!-~]{1,4096}", trimmed(text)):
         raise InvalidArgument(f"{name} must be 1 to 4096 visible ASCII characters, on one line")
-    return token.strip()
+    return trimmed(text)

@@ -1,5 +1,6 @@
 """Who may call a shard: TLS, client certificates, and tokens for writers and for readers."""
 
+import codecs
 import hashlib
 import hmac
 import ipaddress
@@ -121,12 +122,11 @@ def _digest(token: str) -> bytes:
 def _token(flag: str, path: Path | None) -> bytes:
     if path is None:
         return b""
-    text = _read(flag, path).decode("utf-8-sig", errors="replace")
-    return _digest(check_token(f"the token in {flag}", text))
+    return _digest(check_token(f"the token in {flag}", _read(flag, path)))
 
 
 def _read(flag: str, path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8)  # gRPC finds no PEM after one.
     except OSError as error:
         raise InvalidArgument(f"{flag}: cannot read {path}: {error.strerror}") from None

@@ -322,8 +322,8 @@ def test_the_environment_turns_direct_streams_off(client, cluster, monkeypatch):
     with embank.connect(cluster.addresses) as other:
         other.create_table("t", **COUNTER).push(IDS, ONES)
         assert not any(c.streams._next_opening for c in other._session.cluster.connections)
-    monkeypatch.setenv("EMBANK_DIRECT_STREAMS", "off")
-    with pytest.raises(embank.InvalidArgument, match="'off', but must be 0 or 1"):
+    monkeypatch.setenv("EMBANK_DIRECT_STREAMS", "never")
+    with pytest.raises(embank.InvalidArgument, match="'never', but must be true or false"):
         embank.connect(cluster.addresses)
 
 

@@ -56,7 +56,7 @@ def test_connect_names_a_missing_doubled_or_foreign_shard(cluster, clusters, pro
         ([a, b, proxy.address], f"listed twice, as {b} and as {proxy.address}"),
         ([*clusters(1).addresses, b, c], rf"\({clusters(1).addresses[0]}\) is foreign"),
         ([], "no addresses"),
-        (["localhost"], "not HOST:PORT"),
+        (["7070"], "not HOST:PORT"),
     ]:
         with pytest.raises(embank.InvalidArgument, match=message):
             embank.connect(addresses)
