@@ -29,8 +29,8 @@ def as_count(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
     """As `as_integer`, but it may be written as `1e6`, which YAML hands on as a string."""
     if isinstance(value, str):
         return read_count(name, value, low, high)
-    # Beyond 2**53 a float is not the number that was written.
-    if isinstance(value, float | np.floating) and abs(value) <= 2**53 and value == int(value):
+    # Beyond 2**53 a float need not be the number that was written.
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(int(value)) <= 2**53:
         value = int(value)
     return as_integer(name, value, low, high)
 

@@ -197,7 +197,7 @@ class TableSpec:
         if isinstance(shards, str) and shards == "auto":
             return
         try:
-            self._set("shards", as_count("shards", shards, 1, limits.MAX_SHARDS))
+            self._set("shards", as_integer("shards", shards, 1, limits.MAX_SHARDS))
         except InvalidArgument:
             raise InvalidArgument(
                 f"shards is {shards!r}, but must be an integer from 1 to {limits.MAX_SHARDS}, "

@@ -153,7 +153,8 @@ def _parse(
             )
     others, switched = split_switches(arguments, switches)
     values = vars(parser.parse_args(others))
-    return Config(**values | {switches[flag]: value for flag, value in switched.items()})
+    values.update((switches[flag], value) for flag, value in switched.items())
+    return Config(**values)
 
 
 def _for_argparse(read: _Reader, flag: str) -> Callable[[str], object]:
