@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from embank_kernels.backends import open_device
 from embank_kernels.dtypes import BFLOAT16, Array
@@ -16,13 +17,47 @@ KERNEL_DEVICES = ("cpu", "cuda")
 
 
 def to_host(value: Any) -> Any:
-    """A tensor on any device as a NumPy array, which may share its memory. Others pass as given."""
+    """A tensor on any device as a NumPy array, which may share its memory. Others pass as given.
+
+    It refuses a tensor that is more than its values, so that nothing is silently dropped.
+    """
     if not isinstance(value, Tensor):
         return value
     if value.layout != torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
         raise InvalidArgument(f"a tensor is {kind}, but lookups take dense tensors")
-    return as_array(value.detach().cpu())
+    if forward_ad.unpack_dual(value).tangent is not None:  # type: ignore[no-untyped-call]
+        raise InvalidArgument(
+            "a lookup's weights or query has a tangent, but the shards have no forward-mode AD; "
+            "look the rows up with Embedding, and pool them in PyTorch"
+        )
+    return gradient_to_host(value)
+
+
+def gradient_to_host(tensor: Tensor) -> Array:
+    """As `to_host`, for a dense tensor of which only the values matter."""
+    try:
+        return as_array(tensor.detach().cpu())
+    except (RuntimeError, NotImplementedError) as error:
+        if tensor.is_meta:
+            raise InvalidArgument(
+                "a tensor is on the meta device, but lookups need its values"
+            ) from None
+        if _is_transformed(tensor):
+            raise InvalidArgument(
+                "a tensor is batched or tracked by torch.func, vmap or is_grads_batched, so it "
+                "cannot go to the shards; look the rows up outside the transform, and pass them in"
+            ) from error
+        raise
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    functorch = torch._C._functorch  # noqa: SLF001
+    return (
+        functorch.is_functorch_wrapped_tensor(tensor)
+        or functorch.is_legacy_batchedtensor(tensor)
+        or torch._C._are_functorch_transforms_active()  # noqa: SLF001
+    )
 
 
 def as_array(tensor: Tensor) -> Array:

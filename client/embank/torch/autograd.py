@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from embank.lookups.query import Lookup
-from embank.torch.arrays import as_tensor, to_host
+from embank.torch.arrays import as_tensor, gradient_to_host, to_host
 from embank.torch.collector import Collector
+from embank.torch.graph import first_order, keep, take, without_values
+
+WEIGHTS_OR_QUERY = (
+    "a lookup's weights or query; look the rows up with Embedding, and pool them in PyTorch"
+)
 
 
 def tracked(
@@ -26,6 +30,14 @@ def tracked(
         values: Tensor = _ToTable.apply(leaf, lookup, device, collector)  # type: ignore[no-untyped-call]
     else:
         values = _values(lookup, device)
+    return with_input_gradient(values, source, lookup)
+
+
+def with_input_gradient(values: Tensor, source: object, lookup: Lookup) -> Tensor:
+    """The lookup's `values`, whose gradient also reaches `source` if that requires one.
+
+    `source` is what the lookup was given as its weights or its query.
+    """
     if isinstance(source, Tensor) and source.requires_grad and torch.is_grad_enabled():
         values = _ToSource.apply(values, source, lookup)  # type: ignore[no-untyped-call]
     return values
@@ -40,28 +52,27 @@ class _ToTable(torch.autograd.Function):
     def forward(
         ctx: Any, leaf: Tensor, lookup: Lookup, device: torch.device, collector: Collector
     ) -> Tensor:
-        ctx.lookup = lookup
-        ctx.collector = collector
+        keep(ctx, (without_values(lookup), collector))
         return _values(lookup, device)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[None, ...]:
+        lookup, collector = take(ctx)
         with np.errstate(all="ignore"):  # Under a GradScaler, overflow is routine.
-            ctx.collector.add(ctx.lookup.gradient(to_host(grad_output)))
+            collector.add(lookup.gradient(gradient_to_host(grad_output)))
         return None, None, None, None
 
 
 class _ToSource(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, source: Tensor, lookup: Lookup) -> Tensor:
-        ctx.lookup = lookup
-        ctx.device = source.device
-        ctx.dtype = source.dtype
+        keep(ctx, (without_values(lookup), source))
         return values.clone()  # An input that is returned as it is could not be changed in place.
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, None]:
+        lookup, source = take(ctx)
         with np.errstate(all="ignore"):
-            grad = as_tensor(ctx.lookup.input_gradient(to_host(grad_output)))
-        return grad_output, grad.to(ctx.device, ctx.dtype), None
+            grad = as_tensor(lookup.input_gradient(to_host(grad_output)))
+        grad = grad.to(source.device, source.dtype)
+        return grad_output, first_order(grad, WEIGHTS_OR_QUERY, grad_output, source), None

@@ -14,7 +14,8 @@ from embank.torch import feature_input
 from embank.torch.arrays import device_of, to_host
 from embank.torch.feature_autograd import Columns, Pooled, tracked_features
 from embank.torch.feature_input import FlatInput, KeyedJagged
-from embank.torch.module import Features, Need, Plan, Prefetched, TableModule, not_compiled
+from embank.torch.guards import check_forward, not_compiled
+from embank.torch.module import Features, Need, Plan, Prefetched, TableModule
 from embank_kernels.bags import check_mode
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import INT64
@@ -249,6 +250,7 @@ class EmbeddingBagCollection(_Collection):
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
     def _look_up(self, features: Any) -> _Found | dict[str, Tensor]:
+        check_forward(self, self._requires_grad)
         if isinstance(features, Prefetched):
             found: _Found | dict[str, Tensor] = self._finish_prefetched(features)
             return found

@@ -5,8 +5,9 @@ each table: loops over the tables run in `map` and in sets, and the proxies are 
 """
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import repeat
+from types import MappingProxyType
 from typing import Self
 
 import numpy as np
@@ -47,8 +48,10 @@ class CollectorSet:
                     self.by_table[tables.refs[span]].mark_not_finite()
             self._pending.add(gradient._replace(is_finite=faulty is None))
 
-    def totals(self, scale: float) -> tuple[list[TableGradient | BatchGradient], set[TableRef]]:
-        """What has been collected, divided by the loss's scale, and its tables.
+    def totals(
+        self, scale: float, shares: Mapping[TableRef, float] = MappingProxyType({})
+    ) -> tuple[list[TableGradient | BatchGradient], set[TableRef]]:
+        """What has been collected, divided by the loss's scale and times any share, and its tables.
 
         It stays until `clear`.
         """
@@ -57,10 +60,12 @@ class CollectorSet:
             batches = self._pending.within(self._tables)
             tables = self._pending.with_totals & self._tables
             for table in self.in_order(tables):
-                if total := self.by_table[table].total(scale):
+                if total := self.by_table[table].total(scale / shares.get(table, 1)):
                     gradients.append(table_gradient_of(total))
             if batches:
                 factors = _values_of(self._grads()) / UNIT / scale
+                if shares:
+                    factors *= list(map(shares.get, self.by_table, repeat(1)))
                 factors[np.isnan(factors)] = 1  # The push then says which value is not finite.
                 gradients += [self._scaled(batch.gradient, factors) for batch in batches]
         return gradients, tables.union(*[batch.tables for batch in batches])

@@ -8,6 +8,7 @@ from torch import Tensor
 from embank.client import Client
 from embank.lookups.pooling import Bags, PoolingMode, Rows
 from embank.table import Table
+from embank.torch import nested
 from embank.torch.arrays import device_of, to_host
 from embank.torch.module import Need, OneTableModule, Plan, Prefetched
 from embank.torch.weights import table_of, weight_of
@@ -128,8 +129,8 @@ class EmbeddingBag(_RowsModule):
         """Pool rows in bags.
 
         Args:
-            input: The ids, 1-D with `offsets`, or 2-D with one bag in each line. Or the result of
-                `prefetch`, alone.
+            input: The ids, 1-D with `offsets`, or 2-D or jagged with one bag in each line. Or the
+                result of `prefetch`, alone.
             offsets: Where each bag starts in 1-D `input`.
             per_sample_weights: A factor for each id, shaped as `input`. It needs `mode="sum"`, and
                 may require a gradient.
@@ -150,6 +151,10 @@ class EmbeddingBag(_RowsModule):
     def _plan(
         self, input: Any, offsets: Any = None, per_sample_weights: Any = None
     ) -> Plan[Tensor]:
+        if nested.is_nested(input):
+            input, offsets, per_sample_weights = nested.flat_bags(
+                input, offsets, per_sample_weights, self.include_last_offset
+            )
         bags = Bags(
             self.table,
             to_host(input),
@@ -235,7 +240,7 @@ class Embedding(_RowsModule):
         """Look rows up.
 
         Args:
-            input: Ids of any shape, or the result of `prefetch`.
+            input: Ids of any shape, which may be nested, or the result of `prefetch`.
 
         Returns:
             A tensor shaped `input.shape + (dim,)`, in the table's type and on the device of the
@@ -248,6 +253,10 @@ class Embedding(_RowsModule):
         return self._forward(input)
 
     def _plan(self, input: Any) -> Plan[Tensor]:
+        if nested.is_nested(input):
+            flat, nest = nested.flat_ids(input)
+            needs, finish = self._plan(flat)
+            return needs, lambda rows: nest(finish(rows))
         table = self.table
         device = device_of(input)
         if self.padding_idx is None:

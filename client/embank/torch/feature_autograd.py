@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from embank.changes.gradient import BatchGradient, Gradient, TableGradient, parts_of
 from embank.lookups.feature_plan import FeaturePlan
 from embank.lookups.features import FeatureLookup
-from embank.torch.arrays import as_array, as_tensor
+from embank.torch.arrays import as_tensor, gradient_to_host, to_host
+from embank.torch.autograd import WEIGHTS_OR_QUERY
 from embank.torch.collector_set import CollectorSet
 from embank.torch.feature_input import WeightSource
+from embank.torch.graph import first_order, keep, take, without_values
 from embank_kernels.dtypes import Array
 from embank_kernels.types import Term
 
@@ -56,12 +57,19 @@ class Pooled(NamedTuple):
         parts: Any = torch.split_with_sizes_copy(whole, columns.dims, dim=1)  # type: ignore[func-returns-value]
         return tuple(map(Tensor.to, parts, columns.dtypes) if columns.is_mixed else parts)
 
+    def for_backward(self) -> "Pooled":
+        """A copy that does not hold the values."""
+        return self._replace(found=without_values(self.found))
+
     def joined(self, grads: Sequence[Tensor | None]) -> Array:
         """The gradient of `found.values`, with zeros for the features that have none."""
+        return gradient_to_host(self.joined_tensor(grads))
+
+    def joined_tensor(self, grads: Sequence[Tensor | None]) -> Tensor:
         columns, size = self.columns, len(self.found.values)
         if not self.is_split:
             assert grads[0] is not None
-            return as_array(grads[0].cpu())
+            return grads[0]
         given = [
             torch.zeros(size, dim, dtype=columns.dtype, device=self.device)
             if grad is None
@@ -71,7 +79,7 @@ class Pooled(NamedTuple):
         if columns.is_mixed:
             given = [grad.to(columns.dtype) for grad in given]
         with torch.autocast(self.device.type, enabled=False):
-            return as_array(torch.cat(given, dim=1).cpu())
+            return torch.cat(given, dim=1)
 
 
 def tracked_features(
@@ -86,7 +94,15 @@ def tracked_features(
         tensors = list(_ToTables.apply(leaf, pooled, collectors))  # type: ignore[no-untyped-call]
     else:
         tensors = list(pooled.tensors())
-    if sources:
+    return with_weight_gradients(tensors, pooled, sources)
+
+
+def with_weight_gradients(
+    tensors: Sequence[Tensor], pooled: Pooled, sources: list[WeightSource]
+) -> list[Tensor]:
+    """The tensors of `pooled`, whose gradients also reach the weights in `sources`."""
+    tensors = list(tensors)
+    if sources and torch.is_grad_enabled():
         numbers = [source.feature for source in sources if source.feature is not None]
         if not (pooled.is_split and numbers):
             numbers = list(range(len(tensors)))
@@ -102,8 +118,7 @@ class _ToTables(torch.autograd.Function):
     def forward(
         ctx: Any, leaf: Tensor, pooled: Pooled, collectors: CollectorSet
     ) -> tuple[Tensor, ...]:
-        ctx.pooled = pooled
-        ctx.collectors = collectors
+        keep(ctx, (pooled.for_backward(), collectors))
         ctx.set_materialize_grads(False)
         tensors = pooled.tensors()
         if pooled.is_split:
@@ -112,8 +127,7 @@ class _ToTables(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
-        pooled: Pooled = ctx.pooled
-        collectors: CollectorSet = ctx.collectors
+        pooled, collectors = take(ctx)
         columns = pooled.columns
         used = columns.trained
         if pooled.is_split:
@@ -163,26 +177,25 @@ class _ToWeights(torch.autograd.Function):
     def forward(
         ctx: Any, pooled: Pooled, sources: list[WeightSource], numbers: list[int], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.pooled = pooled
-        ctx.sources = sources
+        keep(ctx, (pooled.for_backward(), sources))
         ctx.numbers = numbers
         ctx.set_materialize_grads(False)
         # An input that is returned as it is could not be changed in place.
         return tuple(map(Tensor.clone, inputs[: len(numbers)]))
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        pooled: Pooled = ctx.pooled
+        pooled, sources = take(ctx)
         every: list[Tensor | None] = [None] * (len(pooled.columns.dims) if pooled.is_split else 1)
         for number, grad in zip(ctx.numbers, grads, strict=True):
             every[number] = grad
         if all(grad is None for grad in grads):
-            return (None,) * (3 + len(grads) + len(ctx.sources))
+            return (None,) * (3 + len(grads) + len(sources))
         with np.errstate(all="ignore"):
-            flat = as_tensor(pooled.found.input_gradient(pooled.joined(every)))
+            flat = as_tensor(pooled.found.input_gradient(to_host(pooled.joined_tensor(every))))
+        flat = first_order(flat, WEIGHTS_OR_QUERY, *grads, *[source.tensor for source in sources])
         results: list[Tensor | None] = []
-        for source in ctx.sources:
+        for source in sources:
             feature = source.feature if pooled.is_split else None
             is_unused = feature is not None and every[feature] is None
             results.append(None if is_unused else _gradient_of(source, flat))

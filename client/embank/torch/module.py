@@ -16,17 +16,12 @@ from embank.torch.autograd import tracked
 from embank.torch.collector import Collector, collector_of
 from embank.torch.collector_set import CollectorSet
 from embank.torch.feature_input import KeyedJagged
+from embank.torch.guards import check_forward, not_compiled
+from embank.torch.holder import TableHolder
 from embank_kernels.errors import InvalidArgument
 
 Features = Mapping[str, Sequence[Tensor | None] | Tensor]
 Output = TypeVar("Output")
-Method = TypeVar("Method")
-
-
-def not_compiled(method: Method) -> Method:
-    """`torch.compile` runs it as it is, since it cannot trace a call to the shards."""
-    disable: Callable[[Method], Method] = torch.compiler.disable
-    return disable(method)
 
 
 class Need(NamedTuple):
@@ -57,7 +52,7 @@ class Prefetched:
         return finish
 
 
-class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
+class TableModule(TableHolder, Generic[Output]):
     """It has no parameters and no state, so only `embank.torch.Optimizer` trains it."""
 
     def __init__(self, tables: Iterable[Table]) -> None:
@@ -113,12 +108,16 @@ class TableModule(torch.nn.Module, abc.ABC, Generic[Output]):
     def _session(self) -> Session:
         return self._collectors[0].open_table.session
 
+    def _held_tables(self) -> list[OpenTable]:
+        return [collector.open_table for collector in self._collectors]
+
     @abc.abstractmethod
     def _plan(self, *inputs: Any, **options: Any) -> Plan[Output]:
         """Takes the arguments of `forward`, and checks them."""
 
     @not_compiled
     def _forward(self, first: Any, *rest: Any) -> Output:
+        check_forward(self, self._requires_grad)
         if not isinstance(first, Prefetched):
             needs, finish = self._plan(first, *rest)
             return finish(*map(self._tensor, needs, self._round_trip(needs)()))

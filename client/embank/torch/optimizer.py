@@ -13,6 +13,7 @@ from embank.sharding.table_ref import TableRef
 from embank.tables.open_table import OpenTable
 from embank.torch.collector import Collector
 from embank.torch.collector_set import CollectorSet
+from embank.torch.joining import push_factors
 from embank.torch.module import TableModule, collectors_of
 from embank.torch.param_groups import ShardHyperparameters, rule_of
 from embank_kernels.dtypes import INT64
@@ -163,7 +164,10 @@ class Optimizer(torch.optim.Optimizer):
         overflowed = bool(getattr(self, "found_inf", False))
         scale = getattr(self, "grad_scale", None)
         divisor = 1.0 if scale is None else float(scale)
-        gradients, covered = ([], set()) if overflowed else self._collectors.totals(divisor)
+        gradients: list[TableGradient | BatchGradient] = []
+        covered: set[TableRef] = set()
+        if not overflowed:
+            gradients, covered = self._collectors.totals(divisor, push_factors())
         for ref in self._collectors.in_order(self._current_sync_tables() - covered):
             table = self._collectors.by_table[ref].table
             empty = table.gradient(np.empty(0, INT64), np.empty((0, table.dim)))
