@@ -5,6 +5,8 @@ factors. A tenth of the ratings is held out to measure the error.
 """
 
 import argparse
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,15 +23,45 @@ DECAY = 0.1  # The gradient of a penalty, for each rating, of 0.05 times its row
 RECIPES = {
     "rprop": Recipe(optim.Rprop(), batch=None, epochs=50),
     "rprop-minibatch": Recipe(optim.Rprop.minibatch(), batch=8192, epochs=30),
+    "soft-rprop": Recipe(optim.SoftRprop(), batch=256, epochs=10),
     "adagrad": Recipe(optim.Adagrad(lr=0.1), batch=1024, epochs=10),
 }
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 
+class Data(NamedTuple):
+    """The first three have an element for each rating. Users and movies are numbered from 0."""
+
+    users: Integers
+    movies: Integers
+    targets: Floats  # The ratings less the mean.
+    train: Integers  # The positions of the ratings to train on,
+    test: Integers  # and of those held out.
+    user_count: int
+    movie_count: int
+
+
+def read_data(path: str) -> Data:
+    file = read_ratings(path)
+    count = len(file.ratings)
+    if count < 10:
+        raise BadFile(f"{path}: {count} ratings, but holding a tenth out takes 10")
+    user_ids, users = np.unique(file.users, return_inverse=True)
+    movie_ids, movies = np.unique(file.movies, return_inverse=True)
+    test, train = np.split(np.random.RandomState(0).permutation(count), [count // 10])
+    targets = file.ratings - file.ratings[train].mean()
+    return Data(users, movies, targets, train, test, len(user_ids), len(movie_ids))
+
+
 class Model:
     def __init__(
-        self, client: embank.Client, name: str, users: int, movies: int, optimizer: optim.Optimizer
+        self,
+        client: embank.Client,
+        name: str,
+        data: Data,
+        optimizer: optim.Optimizer,
+        std: float = 0.1,
     ) -> None:
         def create(
             part: str, rows: int, dim: int, first: init.Normal | init.Constant
@@ -45,10 +77,10 @@ class Model:
 
         self.client = client
         self.tables = [
-            create("user_factors", users, FACTORS, init.Normal(std=0.1)),
-            create("movie_factors", movies, FACTORS, init.Normal(std=0.1)),
-            create("user_biases", users, 1, init.Constant(0.0)),
-            create("movie_biases", movies, 1, init.Constant(0.0)),
+            create("user_factors", data.user_count, FACTORS, init.Normal(std=std)),
+            create("movie_factors", data.movie_count, FACTORS, init.Normal(std=std)),
+            create("user_biases", data.user_count, 1, init.Constant(0.0)),
+            create("movie_biases", data.movie_count, 1, init.Constant(0.0)),
         ]
 
     def forward(self, users: Integers, movies: Integers) -> tuple[Floats, list[embank.Lookup]]:
@@ -69,31 +101,30 @@ class Model:
         )
 
 
+def train(model: Model, data: Data, recipe: Recipe) -> Iterator[float]:
+    """Yields the held-out RMSE after each epoch."""
+    rng = np.random.default_rng(0)
+    for _ in range(recipe.epochs):
+        for batch in recipe.batches(len(data.train), rng):
+            chosen = data.train[batch]
+            model.step(data.users[chosen], data.movies[chosen], data.targets[chosen])
+        predictions, _ = model.forward(data.users[data.test], data.movies[data.test])
+        yield float(np.sqrt(np.mean((predictions - data.targets[data.test]) ** 2)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings", help="a CSV file with the columns userId, movieId and rating")
     arguments, recipe = training.parse_arguments(parser, "movielens", RECIPES)
 
-    data = read_ratings(arguments.ratings)
-    count = len(data.ratings)
-    if count < 10:
-        raise BadFile(f"{arguments.ratings}: {count} ratings, but holding a tenth out takes 10")
-    user_ids, users = np.unique(data.users, return_inverse=True)
-    movie_ids, movies = np.unique(data.movies, return_inverse=True)
-    test, train = np.split(np.random.RandomState(0).permutation(count), [count // 10])
-    targets = data.ratings - data.ratings[train].mean()
-    print(f"{count:,} ratings by {len(user_ids):,} users of {len(movie_ids):,} movies")
-    print(f"held-out RMSE of the mean alone {np.sqrt(np.mean(targets[test] ** 2)):.4f}")
-
-    rng = np.random.default_rng(0)
+    data = read_data(arguments.ratings)
+    print(
+        f"{len(data.targets):,} ratings by {data.user_count:,} users of {data.movie_count:,} movies"
+    )
+    print(f"held-out RMSE of the mean alone {np.sqrt(np.mean(data.targets[data.test] ** 2)):.4f}")
     with training.connect(arguments) as client:
-        model = Model(client, arguments.name, len(user_ids), len(movie_ids), recipe.optimizer)
-        for epoch in range(1, recipe.epochs + 1):
-            for batch in recipe.batches(len(train), rng):
-                chosen = train[batch]
-                model.step(users[chosen], movies[chosen], targets[chosen])
-            predictions, _ = model.forward(users[test], movies[test])
-            rmse = np.sqrt(np.mean((predictions - targets[test]) ** 2))
+        model = Model(client, arguments.name, data, recipe.optimizer)
+        for epoch, rmse in enumerate(train(model, data, recipe), 1):
             print(f"epoch {epoch}: held-out RMSE {rmse:.4f}", flush=True)
 
 

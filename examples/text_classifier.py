@@ -8,6 +8,8 @@ import argparse
 import itertools
 import re
 import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +21,27 @@ from embank import init, optim
 from training import Recipe
 
 DIM = 64
+CLASS_COLUMNS = ("category", "label", "class")
 RECIPES = {
     # The decay suits a loss that is summed over the batch. With a mean it would drown the gradient.
     "rprop": Recipe(optim.Rprop(weight_decay=0.1), batch=None, epochs=50),
     "rprop-minibatch": Recipe(optim.Rprop.minibatch(), batch=1024, epochs=20),
+    "soft-rprop": Recipe(optim.SoftRprop(), batch=256, epochs=10),
     "adagrad": Recipe(optim.Adagrad(lr=0.1), batch=256, epochs=10),
 }
 Integers = NDArray[np.int64]
+
+
+class Texts(NamedTuple):
+    bags: list[Integers]  # The ids of each text's features.
+    labels: Integers
+
+
+class Data(NamedTuple):
+    train: Texts
+    test: Texts
+    feature_count: int
+    class_count: int
 
 
 def features(text: str) -> list[str]:
@@ -36,16 +52,31 @@ def features(text: str) -> list[str]:
     return words + [" ".join(pair) for pair in itertools.pairwise(words)]
 
 
-def read_examples(
-    path: str, arguments: argparse.Namespace
-) -> tuple[list[list[str]], NDArray[np.str_]]:
-    """Each text's features, and its class."""
-    columns = {
-        "text": Column((arguments.text_column,), features),
-        "class": Column(tuple(arguments.class_column or ["category", "label", "class"])),
-    }
-    values = read_columns(path, columns)
-    return values["text"], np.array(values["class"])
+def read_data(
+    train_path: str,
+    test_path: str,
+    text_column: str = "text",
+    class_column: Sequence[str] = CLASS_COLUMNS,
+) -> Data:
+    """Number the features and classes of the training file. Other features are left out."""
+    columns = {"text": Column((text_column,), features), "class": Column(tuple(class_column))}
+    train, test = read_columns(train_path, columns), read_columns(test_path, columns)
+    labels = {name: label for label, name in enumerate(sorted(set(train["class"])))}
+    if unseen := sorted(set(test["class"]) - labels.keys()):
+        raise BadFile(f"{test_path}: class {unseen[0]!r} has no example in {train_path}")
+    vocabulary = dict.fromkeys(itertools.chain(*train["text"]))
+    ids = {feature: i for i, feature in enumerate(vocabulary)}
+    if not ids:
+        raise BadFile(f"{train_path}: the column {text_column} holds no words")
+
+    def numbered(file: dict[str, list[Any]]) -> Texts:
+        bags = [[ids[feature] for feature in text if feature in ids] for text in file["text"]]
+        return Texts(
+            [np.array(bag, np.int64) for bag in bags],
+            np.array([labels[name] for name in file["class"]]),
+        )
+
+    return Data(numbered(train), numbered(test), len(ids), len(labels))
 
 
 def as_bags(texts: list[Integers]) -> tuple[Integers, Integers]:
@@ -59,21 +90,20 @@ class Model:
         self,
         client: embank.Client,
         name: str,
-        rows: int,
-        classes: int,
+        data: Data,
         optimizer: optim.Optimizer,
         rng: np.random.Generator,
     ) -> None:
         self.client = client
         self.words = client.create_table(
             f"{name}/words",
-            rows=rows,
+            rows=data.feature_count,
             dim=DIM,
             init=init.Normal(std=0.1),
             optimizer=optimizer,
             exist_ok=False,
         )
-        first = rng.normal(0, 0.1, (DIM, classes)).astype(np.float32)
+        first = rng.normal(0, 0.1, (DIM, data.class_count)).astype(np.float32)
         self.linear = client.create_parameter(f"{name}/linear", first, optimizer=optimizer)
 
     def predict(self, texts: list[Integers]) -> Integers:
@@ -92,6 +122,15 @@ class Model:
         )
 
 
+def train(model: Model, data: Data, recipe: Recipe, rng: np.random.Generator) -> Iterator[float]:
+    """Yields the held-out accuracy after each epoch."""
+    bags, labels = data.train
+    for _ in range(recipe.epochs):
+        for batch in recipe.batches(len(bags), rng):
+            model.step([bags[i] for i in batch], labels[batch])
+        yield float(np.mean(model.predict(data.test.bags) == data.test.labels))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", help="a CSV file with a column of texts and one of classes")
@@ -102,28 +141,16 @@ def main() -> None:
     )
     arguments, recipe = training.parse_arguments(parser, "text_classifier", RECIPES)
 
-    train_texts, train_classes = read_examples(arguments.train, arguments)
-    test_texts, test_classes = read_examples(arguments.test, arguments)
-    classes, labels = np.unique(train_classes, return_inverse=True)
-    if unseen := sorted(set(test_classes.tolist()) - set(classes.tolist())):
-        raise BadFile(f"{arguments.test}: class {unseen[0]!r} has no example in {arguments.train}")
-    vocabulary = dict.fromkeys(itertools.chain(*train_texts))
-    ids = {feature: i for i, feature in enumerate(vocabulary)}
-    if not ids:
-        raise BadFile(f"{arguments.train}: the column {arguments.text_column} holds no words")
-    train, test = (
-        [np.array([ids[feature] for feature in text if feature in ids], np.int64) for text in texts]
-        for texts in (train_texts, test_texts)
+    class_column = arguments.class_column or CLASS_COLUMNS
+    data = read_data(arguments.train, arguments.test, arguments.text_column, class_column)
+    print(
+        f"{len(data.train.bags):,} texts in {data.class_count:,} classes, "
+        f"with {data.feature_count:,} words and pairs"
     )
-    print(f"{len(train):,} texts in {len(classes):,} classes, with {len(ids):,} words and pairs")
-
     rng = np.random.default_rng(0)
     with training.connect(arguments) as client:
-        model = Model(client, arguments.name, len(ids), len(classes), recipe.optimizer, rng)
-        for epoch in range(1, recipe.epochs + 1):
-            for batch in recipe.batches(len(train), rng):
-                model.step([train[i] for i in batch], labels[batch])
-            accuracy = np.mean(classes[model.predict(test)] == test_classes)
+        model = Model(client, arguments.name, data, recipe.optimizer, rng)
+        for epoch, accuracy in enumerate(train(model, data, recipe, rng), 1):
             print(f"epoch {epoch}: held-out accuracy {accuracy:.4f}", flush=True)
 
 

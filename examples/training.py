@@ -27,7 +27,8 @@ def parse_arguments(
     parser: argparse.ArgumentParser, name: str, recipes: Mapping[str, Recipe]
 ) -> tuple[argparse.Namespace, Recipe]:
     add = parser.add_argument
-    add("--optimizer", choices=recipes, default="rprop", help="the recipe (default: rprop)")
+    first = next(iter(recipes))
+    add("--optimizer", choices=recipes, default=first, help=f"the recipe (default: {first})")
     add("--batch", type=_positive, help="examples a step, in place of the recipe's")
     add("--epochs", type=_positive, help="in place of the recipe's")
     add("--addresses", metavar="A,B", help="a running cluster (default: start one on this machine)")

@@ -1,11 +1,13 @@
 """The examples as users run them, against real shards."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 
 import embank
 from tests.examples.running import run
-from tests.harness.needs import data_file
+from tests.harness.needs import data_file, need
 from text_classifier import features
 
 
@@ -21,7 +23,8 @@ def addresses(device_name):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "least"), [("rprop", 0.885), ("rprop-minibatch", 0.89), ("adagrad", 0.89)]
+    ("optimizer", "least"),
+    [("rprop", 0.885), ("rprop-minibatch", 0.89), ("soft-rprop", 0.885), ("adagrad", 0.89)],
 )
 def test_recipes_learn_banking77(addresses, optimizer, least):
     files = data_file("banking77/train.csv"), data_file("banking77/test.csv")
@@ -47,6 +50,13 @@ def ratings(tmp_path):
 
 def test_movielens_starts_a_cluster_and_finds_planted_factors(ratings):
     assert last_score(run("movielens", ratings, "--shards", 1)) < 0.4
+
+
+def test_jax_finds_planted_factors(addresses, ratings):
+    if not importlib.util.find_spec("jax"):
+        need("JAX")
+    flags = "--addresses", addresses, "--batch", 64, "--epochs", 20
+    assert last_score(run("jax_ratings", ratings, *flags)) < 0.4
 
 
 def test_a_second_run_leaves_the_first_runs_tables_alone(addresses, ratings):
