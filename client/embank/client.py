@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -20,8 +20,9 @@ from embank.lookups.round_trip import round_trip
 from embank.lookups.sparse_softmax import SparseLike, remote_softmax
 from embank.parameter import Parameter, parameter_spec, value_chunk
 from embank.rpc.settings import read_settings
+from embank.rpc.ticket import Ticket
 from embank.rpc.tls import TLS
-from embank.session import Session
+from embank.session import Session, session_for
 from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.table import Table
 from embank.tables import bulk
@@ -45,18 +46,21 @@ def connect(
     rank: int | None = None,
     token: str | None = None,
     tls: TLS | bool | None = None,
+    namespace: str | None = None,
 ) -> "Client":
     """Wait for the shards, and check that they are one whole cluster.
 
     Args:
-        addresses: Every shard's `HOST:PORT` in any order, as a list or a comma-separated string.
-            Defaults to `$EMBANK_ADDRESSES`.
+        addresses: Every shard's `HOST:PORT` in any order, as a list, or as a string split by
+            commas or spaces. A host alone has port 7070. Defaults to `$EMBANK_ADDRESSES`.
         timeout: The most seconds to wait without word from a shard, in this and every later call.
             Time that a shard spends working on a call does not count, nor a pause of this process.
         rank: This trainer's rank, which `Sync` tables need. Defaults to `$RANK`.
         token: The shards' access token. Defaults to `$EMBANK_TOKEN`.
         tls: A `TLS`, `True` to trust the public authorities, or `False` for no TLS. Defaults to the
             files `$EMBANK_TLS_CA`, `$EMBANK_TLS_CERT` and `$EMBANK_TLS_KEY`, if any is set.
+        namespace: The client sees only the tables under `namespace/`, by their short names, so runs
+            can share a cluster. Defaults to `$EMBANK_NAMESPACE`, and `""` is the whole cluster.
 
     Returns:
         A client. Close it, or use it in a `with` block.
@@ -67,7 +71,7 @@ def connect(
         Unavailable: A shard gave no answer within `timeout`.
         Unauthenticated: The token or a certificate is missing or wrong.
     """
-    return Client(Session(read_settings(addresses, timeout, rank, token, tls)))
+    return Client(Session(read_settings(addresses, timeout, rank, token, tls, namespace)))
 
 
 class Client:
@@ -75,6 +79,10 @@ class Client:
 
     It is thread-safe. In a forked child it connects again, as a new client. One that is never
     closed disconnects when it has been collected, with its tables and pending futures.
+
+    A client and its tables can be pickled. In another process they share one new connection, which
+    has no rank. A token goes along only through `multiprocessing`, and is otherwise taken from
+    `$EMBANK_TOKEN`.
 
     Besides the errors that each method lists, any call that reaches the shards, on a client or on
     its tables, may raise `Unavailable` (a shard is silent, or the client is closed), `DataLoss` (a
@@ -86,6 +94,14 @@ class Client:
         self._session = session
         self._catalog = Catalog(session)
         self._turns = itertools.count(os.getpid())  # So that trainers start at different shards.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._session.ticket,)
+
+    @property
+    def namespace(self) -> str | None:
+        """The namespace that it works in, or `None` if it sees the whole cluster."""
+        return self._session.settings.namespace.name or None
 
     def __enter__(self) -> Self:
         return self
@@ -133,13 +149,13 @@ class Client:
         are for tables without `rows`.
 
         Args:
-            name: 1 to 128 letters, digits and `_ . - /`.
+            name: 1 to 128 letters, digits and `_ . - /`, counting any `namespace/`.
             dim: The width of a row, from 1 to 65,536.
             optimizer: The update rule, from `embank.optim`. `None` makes a frozen table.
             rows: The ids are 0 to `rows - 1`, and all rows are stored at once. With `None` any
                 int64 is an id, and its row is stored by the first push or write that holds it.
             init: A row's first value, from `embank.init`.
-            seed: The seed of `init`. `None` derives one from `name`.
+            seed: The seed of `init`. `None` derives one from `name`, whatever the namespace.
             dtype: float32, float64, float16 or bfloat16, by name or as a NumPy or PyTorch type.
             master_weights: Whether half-precision rows are updated in a float32 master copy.
             update: The update mode, `Async(...)` or `Sync(...)`, of a new or an existing table.
@@ -481,6 +497,11 @@ class Client:
         if dy is None:
             raise InvalidArgument("dy is None, but must be a sparse or a dense array")
         return remote_softmax(self._session.cluster, next(self._turns), y, dy, axis, log)
+
+
+def _unpickle(ticket: Ticket) -> Client:
+    """Saved pickles name this function."""
+    return Client(session_for(ticket))
 
 
 def session_of(client: Client) -> Session:

@@ -24,7 +24,8 @@ _WIDEST_ROW = 256
 class Parameter(Handle):
     """A dense array on the shards, from `client.create_parameter` or `client.parameter`.
 
-    It is thread-safe. `Client` lists the errors that any call to the shards may raise.
+    It is thread-safe and can be pickled. `Client` says how, and lists the errors that any call to
+    the shards may raise.
     """
 
     @property

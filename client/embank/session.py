@@ -1,9 +1,12 @@
-"""A client's connections and threads, and how they survive a fork.
+"""A client's connections and threads, and how they survive a fork or a pickle.
 
 Sockets, threads and sequence numbers belong to the process that made them, and are kept together in
 a `_Process`. A fork hook takes it from every session in the child, which connects again on first
 use and registers as a new client. It keeps the open tables and how far it has seen each shard's
 history come.
+
+A pickle holds a session's `Ticket`. In the process that made it, that leads back to the session
+while it is open. Elsewhere it gives one new session, which has no rank and connects on first use.
 
 A session that is dropped unclosed needs no finalizer: the watchdog closes the connections and ends
 the threads once nothing refers to the cluster. Tables, pending futures and the error of an
@@ -16,6 +19,7 @@ processes' bytes and sequence numbers, and closing them would cancel the parent'
 import atexit
 import functools
 import os
+import secrets
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -30,10 +34,11 @@ from embank.changes.queue import MOST_IN_FLIGHT, ChangeQueue
 from embank.rpc.interrupts import WAIT_SECONDS
 from embank.rpc.settings import Settings
 from embank.rpc.shards import Cluster, Requests
+from embank.rpc.ticket import Ticket
 from embank.rpc.workers import Workers
 from embank.sharding.table_list import TableLists
 from embank.sharding.table_ref import TableRef
-from embank_kernels.errors import InvalidArgument, Unavailable
+from embank_kernels.errors import InvalidArgument, NotFound, Unavailable
 from embank_protos.v1 import shard_pb2 as pb
 
 T = TypeVar("T")
@@ -51,20 +56,26 @@ class _Process:
             raise
         self.lookups = Workers("embank-lookup", MOST_IN_FLIGHT, places=2 * MOST_IN_FLIGHT)
         self.cluster.watchdog.at_end(self.lookups.stop)
+        _register_before_fork()
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, ticket: Ticket | None = None) -> None:
+        """It connects at once, or with a `ticket` on first use."""
         self.settings = settings
         self.table_refs: dict[int, TableRef] = {}  # By lineage.
         self.table_lists = TableLists(functools.partial(_check_own, self.table_refs))
-        self._own: _Process | None = _Process(settings)
+        self._own: _Process | None = None
         self._parent: Cluster | None = None  # In a forked child.
-        self.shards = self._own.cluster.size
+        if ticket is None:
+            own = self._own = _Process(settings)
+            ticket = Ticket(secrets.token_hex(16), settings, own.cluster.size, own.cluster.name)
+        self.ticket = ticket
+        self.shards = ticket.shards
         self._closed = False
         self._lock = threading.Lock()
         _sessions.add(self)
-        _register_before_fork()
+        _by_key.setdefault(ticket.key, self)
 
     @property
     def cluster(self) -> Cluster:
@@ -102,6 +113,7 @@ class Session:
                 own.queue.finish(seconds)
         finally:
             self._closed = True
+            self._withdraw_from_pickles()
             if own:
                 own.cluster.close()
             self._own = None
@@ -133,19 +145,44 @@ class Session:
             _inherited.append(self._own)
         self._own = None
         self._lock = threading.Lock()
+        if self.settings.rank is not None:
+            self._withdraw_from_pickles()
+
+    def _withdraw_from_pickles(self) -> None:
+        """From now on, what is unpickled in this process gets a session of its own."""
+        if _by_key.get(self.ticket.key) is self:
+            _by_key.pop(self.ticket.key, None)
 
     def _reconnect(self) -> _Process:
         with self._lock:
             if self._closed:
                 raise Unavailable("the client is closed")
             if self._own is None:
-                assert self._parent
-                own = _Process(self.settings, self._parent)
-                pairs = zip(own.cluster.connections, self._parent.connections, strict=True)
-                for connection, parents in pairs:
-                    connection.seen = parents.seen
-                self._own = own
+                self._own = self._follow(self._parent) if self._parent else self._follow_ticket()
             return self._own
+
+    def _follow(self, parent: Cluster) -> _Process:
+        own = _Process(self.settings, parent)
+        for connection, parents in zip(own.cluster.connections, parent.connections, strict=True):
+            connection.seen = parents.seen
+        return own
+
+    def _follow_ticket(self) -> _Process:
+        own = _Process(self.settings)
+        cluster = own.cluster
+        if cluster.size != self.shards or self.ticket.cluster not in ("", cluster.name):
+            cluster.close()
+            raise NotFound(
+                f"this was pickled on another cluster than the one that is now at "
+                f"{', '.join(self.settings.addresses)}; connect, and open the table by its name"
+            )
+        return own
+
+
+def session_for(ticket: Ticket) -> Session:
+    """This process's session for what was pickled with that ticket."""
+    session = _by_key.get(ticket.key) or Session(ticket.settings, ticket)
+    return _by_key.get(ticket.key, session)  # Another thread may have been first.
 
 
 def _check_own(refs: dict[int, TableRef], table: TableRef) -> None:
@@ -157,6 +194,7 @@ def _check_own(refs: dict[int, TableRef], table: TableRef) -> None:
 
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_by_key: "weakref.WeakValueDictionary[str, Session]" = weakref.WeakValueDictionary()  # Of tickets.
 # Never freed, since that would cancel calls on the parent's sockets.
 _inherited: list[_Process] = []
 

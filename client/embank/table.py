@@ -23,7 +23,8 @@ from embank_kernels.dtypes import Array
 class Table(Handle):
     """An embedding table, from `client.create_table` or `client.table`.
 
-    It is thread-safe. `Client` lists the errors that any call to the shards may raise.
+    It is thread-safe and can be pickled. `Client` says how, and lists the errors that any call to
+    the shards may raise.
     """
 
     @property

@@ -18,7 +18,7 @@ from embank_kernels.optim.rule import Rule
 from embank_kernels.program.graph import Kind
 from embank_protos import limits
 
-_NAME = re.compile(rf"[A-Za-z0-9_./-]{{1,{limits.MAX_NAME}}}")
+NAME = re.compile(rf"[A-Za-z0-9_./-]{{1,{limits.MAX_NAME}}}")
 # A shard's part of a table brings calls whatever its size. Counting that also spreads empty tables.
 _LOAD_A_PART = 1 << 20
 _MOST_EXPECTED_BYTES = 1 << 40  # So that a shard's load fits in 64 bits.
@@ -206,7 +206,7 @@ class TableSpec:
 
 
 def check_name(name: object) -> None:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
+    if not isinstance(name, str) or not NAME.fullmatch(name):
         raise InvalidArgument(
             f"the name is {repr(name)[: limits.MAX_NAME + 8]}, "
             f"but must be 1 to {limits.MAX_NAME} letters, digits and _ . - /"

@@ -95,7 +95,7 @@ class _Turn:
 
 class ChangeQueue:
     def __init__(self, cluster: Cluster) -> None:
-        self.ranks = SyncRanks(cluster.settings.rank)
+        self.ranks = SyncRanks(cluster.settings)
         self.worker = Workers("embank-push", threads=1, places=MOST_IN_FLIGHT)
         self._sequence = ChangeSequence(cluster)
         self._side_sequence = ChangeSequence(cluster)  # For other changes during a backlog.

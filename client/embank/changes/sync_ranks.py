@@ -25,6 +25,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from embank.changes.delivery import ChangeSequence, Delivery, to_each
+from embank.rpc.settings import Settings
 from embank.sharding.table_ref import TableRef
 from embank_kernels.errors import InvalidArgument
 from embank_protos.codecs.gradients import encode_empty_term
@@ -40,9 +41,10 @@ class _Place:
 
 
 class SyncRanks:
-    def __init__(self, rank: int | None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.trainer = secrets.randbits(64)
-        self._rank = rank
+        self._rank = settings.rank
+        self._is_from_a_pickle = settings.is_from_a_pickle
         self._places: dict[int, _Place] = {}  # By table id, while this rank is a member.
         self._ever_joined: set[int] = set()  # Ids of tables on which the rank has been taken over.
         self._members: dict[int, TableRef] = {}  # Tables to leave on a clean close.
@@ -53,6 +55,11 @@ class SyncRanks:
         label = table.spec.label
         if not isinstance(mode, Sync):
             raise InvalidArgument(f"{label}: its update mode is {mode}, but only Sync has ranks")
+        if self._is_from_a_pickle:
+            raise InvalidArgument(
+                f"{label} is Sync({mode.trainers}), but came from a pickle, which has no rank; to "
+                "train in this process, call embank.connect(rank=...) here and open it by its name"
+            )
         if self._rank is None:
             raise InvalidArgument(
                 f"{label} is Sync({mode.trainers}), so this client needs a rank: "

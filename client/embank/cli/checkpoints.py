@@ -30,8 +30,9 @@ def save(
             replaces = (path / MANIFEST).exists()
         shards = session_of(client).cluster.describe(all_tables=True)
         if replaces and not any(shard.tables for shard in shards):
+            where = session_of(client).settings.namespace.where
             raise embank.InvalidArgument(
-                f"the cluster has no tables, so saving would only erase the checkpoint in "
+                f"the cluster has no tables{where}, so saving would only erase the checkpoint in "
                 f"{folder}; to restore that, use embank load"
             )
         client.save(path, tables=tables or None, progress=progress)

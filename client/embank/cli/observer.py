@@ -1,4 +1,7 @@
-"""Asks each shard how it is. Unlike a client, it goes on when some do not answer."""
+"""Asks each shard how it is. Unlike a client, it goes on when some do not answer.
+
+Like a client, it sees only the tables of `$EMBANK_NAMESPACE`, by their short names.
+"""
 
 import time
 from collections.abc import Sequence
@@ -47,6 +50,7 @@ class Observation(NamedTuple):
 class Observer:
     def __init__(self, addresses: str, timeout: float) -> None:
         self._settings = read_settings(addresses, timeout, None, None, None)
+        self.namespace = self._settings.namespace
         self._watchdog = Watchdog(timeout)
         self._connections = [
             Connection(address, self._settings, self._watchdog)
@@ -107,11 +111,13 @@ class Observer:
             if _STARTING in str(error):
                 fault = "it is starting, and serves once it has recovered"
             return Observation(address, time.monotonic(), fault=fault)
+        self.namespace.narrow(described)
         seen = Observation(address, time.monotonic(), described)
         if not metrics:
             return seen
         try:
-            return seen._replace(metrics=scrape(metrics_url(address, described)))
+            scraped = scrape(metrics_url(address, described))
+            return seen._replace(metrics=scraped.within(self.namespace))
         except Unavailable as error:
             return seen._replace(fault=f"{error}; see --metrics-listen")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from embank.rpc.namespace import Namespace
 from embank_kernels.errors import Unavailable
 
 _TIMEOUT_SECONDS = 10
@@ -24,6 +25,16 @@ class Scrape:
             if sample.name == name and labels.items() <= sample.labels.items()
         ]
         return sum(values) if values else None
+
+    def within(self, namespace: Namespace) -> "Scrape":
+        """The shard's own samples, and those of the namespace's tables by their short names."""
+        samples = []
+        for sample in self.samples:
+            if "table" not in sample.labels:
+                samples.append(sample)
+            elif short := namespace.short_name(sample.labels["table"]):
+                samples.append(sample._replace(labels=sample.labels | {"table": short}))
+        return Scrape(samples)
 
 
 def scrape(url: str) -> Scrape:

@@ -31,9 +31,10 @@ def status(
     shards = [_shard(shard) for shard in seen]
     tables = _tables(seen)
     if as_json:
-        typer.echo(json.dumps({"shards": shards, "tables": tables}, indent=2))
+        report = {"shards": shards, "namespace": observer.namespace.name or None, "tables": tables}
+        typer.echo(json.dumps(report, indent=2))
     else:
-        _print(shards, tables)
+        _print(shards, tables, observer.namespace.where)
     if any(shard.described is None or shard.lost for shard in seen):
         raise typer.Exit(1)
 
@@ -85,7 +86,7 @@ def _table(parts: Sequence[table_pb2.TableInfo], answering: int, shards: int) ->
     }
 
 
-def _print(shards: Sequence[dict[str, Any]], tables: Sequence[dict[str, Any]]) -> None:
+def _print(shards: Sequence[dict[str, Any]], tables: Sequence[dict[str, Any]], where: str) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _UNBOUNDED_WIDTH  # One line for each, for grep.
@@ -118,7 +119,9 @@ def _print(shards: Sequence[dict[str, Any]], tables: Sequence[dict[str, Any]]) -
         if any_placed:
             row.append("all" if table["is_on_all_shards"] else ",".join(map(str, table["shards"])))
         view.add_row(*row)
-    console.print(view if tables else "There are no tables.")
+    if tables and where:
+        console.print(f"Tables{where}:")
+    console.print(view if tables else f"There are no tables{where}.")
     for shard in shards:
         if not shard["up"]:
             console.print(f"{shard['address']}: {shard['error']}. Its rows are not counted.")

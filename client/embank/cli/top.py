@@ -34,23 +34,28 @@ def top(
     console = Console(markup=False, highlight=False, emoji=False)
     bars = _ASCII_BARS if console.options.ascii_only else _BARS
     with contextlib.suppress(KeyboardInterrupt), Observer(addresses, timeout) as observer:
+        where = observer.namespace.where
         now = observer.first_look(metrics=True)
         if not console.is_terminal:
             time.sleep(interval)
-            console.print(_view(now, observer.look(metrics=True), bars))
+            console.print(_view(now, observer.look(metrics=True), bars, where))
             return
         with Live("Measuring...", console=console, screen=True, auto_refresh=False) as live:
             live.refresh()
             while True:
                 time.sleep(interval)
                 before, now = now, observer.look(metrics=True)
-                live.update(_view(before, now, bars), refresh=True)
+                live.update(_view(before, now, bars, where), refresh=True)
 
 
-def _view(before: Sequence[Observation], now: Sequence[Observation], bars: str) -> RenderableType:
+def _view(
+    before: Sequence[Observation], now: Sequence[Observation], bars: str, where: str
+) -> RenderableType:
     activity = Activity(before, now)
     up = sum(shard.described is not None for shard in now)
     title = f"embank top  {time.strftime('%H:%M:%S')}  {up} of {len(now)} shards up"
+    if where:
+        title += f", tables{where}"
     losses = [shard.loss_text() for shard in now if shard.lost]
     return Group(
         Text(title, "bold" if up == len(now) and not losses else "bold red"),

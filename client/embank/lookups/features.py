@@ -1,8 +1,9 @@
 """Pooled lookups of many features at once, at a cost that does not grow with their number."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -36,7 +37,8 @@ class Features:
     """Named features, each a batch of bags pooled from one table, looked up together.
 
     A lookup takes the ids of all the features in one array, and gives one array. Tables may differ
-    in width, type, optimizer and kind, and features may share one. Thread-safe.
+    in width, type, optimizer and kind, and features may share one. It is thread-safe, and can
+    be pickled as its tables can.
 
     Args:
         tables: Each feature's `Table`, by the feature's name. Their order is that of the input and
@@ -75,7 +77,14 @@ class Features:
             except Error as error:
                 raise about(f"feature {name!r}", error) from None
             self._features.append(Feature(name, opened.ref, modes[name], paddings.get(name)))
+        self._tables = dict(tables)
         self._plan = FeaturePlan(self._session, self._features)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The plan holds addresses in this process's memory, so it is worked out again.
+        modes = {feature.name: feature.mode for feature in self._features}
+        paddings = {feature.name: feature.padding_idx for feature in self._features}
+        return functools.partial(Features, mode=modes, padding_idx=paddings), (self._tables,)
 
     def __repr__(self) -> str:
         return f"<Features: {len(self._features)}, with {self._plan.width} columns>"

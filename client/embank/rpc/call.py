@@ -152,6 +152,7 @@ class Call:
             raise Ended("UNAVAILABLE", response.failure.message, WRONG_SHARD)
         if response.failure.reason in (pb.REASON_STEP_TIMEOUT, pb.REASON_DROPPED_MEANWHILE):
             connection.note(response.mark)  # The shard holds the push.
+        response.failure.message = connection.namespace.shorten_message(response.failure.message)
         raise about(connection.label, status.from_failure(response.failure))
 
     def _next_frame(self, stream: Stream) -> bytes | memoryview:

@@ -24,6 +24,7 @@ class Connection:
     def __init__(self, address: str, settings: Settings, watchdog: Watchdog) -> None:
         self.address = address
         self.timeout = settings.timeout
+        self.namespace = settings.namespace
         self.watchdog = watchdog
         # The cluster fills in these two once it knows the shard.
         self.label = f"the shard at {address}"

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from embank.rpc.namespace import Namespace, read_namespace
 from embank.rpc.tls import TLS, read_tls
 from embank_kernels.checks import as_count, as_finite
 from embank_kernels.errors import InvalidArgument
@@ -22,6 +23,8 @@ class Settings:
     token: str | None = field(repr=False)
     tls: TLS | None
     direct_streams: bool
+    namespace: Namespace
+    is_from_a_pickle: bool = False
 
     @property
     def dead_peer_seconds(self) -> float:
@@ -38,6 +41,7 @@ def read_settings(
     rank: int | None,
     token: str | None,
     tls: TLS | bool | None,
+    namespace: str | None = None,
 ) -> Settings:
     if isinstance(timeout, int | float):
         timeout = min(timeout, _LONGEST_TIMEOUT)
@@ -56,6 +60,7 @@ def read_settings(
         check_token("the token", token) if token else None,
         read_tls(tls),
         read_boolean("$EMBANK_DIRECT_STREAMS", direct_streams),
+        read_namespace(namespace),
     )
 
 

@@ -57,6 +57,21 @@ class Cluster:
         self.watchdog.stop()
 
     def describe(self, name: str = "", all_tables: bool = False) -> list[pb.DescribeResponse]:
+        """Every shard's answer, with only the namespace's tables and by their short names."""
+        namespace = self.settings.namespace
+        shards = self._describe(name and namespace.full_name(name), all_tables)
+        for shard in shards:
+            namespace.narrow(shard)
+        return shards
+
+    def count_other_tables(self) -> int:
+        """How many tables are outside the namespace. They count against the same limit."""
+        namespace = self.settings.namespace
+        shards = self._describe("", all_tables=True) if namespace.name else []
+        names = {info.spec.name for shard in shards for info in shard.tables}
+        return sum(namespace.short_name(name) is None for name in names)
+
+    def _describe(self, name: str, all_tables: bool) -> list[pb.DescribeResponse]:
         deadline = self.watchdog.time + self.settings.timeout
         return [
             connection.describe_within(

@@ -77,7 +77,10 @@ def channel_opener(
 
 
 def _pem(path: str | os.PathLike[str]) -> bytes:
-    return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)  # gRPC finds no PEM after one.
+    try:
+        return Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)  # gRPC finds no PEM after one.
+    except OSError as error:  # It was there for `connect`, but this may be a worker.
+        raise InvalidArgument(f"cannot read the TLS file {path}: {error.strerror}") from None
 
 
 def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:

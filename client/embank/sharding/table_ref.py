@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from embank_kernels.dtypes import DType
 from embank_kernels.errors import InvalidArgument, NotFound
-from embank_protos.codecs.modes import decode_mode
-from embank_protos.codecs.specs import decode_spec
+from embank_protos.codecs.modes import decode_mode, encode_mode
+from embank_protos.codecs.specs import decode_spec, encode_spec
 from embank_protos.v1 import table_pb2 as pb
 
 
@@ -30,6 +30,16 @@ class TableRef:
         self.mode = decode_mode(info.mode)
         self.dropped = False  # By this client.
         self._find = find
+
+    def as_info(self) -> pb.TableInfo:
+        """What makes an equal `TableRef`."""
+        return pb.TableInfo(
+            id=self.id,  # Before all else: see `update`.
+            lineage=self.lineage,
+            spec=encode_spec(self.spec),
+            mode=encode_mode(self.mode),
+            placement=() if self.shards == self._every_shard else self.shards,
+        )
 
     def check_alive(self) -> None:
         if self.dropped:

@@ -56,11 +56,12 @@ Fill = Callable[[TableRef], None]
 class Catalog:
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._namespace = session.settings.namespace
 
     def open(self, name: str) -> TableRef:
         check_name(name)
         if (info := self.find(name)) is None:
-            raise NotFound(f'there is no table or parameter "{name}"')
+            raise NotFound(f'there is no table or parameter "{name}"{self._namespace.where}')
         return self._bind(info)
 
     def find(self, name: str) -> pb.TableInfo | None:
@@ -139,7 +140,7 @@ class Catalog:
     def drop(self, name: str) -> None:
         check_name(name)
         if not (ids := {info.id for info in self.describe(name) if info}):
-            raise NotFound(f'there is no table or parameter "{name}"')
+            raise NotFound(f'there is no table or parameter "{name}"{self._namespace.where}')
         for id in ids:
             self._drop(id)
         for ref in list(self._session.table_refs.values()):
@@ -236,12 +237,13 @@ class Catalog:
             table=secrets.randbits(64) or 1,
             lineage=lineage,
             replaces=replaces,
-            spec=encode_spec(spec),
+            spec=self._namespace.full_spec(encode_spec(spec)),
             stage=stage,
             mode=mode if isinstance(mode, pb.UpdateMode | None) else encode_mode(mode),
             placement=placement,
         )
         info = self._session.change_each(shard_pb2.ChangeRequest(create_table=create), [0])[0].table
+        info.spec.name = spec.name  # The shard gave the full name.
         return info, info.id == create.table
 
     def _adopt(self, info: pb.TableInfo, mode: Mode | None) -> TableRef:
@@ -276,7 +278,7 @@ class Catalog:
         create = shard_pb2.CreateTable(
             table=info.id,
             lineage=info.lineage,
-            spec=info.spec,
+            spec=self._namespace.full_spec(info.spec),
             stage=info.stage,
             mode=info.mode,
             placement=info.placement,
@@ -306,12 +308,17 @@ class Catalog:
 
     def _bind(self, info: pb.TableInfo) -> TableRef:
         """The session's one `TableRef` for this lineage, brought up to date."""
+        ref = self.ref_of(info)
+        ref.update(info)
+        return ref
+
+    def ref_of(self, info: pb.TableInfo) -> TableRef:
+        """The same, as it is or else as `info` has it. No shard is asked."""
         table_refs = self._session.table_refs
         if (ref := table_refs.get(info.lineage)) is None:
             ref = table_refs.setdefault(
                 info.lineage, TableRef(info, self._session.shards, self._successor)
             )
-        ref.update(info)
         return ref
 
 

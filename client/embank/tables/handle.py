@@ -18,7 +18,7 @@ class Handle:
 
     @property
     def name(self) -> str:
-        """The name that it was created with."""
+        """The name that it was created with, without the client's namespace."""
         return self._ref.spec.name
 
     @property

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from embank.changes.gradient import TableGradient
-from embank.session import Session
+from embank.rpc.ticket import Ticket
+from embank.session import Session, session_for
 from embank.sharding.scatter_gather import ShardQuery, ask, entry_values
 from embank.sharding.split import Split
 from embank.sharding.table_ref import TableRef
@@ -25,6 +27,7 @@ from embank_protos.codecs.modes import Mode, decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.v1 import table_pb2
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ class OpenTable:
     def __init__(self, session: Session, ref: TableRef) -> None:
         self.session = session
         self.ref = ref
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.session.ticket, self.ref.as_info().SerializeToString())
 
     @property
     def spec(self) -> TableSpec:
@@ -136,6 +142,12 @@ class OpenTable:
             hyperparameters=decode_hyperparameters(infos[0].hyperparameters),
             update=decode_mode(infos[0].mode),
         )
+
+
+def _unpickle(ticket: Ticket, info: bytes) -> OpenTable:
+    """Saved pickles name this function. It asks no shard: an error here would kill a worker."""
+    session = session_for(ticket)
+    return OpenTable(session, Catalog(session).ref_of(table_pb2.TableInfo.FromString(info)))
 
 
 def checked_chunk(

@@ -12,7 +12,7 @@ from rich.table import Table
 
 import embank
 from embank.cli.demo.docstrings import PACKAGES, Examples, read_examples
-from embank.cli.demo.model import TABLE, TRAINERS, UPDATES, Model
+from embank.cli.demo.model import TABLE, TRAINERS, UPDATES, Model, connect
 from embank.cli.demo.trainers import train
 from embank.cli.scrape import scrape
 
@@ -44,7 +44,7 @@ def demo() -> None:
     with contextlib.ExitStack() as stack:
         with console.status(f"Starting {_SHARDS} shards"):
             cluster = stack.enter_context(embank.LocalCluster(_SHARDS))
-            model = Model(stack.enter_context(embank.connect(cluster.addresses)))
+            model = Model(stack.enter_context(connect(cluster.addresses)))
         console.print(f"{_SHARDS} shards at {' and '.join(cluster.addresses)} hold the model.")
         console.print(f"{TRAINERS} trainer processes push its gradients; the shards apply Rprop.\n")
         _train_with_progress(console, cluster, training)

@@ -1,5 +1,7 @@
 """The demo's model: the mean of a docstring's rows, then a linear layer, both on the shards."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 import embank
@@ -9,6 +11,11 @@ TABLE = "words"
 DIM = 32
 TRAINERS = 2
 UPDATES = 40
+
+
+def connect(addresses: Sequence[str], rank: int | None = None) -> embank.Client:
+    """The demo's cluster is its own. Variables that are meant for the user's do not apply."""
+    return embank.connect(addresses, rank=rank, token="", tls=False, namespace="")
 
 
 class Model:

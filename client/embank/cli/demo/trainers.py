@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, wait
 
 import embank
 from embank.cli.demo.docstrings import Examples
-from embank.cli.demo.model import TRAINERS, UPDATES, Model
+from embank.cli.demo.model import TRAINERS, UPDATES, Model, connect
 
 _CHECK_SECONDS = 0.2
 
@@ -77,7 +77,7 @@ def _trainer(addresses: Sequence[str], rank: int, pipe: Connection) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     examples = pipe.recv()
     try:
-        with embank.connect(addresses, rank=rank) as client:
+        with connect(addresses, rank) as client:
             model = Model(client)
             for _ in range(UPDATES):
                 pipe.send(model.step(examples))

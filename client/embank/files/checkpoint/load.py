@@ -66,9 +66,11 @@ def load(
     rows_only: bool,
 ) -> bytes | None:
     folder = as_path(path)
-    names = None if tables is None else chosen_names(tables)
+    names = None if tables is None else chosen_names(session, tables)
     with opened(folder) as manifest:
         chosen = _choose(folder, manifest, names)
+        for table in chosen:  # Refuse a name that is too long here, before anything changes.
+            session.settings.namespace.full_name(table.spec.name)
         extra = None if manifest.extra is None else read_file(folder, manifest.extra)
         put = load_rows if rows_only else _replace_tables
         put(session, folder, chosen, allow_eviction, progress)
@@ -86,6 +88,7 @@ def _replace_tables(
     total = sum(map(file_bytes, tables))
     plans = _plan(session, folder, tables, allow_eviction, Meter(progress, "checking", total))
     shards = session.cluster.describe(all_tables=True)
+    _check_count(session, shards, tables)
     ordered = _in_an_order_that_fits(shards, plans)
     # As the first shard that has each tells, since shard 0 may have lost it.
     olds = {info.spec.name: info for shard in reversed(shards) for info in shard.tables}
@@ -199,14 +202,21 @@ def _bytes_by_part(spec: TableSpec, contents: _Contents) -> list[int]:
     return [size + ids * BYTES_A_WAITING_ID for size, ids in sizes]
 
 
+def _check_count(
+    session: Session, shards: Sequence[pb.DescribeResponse], tables: list[SavedTable]
+) -> None:
+    names = {info.spec.name for shard in shards for info in shard.tables}
+    names.update(table.spec.name for table in tables)
+    count = len(names) + session.cluster.count_other_tables()
+    if count > MAX_TABLES:
+        raise ResourceExhausted(f"there would be {count} tables, but the limit is {MAX_TABLES}")
+
+
 def _in_an_order_that_fits(
     shards: Sequence[pb.DescribeResponse], plans: list[_Plan]
 ) -> list[_Plan]:
     """Order the tables so that those which free memory go first, and check that each fits."""
     sizes = [{info.spec.name: info.bytes for info in shard.tables} for shard in shards]
-    count = len({plan.table.spec.name for plan in plans}.union(*sizes))
-    if count > MAX_TABLES:
-        raise ResourceExhausted(f"there would be {count} tables, but the limit is {MAX_TABLES}")
     growth = [
         [new - old.get(table.spec.name, 0) for new, old in zip(need, sizes, strict=True)]
         for table, _, need, _ in plans

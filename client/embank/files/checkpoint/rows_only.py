@@ -54,8 +54,8 @@ def load_rows(
 def _target(session: Session, saved: TableSpec) -> TableRef:
     if (info := Catalog(session).find(saved.name)) is None:
         raise NotFound(
-            f"{saved.label} does not exist, but rows_only writes into tables that do; "
-            "create it first, or leave it out of `tables`"
+            f"{saved.label} does not exist{session.settings.namespace.where}, but rows_only writes "
+            "into tables that do; create it first, or leave it out of `tables`"
         )
     # It never follows another load, so the rows are checked against the spec that they meet.
     target = TableRef(info, session.shards, lambda _: None)

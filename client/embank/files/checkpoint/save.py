@@ -40,7 +40,7 @@ def save(
     progress: Progress | None,
 ) -> None:
     folder = as_path(path)
-    names = None if tables is None else chosen_names(tables)
+    names = None if tables is None else chosen_names(session, tables)
     if not isinstance(extra, bytes | bytearray | memoryview | None):
         raise InvalidArgument(f"extra is {type(extra).__name__}, but must be bytes or None")
     extra = None if extra is None else bytes(extra)
@@ -64,7 +64,8 @@ def _find(session: Session, names: list[str] | None) -> Iterator[tuple[pb.TableI
         if info := Catalog(session).find(name):
             yield info, rows.get(name, 0)
         elif names is not None:
-            raise NotFound(f'there is no table or parameter "{name}" to save')
+            where = session.settings.namespace.where
+            raise NotFound(f'there is no table or parameter "{name}" to save{where}')
 
 
 def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter) -> SavedTable:
