@@ -62,7 +62,7 @@ def host() -> Host:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # Some systems do not report them. LLVM then goes by the name.
         features = ""
-    name = unquoted(os.environ.get("EMBANK_CPU", "")).lower()
+    name = unquoted(os.environ.get("EMBANK_CPU", ""))
     if name in ("", "native"):
         converts = not is_x86 or "+f16c" in features
         return Host(llvm, triple, llvm.get_host_cpu_name(), features, converts)
