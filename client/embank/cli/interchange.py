@@ -8,41 +8,82 @@ import embank
 from embank.cli.bars import progress_bars
 from embank.cli.options import Addresses, Timeout
 from embank.client import session_of
+from embank.files.interchange import exporting
 from embank.files.interchange.importing import import_rows
+from embank.files.interchange.options import Options
+from embank.tables.handle import open_table_of
 
 _Table = Annotated[str, typer.Argument(metavar="TABLE", show_default=False, help="Its name.")]
-_File = Annotated[
-    str,
-    typer.Argument(metavar="FILE", show_default=False, help="A .safetensors, .npy or .npz file."),
-]
+_IMPORTED = (
+    "A Hugging Face folder, or a safetensors, NumPy, PyTorch, word2vec, GloVe, fastText .vec, CSV, "
+    "TSV or Parquet file. Text may be gzipped."
+)
+_EXPORTED = (
+    "A .safetensors, .npy, .npz or .parquet file, or word2vec text as .txt, .vec or .txt.gz."
+)
 
 
 def import_(
     table: _Table,
-    file: _File,
+    file: Annotated[str, typer.Argument(metavar="FILE", show_default=False, help=_IMPORTED)],
     addresses: Addresses,
     key: Annotated[
-        str | None, typer.Option("--key", metavar="KEY", help="Which of the file's tensors.")
+        str | None,
+        typer.Option(
+            "--key", metavar="KEY", help="The rows' tensor, or columns as A,B,C or FIRST:LAST."
+        ),
+    ] = None,
+    ids: Annotated[
+        str | None,
+        typer.Option(
+            "--ids", metavar="KEY|none", help="The ids' tensor or column. none counts from 0."
+        ),
+    ] = None,
+    vocab_out: Annotated[
+        str | None,
+        typer.Option("--vocab-out", metavar="FILE", help="Save the words there, one a line."),
+    ] = None,
+    text: Annotated[
+        bool | None,
+        typer.Option("--text/--no-text", help="Whether the ids are words to hash, or integers."),
+    ] = None,
+    header: Annotated[
+        bool | None,
+        typer.Option("--header/--no-header", help="Whether a text file's first line is a header."),
+    ] = None,
+    trim: Annotated[
+        bool | None,
+        typer.Option("--trim/--no-trim", help="Whether spaces around a CSV's words are padding."),
+    ] = None,
+    encoding: Annotated[
+        str | None,
+        typer.Option("--encoding", metavar="NAME", help="That of a text file, if not UTF-8."),
     ] = None,
     timeout: Timeout = 60,
 ) -> None:
     """Fill a table with a file's rows, or make a frozen table of them."""
+    options = Options(key=key, ids=ids, text=text, header=header, trim=trim, encoding=encoding)
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
-        rows = import_rows(session_of(client), table, file, key, progress)
-    typer.echo(f'imported {rows:,} rows into table "{table}"')
+        rows, origin = import_rows(session_of(client), table, file, options, progress, vocab_out)
+    typer.echo(f'imported {rows:,} rows into table "{table}" from {origin}')
 
 
 def export(
     table: _Table,
-    file: _File,
+    file: Annotated[str, typer.Argument(metavar="FILE", show_default=False, help=_EXPORTED)],
     addresses: Addresses,
     dtype: Annotated[
         str | None,
         typer.Option("--dtype", metavar="TYPE", help="float32, float64, float16 or bfloat16."),
     ] = None,
+    vocab: Annotated[
+        str | None,
+        typer.Option("--vocab", metavar="FILE", help="Words, one a line, to write for the ids."),
+    ] = None,
     timeout: Timeout = 60,
 ) -> None:
     """Write a table's rows to a file, for serving."""
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
-        client.table(table).export(file, dtype=dtype, progress=progress)
+        ref = open_table_of(client.table(table)).ref
+        exporting.export(session_of(client), ref, file, dtype, progress, vocab)
     typer.echo(f'exported table "{table}" to {file}')

@@ -7,6 +7,7 @@ import torch
 
 import embank
 from embank.files.interchange.importing import import_rows
+from embank.files.interchange.options import Options
 from tests.client.files.contents import contents, files
 
 ROWS = np.random.default_rng(0).integers(-64, 64, (11, 3)) / 16  # Exact in every float type.
@@ -109,10 +110,10 @@ def ending_in(value):
 @pytest.mark.parametrize(
     ("name", "arrays", "options", "message"),
     [
-        ("t.npz", {"a": ROWS, "b": ROWS}, [], r"--key must pick .* \['a', 'b'\]"),
-        ("t.safetensors", {"a": ROWS, "b": ROWS}, ["--key=c"], r"'c'; the keys are \['a', 'b'\]"),
+        ("t.npz", {"a": ROWS, "b": ROWS}, [], r"--key must pick .*\n  a .*\n  b "),
+        ("t.safetensors", {"a": ROWS, "b": ROWS}, ["--key=c"], r"'c'; .*\n  a .*\n  b "),
         ("t.npy", {"weight": ROWS}, ["--key=c"], "no keys"),
-        ("t.npy", {"weight": ROWS[0]}, [], r"\(3,\) of float64"),
+        ("t.npy", {"weight": ROWS[None]}, [], r"\(1, 11, 3\) of float64"),
         ("t.npy", {"weight": ROWS.astype(int)}, [], "of int64, but"),
         ("t.npy", {"weight": ROWS.astype(complex)}, [], "of complex128, but"),
         ("t.npy", {"weight": ROWS[:5]}, [], r"needs \(11, 3\)"),
@@ -124,7 +125,6 @@ def ending_in(value):
         ("t.npz", {"weight": ROWS, "ids": np.arange(1, 12)}, [], "rows 0 to 10"),
         ("t.npz", {"weight": ROWS, "ids": np.arange(10)}, [], r"must be \(11,\) of integers"),
         ("t.npz", {"weight": ROWS, "ids": np.full(11, 2**63, "u8")}, [], "fit in int64"),
-        ("t.pt", {"weight": ROWS}, [], "must end in"),
     ],
 )
 def test_a_refused_import_changes_nothing(
@@ -171,7 +171,7 @@ def test_an_interrupted_import_makes_no_usable_table_and_can_be_run_again(
 
     path = write(tmp_path / "t.npy", weight=ROWS)
     with pytest.raises(KeyboardInterrupt):
-        import_rows(client._session, "t", path, None, interrupt)
+        import_rows(client._session, "t", path, Options(), interrupt)
     assert client.tables() == []
     command(client, "import", "t", path, "--timeout=2")
     np.testing.assert_array_equal(client.table("t").read(np.arange(11)), ROWS)

@@ -15,6 +15,7 @@ import safetensors.numpy
 import embank
 from embank.client import session_of
 from embank.files.interchange.importing import import_rows
+from embank.files.interchange.options import Options
 from embank.files.safetensors_header import Header
 from tests.fuzz.tensor_files import mutate_tensor_file
 from tests.fuzz.verdicts import refusal
@@ -55,8 +56,9 @@ def _check_imported(table, data, key):
         for name, tensor in safetensors.deserialize(data)
         if name in (key, "ids")
     }
-    ids = arrays.get("ids", np.arange(len(arrays[key])))
-    for id, row in dict(zip(ids.tolist(), arrays[key], strict=True)).items():
+    rows = arrays[key].reshape(len(arrays[key]), table.info().dim)
+    ids = arrays.get("ids", np.arange(len(rows))).reshape(-1)
+    for id, row in dict(zip(map(int, ids), rows, strict=True)).items():
         assert np.array_equal(table.read([id])[0].astype(float), row.astype(float))
 
 
@@ -73,7 +75,7 @@ def fuzzer(scratch, outcomes):
         _check_header(data)
         path.write_bytes(data)
         try:
-            import_rows(session_of(client), name, path, key)
+            import_rows(session_of(client), name, path, Options(key=key))
         except embank.Error as error:
             outcomes[refusal(error)] += 1
             assert client.tables() == ["old"]

@@ -1,16 +1,20 @@
 """`table.export`: the served rows in one file, which appears whole or not at all."""
 
 import contextlib
+import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from embank.files.atomic import PathLike, as_path, file_errors, raw_bytes, replacing
-from embank.files.interchange.writers import IDS, WEIGHT, Stream, suffix_of, write_arrays
+from embank.files.interchange.keys import Meaning
+from embank.files.interchange.source import Piece
+from embank.files.interchange.vocabulary import Vocabulary
+from embank.files.interchange.writers import ARRAY_SUFFIXES, IDS, WEIGHT, Stream, write_arrays
 from embank.files.progress import Meter, Progress
 from embank.files.safetensors_header import Tensor
 from embank.session import Session
@@ -21,12 +25,20 @@ from embank_kernels.dtypes import BFLOAT16, FLOAT32, INT64, Array, DType, float_
 from embank_kernels.errors import InvalidArgument, Unavailable
 from embank_protos.spec import TableSpec
 
+_TEXT_SUFFIXES = (".txt", ".vec", ".txt.gz", ".vec.gz")
+_SUFFIXES = (*ARRAY_SUFFIXES, ".parquet", *_TEXT_SUFFIXES)
+
 
 def export(
-    session: Session, table: TableRef, path: PathLike, dtype: Any, progress: Progress | None
+    session: Session,
+    table: TableRef,
+    path: PathLike,
+    dtype: Any,
+    progress: Progress | None,
+    vocab: PathLike | Iterable[str] | None = None,
 ) -> None:
     target = as_path(path)
-    suffix = suffix_of(target)
+    suffix = _suffix_of(target)
     session.queue.flush()
     table.check_alive()
     table.refresh()
@@ -37,21 +49,77 @@ def export(
             f"{spec.label} has no `rows`, so its ids must go with it, but a .npy file holds "
             "one array; use .safetensors or .npz"
         )
-    # NumPy reads bfloat16 back as bare bytes, and float32 holds it exactly.
-    default = FLOAT32 if spec.dtype == BFLOAT16 and suffix != ".safetensors" else spec.dtype
-    wanted = default if dtype is None else float_type(dtype)
+    if vocab is not None and suffix in ARRAY_SUFFIXES:
+        raise InvalidArgument(f"the file is {target}, but words go only to .txt, .vec or .parquet")
+    words = None if vocab is None else Vocabulary(vocab, spec)
+    wanted = _type_to_write(spec, suffix, dtype)
     rows = sum(info.rows for info in Catalog(session).describe(spec.name) if info)
     meter = Meter(progress, "exporting", rows * spec.dim * wanted.itemsize)
     with file_errors("write", target), replacing(target) as file:
         if spec.rows is None:
-            with _spooled(session, table, wanted, target.parent, meter) as arrays:
-                write_arrays(file, suffix, arrays)
+            with _spooled(session, table, wanted, target.parent, meter, words) as arrays:
+                _write(file, suffix, arrays, words, progress)
         else:
-            pieces = _in_order(session, table, wanted, meter)
-            write_arrays(file, suffix, {WEIGHT: Stream(Tensor(wanted, (rows, spec.dim)), pieces)})
+            weight = Stream(
+                Tensor(wanted, (rows, spec.dim)), _in_order(session, table, wanted, meter)
+            )
+            _write(file, suffix, {WEIGHT: weight}, words, None)
         if table.id != id_at_start:
             raise Unavailable(f"{spec.label} was replaced by a load meanwhile; export it again")
         meter.finish()
+
+
+def _suffix_of(path: Path) -> str:
+    for suffix in _SUFFIXES:
+        if path.name.lower().endswith(suffix):
+            return suffix
+    raise InvalidArgument(f"the file is {path}, but must end in one of {', '.join(_SUFFIXES)}")
+
+
+def _type_to_write(spec: TableSpec, suffix: str, dtype: Any) -> DType:
+    if dtype is None:
+        # Other programs read bfloat16 from safetensors alone, and float32 holds it exactly.
+        return FLOAT32 if spec.dtype == BFLOAT16 and suffix != ".safetensors" else spec.dtype
+    wanted = float_type(dtype)
+    if wanted == BFLOAT16 and suffix == ".parquet":
+        raise InvalidArgument("dtype is bfloat16, which Parquet lacks; float32 holds it exactly")
+    return wanted
+
+
+def _write(
+    file: IO[bytes],
+    suffix: str,
+    arrays: dict[str, Stream],
+    words: Vocabulary | None,
+    progress: Progress | None,
+) -> None:
+    """`progress` is for rows that have been fetched already."""
+    if suffix in ARRAY_SUFFIXES:
+        write_arrays(file, suffix, arrays)
+        return
+    # Here, so that programs which write neither never load them.
+    from embank.files.interchange.parquet import write_parquet
+    from embank.files.interchange.text.word2vec import write_text
+
+    weight = arrays[WEIGHT].tensor
+    pieces = _with_keys(arrays, words, Meter(progress, "writing", weight.bytes))
+    if suffix == ".parquet":
+        without_words = Meaning.INTEGERS if IDS in arrays else Meaning.COUNTED
+        write_parquet(file, weight, Meaning.WORDS if words else without_words, pieces)
+    else:
+        write_text(file, weight, pieces, gzipped=suffix.endswith(".gz"))
+
+
+def _with_keys(
+    arrays: dict[str, Stream], words: Vocabulary | None, meter: Meter
+) -> Iterator[Piece]:
+    stored_ids = iter(arrays[IDS].pieces) if IDS in arrays else None
+    start = 0
+    for values in arrays[WEIGHT].pieces:
+        ids = next(stored_ids) if stored_ids else np.arange(start, start + len(values))
+        yield Piece(words.words_of(ids) if words else ids, values)
+        start += len(values)
+        meter.advance(values.nbytes)
 
 
 def _in_order(session: Session, table: TableRef, dtype: DType, meter: Meter) -> Iterator[Array]:
@@ -66,7 +134,12 @@ def _in_order(session: Session, table: TableRef, dtype: DType, meter: Meter) -> 
 
 @contextlib.contextmanager
 def _spooled(
-    session: Session, table: TableRef, dtype: DType, folder: Path, meter: Meter
+    session: Session,
+    table: TableRef,
+    dtype: DType,
+    folder: Path,
+    meter: Meter,
+    words: Vocabulary | None,
 ) -> Iterator[dict[str, Stream]]:
     """Scan into temporary files: a header needs the number of rows, known only after the scan."""
     spec = table.spec
@@ -82,10 +155,14 @@ def _spooled(
         if spec.max_rows or spec.expire_after:  # A row evicted and stored anew may be met twice.
             ids.seek(0)
             keep = _last_of_each(np.frombuffer(ids.read(), INT64))
-        yield {
-            IDS: _replayed(ids, Tensor(INT64, ()), keep, step),
-            WEIGHT: _replayed(values, Tensor(dtype, (spec.dim,)), keep, step),
-        }
+        spools = {IDS: (ids, Tensor(INT64, ())), WEIGHT: (values, Tensor(dtype, (spec.dim,)))}
+        if words is None:
+            yield {name: _replayed(*spool, keep, step) for name, spool in spools.items()}
+        else:  # In the vocabulary's order, which gensim takes for that of frequency.
+            ids.seek(0)
+            places = words.places_of(np.frombuffer(ids.read(), INT64)[keep])
+            order = np.flatnonzero(keep)[np.argsort(places)]
+            yield {name: _reordered(*spool, order, step) for name, spool in spools.items()}
 
 
 def _last_of_each(ids: Array) -> Array:
@@ -104,6 +181,18 @@ def _replayed(file: IO[bytes], row: Tensor, keep: Array, step: int) -> Stream:
             yield piece.reshape(-1, *row.shape)[keep[start : start + step]]
 
     return Stream(Tensor(row.dtype, (int(keep.sum()), *row.shape)), pieces())
+
+
+def _reordered(file: IO[bytes], row: Tensor, order: Array, step: int) -> Stream:
+    def pieces() -> Iterator[Array]:
+        file.flush()
+        size = row.bytes
+        for start in range(0, len(order), step):
+            offsets = (order[start : start + step] * size).tolist()
+            data = b"".join([os.pread(file.fileno(), size, offset) for offset in offsets])
+            yield np.frombuffer(data, row.dtype).reshape(-1, *row.shape)
+
+    return Stream(Tensor(row.dtype, (len(order), *row.shape)), pieces())
 
 
 def _cast(spec: TableSpec, ids: Array, values: Array, dtype: DType) -> Array:

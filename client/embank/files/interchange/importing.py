@@ -1,104 +1,139 @@
 """`embank import`: one pass checks all of a file, and a second writes its rows."""
 
+import contextlib
 from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from embank.files import fit_check
-from embank.files.atomic import PathLike, as_path
-from embank.files.interchange.readers import StoredRows, open_rows
+from embank.files.atomic import PathLike, as_path, file_errors, replacing
+from embank.files.interchange import vocabulary
+from embank.files.interchange.keys import Meaning, ids_of, words_of
+from embank.files.interchange.options import Options
+from embank.files.interchange.source import Source
 from embank.files.progress import Meter, Progress
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.open_table import checked_chunk
-from embank_kernels.checks import as_ids, check_ids
+from embank_kernels.checks import check_ids
 from embank_kernels.dtypes import FLOAT16, FLOAT64, FLOATS, INT64, DType
 from embank_kernels.errors import InvalidArgument, about
 from embank_kernels.init import Normal
+from embank_kernels.spellings import read_path
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec, check_name, default_seed
 from embank_protos.v1 import table_pb2 as pb
 
 _PIECE_ELEMENTS = 1 << 22
+_PIECE_ROWS = 1 << 17  # Each may have a word, which takes more memory than a narrow row.
+
+
+class Imported(NamedTuple):
+    rows: int
+    origin: str  # Where the values and the ids came from.
 
 
 def import_rows(
-    session: Session, name: str, path: PathLike, key: str | None, progress: Progress | None = None
-) -> int:
-    """Set the rows of a table, or make a frozen one. Returns how many rows the file has."""
+    session: Session,
+    name: str,
+    path: PathLike,
+    options: Options,
+    progress: Progress | None = None,
+    vocab_out: PathLike | None = None,
+) -> Imported:
+    """Set the rows of a table, or make a frozen one."""
+    # Here, so that programs which import no file never load the readers.
+    from embank.files.interchange.formats import open_source
+
     check_name(name)
-    with open_rows(as_path(path), key) as stored:
-        catalog = Catalog(session)
-        dtype = _table_type(stored)
-        # A table left half filled by an interrupted import is created again.
-        first = catalog.describe(name)[0]
-        half_made = first is not None and first.stage == pb.STAGE_FILLING
-        info = None if half_made else catalog.find(name)
-        table = TableRef(info, session.shards, lambda _: None) if info else None
-        spec = table.spec if table else _frozen_spec(name, stored, dtype)
-        _check_shape(stored, spec)
-        size = stored.weight.tensor.bytes
-        _check_rows(session, table, spec, _chunks(stored, spec, Meter(progress, "checking", size)))
+    file = as_path(path)
+    catalog = Catalog(session)
+    table = _existing_table(session, name)
+    with contextlib.ExitStack() as files:
+        vocab = None if vocab_out is None else files.enter_context(_new_vocabulary(vocab_out, file))
+        source = open_source(file, options, table.spec if table else None, progress, files)
+        try:
+            spec = table.spec if table else _frozen_spec(name, source)
+            _check_source(source, spec, vocab is not None)
+        except InvalidArgument as error:
+            raise about(str(file), error) from None
+        size = source.weight.bytes
+        checking = _chunks(file, source, spec, Meter(progress, "checking", size), vocab)
+        _check_rows(session, table, spec, checking)
 
         def fill(table: TableRef) -> None:
-            for chunk in _chunks(stored, spec, Meter(progress, "importing", size)):
+            for chunk in _chunks(file, source, spec, Meter(progress, "importing", size), None):
                 bulk.write(session, table, chunk)
 
         if table:
             fill(table)
         else:
             catalog.create(spec, None, False, fill)
-        return stored.weight.tensor.shape[0]
+    return Imported(source.weight.shape[0], _origin(source))
 
 
-def _table_type(stored: StoredRows) -> DType:
-    """The dtype of a new table for these arrays. Refuses any that are not rows and ids."""
-    path = stored.weight.path
-    dtype, shape = stored.weight.tensor
-    if len(shape) != 2 or "float" not in dtype.name:
-        raise InvalidArgument(
-            f"{path}: the tensor is {shape} of {dtype.name}, but must be (rows, dim) of floats"
-        )
-    ids = stored.ids and stored.ids.tensor
-    if ids and (ids.shape != shape[:1] or ids.dtype.kind not in "iu"):
-        raise InvalidArgument(
-            f"{path}: ids is {ids.shape} of {ids.dtype.name}, but must be {shape[:1]} of integers"
-        )
-    if dtype.name in FLOATS:
-        return FLOATS[dtype.name]
-    return FLOAT16 if dtype.itemsize == 1 else FLOAT64  # For 8-bit floats and long doubles.
+def _existing_table(session: Session, name: str) -> TableRef | None:
+    catalog = Catalog(session)
+    # A table left half filled by an interrupted import is created again.
+    first = catalog.describe(name)[0]
+    half_made = first is not None and first.stage == pb.STAGE_FILLING
+    if half_made or (info := catalog.find(name)) is None:
+        return None
+    table = TableRef(info, session.shards, lambda _: None)
+    if table.spec.parameter_shape is not None:
+        raise InvalidArgument(f'"{name}" is a parameter, but only tables are imported')
+    return table
 
 
-def _frozen_spec(name: str, stored: StoredRows, dtype: DType) -> TableSpec:
+@contextlib.contextmanager
+def _new_vocabulary(vocab_out: PathLike, source: Path) -> Iterator[IO[bytes]]:
+    """A file that appears only once the rows have been written."""
+    path = read_path("vocab_out", vocab_out)
+    with file_errors("write", path):
+        if path.is_dir() or (path.exists() and source.exists() and path.samefile(source)):
+            raise InvalidArgument(f"--vocab-out is {path}, but must be a file beside the imported")
+        with replacing(path) as file:
+            yield file
+
+
+def _table_type(stored: DType) -> DType:
+    if stored.name in FLOATS:
+        return FLOATS[stored.name]
+    return FLOAT16 if stored.itemsize == 1 else FLOAT64  # For 8-bit floats and long doubles.
+
+
+def _frozen_spec(name: str, source: Source) -> TableSpec:
     """As `create_table` would make it, so that a trainer's call of that opens it."""
-    rows, dim = stored.weight.tensor.shape
-    try:
-        return TableSpec(
-            name=name,
-            dim=dim,
-            rows=None if stored.ids else rows,
-            dtype=dtype,
-            master_weights=True,
-            init=Normal(),
-            seed=default_seed(name),
-            rule=None,
+    rows, dim = source.weight.shape
+    return TableSpec(
+        name=name,
+        dim=dim,
+        rows=rows if source.meaning is Meaning.COUNTED else None,
+        dtype=_table_type(source.weight.dtype),
+        master_weights=True,
+        init=Normal(),
+        seed=default_seed(name),
+        rule=None,
+    )
+
+
+def _check_source(source: Source, spec: TableSpec, saves_words: bool) -> None:
+    if saves_words and not source.has_words:
+        raise InvalidArgument("--vocab-out saves words, but the rows have none")
+    if source.meaning is Meaning.WORDS and spec.rows is not None:
+        raise InvalidArgument(
+            f"words are hashed to ids of 64 bits, but {spec.label} has rows={spec.rows}; "
+            "import into a table without `rows`, or count the rows from 0 with --ids none"
         )
-    except InvalidArgument as error:
-        raise about(str(stored.weight.path), error) from None
-
-
-def _check_shape(stored: StoredRows, spec: TableSpec) -> None:
-    if spec.parameter_shape is not None:
-        raise InvalidArgument(f'"{spec.name}" is a parameter, but only tables are imported')
-    shape = stored.weight.tensor.shape
-    any_count = stored.ids is not None or spec.rows is None
+    shape = source.weight.shape
+    any_count = source.meaning is not Meaning.COUNTED or spec.rows is None
     wanted = (shape[0] if any_count else spec.rows, spec.dim)
     if shape != wanted:
-        raise InvalidArgument(
-            f"{stored.weight.path}: the tensor has shape {shape}, but {spec.label} needs {wanted}"
-        )
+        raise InvalidArgument(f"the rows have shape {shape}, but {spec.label} needs {wanted}")
 
 
 def _check_rows(
@@ -124,19 +159,34 @@ def _check_rows(
     fit_check.check_memory(shards, more, f"importing {spec.label}")
 
 
-def _chunks(stored: StoredRows, spec: TableSpec, meter: Meter) -> Iterator[Chunk]:
-    rows = stored.weight.tensor.shape[0]
-    step = max(1, _PIECE_ELEMENTS // (spec.dim + 2))
-    for start in range(0, rows, step):
-        values = stored.weight.rows(start, start + step)
-        ids = stored.ids.rows(start, start + step) if stored.ids else np.arange(len(values)) + start
+def _chunks(
+    path: Path, source: Source, spec: TableSpec, meter: Meter, vocab: IO[bytes] | None
+) -> Iterator[Chunk]:
+    start = 0
+    step = max(1, min(_PIECE_ROWS, _PIECE_ELEMENTS // (spec.dim + 2)))
+    for keys, values in source.pieces(step):
         try:
-            ids = as_ids("ids", ids)
+            if keys is None or source.meaning is Meaning.COUNTED:
+                ids = np.arange(start, start + len(values))
+            else:
+                ids = ids_of(keys, source.meaning, any_id=spec.rows is None)
             check_ids(ids, ids.min(), ids.max(), spec.rows)
             widened = values.astype(FLOAT16) if values.itemsize == 1 else values
             chunk = checked_chunk(spec, ids, widened, None)
+            if vocab and keys is not None:
+                vocabulary.write_words(vocab, words_of(keys))
         except InvalidArgument as error:
             counting = f", counting from row {start}" if start else ""
-            raise about(f"{stored.weight.path}{counting}", error) from None
+            raise about(f"{path}{counting}", error) from None
         yield chunk
+        start += len(values)
         meter.advance(values.nbytes)
+
+
+def _origin(source: Source) -> str:
+    ids = {
+        Meaning.COUNTED: "count from 0",
+        Meaning.INTEGERS: f"are the integers in {source.keys_from}",
+        Meaning.WORDS: f"are hash_ids of the words in {source.keys_from}",
+    }
+    return f"{source.values_from}; the ids {ids[source.meaning]}"

@@ -2,7 +2,6 @@
 
 import zipfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import IO, NamedTuple
 
 from numpy.lib import format as npy
@@ -10,22 +9,15 @@ from numpy.lib import format as npy
 from embank.files.atomic import raw_bytes
 from embank.files.safetensors_header import Tensor, encode_header
 from embank_kernels.dtypes import Array
-from embank_kernels.errors import InvalidArgument
 
 WEIGHT = "weight"
 IDS = "ids"
-_SUFFIXES = (".safetensors", ".npy", ".npz")
+ARRAY_SUFFIXES = (".safetensors", ".npy", ".npz")
 
 
 class Stream(NamedTuple):
     tensor: Tensor
     pieces: Iterable[Array]  # Its rows, in order.
-
-
-def suffix_of(path: Path) -> str:
-    if (suffix := path.suffix.lower()) not in _SUFFIXES:
-        raise InvalidArgument(f"the file is {path}, but must end in one of {', '.join(_SUFFIXES)}")
-    return suffix
 
 
 def write_arrays(file: IO[bytes], suffix: str, arrays: Mapping[str, Stream]) -> None:

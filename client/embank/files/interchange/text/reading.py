@@ -1,0 +1,159 @@
+"""Telling the formats of text apart by their first lines, and reading a file as its own."""
+
+import contextlib
+import gzip
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from embank.files.interchange.keys import Meaning
+from embank.files.interchange.options import Options
+from embank.files.interchange.source import Source
+from embank.files.interchange.text import word2vec
+from embank.files.interchange.text.delimited import DelimitedFile
+from embank.files.interchange.text.numerals import is_number
+from embank.files.interchange.text.records import Dialect, find_dialect
+from embank.files.interchange.text.spool import Spool
+from embank.files.interchange.text.text_file import Line, TextFile
+from embank.files.progress import Progress
+from embank_kernels.dtypes import FLOAT32, FLOAT64, DType
+from embank_kernels.errors import DataLoss, InvalidArgument
+from embank_protos.limits import MAX_DIM
+from embank_protos.spec import TableSpec
+
+_SAMPLE_LINES = 256
+_SAMPLE_CHARACTERS = 1 << 18
+# A comment, or Excel's note of the separator. `#` is also a word, but numbers follow that.
+_REMARK = re.compile(r"#|sep=.\s*\Z")
+_FIELD = re.compile(r"[^\s,;|\"\])}]+")
+
+
+def read_text(
+    path: Path,
+    options: Options,
+    table: TableSpec | None,
+    progress: Progress | None,
+    files: contextlib.ExitStack,
+) -> Source:
+    try:
+        file = TextFile(path, options.encoding, progress, files)
+        return _Reading(file, options, table, files).source()
+    except gzip.BadGzipFile as error:  # An `OSError`, which would pass for a fault of the disk.
+        raise ValueError(error) from None
+    except UnicodeError as error:
+        raise InvalidArgument(f"{error}; name the file's encoding with --encoding") from None
+
+
+class _Reading:
+    def __init__(
+        self, file: TextFile, options: Options, table: TableSpec | None, files: contextlib.ExitStack
+    ) -> None:
+        self._file = file
+        self._options = options
+        self._table = table
+        self._files = files
+        self._dtype: DType = FLOAT64 if table and table.dtype == FLOAT64 else FLOAT32
+
+    def source(self) -> Source:
+        lines: Iterator[Line] = itertools.dropwhile(_is_preamble, self._file.lines())
+        if (first := next(lines, None)) is None:
+            raise InvalidArgument("it has no rows")
+        if self._options.header is not False and (
+            header := word2vec.read_header(self._file, first)
+        ):
+            return self._word2vec(header, lines)
+        sample = _take_sample(itertools.chain([first], lines))
+        lines = itertools.chain(sample, lines)
+        filled = [line for line in sample if not line.text.isspace()]
+        if "\0" in first.text and self._file.head.count(0) > len(self._file.head) // 8:
+            raise InvalidArgument(
+                "it is none of safetensors, NumPy, PyTorch, Parquet, word2vec or UTF-8 text; "
+                "if it is text, name its --encoding"
+            )
+        dialect = find_dialect(sample)
+        if self._is_glove(dialect, filled):
+            spool = self._spool(word2vec.usual_dim(filled))
+            word2vec.read_lines(self._file, lines, spool, None)
+            return self._of_words(spool, "GloVe text")
+        table = DelimitedFile(self._file, dialect, sample, self._options)
+        self._check_dim(table.dim)
+        return table.read(lines, self._dtype, self._files)
+
+    def _is_glove(self, dialect: Dialect, lines: list[Line]) -> bool:
+        """Otherwise lines with spaces are a table: of numbers alone, or with a header."""
+        if dialect.separator != " " or self._options.header or self._options.key is not None:
+            return False
+        if self._options.ids is not None and not self._options.counts_rows:
+            return False
+        has_words = any(not is_number(next(iter(line.text.split()), "")) for line in lines)
+        starts_with_a_row = any(map(is_number, lines[0].text.split()[1:]))
+        return has_words and starts_with_a_row and word2vec.usual_dim(lines) > 0
+
+    def _word2vec(self, header: word2vec.Header, lines: Iterator[Line]) -> Source:
+        self._options.refuse("word2vec, which has no columns", "key")
+        if not self._options.counts_rows:
+            self._options.refuse("word2vec, unless it is none", "ids")
+        spool = self._spool(header.dim)
+        first_rows = list(itertools.islice(lines, 2))
+        if word2vec.is_binary(self._file, header, first_rows):
+            kind = "word2vec binary"
+            word2vec.read_binary(self._file, header, spool)
+        else:
+            kind = "word2vec text"
+            word2vec.read_lines(self._file, itertools.chain(first_rows, lines), spool, header.rows)
+        if spool.rows != header.rows:
+            raise DataLoss(
+                f"its header says {header.rows:,} rows, but as {kind} it ends after {spool.rows:,}"
+            )
+        return self._of_words(spool, kind)
+
+    def _spool(self, dim: int) -> Spool:
+        self._options.refuse("word2vec or GloVe", "trim")
+        self._check_dim(dim)
+        return Spool(self._dtype, dim, self._files)
+
+    def _check_dim(self, dim: int) -> None:
+        """Before the whole file is parsed."""
+        if not 1 <= dim <= MAX_DIM:
+            raise InvalidArgument(f"its rows have {dim:,} values, but must have 1 to {MAX_DIM:,}")
+        if self._table and dim != self._table.dim:
+            raise InvalidArgument(
+                f"its rows have {dim:,} values, but {self._table.label} needs {self._table.dim:,}"
+            )
+
+    def _of_words(self, spool: Spool, kind: str) -> Source:
+        if self._options.counts_rows:
+            return Source(spool.weight, spool.pieces, Meaning.COUNTED, True, kind)
+        text = self._options.text
+        if text is None and spool.rows and spool.integer_keys == spool.rows:
+            if not self._table or self._table.rows is None:
+                raise InvalidArgument(
+                    "all its words are integers; give --no-text if they are the ids, or --text to "
+                    "hash them as words"
+                )
+            text = False  # A table with `rows` takes no hashes.
+        if spool.rows:
+            spool.drop_repeats("first")  # As gensim does: the commoner word comes first.
+        meaning = Meaning.INTEGERS if text is False else Meaning.WORDS
+        has_words = meaning is Meaning.WORDS
+        return Source(spool.weight, spool.pieces, meaning, has_words, kind, "the file")
+
+
+def _is_preamble(line: Line) -> bool:
+    if not line.text.strip(" \t\r\n,;"):
+        return True
+    fields = _FIELD.findall(line.text)
+    numbers = sum(is_number(field) for field in fields)
+    return _REMARK.match(line.text) is not None and 2 * numbers < len(fields)
+
+
+def _take_sample(lines: Iterator[Line]) -> list[Line]:
+    sample = []
+    size = 0
+    for line in lines:
+        sample.append(line)
+        size += len(line.text)
+        if len(sample) >= _SAMPLE_LINES or (size >= _SAMPLE_CHARACTERS and len(sample) >= 4):
+            break
+    return sample
