@@ -122,7 +122,7 @@ def _integers(name: str, items: Any, any_id: bool) -> Array:
         fractions = (pair for pair in wrong if isinstance(pair[1], float) and pair[1] % 1)
         index, item = next(fractions, wrong[0])
         right = f"{name} must be integers that fit in int64{' or uint64' if any_id else ''}"
-        if name == "ids" and isinstance(item, str | bytes):
+        if (any_id or name == "ids") and isinstance(item, str | bytes):
             right += "; embank.hash_ids makes ids of strings, for a table without rows"
         raise InvalidArgument(f"{_element(name, index)} is {reprlib.repr(item)}, but {right}")
     return np.array([_signed(int(item)) for item in array.flat], INT64).reshape(array.shape)
