@@ -91,13 +91,20 @@ tests:
         eval_time: 5m
         exp_samples: [{labels: '{table="collapsed"}', value: 1}]
 
-  - name: exploding steps, but not large ones that were asked for
+  - name: exploding steps, but not large ones that were asked for, or SoftRprop's
     interval: 1m
     input_series:
       - {series: 'embank_rprop_step_size_bucket{table="exploding", le="1.0"}', values: 0+995x9}
       - {series: 'embank_rprop_step_size_count{table="exploding"}', values: 0+1000x9}
       - {series: 'embank_rprop_min_step_size{table="exploding"}', values: 0.000001x9}
       - {series: 'embank_rprop_max_step_size{table="exploding"}', values: 50x9}
+      - {series: 'embank_rprop_steps_at_max_ratio{table="exploding"}', values: 0x9}
+      - {series: 'embank_rprop_sign_flip_ratio{table="exploding"}', values: 0x9}
+      - {series: 'embank_rprop_step_size_bucket{table="soft", le="1.0"}', values: 0+995x9}
+      - {series: 'embank_rprop_step_size_count{table="soft"}', values: 0+1000x9}
+      - {series: 'embank_rprop_min_step_size{table="soft"}', values: 0.000001x9}
+      - {series: 'embank_rprop_max_step_size{table="soft"}', values: 50x9}
+      - {series: 'embank_rprop_steps_at_max_ratio{table="soft"}', values: 0x9}
       - {series: 'embank_rprop_step_size_bucket{table="healthy", le="1.0"}', values: 0+99999x9}
       - {series: 'embank_rprop_step_size_count{table="healthy"}', values: 0+100000x9}
       - {series: 'embank_rprop_min_step_size{table="healthy"}', values: 0.000001x9}

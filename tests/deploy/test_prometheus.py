@@ -175,3 +175,7 @@ def test_small_batches_explode_the_steps_on_banking77(alerts_of):
 @pytest.mark.parametrize("example", FILES)
 def test_good_recipes_raise_no_alert(alerts_of, example, recipe):
     assert alerts_of(example, f"--optimizer={recipe}") == set()
+
+
+def test_soft_rprops_large_steps_raise_no_alert(alerts_of):
+    assert alerts_of("text_classifier", "--optimizer=soft-rprop", "--epochs=5") == set()

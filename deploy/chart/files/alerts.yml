@@ -38,20 +38,25 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: Rprop's steps for {{ $labels.table }} have shrunk to their minimum, so it has stopped learning.
-          action: On mini-batches, use Rprop.minibatch with about ten batches an epoch, or Adagrad. On the full batch, training has converged.
+          summary: The step sizes of {{ $labels.table }} have shrunk to their minimum, so it has stopped learning.
+          action: On mini-batches, replace Rprop with SoftRprop or Adagrad. On the full batch, training has converged.
 
       # A few huge steps wreck a model long before any reaches the default upper bound of 50.
+      # SoftRprop divides its steps by a growing sum, so large ones are healthy. It is left out as
+      # the rule that reports steps but no flips.
       - alert: EmbankRpropStepsExploding
         expr: |
           1 - sum by (embank_cluster, table) (rate(embank_rprop_step_size_bucket{le="1.0"}[5m]))
             / sum by (embank_cluster, table) (rate(embank_rprop_step_size_count[5m])) > 0.0002
           and on (embank_cluster, table) embank_rprop_max_step_size > 100 * embank_rprop_min_step_size
+          unless on (embank_cluster, table) (
+            embank_rprop_steps_at_max_ratio unless embank_rprop_sign_flip_ratio
+          )
         for: 2m
         labels: {severity: warning}
         annotations:
           summary: Some of Rprop's steps for {{ $labels.table }} have grown past 1.
-          action: On mini-batches, use Rprop.minibatch. On the full batch, add weight_decay or lower step_sizes[1].
+          action: On mini-batches, use SoftRprop. On the full batch, add weight_decay or lower step_sizes[1].
 
       # increase() misses what a counter held at its first scrape. So the whole count is taken from
       # a shard that has just started, and from a table that was not there five minutes ago.

@@ -72,8 +72,9 @@ def _gauges(table: Table, state: State) -> Iterator[tuple[str, float]]:
     if recent := table.stats.recent():
         yield "gradient_rms", math.sqrt(recent.gradient_squares / recent.elements)
         yield "update_rms", math.sqrt(recent.move_squares / recent.elements)
-        if bounds:
+        if table.stats.counts_flips:
             yield "rprop_sign_flip_ratio", recent.flips / recent.elements
+        if bounds:
             yield "rprop_steps_at_min_ratio", recent.at_min / recent.elements
             yield "rprop_steps_at_max_ratio", recent.at_max / recent.elements
     if steps := table.steps:

@@ -32,7 +32,7 @@ _MINIBATCH_BOUNDS = Rprop.minibatch(lr=1.0).step_sizes
 
 
 class Sums(NamedTuple):
-    """Over the elements of sampled rows. The last three are 0 unless the rule is Rprop."""
+    """Over the elements of sampled rows. The last three are 0 unless the rule has them."""
 
     elements: int
     gradient_squares: float
@@ -75,7 +75,10 @@ class UpdateStats:
         self._record = record
         self._taken = 0
         self._recent: dict[int, Sums] = {}  # By the number of their update.
-        self.step_sizes = Histogram(_STEP_SIZE_BUCKETS) if _is_rprop(spec) else None
+        # SoftRprop has step sizes too, but keeps no previous gradient whose sign could flip.
+        self.counts_flips = _is_rprop(spec)
+        has_steps = self.counts_flips or _is_soft_rprop(spec)
+        self.step_sizes = Histogram(_STEP_SIZE_BUCKETS) if has_steps else None
 
     def before(
         self, table: Sampled, groups: Groups, term: Term, started: float
@@ -120,7 +123,7 @@ class UpdateStats:
         return Sums._make(map(sum, zip(*samples, strict=True))) if samples else None
 
     def step_size_bounds(self, values: Hyperparameters) -> tuple[float, float] | None:
-        """`None` unless the rule is Rprop."""
+        """`None` unless the rule is Rprop or SoftRprop."""
         return None if self.step_sizes is None else _bounds(values)
 
     def _keep(self, sums: Sums) -> None:
@@ -145,18 +148,24 @@ class UpdateStats:
         sums = Sums(gradient.size, float(np.square(finite).sum()), float(np.square(move).sum()))
         if self.step_sizes is None:
             return sums
-        # A flip clears `prev`. So does a gradient of zero, once weight decay has been added.
-        pushed = gradient != 0
-        if values.get("weight_decay"):
-            pushed |= old.values != 0
-        flipped = pushed & (old.slots["prev"] != 0) & (new.slots["prev"] == 0)
         steps, (low, high) = np.sort(new.slots["step_size"], None), _bounds(values)
         self.step_sizes.observe_sorted(steps)
+        at_min = int(np.count_nonzero(steps <= low * (1 + _BOUND_TOLERANCE)))
+        at_max = int(np.count_nonzero(steps >= high * (1 - _BOUND_TOLERANCE)))
+        elements_per_step = gradient.size // steps.size  # A row may share one step size.
         return sums._replace(
-            flips=int(np.count_nonzero(flipped)),
-            at_min=int(np.count_nonzero(steps <= low * (1 + _BOUND_TOLERANCE))),
-            at_max=int(np.count_nonzero(steps >= high * (1 - _BOUND_TOLERANCE))),
+            flips=_count_flips(gradient, old, new, values) if self.counts_flips else 0,
+            at_min=at_min * elements_per_step,
+            at_max=at_max * elements_per_step,
         )
+
+
+def _count_flips(gradient: Array, old: Chunk, new: Chunk, values: Hyperparameters) -> int:
+    """A flip clears `prev`. So does a gradient of zero, once weight decay has been added."""
+    pushed = gradient != 0
+    if values.get("weight_decay"):
+        pushed |= old.values != 0
+    return int(np.count_nonzero(pushed & (old.slots["prev"] != 0) & (new.slots["prev"] == 0)))
 
 
 def _bounds(hyperparameters: Hyperparameters) -> tuple[float, float]:
@@ -172,6 +181,12 @@ def _bounds(hyperparameters: Hyperparameters) -> tuple[float, float]:
 def _is_rprop(spec: TableSpec) -> bool:
     shapes = [spec.slots[name].shape for name in ("prev", "step_size") if name in spec.slots]
     return spec.rule is not None and spec.rule.name == "Rprop" and shapes == [(spec.dim,)] * 2
+
+
+def _is_soft_rprop(spec: TableSpec) -> bool:
+    if spec.rule is None or spec.rule.name != "SoftRprop":
+        return False
+    return "step_size" in spec.slots and "step_sizes" in spec.rule.hyperparameters
 
 
 def _subset(groups: Groups, chosen: Array) -> Groups:
