@@ -1,16 +1,32 @@
 """Reads named columns from a CSV or TSV file, as people and spreadsheets save them."""
 
+import bz2
 import codecs
 import csv
+import gzip
 import io
 import itertools
+import lzma
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import unicodedata
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_DELIMITERS = ",;\t|"
+from words import split_words
+
+_DELIMITERS = (",", ";", "\t", "|", "::")
 _MOST_TITLE_LINES = 20
+_COMPRESSIONS = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ": lzma}  # By a file's first bytes.
+_ZIP = b"PK\x03\x04"
+# Digits in groups. A lone point is left out, as is a lone comma before zeros: 1,000 may be one.
+_THOUSANDS = re.compile(
+    r"(?![-+]?\d+(\.\d{3}|,000)$)"
+    r"(?P<digits>[-+]?[1-9]\d{0,2}(?P<mark>[., '])\d{3}((?P=mark)\d{3})*)([.,]00?)?"
+)
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
 class BadFile(Exception):
@@ -21,20 +37,43 @@ class Column(NamedTuple):
     names: tuple[str, ...]  # What the header may call it. Case and punctuation do not matter.
     parse: Callable[[str], Any] = str  # Raises ValueError with what a value must be.
     required: bool = True
+    may_be_empty: bool = False
 
 
-def read_columns(path: str | Path, columns: Mapping[str, Column]) -> dict[str, list[Any]]:
-    """The parsed values of each column found. Titles and empty rows are skipped."""
-    text = _decode(Path(path))
-    delimiter, header_line, header = _find_header(path, text, columns)
+class Layout(NamedTuple):
+    """A known kind of file that has no header."""
+
+    delimiter: str
+    header: tuple[str, ...]
+    fits: Callable[[list[str]], bool]  # Whether a row's cells tell it from other kinds.
+    is_quoted: bool = False  # If not, a quote is text, and the last column is the line's rest.
+
+
+class _Table(NamedTuple):
+    delimiter: str
+    header: list[str]
+    lines_above: int  # How many lines come before the first row.
+    is_quoted: bool
+
+
+def read_columns(
+    path: str | Path, columns: Mapping[str, Column], layouts: Sequence[Layout] = ()
+) -> dict[str, list[Any]]:
+    """The parsed values of each column found. Titles and empty rows are skipped.
+
+    The file may be compressed. It needs a header, unless it has one of the `layouts`.
+    """
+    text = _read_text(path).replace("\ufeff", "")
+    table = _find_table(path, text, columns, layouts)
+    header, header_line = table.header, table.lines_above
     places = _places(header, columns)
     for key, found in places.items():
         if len(found) > 1:
             names = " and ".join(repr(header[place]) for place in found)
             raise BadFile(f"{path}, line {header_line}: {names} could both be the {key}; keep one")
 
-    # Files that were joined repeat the header.
-    rows = [row for row in _rows(path, text, delimiter, header_line) if row[1] != header]
+    # Files that were joined repeat the header, and one copied from Markdown ends in a fence.
+    rows = [row for row in _rows(path, text, table) if row[1] not in (header, ["```"])]
     if not rows:
         raise BadFile(f"{path}: there are no rows below the header on line {header_line}")
     for key, (place,) in list(places.items()):
@@ -46,49 +85,87 @@ def read_columns(path: str | Path, columns: Mapping[str, Column]) -> dict[str, l
         if len(cells) > len(header):
             raise BadFile(
                 f"{path}, line {line}: {len(cells)} fields, but the header has {len(header)}; "
-                f"put quotes around a value that holds {delimiter!r}"
+                f"put quotes around a value that holds {table.delimiter!r}"
             )
         for key, (place,) in places.items():
-            if place >= len(cells) or not cells[place]:
-                raise BadFile(f"{path}, line {line}: {header[place]} has no value")
+            cell = cells[place] if place < len(cells) else ""
             try:
-                values[key].append(columns[key].parse(cells[place]))
+                values[key].append(_parse(columns[key], header[place], cell))
             except ValueError as error:
-                raise BadFile(
-                    f"{path}, line {line}: {header[place]} is {cells[place]!r}, but must be {error}"
-                ) from None
+                raise BadFile(f"{path}, line {line}: {error}") from None
     return values
 
 
-def _decode(path: Path) -> str:
+def whole_number(text: str) -> int:
+    # Not 1.000, which may be a thousand, nor 1.2E+11, where a spreadsheet has dropped digits.
+    text = unicodedata.normalize("NFKC", text)
+    if grouped := _THOUSANDS.fullmatch(text):
+        text = grouped["digits"].replace(grouped["mark"], "")
+    match = re.fullmatch(r"([-+]?[0-9]{1,19})([.,]00?)?", text)
+    if not match or not -(2**63) <= int(match[1]) < 2**63:
+        raise ValueError("a whole number in plain digits that fits in 64 bits")
+    return int(match[1])
+
+
+def _parse(column: Column, name: str, cell: str) -> Any:
+    if not cell and not column.may_be_empty:
+        raise ValueError(f"{name} has no value")
+    if _NOT_UTF8.search(cell):
+        raise ValueError("not UTF-8 text; save the file as CSV UTF-8")
     try:
-        data = path.read_bytes()
+        return column.parse(cell)
+    except ValueError as error:
+        raise ValueError(f"{name} is {cell!r}, but must be {error}") from None
+
+
+def _read_text(path: str | Path) -> str:
+    """Bytes that are not UTF-8 are kept as escapes, since they may lie in a column of no use."""
+    try:
+        data = Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         raise BadFile(f"{path}: {error.strerror}") from None
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    if data.startswith(_ZIP):
+        raise BadFile(f"{path}: a zip archive or a workbook; unpack it, or save it as CSV UTF-8")
     try:
-        return data.decode(encoding).replace("\ufeff", "")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise BadFile(f"{path}, line {line}: not UTF-8 text; save the file as CSV UTF-8") from None
+        for start, compression in _COMPRESSIONS.items():
+            if data.startswith(start):
+                data = compression.decompress(data)
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if is_utf16 else "utf-8", errors="surrogateescape")
+    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+        raise BadFile(f"{path}: the file is damaged or cut short: {error}") from None
 
 
-def _find_header(
-    path: str | Path, text: str, columns: Mapping[str, Column]
-) -> tuple[str, int, list[str]]:
+def _find_table(
+    path: str | Path, text: str, columns: Mapping[str, Column], layouts: Sequence[Layout]
+) -> _Table:
     required = {key: column for key, column in columns.items() if column.required}
-    top = itertools.islice(io.StringIO(text, newline=""), _MOST_TITLE_LINES + 1)
+    lines = itertools.islice(io.StringIO(text, newline=""), _MOST_TITLE_LINES + 1)
+    top = [content[:10_000] for content in lines]
     for (line, content), delimiter in itertools.product(enumerate(top, 1), _DELIMITERS):
-        cells = _tidy(next(csv.reader([content[:10_000]], delimiter=delimiter), []))
+        is_quoted = len(delimiter) == 1
+        cells = _cells(content, delimiter, is_quoted)
         if _places(cells, columns).keys() >= required.keys():
-            return delimiter, line, cells
+            return _Table(delimiter, cells, line, is_quoted)
+    for delimiter, header, fits, is_quoted in layouts:
+        rows = [_cells(content, delimiter, is_quoted) for content in top]
+        if any(map(fits, rows)):
+            # A line with several cells is a row even if it does not fit, so that it is refused.
+            titles = next(number for number, cells in enumerate(rows) if len(cells) > 1)
+            return _Table(delimiter, list(header), titles, is_quoted)
     wanted = ", ".join(" or ".join(column.names) for column in required.values())
     raise BadFile(f"{path}: found no header line; it must name the columns {wanted}")
 
 
+def _cells(line: str, delimiter: str, is_quoted: bool) -> list[str]:
+    if not is_quoted:
+        return _tidy(line.split(delimiter))
+    return _tidy(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+
+
 def _places(header: list[str], columns: Mapping[str, Column]) -> dict[str, list[int]]:
     def plain(name: str) -> str:
-        return re.sub(r"[\W_]", "", name.casefold())
+        return "".join(split_words(name)).replace("'", "")
 
     places = {
         key: [i for i, name in enumerate(header) if plain(name) in map(plain, column.names)]
@@ -97,18 +174,21 @@ def _places(header: list[str], columns: Mapping[str, Column]) -> dict[str, list[
     return {key: found for key, found in places.items() if found}
 
 
-def _rows(
-    path: str | Path, text: str, delimiter: str, header_line: int
-) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: str | Path, text: str, table: _Table) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with the line it starts on."""
-    lines = itertools.islice(io.StringIO(text, newline=""), header_line, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = header_line + 1
+    lines = itertools.islice(io.StringIO(text, newline=""), table.lines_above, None)
+    line = table.lines_above + 1
+    if not table.is_quoted:
+        for number, content in enumerate(lines, line):
+            if cells := _tidy(content.split(table.delimiter, len(table.header) - 1)):
+                yield number, cells
+        return
+    reader = csv.reader(lines, delimiter=table.delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:
             if cells := _tidy(row):
                 yield line, cells
-            line = header_line + reader.line_num + 1
+            line = table.lines_above + reader.line_num + 1
     except csv.Error as error:
         raise BadFile(f"{path}, line {line}: {error}; check this row's quotes") from None
 

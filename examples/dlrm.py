@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import io
 import os
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +22,8 @@ from torch import Tensor, nn
 import embank
 import embank.torch
 import training
-from delimited import BadFile, Column, read_columns
+from delimited import BadFile
+from movies import read_genres
 from ratings import read_ratings
 
 DIM = 16
@@ -58,12 +58,9 @@ def read_examples(ratings_path: str, movies_path: str | None) -> tuple[Bags, Ten
         single |= {"hour": data.timestamps // 3600 % 24, "week": data.timestamps // 604_800}
     bags = {name: [[id] for id in ids.tolist()] for name, ids in single.items()}
     if movies_path:
-        columns = {"movie": Column(("movieId", "movie"), int), "genres": Column(("genres",))}
-        movies = read_columns(movies_path, columns)
-        genres = {
-            movie: [zlib.crc32(genre.encode()) for genre in text.split("|")]
-            for movie, text in zip(movies["movie"], movies["genres"], strict=True)
-        }
+        genres = read_genres(movies_path)
+        if genres.keys().isdisjoint(data.movies.tolist()):
+            raise BadFile(f"{movies_path}: none of its movies is in {ratings_path}")
         bags["genres"] = [genres.get(movie, []) for movie in data.movies.tolist()]
     return bags, torch.from_numpy(data.ratings >= 4).float()
 

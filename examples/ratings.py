@@ -1,6 +1,7 @@
-"""Reads a file of ratings, such as MovieLens's ratings.csv."""
+"""Reads a file of ratings, such as MovieLens's ratings.csv, ratings.dat or u.data."""
 
 import re
+import unicodedata
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from delimited import Column, read_columns
+from delimited import Column, Layout, read_columns, whole_number
 
 
 class Ratings(NamedTuple):
@@ -23,12 +24,17 @@ class Ratings(NamedTuple):
 def read_ratings(path: str | Path) -> Ratings:
     """Raises `delimited.BadFile`, which names the line, for anything it cannot read for certain."""
     columns = {
-        "user": Column(("userId", "user"), _whole_number),
-        "movie": Column(("movieId", "movie", "itemId", "item"), _whole_number),
+        "user": Column(("userId", "user"), whole_number),
+        "movie": Column(("movieId", "movie", "itemId", "item"), whole_number),
         "rating": Column(("rating",), _rating),
         "timestamp": Column(("timestamp",), _timestamp, required=False),
     }
-    values = read_columns(path, columns)
+    header = ("userId", "movieId", "rating", "timestamp")
+    layouts = (
+        Layout("::", header, _is_from_movielens),
+        Layout("\t", header, _is_from_movielens, is_quoted=True),
+    )
+    values = read_columns(path, columns, layouts)
     return Ratings(
         np.array(values["user"], np.int64),
         np.array(values["movie"], np.int64),
@@ -37,15 +43,17 @@ def read_ratings(path: str | Path) -> Ratings:
     )
 
 
-def _whole_number(text: str) -> int:
-    # Not 1.000, which may be a thousand, nor 1.2E+11, where a spreadsheet has dropped digits.
-    match = re.fullmatch(r"([-+]?[0-9]{1,19})([.,]00?)?", text)
-    if not match or not -(2**63) <= int(match[1]) < 2**63:
-        raise ValueError("a whole number in plain digits that fits in 64 bits")
-    return int(match[1])
+def _is_from_movielens(cells: list[str]) -> bool:
+    """Its older files have no header. Stars and a time in their places tell them from others."""
+    try:
+        _, _, rating, timestamp = cells
+        return 0 <= _rating(rating) <= 5 and _timestamp(timestamp) > 10**8
+    except ValueError:
+        return False
 
 
 def _rating(text: str) -> float:
+    text = unicodedata.normalize("NFKC", text)
     # A comma before three digits may separate thousands, so it is not taken for a decimal point.
     if not re.fullmatch(
         r"[-+]?([0-9]{1,9}(\.[0-9]*|,[0-9]{1,2})?|\.[0-9]+)([eE][-+]?0*[0-9])?", text
@@ -56,7 +64,7 @@ def _rating(text: str) -> float:
 
 def _timestamp(text: str) -> int:
     try:
-        return _whole_number(text)
+        return whole_number(text)
     except ValueError:
         pass
     try:

@@ -7,8 +7,9 @@ for each class.
 import argparse
 import itertools
 import re
+import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ import training
 from delimited import BadFile, Column, read_columns
 from embank import init, optim
 from training import Recipe
+from words import features, folded, pieces
 
 DIM = 64
 CLASS_COLUMNS = ("category", "label", "class")
@@ -44,12 +46,23 @@ class Data(NamedTuple):
     class_count: int
 
 
-def features(text: str) -> list[str]:
-    text = unicodedata.normalize("NFKC", text).lower().replace("\u2019", "'")
-    # Chinese and Japanese put no spaces between words, so each character counts as one.
-    text = re.sub(r"[\u3040-\u30ff\u4e00-\u9fff]", r" \g<0> ", text)
-    words = re.findall(r"(?:[^\W_]|')+", text)
-    return words + [" ".join(pair) for pair in itertools.pairwise(words)]
+def bag_of(text: str) -> list[str]:
+    found = features(text)
+    return found + [piece for feature in found for piece in pieces(feature)]
+
+
+def class_name(text: str) -> str:
+    """Without differences of Unicode form or spacing, or the `.0` that pandas gives a number."""
+    name = " ".join(unicodedata.normalize("NFC", text).split())
+    return re.sub(r"^([-+]?[0-9]+)[.,]00?$", r"\1", name)
+
+
+def warn_of_like_names(path: str, names: Iterable[str]) -> None:
+    """Case may be all that tells two classes apart, as with letters, or it may be a slip."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (first := seen.setdefault(folded(name), name)) != name:
+            print(f"warning: {path}: {first!r} and {name!r} are two classes", file=sys.stderr)
 
 
 def read_data(
@@ -59,9 +72,13 @@ def read_data(
     class_column: Sequence[str] = CLASS_COLUMNS,
 ) -> Data:
     """Number the features and classes of the training file. Other features are left out."""
-    columns = {"text": Column((text_column,), features), "class": Column(tuple(class_column))}
+    columns = {
+        "text": Column((text_column,), bag_of, may_be_empty=True),
+        "class": Column(tuple(class_column), class_name),
+    }
     train, test = read_columns(train_path, columns), read_columns(test_path, columns)
     labels = {name: label for label, name in enumerate(sorted(set(train["class"])))}
+    warn_of_like_names(train_path, labels)
     if unseen := sorted(set(test["class"]) - labels.keys()):
         raise BadFile(f"{test_path}: class {unseen[0]!r} has no example in {train_path}")
     vocabulary = dict.fromkeys(itertools.chain(*train["text"]))

@@ -8,7 +8,6 @@ import pytest
 import embank
 from tests.examples.running import run
 from tests.harness.needs import data_file, need
-from text_classifier import features
 
 
 def last_score(result):
@@ -24,7 +23,7 @@ def addresses(device_name):
 
 @pytest.mark.parametrize(
     ("optimizer", "least"),
-    [("rprop", 0.885), ("rprop-minibatch", 0.89), ("soft-rprop", 0.885), ("adagrad", 0.89)],
+    [("rprop", 0.885), ("rprop-minibatch", 0.89), ("adagrad", 0.89)],
 )
 def test_recipes_learn_banking77(addresses, optimizer, least):
     files = data_file("banking77/train.csv"), data_file("banking77/test.csv")
@@ -36,6 +35,27 @@ def test_recipes_learn_banking77(addresses, optimizer, least):
 def test_recipes_learn_movielens(addresses, optimizer):
     flags = "--optimizer", optimizer, "--addresses", addresses, "--name", optimizer
     assert last_score(run("movielens", data_file("movielens/ratings.csv"), *flags)) <= 0.872
+
+
+def test_the_comparison_finds_soft_rprop_good_at_a_large_batch():
+    names = "movielens/ratings.csv", "banking77/train.csv", "banking77/test.csv"
+    flags = "--optimizers", "soft-rprop", "--batches", 4096
+    result = run("compare_optimizers", *map(data_file, names), *flags)
+    assert result.returncode == 0, result.stderr
+    label, rmse, accuracy = result.stdout.splitlines()[-1].strip("| ").split(" | ")
+    assert label == "`SoftRprop()`"
+    assert float(rmse) < 0.872
+    assert float(accuracy) > 0.885
+
+
+def test_the_limits_are_measured_on_any_files(ratings, tmp_path):
+    (texts := tmp_path / "texts.csv").write_text("text,label\nhello,a\ngoodbye,b\n")
+    result = run("soft_rprop_limits", ratings, texts, texts)
+    assert result.returncode == 0, result.stderr
+    *_, last = rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines()[2:]]
+    assert [np.isfinite([float(row[2]), float(row[4])]).all() for row in rows] == [True] * 5
+    assert last[0].startswith("ill-conditioned")
+    assert float(last[2]) > 1000 * float(last[4])
 
 
 @pytest.fixture
@@ -91,6 +111,12 @@ def test_a_bad_file_is_one_line(tmp_path):
     assert result.stderr == f"error: {test}: class 'A' has no example in {train}\n"
 
 
-def test_features_are_words_and_pairs_in_any_script():
-    assert features("It\u2019s CAFE\u0301!") == ["it's", "café", "it's café"]
-    assert features("你好") == ["你", "好", "你 好"]
+def test_text_classifier_learns_thai_that_has_no_spaces(addresses, tmp_path):
+    def write(name, openings):
+        rows = (f"{opening}บัตรหาย,lost\n{opening}โอนเงิน,transfer\n" for opening in openings)
+        (tmp_path / name).write_text("".join(["text,label\n", *rows]), "utf-8")
+        return tmp_path / name
+
+    files = write("train.csv", ["ฉัน", "วันนี้", "เพื่อน"]), write("test.csv", ["แม่", "เมื่อวาน"])
+    flags = "--addresses", addresses, "--name", "thai", "--epochs", 10
+    assert last_score(run("text_classifier", *files, *flags)) == 1
