@@ -14,6 +14,8 @@ from embank.changes.gradient import FeatureGradient, Gradient, parts_of
 from embank.files.atomic import PathLike
 from embank.files.checkpoint.load import load
 from embank.files.checkpoint.save import save
+from embank.files.interchange.importing import import_rows
+from embank.files.interchange.options import Options
 from embank.files.progress import Progress
 from embank.lookups.query import Lookup, Query, prepared_query_of
 from embank.lookups.round_trip import round_trip
@@ -456,6 +458,55 @@ class Client:
         allow_eviction = as_flag("allow_eviction", allow_eviction)
         rows_only = as_flag("rows_only", rows_only)
         return load(self._session, path, tables, allow_eviction, progress, rows_only)
+
+    def import_table(
+        self,
+        name: str,
+        path: PathLike,
+        *,
+        key: str | None = None,
+        ids: str | None = None,
+        text: bool | None = None,
+        header: bool | None = None,
+        trim: bool | None = None,
+        encoding: str | None = None,
+        vocab_out: PathLike | None = None,
+        progress: Progress | None = None,
+    ) -> Table:
+        """Write the rows of another program's file into a table, or make a frozen table of them.
+
+        The whole file is checked before anything is written. Words become `hash_ids(words)`. A file
+        that can be read in two ways is refused. The error names the flag of `embank import` that
+        settles it: `--ids K` is `ids="K"` here, and `--no-text` is `text=False`.
+
+        Args:
+            name: The table's name. One that exists keeps its other rows and its optimizer state.
+            path: A Hugging Face folder, or a safetensors, NumPy, PyTorch, word2vec, GloVe, fastText
+                .vec, CSV, TSV or Parquet file, on this machine's disk. Text may be gzipped.
+            key: The tensor or the columns that hold the rows. Columns are separated by commas, and
+                `FIRST:LAST` is a run of them.
+            ids: The tensor or the column that holds the ids, or "none" to count rows from 0.
+            text: Whether the ids are words to hash, also if they look like integers.
+            header: Whether the first line of a text file is a header.
+            trim: Whether spaces around a word in a CSV or TSV file are padding, and not part of it.
+            encoding: That of a text file, if it is not UTF-8.
+            vocab_out: A file to save the words in, which `export` takes as `vocab`.
+            progress: Called as `progress(activity, done, total)` with counts of bytes.
+
+        Returns:
+            The table.
+
+        Raises:
+            InvalidArgument: The file is ambiguous or malformed, does not suit the table, or needs a
+                library that is not installed.
+            NotFound: The file does not exist.
+            DataLoss: The file is damaged or cut short.
+            ResourceExhausted: The rows would pass a shard's memory limit or the table's `max_rows`,
+                or the temporary folder is full.
+        """
+        options = Options(key=key, ids=ids, text=text, header=header, trim=trim, encoding=encoding)
+        import_rows(self._session, name, path, options, progress, vocab_out)
+        return self.table(name)
 
     def sparse_softmax(self, x: SparseLike, axis: int = -1, log: bool = False) -> Coo | Csr:
         """Compute the softmax of a sparse array along an axis, on a shard.

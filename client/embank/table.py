@@ -1,6 +1,6 @@
 """An embedding table, spread over the shards."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -279,26 +279,34 @@ class Table(Handle):
         return ((ids.copy(), values.copy()) for ids, values, _ in chunks if values is not None)
 
     def export(
-        self, path: PathLike, *, dtype: DTypeLike | None = None, progress: Progress | None = None
+        self,
+        path: PathLike,
+        *,
+        dtype: DTypeLike | None = None,
+        vocab: PathLike | Iterable[str] | None = None,
+        progress: Progress | None = None,
     ) -> None:
         """Write the rows, without optimizer state, to one file for serving.
 
-        The tensors are `weight` and, for a table without `rows`, `ids`. The file appears whole or
-        not at all. This client's pushes are flushed first.
+        The tensors or columns are `weight` and, for a table without `rows`, `ids`. The file appears
+        whole or not at all. This client's pushes are flushed first.
 
         Args:
-            path: A .safetensors, .npy or .npz file on this machine's disk.
-            dtype: The float type to write. `None` is the table's, except that bfloat16 goes to .npy
-                and .npz as float32.
+            path: A file on this machine's disk: .safetensors, .npy, .npz, .parquet, or word2vec
+                text as .txt or .vec, with or without .gz.
+            dtype: The float type to write. `None` is the table's, except that bfloat16 goes to all
+                but .safetensors as float32.
+            vocab: Words to write in place of the ids, to word2vec text or Parquet: strings, or a
+                file with one on each line. In a table with `rows`, they are in the order of ids.
             progress: Called as `progress(activity, done, total)` with counts of bytes.
 
         Raises:
-            InvalidArgument: The suffix is unknown, or is .npy for a table without `rows`, or a
-                value does not fit in `dtype`.
+            InvalidArgument: The suffix is unknown, or is .npy for a table without `rows`, a value
+                does not fit in `dtype`, or `vocab` lacks a row's word.
             NotFound: The table has been dropped, or the file's folder does not exist.
             Unavailable: A load replaced the table meanwhile.
         """
-        export(self._table.session, self._table.ref, path, dtype, progress)
+        export(self._table.session, self._table.ref, path, dtype, progress, vocab)
 
     def _lookup(self, query: Query) -> Lookup:
         return run_queries(self._table.session, [prepared_query_of(query)])[0]

@@ -1,6 +1,8 @@
 """The list of commands, and how their errors are shown."""
 
 import importlib.metadata
+import itertools
+import re
 import sys
 from typing import Annotated
 
@@ -43,23 +45,32 @@ def _options(
 
 
 def _with_plain_switches(arguments: list[str]) -> list[str]:
-    """Typer refuses `--json=true`, so give it `--json`, or nothing for `--json=false`."""
+    """Typer refuses `--json=true`, so give it `--json`, and for `false` its opposite, if any."""
     if not any(argument.startswith("--") and "=" in argument for argument in arguments):
         return arguments
     commands = getattr(typer.main.get_command(app), "commands", {})
     if arguments[0] not in commands:
         return arguments
     options = commands[arguments[0]].params
-    switches = [flag for each in options if getattr(each, "is_flag", False) for flag in each.opts]
-    (command, *others), values = split_switches(arguments, switches)
-    return [command, *(flag for flag, is_on in values.items() if is_on), *others]
+    opposites = {
+        flag: each.secondary_opts[:1]
+        for each in options
+        if getattr(each, "is_flag", False)
+        for flag in each.opts
+    }
+    (command, *others), values = split_switches(arguments, opposites)
+    plain = [[flag] if is_on else opposites[flag] for flag, is_on in values.items()]
+    return [command, *itertools.chain(*plain), *others]
 
 
 def main() -> None:
-    """Run the command in `sys.argv`. An embank error becomes one line and exit status 1."""
+    """Run the command in `sys.argv`.
+
+    An embank error becomes exit status 1 and one line, followed by its indented list if it has one.
+    """
     try:
         app(_with_plain_switches(sys.argv[1:]), prog_name="embank")
     except Error as error:
-        lines = (line.strip() for line in str(error).splitlines())
-        typer.echo(f"{type(error).__name__}: {' '.join(filter(None, lines))}", err=True)
+        message = re.sub(r"\s*\n(?!  \S)\s*", " ", str(error).strip())
+        typer.echo(f"{type(error).__name__}: {message}", err=True)
         sys.exit(1)
