@@ -15,6 +15,9 @@ from embank_kernels.errors import InvalidArgument
 
 KERNEL_DEVICES = ("cpu", "cuda")
 
+_is_batched = torch._C._functorch.is_legacy_batchedtensor  # noqa: SLF001
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor  # noqa: SLF001
+
 
 def to_host(value: Any) -> Any:
     """A tensor on any device as a NumPy array, which may share its memory. Others pass as given.
@@ -36,28 +39,15 @@ def to_host(value: Any) -> Any:
 
 def gradient_to_host(tensor: Tensor) -> Array:
     """As `to_host`, for a dense tensor of which only the values matter."""
-    try:
-        return as_array(tensor.detach().cpu())
-    except (RuntimeError, NotImplementedError) as error:
-        if tensor.is_meta:
-            raise InvalidArgument(
-                "a tensor is on the meta device, but lookups need its values"
-            ) from None
-        if _is_transformed(tensor):
-            raise InvalidArgument(
-                "a tensor is batched or tracked by torch.func, vmap or is_grads_batched, so it "
-                "cannot go to the shards; look the rows up outside the transform, and pass them in"
-            ) from error
-        raise
-
-
-def _is_transformed(tensor: Tensor) -> bool:
-    functorch = torch._C._functorch  # noqa: SLF001
-    return (
-        functorch.is_functorch_wrapped_tensor(tensor)
-        or functorch.is_legacy_batchedtensor(tensor)
-        or torch._C._are_functorch_transforms_active()  # noqa: SLF001
-    )
+    if tensor.is_meta:
+        raise InvalidArgument("a tensor is on the meta device, but lookups need its values")
+    # Under a transform, even a plain tensor may be wrapped by an operation on it.
+    if _is_batched(tensor) or _is_wrapped(host := tensor.detach().cpu()):
+        raise InvalidArgument(
+            "a tensor is batched or tracked by torch.func, vmap or is_grads_batched, so it cannot "
+            "go to the shards; look the rows up outside the transform, and pass them in"
+        )
+    return as_array(host)
 
 
 def as_array(tensor: Tensor) -> Array:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from embank.lookups.attention import Attention
 from embank.table import Table
+from embank.torch import nested
 from embank.torch.arrays import device_of, to_host
 from embank.torch.module import Need, OneTableModule, Plan, Prefetched
 from embank_kernels.bags import padding_id
@@ -41,7 +42,7 @@ class AttentionBag(OneTableModule):
         Args:
             query: One vector for each bag, shaped `(bags, dim)`. It may require a gradient. Or the
                 result of `prefetch`, alone.
-            ids: Integers, 1-D with `offsets`, or 2-D with one bag in each line.
+            ids: Integers, 1-D with `offsets`, or 2-D or jagged with one bag in each line.
             offsets: Where each bag starts in 1-D `ids`. `None` with 2-D `ids`.
 
         Returns:
@@ -54,6 +55,8 @@ class AttentionBag(OneTableModule):
         return self._forward(query, ids, offsets)
 
     def _plan(self, query: Any, ids: Any, offsets: Any = None) -> Plan[Tensor]:
+        if nested.is_nested(ids):
+            ids, offsets, _ = nested.flat_bags(ids, offsets, None, include_last_offset=False)
         attention = Attention(
             self.table,
             to_host(query),

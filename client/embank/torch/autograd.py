@@ -14,6 +14,7 @@ from embank.lookups.query import Lookup
 from embank.torch.arrays import as_tensor, gradient_to_host, to_host
 from embank.torch.collector import Collector
 from embank.torch.graph import first_order, keep, take, without_values
+from embank.torch.guards import not_compiled
 
 WEIGHTS_OR_QUERY = (
     "a lookup's weights or query; look the rows up with Embedding, and pool them in PyTorch"
@@ -56,6 +57,7 @@ class _ToTable(torch.autograd.Function):
         return _values(lookup, device)
 
     @staticmethod
+    @not_compiled
     def backward(ctx: Any, grad_output: Tensor) -> tuple[None, ...]:
         lookup, collector = take(ctx)
         with np.errstate(all="ignore"):  # Under a GradScaler, overflow is routine.
@@ -70,6 +72,7 @@ class _ToSource(torch.autograd.Function):
         return values.clone()  # An input that is returned as it is could not be changed in place.
 
     @staticmethod
+    @not_compiled
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, None]:
         lookup, source = take(ctx)
         with np.errstate(all="ignore"):

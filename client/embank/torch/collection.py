@@ -10,12 +10,13 @@ from torch import Tensor
 from embank.lookups import features as batched
 from embank.lookups.pooling import Bags, PoolingMode, Rows
 from embank.table import Table
-from embank.torch import feature_input
+from embank.torch import feature_input, nested
 from embank.torch.arrays import device_of, to_host
 from embank.torch.feature_autograd import Columns, Pooled, tracked_features
 from embank.torch.feature_input import FlatInput, KeyedJagged
 from embank.torch.guards import check_forward, not_compiled
 from embank.torch.module import Features, Need, Plan, Prefetched, TableModule
+from embank.torch.recomputation import Recomputations
 from embank_kernels.bags import check_mode
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import INT64
@@ -94,14 +95,28 @@ class EmbeddingCollection(_Collection):
     def _plan(self, features: Any) -> Plan[dict[str, Tensor]]:
         if not feature_input.is_jagged(features):
             feature_input.check_mapping(features, "ids")
-            return self._plan_each(
-                features, lambda _, table, ids: Need(Rows(table, to_host(ids)), device_of(ids))
-            )
+            return self._plan_dict(features)
         places = feature_input.matched(features.keys(), self._features)
         flat = feature_input.from_jagged(features, None)
         starts = running_totals(flat.lengths.sum(axis=1))
         ids = {name: flat.ids[starts[place] : starts[place + 1]] for name, place in places.items()}
         return self._plan_each(ids, lambda _, table, own: Need(Rows(table, own), flat.device))
+
+    def _plan_dict(self, features: Mapping[str, Any]) -> Plan[dict[str, Tensor]]:
+        nests: dict[str, Callable[[Tensor], Tensor]] = {}
+
+        def need(name: str, table: Table, ids: Any) -> Need:
+            if nested.is_nested(ids):
+                ids, nests[name] = nested.flat_ids(ids)
+            return Need(Rows(table, to_host(ids)), device_of(ids))
+
+        needs, by_name = self._plan_each(features, need)
+
+        def finish(*results: Tensor) -> dict[str, Tensor]:
+            rows = by_name(*results)
+            return rows | {name: nest(rows[name]) for name, nest in nests.items()}
+
+        return needs, finish
 
 
 class _Selection:
@@ -118,6 +133,7 @@ class _Selection:
             mode=dict(zip(places, self.modes, strict=True)),
             padding_idx={name: _setting_of(collection.padding_idx, name) for name in places},
         )
+        self.recomputations = Recomputations()
         self._columns: Columns | None = None
 
     def columns_of(self, found: batched.FeatureLookup) -> Columns:
@@ -195,10 +211,10 @@ class EmbeddingBagCollection(_Collection):
         """Pool the bags of some or all of the features.
 
         Args:
-            features: For each feature, `(ids, offsets)`, `(ids, offsets, weights)`, or 2-D ids
-                alone. Or a `KeyedJaggedTensor`: its keys may come in any order, those that are not
-                features are ignored, and its weights must be 1 in a feature that does not sum. Or
-                the result of `prefetch`.
+            features: For each feature, `(ids, offsets)`, `(ids, offsets, weights)`, or 2-D or
+                jagged ids alone. Or a `KeyedJaggedTensor`: its keys may come in any order, those
+                that are not features are ignored, and its weights must be 1 in a feature that does
+                not sum. Or the result of `prefetch`.
 
         Returns:
             For each given feature, a tensor shaped `(bags, dim)`, in its table's type and on the
@@ -250,7 +266,7 @@ class EmbeddingBagCollection(_Collection):
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
     def _look_up(self, features: Any) -> _Found | dict[str, Tensor]:
-        check_forward(self, self._requires_grad)
+        check_forward(self, self._trains)
         if isinstance(features, Prefetched):
             found: _Found | dict[str, Tensor] = self._finish_prefetched(features)
             return found
@@ -283,6 +299,7 @@ class EmbeddingBagCollection(_Collection):
         return lambda: self._forward(features)
 
     def _tensors(self, found: _Found, is_split: bool) -> list[Tensor]:
+        found.selection.recomputations.check(self, None, found.lookup)
         columns = found.selection.columns_of(found.lookup)
         pooled = Pooled(found.lookup, columns, found.input.device, is_split)
         collectors = self._collector_set if self._requires_grad else None
@@ -293,7 +310,7 @@ class EmbeddingBagCollection(_Collection):
         return self._plan_each(features, self._need)
 
     def _need(self, name: str, table: Table, given: object) -> Need:
-        ids, offsets, weights = feature_input.bag_arguments(given)
+        ids, offsets, weights = feature_input.bag_arguments(given, self.include_last_offset)
         bags = Bags(
             table,
             to_host(ids),

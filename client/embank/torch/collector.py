@@ -4,27 +4,32 @@ A table's gradient is the sum of two parts. Its `Collector` holds what came for 
 The client's `PendingBatches` holds the gradients of many tables, each whole, so that its push
 costs nothing for each table and reuses its lookup's route. A batch is broken up among its tables'
 collectors only when some of them are stepped or cleared without the others, or when there are many.
+
+Scaling a gradient, as clipping does, only records a factor. It is applied to both parts when they
+are pushed, or before more is added.
 """
 
 import math
 import threading
 import weakref
+from collections.abc import Mapping
+from itertools import repeat
 from typing import NamedTuple, NoReturn, Self
 
-import torch
+import numpy as np
 
 from embank.changes.gradient import BatchGradient, Gradient, TableGradient, table_gradient_of
 from embank.lookups.query import checked_table
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.table import Table
+from embank.torch.neglect import Neglect
+from embank_kernels.cpu.batched import blocks
 from embank_kernels.cpu.scans import all_finite
+from embank_kernels.dtypes import FLOAT64
 from embank_kernels.errors import InvalidArgument
 
 _MOST_TERMS = 64  # Beyond this they are summed, so that memory follows the rows touched.
-# The proxy gradient's first value. A power of two, so that a factor applied to it is read back
-# exactly, and so small that it adds nothing to a gradient norm.
-UNIT = 2.0**-200
 
 
 class Batch(NamedTuple):
@@ -38,13 +43,27 @@ class PendingBatches:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # Autograd has a thread for each device.
         self.with_totals: set[TableRef] = set()  # Tables whose collectors hold a gradient.
+        self.not_finite: set[TableRef] = set()
+        self.factors: dict[TableRef, float] = {}
+        self.version = 0  # It rises when a gradient changes by anything but its factor.
+        self.neglect = Neglect()
         self._batches: list[Batch] = []
 
     def add(self, gradient: BatchGradient) -> None:
-        self._batches.append(Batch(gradient, frozenset(gradient.tables.refs)))
+        tables = frozenset(gradient.tables.refs)
+        self.before_adding(tables)
+        self._batches.append(Batch(gradient, tables))
         if len(self._batches) > _MOST_TERMS:
             batches, self._batches = self._batches, []
             _break_up(batches)
+        if not tables <= self.neglect.tended:
+            size = gradient.terms.blocks.values.nbytes + gradient.terms.spans.ids.nbytes
+            self.neglect.note(tables, size, self.clear)
+
+    def before_adding(self, tables: frozenset[TableRef]) -> None:
+        self.version += 1
+        if not tables.isdisjoint(self.factors):
+            self._apply_factors()
 
     def within(self, tables: frozenset[TableRef]) -> list[Batch]:
         """The batches of only these tables. Those that have other tables too are broken up."""
@@ -61,38 +80,75 @@ class PendingBatches:
         _break_up(mixed)
         return inside
 
-    def discard(self, tables: frozenset[TableRef]) -> None:
-        """Take these tables out of the batches, and keep the other tables' gradients."""
+    def clear(self, tables: frozenset[TableRef]) -> None:
+        """Discard these tables' gradients, and keep the others'."""
+        self.version += 1
         batches = self._batches
         self._batches = [batch for batch in batches if batch.tables.isdisjoint(tables)]
         overlapping = [batch for batch in batches if not batch.tables.isdisjoint(tables)]
         _break_up([batch for batch in overlapping if not batch.tables <= tables], but=tables)
+        for collector in filter(None, map(_collectors.get, self.with_totals & tables)):
+            collector.own = None
+        self.with_totals -= tables
+        self.not_finite -= tables
+        if self.factors:
+            self.factors = {table: self.factors[table] for table in self.factors.keys() - tables}
+
+    def _apply_factors(self) -> None:
+        factors, self.factors = self.factors, {}
+        self._batches = [
+            batch._replace(gradient=scaled_batch(batch.gradient, factors))
+            for batch in self._batches
+        ]
+        for table, factor in factors.items():
+            if (collector := _collectors.get(table)) and collector.own:
+                collector.own = scaled(collector.own, factor)
+            if not math.isfinite(factor):
+                self.not_finite.add(table)
 
 
 def _break_up(batches: list[Batch], but: frozenset[TableRef] = frozenset()) -> None:
     for batch in batches:
         for gradient in batch.gradient.by_table():
             if gradient.table not in but and (collector := _collectors.get(gradient.table)):
-                collector.add(Gradient(gradient))
+                collector.hold(gradient)
+
+
+def scaled(gradient: TableGradient, factor: float) -> TableGradient:
+    if factor == 1:
+        return gradient
+    with np.errstate(all="ignore"):
+        terms = tuple(term._replace(values=term.values * factor) for term in gradient.terms)
+    return gradient._replace(terms=terms)
+
+
+def scaled_batch(gradient: BatchGradient, factors: Mapping[TableRef, float]) -> BatchGradient:
+    """A table without a factor stays as it is."""
+    tables, terms = gradient.tables, gradient.terms
+    if not factors:
+        return gradient
+    by_span = np.fromiter(map(factors.get, tables.refs, repeat(1.0)), FLOAT64)
+    if (by_span == 1).all():
+        return gradient
+    copy = terms.blocks._replace(values=terms.blocks.values.copy())
+    blocks.scale(terms.spans, copy, tables.formats, by_span)
+    return gradient._replace(terms=terms._replace(blocks=copy), is_finite=False)
+
+
+def is_finite(gradient: TableGradient) -> bool:
+    floats = (array for term in gradient.terms for array in (term.values, term.weights))
+    return all(array is None or all_finite(array) for array in floats)
 
 
 class Collector:
-    """One for each table of a client, so that modules which share a table share its gradient.
-
-    `GradScaler` works on `.grad`, where a sparse gradient in bag form cannot be. So `proxy.grad`
-    stands in for it: it is NaN if the gradient is not finite, and whatever it has been multiplied
-    by is applied to the gradient.
-    """
+    """One for each table of a client, so that modules which share a table share its gradient."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
         self.open_table = checked_table(table)
-        with torch.inference_mode(False):  # It outlives whatever mode its first module is made in.
-            self.proxy = torch.zeros(1, dtype=torch.float64, device="cpu", requires_grad=True)
         self.pending = _pending.setdefault(self.open_table.session, PendingBatches())
-        self._total: TableGradient | None = None
-        self.follow_gpu()
-        self.grad.fill_(UNIT)
+        self.own: TableGradient | None = None  # What it holds itself, before its factor.
+        self._tables = frozenset([self.open_table.ref])
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -104,55 +160,26 @@ class Collector:
         )
 
     def add(self, gradient: Gradient) -> None:
-        added = table_gradient_of(gradient)
-        floats = (array for term in added.terms for array in (term.values, term.weights))
-        finite = all(array is None or all_finite(array) for array in floats)
-        with self.pending.lock:
-            total = added if self._total is None else self._total.plus(added)
-            self._total = total.coalesce() if len(total.terms) > _MOST_TERMS else total
-            self.pending.with_totals.add(self.open_table.ref)
-            self.follow_gpu()
+        added, pending = table_gradient_of(gradient), self.pending
+        finite = is_finite(added)
+        with pending.lock:
+            pending.before_adding(self._tables)
+            self.hold(added)
             if not finite:
-                self.mark_not_finite()
+                pending.not_finite.add(self.open_table.ref)
+            if not self._tables <= pending.neglect.tended:
+                size = sum(term.values.nbytes + term.ids.nbytes for term in added.terms)
+                pending.neglect.note(self._tables, size, pending.clear)
 
-    def mark_not_finite(self) -> None:
-        self.grad.fill_(math.nan)
+    def hold(self, gradient: TableGradient) -> None:
+        """Add to `own`, with none of the bookkeeping of a new gradient."""
+        total = gradient if self.own is None else self.own.plus(gradient)
+        self.own = total.coalesce() if len(total.terms) > _MOST_TERMS else total
+        self.pending.with_totals.add(self.open_table.ref)
 
-    def total(self, scale: float) -> Gradient | None:
-        """What it holds itself, divided by the loss's scale. It stays until `clear`."""
-        if (total := self._total) is None:
-            return None
-        factor = self.grad.item() / UNIT / scale
-        if factor == 1 or math.isnan(factor):  # The push then says which value is not finite.
-            return Gradient(total)
-        terms = tuple(term._replace(values=term.values * factor) for term in total.terms)
-        return Gradient(total._replace(terms=terms))
-
-    def clear(self) -> None:
-        """Discard what it holds itself. `CollectorSet.clear` reaches the batches too."""
-        with self.pending.lock:
-            self._total = None
-            self.pending.with_totals.discard(self.open_table.ref)
-            self.follow_gpu()
-            self.grad.fill_(UNIT)
-
-    @property
-    def grad(self) -> torch.Tensor:
-        if self.proxy.grad is None:
-            with torch.inference_mode(False):
-                self.proxy.grad = torch.full_like(self.proxy, UNIT, device=self.proxy.device)
-        return self.proxy.grad
-
-    def follow_gpu(self) -> None:
-        """Move the proxy to the GPU once CUDA is in use."""
-        # A GradScaler on a GPU copies its scale to the CPU without synchronising, so a gradient
-        # there could be unscaled by a value that has not arrived.
-        if not self.proxy.is_cuda and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            with torch.inference_mode(False):
-                grad = self.grad
-                self.proxy.grad = None
-                self.proxy.data = self.proxy.data.cuda()
-                self.proxy.grad = grad.to(self.proxy.device)
+    def total(self, factor: float) -> Gradient | None:
+        """What it holds itself, times `factor`."""
+        return None if self.own is None else Gradient(scaled(self.own, factor))
 
 
 _collectors: "weakref.WeakValueDictionary[TableRef, Collector]" = weakref.WeakValueDictionary()
@@ -165,6 +192,6 @@ def collector_of(table: Table) -> Collector:
     with new.pending.lock:
         collector = _collectors.setdefault(ref, new)
         if collector is new:  # A gradient does not outlive the table's modules and optimizers.
-            new.pending.discard(frozenset([ref]))
-            new.pending.with_totals.discard(ref)
+            new.pending.clear(frozenset([ref]))
+            new.pending.neglect.reset(frozenset([ref]))
     return collector

@@ -1,5 +1,6 @@
 """Modules that stand in for `torch.nn.Embedding` and `torch.nn.EmbeddingBag`."""
 
+import warnings
 from typing import Any, Self, cast
 
 import torch
@@ -10,11 +11,29 @@ from embank.lookups.pooling import Bags, PoolingMode, Rows
 from embank.table import Table
 from embank.torch import nested
 from embank.torch.arrays import device_of, to_host
+from embank.torch.holder import described
 from embank.torch.module import Need, OneTableModule, Plan, Prefetched
 from embank.torch.weights import table_of, weight_of
 from embank_kernels.bags import check_mode, padding_id
+from embank_kernels.checks import as_flag
+from embank_kernels.errors import InvalidArgument
 from embank_kernels.optim.optimizer import Optimizer
 from embank_protos.codecs.modes import Mode
+
+
+class _RowsKey(str):
+    """The key of a plain module's weight in a state dict, which explains itself when formatted.
+
+    A module is not told whether a load is strict, so it cannot raise an error of its own. PyTorch's
+    error formats the unexpected keys.
+    """
+
+    def __format__(self, spec: str) -> str:
+        return (
+            f"{super().__format__(spec)} (this module's rows are on the shards, and not in its "
+            "state_dict. Load the plain model and then move it with from_torch, or use "
+            "embank.torch.convert, whose models load such a state_dict)"
+        )
 
 
 class _RowsModule(OneTableModule):
@@ -32,6 +51,44 @@ class _RowsModule(OneTableModule):
     def embedding_dim(self) -> int:
         """The width of a row."""
         return self.table.dim
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name != "weight":
+                raise
+        raise AttributeError(
+            f"{described(self)} has no weight, since its rows are on the shards; "
+            "use its table.read(ids) and table.write(ids, values), or its to_torch()"
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may have a use for the name.
+        if name == "weight" and type(self) in (Embedding, EmbeddingBag):
+            raise InvalidArgument(
+                f"{described(self)} would ignore a weight that is assigned, tied or passed to "
+                "functional_call, since its rows are on the shards; set them with table.write, "
+                "or keep a torch.nn module for a weight that another layer shares"
+            )
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if (key := f"{prefix}weight") in unexpected_keys:
+            unexpected_keys[unexpected_keys.index(key)] = _RowsKey(key)
+            warnings.warn(f"not loaded: {_RowsKey(key)}", stacklevel=1)
 
 
 class EmbeddingBag(_RowsModule):
@@ -75,7 +132,8 @@ class EmbeddingBag(_RowsModule):
         """Move the weights of a `torch.nn.EmbeddingBag` to a table.
 
         Every trainer may call this at once, and the first one's weights win. An equal table that
-        exists already keeps its rows, so a restarted trainer does not undo the training.
+        exists already keeps its rows, so a restarted trainer does not undo the training. That
+        gives a warning, unless it is untrained and has these weights or another trainer's.
 
         Args:
             module: The module to copy. It is left as it is.
@@ -95,12 +153,13 @@ class EmbeddingBag(_RowsModule):
             AlreadyExists: The name is taken, and the table differs or `exist_ok` is False.
         """
         table = table_of(module, torch.nn.EmbeddingBag, client, name, optimizer, update, exist_ok)
-        return cls(
+        moved = cls(
             table,
             mode=cast(PoolingMode, module.mode),
             padding_idx=module.padding_idx,
             include_last_offset=module.include_last_offset,
-        ).requires_grad_(module.weight.requires_grad)
+        )
+        return moved if module.weight.requires_grad else moved.requires_grad_(False)
 
     def to_torch(self) -> torch.nn.EmbeddingBag:
         """Copy the table's rows into a `torch.nn.EmbeddingBag`.
@@ -172,15 +231,20 @@ class Embedding(_RowsModule):
 
     Args:
         table: The table that holds the rows.
-        padding_idx: An id that gives zeros, whatever its row holds, and gets no gradient. A
-            negative one counts from the end of a table with `rows`.
+        padding_idx: An id that gets no gradient. A negative one counts from the end of a table
+            with `rows`.
+        zero_padding: Whether `padding_idx` gives zeros, whatever its row holds, as in a new
+            `torch.nn.Embedding`. `False` gives its row, as in a pretrained one.
 
     Raises:
         InvalidArgument: `table` is not a `Table`, or `padding_idx` is out of range.
     """
 
-    def __init__(self, table: Table, *, padding_idx: int | None = None) -> None:
+    def __init__(
+        self, table: Table, *, padding_idx: int | None = None, zero_padding: bool = True
+    ) -> None:
         super().__init__(table, padding_idx)
+        self.zero_padding = as_flag("zero_padding", zero_padding)
 
     @classmethod
     def from_torch(
@@ -196,7 +260,8 @@ class Embedding(_RowsModule):
         """Move the weights of a `torch.nn.Embedding` to a table.
 
         Every trainer may call this at once, and the first one's weights win. An equal table that
-        exists already keeps its rows, so a restarted trainer does not undo the training.
+        exists already keeps its rows, so a restarted trainer does not undo the training. That
+        gives a warning, unless it is untrained and has these weights or another trainer's.
 
         Args:
             module: The module to copy. It is left as it is.
@@ -217,19 +282,20 @@ class Embedding(_RowsModule):
         """
         table = table_of(module, torch.nn.Embedding, client, name, optimizer, update, exist_ok)
         moved = cls(table, padding_idx=module.padding_idx)
-        return moved.requires_grad_(module.weight.requires_grad)
+        moved.zero_padding = False
+        return moved if module.weight.requires_grad else moved.requires_grad_(False)
 
     def to_torch(self) -> torch.nn.Embedding:
         """Copy the table's rows into a `torch.nn.Embedding`.
 
         Returns:
-            A module on the CPU with these settings, and zeros in the padding row.
+            A module on the CPU with these settings, which gives the same outputs.
 
         Raises:
             InvalidArgument: The table has no `rows`.
         """
         weight = weight_of(self.table)
-        if self.padding_idx is not None:
+        if self.padding_idx is not None and self.zero_padding:
             weight[self.padding_idx] = 0
         module: torch.nn.Embedding = torch.nn.Embedding.from_pretrained(  # type: ignore[no-untyped-call]
             weight, freeze=not self._requires_grad, padding_idx=self.padding_idx
@@ -256,7 +322,7 @@ class Embedding(_RowsModule):
         if nested.is_nested(input):
             flat, nest = nested.flat_ids(input)
             needs, finish = self._plan(flat)
-            return needs, lambda rows: nest(finish(rows))
+            return needs, lambda *results: nest(finish(*results))
         table = self.table
         device = device_of(input)
         if self.padding_idx is None:
@@ -264,4 +330,12 @@ class Embedding(_RowsModule):
         ids = self._open_table.checked_ids(to_host(input))
         shape = (*ids.shape, table.dim)
         bags = Bags(table, ids.reshape(-1, 1), mode="sum", padding_idx=self.padding_idx)
-        return [Need(bags, device)], lambda rows: rows.reshape(shape)
+        needs = [Need(bags, device)]
+        if self.zero_padding or not (is_padding := ids == self.padding_idx).any():
+            return needs, lambda rows: rows.reshape(shape)
+
+        def with_padding(rows: Tensor, padding: Tensor) -> Tensor:
+            mask = torch.as_tensor(is_padding, device=device)[..., None]
+            return torch.where(mask, padding.detach(), rows.reshape(shape))
+
+        return [*needs, Need(Rows(table, self.padding_idx), device)], with_padding

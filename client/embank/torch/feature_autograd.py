@@ -21,6 +21,7 @@ from embank.torch.autograd import WEIGHTS_OR_QUERY
 from embank.torch.collector_set import CollectorSet
 from embank.torch.feature_input import WeightSource
 from embank.torch.graph import first_order, keep, take, without_values
+from embank.torch.guards import not_compiled
 from embank_kernels.dtypes import Array
 from embank_kernels.types import Term
 
@@ -126,6 +127,7 @@ class _ToTables(torch.autograd.Function):
         return tensors
 
     @staticmethod
+    @not_compiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         pooled, collectors = take(ctx)
         columns = pooled.columns
@@ -184,6 +186,7 @@ class _ToWeights(torch.autograd.Function):
         return tuple(map(Tensor.clone, inputs[: len(numbers)]))
 
     @staticmethod
+    @not_compiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         pooled, sources = take(ctx)
         every: list[Tensor | None] = [None] * (len(pooled.columns.dims) if pooled.is_split else 1)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank.torch import nested
 from embank.torch.arrays import device_of, to_host
 from embank_kernels.checks import as_flag, as_floats, as_ids, first_where
 from embank_kernels.dtypes import FLOAT64, INT64, Array
@@ -77,7 +78,7 @@ def from_jagged(given: KeyedJagged, places: Array | None) -> FlatInput:
             "batch size; pass features of different batch sizes as a dict"
         )
     keys, values, weights = given.keys(), given.values(), given.weights_or_none()
-    ids = as_ids("values", to_host(values))
+    ids = as_ids("values", to_host(values), any_id=True)
     lengths = _checked_lengths(keys, ids, as_ids("lengths", to_host(given.lengths())))
     factors = to_host(weights)
     if factors is not None and factors.shape != ids.shape:
@@ -121,12 +122,14 @@ def _wants_gradient(weights: object) -> TypeGuard[Tensor]:
     return isinstance(weights, Tensor) and weights.requires_grad
 
 
-def bag_arguments(given: object) -> tuple[Any, Any, Any]:
+def bag_arguments(given: object, include_last_offset: bool = False) -> tuple[Any, Any, Any]:
     """One feature's ids, offsets and weights."""
     parts = [given] if isinstance(given, Tensor) else given
     if not isinstance(parts, tuple | list) or not 1 <= len(parts) <= 3:
         raise InvalidArgument("it must be (ids, offsets) or (ids, offsets, weights)")
     ids, offsets, weights = (*parts, None, None)[:3]
+    if nested.is_nested(ids):
+        return nested.flat_bags(ids, offsets, weights, include_last_offset)
     return ids, offsets, weights
 
 
@@ -135,9 +138,9 @@ def from_bags(
 ) -> FlatInput | None:
     """`None` if the features differ in batch size or in device, or their bags are malformed."""
     has_end = as_flag("include_last_offset", include_last_offset)
-    arguments = [bag_arguments(given) for given in features]
+    arguments = [bag_arguments(given, has_end) for given in features]
     devices = {device_of(ids) for ids, _, _ in arguments}
-    ids = [as_ids("ids", to_host(own)) for own, _, _ in arguments]
+    ids = [as_ids("ids", to_host(own), any_id=True) for own, _, _ in arguments]
     lengths = _lengths_of(ids, [offsets for _, offsets, _ in arguments], has_end)
     if lengths is None or len(devices) > 1:
         return None

@@ -10,6 +10,7 @@ supported version, and each has a test.
 """
 
 import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from torch.fx import _symbolic_trace
 from torch.nn.parallel import DistributedDataParallel
 
 from embank.torch.holder import PLAIN_MODEL, described
-from embank.torch.joining import warn_of_plain_join
+from embank.torch.joining import check_join
 from embank_kernels.errors import InvalidArgument
 
 Method = TypeVar("Method")
@@ -48,17 +49,17 @@ def check_forward(module: torch.nn.Module, trains: bool = True) -> None:
     """Refuse a forward pass that is being traced or transformed, and warn of a plain `ddp.join()`.
 
     `trains` says whether the module's tables take gradients. If not, they are constants, which
-    `torch.func` can work around.
+    `vmap` can pass through.
     """
     if _is_jit_tracing():
         raise _unrecordable("torch.jit.trace, which ONNX export also uses,", module)
-    if _symbolic_trace._is_fx_tracing_flag or _dispatch_mode(_FAKE_MODE):  # noqa: SLF001
+    may_be_fx = _symbolic_trace._is_fx_tracing_flag  # noqa: SLF001
+    if (may_be_fx and _is_within_fx()) or _dispatch_mode(_FAKE_MODE):
         raise _unrecordable("tracing, as by torch.export, torch.fx or fake tensors,", module)
     if trains and _is_transforming() and torch.is_grad_enabled():
         raise InvalidArgument(
             f"torch.func cannot transform {described(module)}, whose gradient is not a tensor. "
-            "Look the rows up outside the transformed function and pass them in, or freeze the "
-            "module with requires_grad_(False)"
+            "Look the rows up outside the transformed function and pass them in"
         )
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
         raise InvalidArgument(
@@ -66,7 +67,13 @@ def check_forward(module: torch.nn.Module, trains: bool = True) -> None:
             "capture only the layers after the lookup"
         )
     if (parallel := DistributedDataParallel._active_ddp_module) is not None:  # noqa: SLF001
-        warn_of_plain_join(parallel)
+        check_join(parallel)
+
+
+def _is_within_fx() -> bool:
+    """The flag of fx is shared by all threads, and another may be compiling."""
+    tracing = inspect.unwrap(torch.fx.Tracer.trace).__code__
+    return any(frame.f_code is tracing for frame, _ in traceback.walk_stack(None))
 
 
 def _unrecordable(tracer: str, module: torch.nn.Module) -> InvalidArgument:

@@ -14,7 +14,7 @@ therefore comes last in each turn of a joined rank, and stands for the next forw
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ class _ActiveRanks(Joinable, JoinHook):
         self._model = model
         self._count = torch.tensor([_world_size(model)])
         self._work: Any = None
+        self.has_counted = False
 
     @property
     def join_device(self) -> torch.device:
@@ -55,6 +56,7 @@ class _ActiveRanks(Joinable, JoinHook):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_forward(self, model: torch.nn.Module, inputs: object) -> None:
+        self.has_counted = True
         self._report(is_active=True)
 
     def share(self) -> float:
@@ -75,6 +77,7 @@ class _ActiveRanks(Joinable, JoinHook):
 
 # The tables whose pushes are scaled, during a join.
 _scaled: dict[TableRef, _ActiveRanks] = {}
+_counters: dict[torch.nn.Module, _ActiveRanks] = {}  # The same, by model.
 # For each model, the settings of its last join that needs no warning, or has had one. PyTorch
 # leaves them on the model after the block, so only their identity tells one join from the next.
 _known_joins: "weakref.WeakKeyDictionary[torch.nn.Module, object]" = weakref.WeakKeyDictionary()
@@ -86,6 +89,8 @@ def join(
     divide_by_initial_world_size: bool = True,
     enable: bool = True,
     throw_on_early_termination: bool = False,
+    *,
+    joinables: Sequence[Joinable] = (),
 ) -> Iterator[None]:
     """`model.join()` for a model with `Sync` tables, whose ranks have uneven numbers of batches.
 
@@ -99,13 +104,15 @@ def join(
         enable: `False` makes the block a plain one.
         throw_on_early_termination: Whether every rank raises `RuntimeError` as soon as one has run
             out of batches.
+        joinables: What else takes part in PyTorch's `Join`, such as a `ZeroRedundancyOptimizer`.
 
     Returns:
         A context manager, to put around one epoch's loop.
 
     Raises:
         InvalidArgument: `model` is not a `DistributedDataParallel`, or a table is `Sync` with
-            another number of trainers than the model has ranks.
+            another number of trainers than the model has ranks. Or the block calls
+            `model.forward`, which skips its hooks, in place of `model`.
     """
     if not isinstance(getattr(model, "_orig_mod", model), DistributedDataParallel):
         raise InvalidArgument(
@@ -118,7 +125,7 @@ def join(
     averaged = [table.ref for table in tables if _sync_of(table).reduce == "mean"]
     ranks = _ActiveRanks(model) if averaged and divide_by_initial_world_size else None
     context = Join(
-        [model] if ranks is None else [model, ranks],
+        [model, *joinables] if ranks is None else [model, *joinables, ranks],
         enable,
         throw_on_early_termination,
         divide_by_initial_world_size=divide_by_initial_world_size,
@@ -139,9 +146,11 @@ def join(
 def _scaling(model: torch.nn.Module, tables: list[TableRef], ranks: _ActiveRanks) -> Iterator[None]:
     with model.register_forward_pre_hook(ranks.before_forward):
         _scaled.update(dict.fromkeys(tables, ranks))
+        _counters[model] = ranks
         try:
             yield
         finally:
+            del _counters[model]
             for table in tables:
                 _scaled.pop(table, None)
 
@@ -158,12 +167,17 @@ def push_factors() -> dict[TableRef, float]:
     return {ref: shares[ranks] for ref, ranks in _scaled.items() if shares[ranks] != 1}
 
 
-def warn_of_plain_join(model: DistributedDataParallel) -> None:
-    """Call it during the model's forward pass.
+def check_join(model: DistributedDataParallel) -> None:
+    """Notice a join that would hang. Call it during the model's forward pass.
 
     Under PyTorch's own `join`, a rank that runs out of batches calls nothing of ours, so it cannot
     leave. It is no error, since the inputs may be even, or the loop may call `leave` itself.
     """
+    if (ranks := _counters.get(model)) is not None and not ranks.has_counted:
+        raise InvalidArgument(
+            "embank.torch.join counts the ranks in a hook, which model.forward(...) skips; "
+            "call model(...)"
+        )
     settings = model._join_config  # noqa: SLF001
     if not settings.enable or _known_joins.get(model) is settings:
         return

@@ -1,6 +1,8 @@
 """What the modules on tables have in common: one round trip, at once or ahead of time."""
 
 import abc
+import operator
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -18,10 +20,12 @@ from embank.torch.collector_set import CollectorSet
 from embank.torch.feature_input import KeyedJagged
 from embank.torch.guards import check_forward, not_compiled
 from embank.torch.holder import TableHolder
+from embank.torch.recomputation import Recomputations, is_recomputing
 from embank_kernels.errors import InvalidArgument
 
 Features = Mapping[str, Sequence[Tensor | None] | Tensor]
 Output = TypeVar("Output")
+_RULE = operator.attrgetter("spec.rule")
 
 
 class Need(NamedTuple):
@@ -47,6 +51,11 @@ class Prefetched:
         if module is not self._module:
             raise InvalidArgument(f"this was prefetched by {self._module}, so call that module")
         finish, self._finish = self._finish, None
+        if finish is None and is_recomputing():
+            raise InvalidArgument(
+                "activation checkpointing cannot run a prefetched lookup again; finish it outside "
+                "the checkpointed function, and pass the result in"
+            )
         if finish is None:
             raise InvalidArgument("this prefetched lookup has been used; prefetch again")
         return finish
@@ -60,7 +69,10 @@ class TableModule(TableHolder, Generic[Output]):
         self._collectors = [collector_of(table) for table in tables]
         self._collector_set = CollectorSet(self._collectors)
         self._requires_grad = True
+        self._was_told = False  # Whether `requires_grad_` has been called.
+        self._recomputations = Recomputations()
 
+    @not_compiled
     def prefetch(
         self,
         *inputs: Tensor | Features | KeyedJagged | None,
@@ -94,8 +106,10 @@ class TableModule(TableHolder, Generic[Output]):
             This module.
         """
         self._requires_grad = requires_grad
+        self._was_told = True
         return self
 
+    @not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients collected for this module's tables, by any module.
 
@@ -108,6 +122,26 @@ class TableModule(TableHolder, Generic[Output]):
     def _session(self) -> Session:
         return self._collectors[0].open_table.session
 
+    @property
+    def _trains(self) -> bool:
+        return self._requires_grad and any(map(_RULE, self._collector_set.tables))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """PyTorch casts and moves a model through this."""
+        # A cast is told from a move by its giving one type for all.
+        probes = [torch.empty(0, dtype=own, device="cpu") for own in (torch.half, torch.double)]
+        first, second = (str(fn(probe).dtype).removeprefix("torch.") for probe in probes)
+        others = [table.spec for table in self._held_tables() if table.spec.dtype.name != first]
+        if first == second and others:
+            warnings.warn(
+                f"casting a model to {first} does not reach {others[0].label}, whose rows stay "
+                f"{others[0].dtype.name}; cast the module's output, or create the table with "
+                f'dtype="{first}"',
+                stacklevel=1,
+            )
+        module: Self = super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return module
+
     def _held_tables(self) -> list[OpenTable]:
         return [collector.open_table for collector in self._collectors]
 
@@ -117,7 +151,7 @@ class TableModule(TableHolder, Generic[Output]):
 
     @not_compiled
     def _forward(self, first: Any, *rest: Any) -> Output:
-        check_forward(self, self._requires_grad)
+        check_forward(self, self._trains)
         if not isinstance(first, Prefetched):
             needs, finish = self._plan(first, *rest)
             return finish(*map(self._tensor, needs, self._round_trip(needs)()))
@@ -143,6 +177,7 @@ class TableModule(TableHolder, Generic[Output]):
 
     def _tensor(self, need: Need, lookup: Lookup) -> Tensor:
         ref = prepared_query_of(need.query).table.ref
+        self._recomputations.check(self, ref, lookup)
         collector = self._collector_set.by_table[ref]
         trains = self._requires_grad and ref.spec.rule is not None
         return tracked(lookup, need.device, collector if trains else None, need.source)
@@ -151,6 +186,11 @@ class TableModule(TableHolder, Generic[Output]):
 def collectors_of(module: TableModule[Any]) -> list[Collector]:
     """Unwrap a module: a collector for each of its tables."""
     return module._collectors  # noqa: SLF001
+
+
+def trains_by_default(module: TableModule[Any]) -> bool:
+    """Whether it trains a table without having been told to."""
+    return module._trains and not module._was_told  # noqa: SLF001
 
 
 class OneTableModule(TableModule[Tensor]):

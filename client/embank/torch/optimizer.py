@@ -1,6 +1,5 @@
 """The optimizer that pushes what the modules have collected."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -13,9 +12,12 @@ from embank.sharding.table_ref import TableRef
 from embank.tables.open_table import OpenTable
 from embank.torch.collector import Collector
 from embank.torch.collector_set import CollectorSet
+from embank.torch.freezing import FrozenParents
+from embank.torch.guards import not_compiled
 from embank.torch.joining import push_factors
 from embank.torch.module import TableModule, collectors_of
-from embank.torch.param_groups import ShardHyperparameters, rule_of
+from embank.torch.param_groups import ShardHyperparameters, rule_of, trainers_of
+from embank.torch.proxy import proxy_of
 from embank_kernels.dtypes import INT64
 from embank_kernels.errors import Error, InvalidArgument
 from embank_kernels.optim.rule import Hyperparameter
@@ -29,7 +31,8 @@ class Optimizer(torch.optim.Optimizer):
 
     Each table that is not frozen has a group in `param_groups`, with its name under `"table"` and
     its optimizer's hyperparameters. The shards get all changed values at the next `step()`, in one
-    round trip.
+    round trip. The group's one parameter stands for the table: its `.grad` can be measured, scaled,
+    clamped and zeroed, as `clip_grad_norm_`, `clip_grad_value_` and a `GradScaler` do.
 
     With one trainer, the groups start at the tables' current values. With several they start at
     those of creation, so that a rank which comes late does not begin its schedule from another's.
@@ -46,11 +49,13 @@ class Optimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True  # GradScaler then calls `step` even after an overflow.
 
     def __init__(self, model: torch.nn.Module | Iterable[torch.nn.Module]) -> None:
-        collectors = _collectors_in(model)
+        roots = _roots_of(model)
+        collectors = _collectors_in(roots)
         self._session = collectors[0].open_table.session
         self._collectors = CollectorSet(collectors)
         self._tables = list(self._collectors.by_table)
         self._hyperparameters = ShardHyperparameters(self._session, self._tables)
+        self._frozen_parents = FrozenParents(roots)
         self._sync_tables: frozenset[TableRef] = frozenset()
         self._generation: object = None  # That of `TableRef` when those were picked.
         starts = list(map(_start_of, self._tables, self._hyperparameters.fetch()))
@@ -58,11 +63,12 @@ class Optimizer(torch.optim.Optimizer):
         shared = {name: v for name, v in starts[0].items() if all(name in s for s in starts)}
         super().__init__(
             [
-                {"params": [collector.proxy], "table": collector.table.name, **start}
-                for collector, start in zip(collectors, starts, strict=True)
+                {"params": [proxy_of(self._collectors, ref)], "table": own.table.name, **start}
+                for ref, own, start in zip(self._tables, collectors, starts, strict=True)
             ],
             shared,
         )
+        self._collectors.pending.neglect.claim(self, self._collectors.tables)
 
     def __getstate__(self) -> NoReturn:
         raise InvalidArgument(
@@ -102,6 +108,7 @@ class Optimizer(torch.optim.Optimizer):
             raise
         return loss
 
+    @not_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the collected gradients, which `model.zero_grad()` does not reach.
 
@@ -126,6 +133,18 @@ class Optimizer(torch.optim.Optimizer):
             )
         super().add_param_group(param_group)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Give the hyperparameters. The slots are not in it: `client.save` saves them.
+
+        Returns:
+            PyTorch's usual layout, with a group for each table. The groups list no parameters,
+            since `torch.distributed.checkpoint` would look for them in the model.
+        """
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            group["params"] = []
+        return saved
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the hyperparameters, which the shards get at the next `step()`.
 
@@ -133,18 +152,25 @@ class Optimizer(torch.optim.Optimizer):
 
         Args:
             state_dict: From `state_dict()` of an optimizer with the same tables, in the same order.
+                Or the merged one from `get_state_dict`, whose other optimizers' parts are ignored.
 
         Raises:
             ValueError: It has another number of groups.
         """
-        super().load_state_dict(state_dict)
+        groups = state_dict["param_groups"]
+        own = [group for group in groups if "table" in group] or groups
+        numbered = [{**group, "params": [number]} for number, group in enumerate(own)]
+        super().load_state_dict({**state_dict, "state": {}, "param_groups": numbered})
         for collector, values in zip(
             self._collectors.by_table.values(), self.param_groups, strict=True
         ):
             values["table"] = collector.table.name
         self._hyperparameters.forget()
 
+    @not_compiled
     def _step(self) -> None:
+        self._frozen_parents.check()
+        self._collectors.pending.neglect.stepped(self)
         session = self._session
         session.queue.check_no_backlog()  # New hyperparameters must not overtake a failed push.
         self._hyperparameters.send(self.param_groups)
@@ -183,7 +209,7 @@ class Optimizer(torch.optim.Optimizer):
 
 def _start_of(table: TableRef, info: pb.TableInfo) -> dict[str, Hyperparameter]:
     """The hyperparameters that a table's group starts with."""
-    trainers = table.mode.trainers if isinstance(table.mode, Sync) else _world_size()
+    trainers = trainers_of(table)
     if trainers <= 1:
         return decode_hyperparameters(info.hyperparameters)
     if info.mode.WhichOneof("kind") is None:
@@ -196,21 +222,22 @@ def _start_of(table: TableRef, info: pb.TableInfo) -> dict[str, Hyperparameter]:
     return dict(rule_of(table).hyperparameters)
 
 
-def _world_size() -> int:
-    text = os.environ.get("WORLD_SIZE", "")
-    return int(text) if text.isdecimal() else 1
-
-
-def _collectors_in(model: Any) -> list[Collector]:
-    """One for each table that can be trained, in the model's order."""
+def _roots_of(model: Any) -> list[torch.nn.Module]:
     several = isinstance(model, Iterable) and not isinstance(model, torch.nn.Module)
-    found: dict[Collector, OpenTable] = {}
-    for root in model if several else [model]:
+    roots = list(model) if several else [model]
+    for root in roots:
         if not isinstance(root, torch.nn.Module):
             raise InvalidArgument(
                 f"Optimizer was given a {type(root).__name__}, but takes the model itself: "
                 "its embank modules are not among its parameters"
             )
+    return roots
+
+
+def _collectors_in(roots: list[torch.nn.Module]) -> list[Collector]:
+    """One for each table that can be trained, in the model's order."""
+    found: dict[Collector, OpenTable] = {}
+    for root in roots:
         for module in root.modules():
             if isinstance(module, TableModule):
                 for collector in collectors_of(module):
@@ -219,7 +246,8 @@ def _collectors_in(model: Any) -> list[Collector]:
     if not found:
         raise InvalidArgument(
             "the model has no embank module on a table with an optimizer; "
-            "pass the model itself, not its parameters"
+            "pass the model itself, not its parameters. A converted model needs only your own "
+            "optimizer"
         )
     first, *others = found.values()
     for table in others:

@@ -8,6 +8,7 @@ are checked and compared with what the shards have.
 
 import math
 import operator
+import os
 from collections.abc import Sequence
 from itertools import compress, count
 from typing import Any
@@ -18,6 +19,7 @@ from embank.tables.catalog import Catalog
 from embank.tables.hyperparameters import change_hyperparameters
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.optim.rule import Hyperparameter, Rule
+from embank_protos.codecs.modes import Sync
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.v1 import table_pb2 as pb
 
@@ -97,6 +99,14 @@ def rule_of(table: TableRef) -> Rule:
     if (rule := table.spec.rule) is None:
         raise InvalidArgument(f"{table.spec.label} has been replaced by a frozen table")
     return rule
+
+
+def trainers_of(table: TableRef) -> int:
+    """How many trainers push to it, as far as its mode or `$WORLD_SIZE` tells."""
+    if isinstance(table.mode, Sync):
+        return table.mode.trainers
+    text = os.environ.get("WORLD_SIZE", "")
+    return int(text) if text.isdecimal() else 1
 
 
 def _is_immutable(value: object) -> bool:

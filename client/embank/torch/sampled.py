@@ -97,8 +97,8 @@ class SampledSoftmaxLoss(OneTableModule):
         table = self.table
         device = device_of(positives)
         try:
-            positives = as_ids("positives", to_host(positives))
-            negatives = as_ids("negatives", to_host(negatives))
+            positives = as_ids("positives", to_host(positives), any_id=True)
+            negatives = as_ids("negatives", to_host(negatives), any_id=True)
             _check_shapes(query, positives, negatives, table.dim)
             bias = self._bias(positives, negatives, positive_log_q, negative_log_q)
         except Error as error:

@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import embank_kernels as kernels
 from embank.torch.arrays import KERNEL_DEVICES, as_array, as_tensor, kernels_on
+from embank.torch.graph import first_order
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.sparse.arrays import Coo, Csr, Sparse
 
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
+_TWICE = "sparse_softmax; use softmax on a dense tensor that is -inf where nothing is stored"
 
 
 def sparse_softmax(x: Tensor, dim: int = -1, log: bool = False) -> Tensor:
@@ -82,13 +83,12 @@ class _Softmax(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         (y,) = ctx.saved_tensors
         with kernels_on(y.device):
             given = as_array(dy) if dy.layout == torch.strided else _arrays(dy)
             dx = _tensor(kernels.sparse_softmax_backward(_arrays(y), given, ctx.dim, ctx.log))
-        return dx, None, None
+        return first_order(dx, _TWICE, dy, y), None, None
 
 
 def _arrays(x: Tensor) -> Sparse:

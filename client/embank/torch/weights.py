@@ -1,15 +1,19 @@
 """Moving the weights of PyTorch's own modules to a table, and back."""
 
+import warnings
+
 import numpy as np
 import torch
 
 from embank.client import Client, session_of
+from embank.sharding.table_ref import TableRef
 from embank.table import Table
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import open_table_of
 from embank.tables.open_table import checked_chunk
 from embank.torch.arrays import as_tensor, to_host
+from embank.torch.param_groups import trainers_of
 from embank_kernels.dtypes import INT64, float_type
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Normal
@@ -18,6 +22,7 @@ from embank_protos.codecs.modes import Mode
 from embank_protos.spec import TableSpec, default_seed
 
 Local = torch.nn.Embedding | torch.nn.EmbeddingBag
+_SAMPLED_ROWS = 256
 
 
 def table_of(
@@ -52,10 +57,34 @@ def table_of(
     )
     chunk = checked_chunk(spec, np.arange(rows, dtype=INT64), to_host(module.weight), None)
     session = session_of(client)
-    ref = Catalog(session).create(
-        spec, update, exist_ok, lambda new: bulk.write(session, new, chunk)
-    )
-    return Table(session, ref)
+    filled: list[TableRef] = []
+
+    def fill(new: TableRef) -> None:
+        bulk.write(session, new, chunk)
+        filled.append(new)
+
+    table = Table(session, Catalog(session).create(spec, update, exist_ok, fill))
+    if not filled and (state := _why_weights_differ(table, module.weight)):
+        warnings.warn(
+            f"{open_table_of(table).spec.label} exists already and {state}, so it keeps its rows "
+            "and the module's weights are ignored. That suits a run that resumes. Give a new run "
+            "tables of its own with connect(namespace=...) or $EMBANK_NAMESPACE",
+            stacklevel=3,
+        )
+    return table
+
+
+def _why_weights_differ(table: Table, weight: torch.Tensor) -> str | None:
+    """`None` if they may be the table's, or those of another trainer of this run are."""
+    opened = open_table_of(table)
+    infos = Catalog(opened.session).describe(opened.spec.name)
+    if any(info and info.updates for info in infos):
+        return "has been trained"
+    if trainers_of(opened.ref) > 1:
+        return None
+    ids = np.linspace(0, len(weight) - 1, min(len(weight), _SAMPLED_ROWS)).astype(INT64)
+    is_equal = np.array_equal(table.read(ids), to_host(weight.detach()[ids]))
+    return None if is_equal else "holds other weights"
 
 
 def weight_of(table: Table) -> torch.Tensor:

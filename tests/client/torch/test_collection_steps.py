@@ -86,7 +86,8 @@ def test_each_tables_proxy_scales_its_own_gradient(client, where):
     twins.backward(twins.batch())
     users, films, _ = (group["params"][0] for group in twins.ours.param_groups)
     films.grad = films.grad * 0.25
-    users.grad = None
+    with pytest.warns(UserWarning, match=r'does not discard the gradient of table "users"'):
+        users.grad = None
     twins.weights["films"].grad *= 0.25
     twins.step()
     twins.backward(twins.batch())

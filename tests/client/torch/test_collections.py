@@ -188,6 +188,7 @@ def test_training_goes_on_after_a_load(cluster, client, where, tmp_path):
     twins.step()
 
 
+@pytest.mark.filterwarnings("ignore:a copy of a module shares")
 def test_a_copy_and_a_compiled_model_train(client):
     twins = Twins(client, "cpu")
     bags = twins.batch()

@@ -212,6 +212,7 @@ def test_weights_move_in_and_out_unchanged(client, where, dtype):
     assert_close(moved.to_torch().weight[5], original.weight[5].cpu() - 1)
 
 
+@pytest.mark.filterwarnings("ignore:.*holds other weights")
 def test_a_later_trainer_does_not_overwrite_the_moved_weights(client):
     first, second = nn.Embedding(ROWS, DIM, padding_idx=0), nn.Embedding(ROWS, DIM, padding_idx=0)
     for module in (first, second):
@@ -233,6 +234,7 @@ def test_raw_ids_train_as_rows_of_their_own(client, where):
         embedding.to_torch()
 
 
+@pytest.mark.filterwarnings("ignore:a copy of a module shares")
 def test_modules_hold_no_state_and_copies_share_the_table(client):
     model = nn.Sequential(remote.EmbeddingBag(new_table(client)), nn.Linear(DIM, 1))
     assert list(model.state_dict()) == ["1.weight", "1.bias"]
@@ -294,3 +296,13 @@ def test_a_module_made_in_another_mode_does_not_spoil_its_tables_training(client
     second(torch.tensor([[1]])).sum().backward()
     optimizer.step()
     assert table.read([0, 1]).tolist() == [[0], [-1]]
+
+
+@pytest.mark.parametrize("ids", [[[0, 1], [2, 0]], [[1]], 0])
+def test_a_pretrained_padding_row_is_given_and_not_trained(client, where, ids):
+    plain = nn.Embedding.from_pretrained(torch.randn(ROWS, DIM, device=where), False, padding_idx=0)
+    moved = remote.Embedding.from_torch(plain, client, "items", optimizer=optim.SGD(lr=1.0))
+    assert_close(moved.to_torch().weight, plain.weight.cpu())
+    ids = torch.tensor(ids, device=where)
+    assert_close(remote.Embedding(moved.table, padding_idx=0, zero_padding=False)(ids), plain(ids))
+    assert_same_backward(moved, moved(ids), plain(ids), plain.weight)

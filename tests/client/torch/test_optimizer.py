@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
 
@@ -245,3 +247,36 @@ def test_what_is_no_model_of_one_client_is_refused(cluster, client):
                 remote.Optimizer(model)
     with pytest.raises(embank.InvalidArgument, match="only its model's tables"):
         optimizer.add_param_group({"params": dense.parameters()})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_holds_the_hyperparameters(client, tmp_path):
+    table = new_table(client)
+
+    def start():
+        model = nn.Sequential(remote.Embedding(table), nn.Linear(DIM, 1))
+        return model, torch.optim.Adam(model.parameters()), remote.Optimizer(model)
+
+    def state_of(model, *optimizers):
+        return dict(zip(["model", "optim"], get_state_dict(model, optimizers), strict=True))
+
+    model, adam, ours = start()
+    adam.param_groups[0]["lr"], ours.param_groups[0]["lr"] = 0.5, 0.25
+    dcp.save(state_of(model, adam, ours), checkpoint_id=tmp_path)
+    model, adam, ours = start()
+    dcp.load(saved := state_of(model, adam, ours), checkpoint_id=tmp_path)
+    given = {"model_state_dict": saved["model"], "optim_state_dict": saved["optim"]}
+    with pytest.raises(KeyError, match="with its own load_state_dict"):
+        set_state_dict(model, [adam, ours], **given)
+    set_state_dict(model, adam, **given)
+    ours.load_state_dict(saved["optim"])
+    ours.step()
+    assert (adam.param_groups[0]["lr"], table.info().hyperparameters["lr"]) == (0.5, 0.25)
+
+
+def test_a_state_dict_that_numbers_the_tables_loads(client):
+    _, optimizer = trained(table := new_table(client))
+    saved = {"state": {}, "param_groups": [{"params": [0], "table": "items", "lr": 0.25}]}
+    optimizer.load_state_dict(saved)
+    optimizer.step()
+    assert table.info().hyperparameters["lr"] == 0.25

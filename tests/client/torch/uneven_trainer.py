@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 import embank
@@ -54,7 +55,24 @@ def moved(plain, client, name):
     return model
 
 
-def train(model, rank, joining, passes=1, epochs=STEPS):
+class Counted(Joinable, JoinHook):
+    """Another participant of a join, with an all-reduce of its own at the end of each step."""
+
+    join_device, join_process_group = torch.device("cpu"), None
+
+    def __init__(self):
+        super().__init__()
+        self.join_process_group, self.counts = dist.group.WORLD, []
+
+    def join_hook(self, **options):
+        return self
+
+    def main_hook(self, active=0):
+        dist.all_reduce(count := torch.tensor([active, 0]))
+        self.counts.append(count[0].item())
+
+
+def train(model, rank, joining, passes=1, epochs=STEPS, after_step=lambda: None):
     parallel = DistributedDataParallel(model)
     optimizers = [torch.optim.SGD(model.parameters(), lr=LR)]
     if not isinstance(model.alone, nn.Embedding):
@@ -69,6 +87,7 @@ def train(model, rank, joining, passes=1, epochs=STEPS):
                 for optimizer in optimizers:
                     optimizer.step()
                     optimizer.zero_grad()
+                after_step()
 
 
 def compare(client, rank, name, options, passes):
@@ -83,6 +102,13 @@ def compare(client, rank, name, options, passes):
     return model.state_dict() | rows, plain.state_dict()
 
 
+def beside_another_joinable(client, rank):
+    model, other = moved(Model(), client, "beside"), Counted()
+    options = {"epochs": [(1, 3, 2)], "after_step": lambda: other.main_hook(1)}
+    train(model, rank, lambda parallel: join(parallel, joinables=[other]), **options)
+    assert other.counts == [3, 2, 1]
+
+
 def misuse(client, rank):
     model = moved(Model(), client, "misused")
     with pytest.warns(UserWarning, match=r"misused/alone.*embank\.torch\.join") as said:
@@ -91,6 +117,10 @@ def misuse(client, rank):
     with pytest.raises(RuntimeError, match="exhausted"):
         train(model, rank, lambda parallel: join(parallel, throw_on_early_termination=True))
     train(model, rank, join)  # No rank has left, or this would wait.
+    parallel = DistributedDataParallel(model)
+    with pytest.raises(embank.InvalidArgument, match=r"call model\(\.\.\.\)"), join(parallel):
+        parallel.forward(torch.zeros(1, 2, dtype=torch.long))
+    dist.barrier()
     model.alone = remote.Embedding(
         client.create_table("two", dim=4, optimizer=embank.optim.SGD(), update=embank.Sync(2))
     )
@@ -104,6 +134,7 @@ def main(addresses, folder, rank):
     with embank.connect(addresses, rank=rank) as client, warnings.catch_warnings(record=True) as w:
         results = {name: compare(client, rank, name, *case) for name, case in CASES.items()}
         assert not [warning for warning in w if "join" in str(warning.message)]
+        beside_another_joinable(client, rank)
         misuse(client, rank)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
