@@ -12,6 +12,7 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,10 +98,15 @@ def read_columns(
 
 
 def whole_number(text: str) -> int:
-    # Not 1.000, which may be a thousand, nor 1.2E+11, where a spreadsheet has dropped digits.
+    """Not 1.000, which may be a thousand, nor 1.2E+11, where a spreadsheet has dropped digits."""
     text = unicodedata.normalize("NFKC", text)
     if grouped := _THOUSANDS.fullmatch(text):
         text = grouped["digits"].replace(grouped["mark"], "")
+    elif re.fullmatch(r"[-+]?[0-9](\.[0-9]+)?[eE]\+?0*[0-9]{1,2}", text):
+        # As np.savetxt writes it: every digit is there, and a float64 held them all.
+        number = Decimal(text)
+        if number.as_tuple().exponent <= 0 and number == int(number) and abs(number) < 2**53:
+            return int(number)
     match = re.fullmatch(r"([-+]?[0-9]{1,19})([.,]00?)?", text)
     if not match or not -(2**63) <= int(match[1]) < 2**63:
         raise ValueError("a whole number in plain digits that fits in 64 bits")

@@ -2,8 +2,8 @@
 
     python examples/jax_ratings.py ratings.csv
 
-The product of a user's and a movie's rows, and the rows themselves, go through a linear layer that
-stays in JAX. A tenth of the ratings is held out to measure the error.
+A prediction is the mean rating, plus the product of the user's and the movie's rows, plus a linear
+layer on both, which stays in JAX. A tenth of the ratings is held out to measure the error.
 """
 
 import argparse

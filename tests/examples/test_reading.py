@@ -29,6 +29,7 @@ FORMS = {
     "colons": PLAIN.replace(",", "::").encode(),
     "a fence": f"```csv\n{PLAIN}```\n".encode(),
     "thousands": (HEADER + '1,31,2.5,86 400\n7,"1,029",4,"86,460.00"\n').encode(),
+    "exponents": (HEADER + "1E+00,3.1e1,2.5,8.6400e+04\n7,1.029000000e+03,4,86460").encode(),
     "full-width digits": PLAIN.replace("31,2", "\uff13\uff11,\uff12").encode(),
     "latin-1 in another column": b"user,item,rating,timestamp,by\n1,31,2.5,86400,Ren\xe9\n"
     b"7,1029,4,86460,",
@@ -66,6 +67,8 @@ def test_timestamps_are_optional(path, text):
         (b"1.000,2,3,0", "userId is '1.000', but must be a whole number"),
         (b'"1,000",2,3,0', "userId is '1,000', but must be a whole number"),
         (b"1,2.500,3,0", "movieId is '2.500', but must be a whole number"),
+        (b"1,1.25e+01,3,0", "movieId is '1.25e+01'"),
+        (b"1,1.152921504606846976e+18,3,0", "movieId is '1.152921504606846976e+18'"),
         (b"1,1.2E+11,3,0", "movieId is '1.2E+11'"),
         (b"9223372036854775808,2,3,0", "userId is '9223372036854775808'"),
         (b"1,2,3,01/02/2024", "timestamp is '01/02/2024', but must be seconds since 1970"),
