@@ -89,6 +89,9 @@ def read_columns(
                 f"put quotes around a value that holds {table.delimiter!r}"
             )
         for key, (place,) in places.items():
+            # Editors trim empty cells off the end, but a line without a delimiter is stray text.
+            if place >= len(cells) == 1:
+                raise BadFile(f"{path}, line {line}: {header[place]} has no value")
             cell = cells[place] if place < len(cells) else ""
             try:
                 values[key].append(_parse(columns[key], header[place], cell))
@@ -186,17 +189,23 @@ def _rows(path: str | Path, text: str, table: _Table) -> Iterator[tuple[int, lis
     line = table.lines_above + 1
     if not table.is_quoted:
         for number, content in enumerate(lines, line):
-            if cells := _tidy(content.split(table.delimiter, len(table.header) - 1)):
+            if cells := _fitted(content.split(table.delimiter, len(table.header) - 1), table):
                 yield number, cells
         return
     reader = csv.reader(lines, delimiter=table.delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:
-            if cells := _tidy(row):
+            if cells := _fitted(row, table):
                 yield line, cells
             line = table.lines_above + reader.line_num + 1
     except csv.Error as error:
         raise BadFile(f"{path}, line {line}: {error}; check this row's quotes") from None
+
+
+def _fitted(row: list[str], table: _Table) -> list[str]:
+    """Without empty cells beyond the header's, or without any if all are empty."""
+    cells = _tidy(row)
+    return cells and cells + [""] * (min(len(row), len(table.header)) - len(cells))
 
 
 def _tidy(row: list[str]) -> list[str]:

@@ -137,7 +137,7 @@ def genre_ids(*names):
     [
         "1,Sci-Fi|Comédie|IMAX\n2,(no genres listed)",
         "1, Sci-Fi | Comédie | IMAX \n2,",
-        "1.0,sci-fi|COMÉDIE|imax\n2.0",
+        "1.0,sci-fi|COMÉDIE|imax\n2.0,",
         "1,Sci-Fi|Come\u0301die|IMAX\n2,|",
         '1,|Sci-Fi||Comédie|IMAX|Sci-Fi|\n2,""',
         '1,"Sci-Fi, Comédie; IMAX"\n2,',
@@ -170,6 +170,12 @@ def test_one_class_gets_one_label_and_a_text_may_be_empty(path, capsys):
     assert [bag.tolist() for bag in bags] == [[0], [], [1], [0]]
     assert labels.tolist() == [1, 1, 0, 0]
     assert capsys.readouterr().err == ""
+
+
+def test_a_stray_line_is_not_a_class_with_an_empty_text(path):
+    path.write_text("label,text\na,\nb,it broke\nover two lines\n")
+    with pytest.raises(BadFile, match="line 4: text has no value"):
+        read_data(path, path)
 
 
 def test_classes_that_differ_only_in_case_get_a_warning(path, capsys):
