@@ -31,7 +31,7 @@ from tests.fuzz.choices import Choices
 REPOSITORY = Path(__file__).parents[2]
 TARGETS = (
     *("messages", "answers", "requests", "rules", "http2"),
-    *("logs", "snapshots", "manifests", "safetensors"),
+    *("logs", "snapshots", "manifests", "safetensors", "text_files", "array_files"),
 )
 # Their shard is another process, whose coverage atheris cannot see.
 _UNGUIDED = ("requests",)

@@ -8,10 +8,8 @@ import embank
 from embank.cli.bars import progress_bars
 from embank.cli.options import Addresses, Timeout
 from embank.client import session_of
-from embank.files.interchange import exporting
 from embank.files.interchange.importing import import_rows
 from embank.files.interchange.options import Options
-from embank.tables.handle import open_table_of
 
 _Table = Annotated[str, typer.Argument(metavar="TABLE", show_default=False, help="Its name.")]
 _IMPORTED = (
@@ -84,6 +82,5 @@ def export(
 ) -> None:
     """Write a table's rows to a file, for serving."""
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
-        ref = open_table_of(client.table(table)).ref
-        exporting.export(session_of(client), ref, file, dtype, progress, vocab)
+        client.table(table).export(file, dtype=dtype, vocab=vocab, progress=progress)
     typer.echo(f'exported table "{table}" to {file}')

@@ -26,10 +26,11 @@ class Kind(enum.Enum):
     WHOLE = "whole numbers"
     FRACTIONS = "numbers"
     VECTORS = "vectors"
+    EMPTY = "no values"
     OTHER = "neither text nor numbers"
 
 
-_KEY_KINDS = (Kind.TEXT, Kind.WHOLE)
+_KEY_KINDS = (Kind.TEXT, Kind.WHOLE, Kind.EMPTY)
 _NUMBER_KINDS = (Kind.WHOLE, Kind.FRACTIONS)
 
 
@@ -159,7 +160,7 @@ def _check_no_other_values(columns: Sequence[Column], values: list[int], free: l
     if not values:
         raise InvalidArgument(f"no column holds the rows; they are:{_listed(columns, free)}")
     first = columns[values[0]]
-    rivals: tuple[Kind, ...] = _NUMBER_KINDS
+    rivals: tuple[Kind, ...] = (*_NUMBER_KINDS, Kind.EMPTY)
     if first.kind is Kind.VECTORS:
         rivals = () if first.name == WEIGHT else (Kind.VECTORS,)
     elif _pattern_of(columns, values):

@@ -1,6 +1,7 @@
 """`embank import`: one pass checks all of a file, and a second writes its rows."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -21,7 +22,7 @@ from embank.tables.catalog import Catalog
 from embank.tables.open_table import checked_chunk
 from embank_kernels.checks import check_ids
 from embank_kernels.dtypes import FLOAT16, FLOAT64, FLOATS, INT64, DType
-from embank_kernels.errors import InvalidArgument, about
+from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.init import Normal
 from embank_kernels.spellings import read_path
 from embank_protos.codecs.chunks import Chunk
@@ -94,9 +95,11 @@ def _new_vocabulary(vocab_out: PathLike, source: Path) -> Iterator[IO[bytes]]:
     """A file that appears only once the rows have been written."""
     path = read_path("vocab_out", vocab_out)
     with file_errors("write", path):
-        if path.is_dir() or (path.exists() and source.exists() and path.samefile(source)):
-            raise InvalidArgument(f"--vocab-out is {path}, but must be a file beside the imported")
-        with replacing(path) as file:
+        if path.exists() and (not path.is_file() or (source.exists() and path.samefile(source))):
+            raise InvalidArgument(
+                f"--vocab-out is {path}, but must be a plain file, and not the one to import"
+            )
+        with replacing(Path(os.path.realpath(path))) as file:
             yield file
 
 
@@ -175,7 +178,7 @@ def _chunks(
             chunk = checked_chunk(spec, ids, widened, None)
             if vocab and keys is not None:
                 vocabulary.write_words(vocab, words_of(keys))
-        except InvalidArgument as error:
+        except Error as error:
             counting = f", counting from row {start}" if start else ""
             raise about(f"{path}{counting}", error) from None
         yield chunk

@@ -3,6 +3,7 @@
 import enum
 import re
 import reprlib
+import sys
 from decimal import Decimal
 from typing import TypeAlias
 
@@ -11,8 +12,8 @@ import numpy as np
 
 from embank.hashing import hash_ids
 from embank_kernels.checks import as_ids
-from embank_kernels.dtypes import FLOAT64, INT64, Array
-from embank_kernels.errors import InvalidArgument
+from embank_kernels.dtypes import FLOAT64, INT64, UINT32, Array
+from embank_kernels.errors import DataLoss, InvalidArgument
 
 Keys: TypeAlias = Array | list[str]
 
@@ -49,6 +50,8 @@ def words_of(keys: Keys) -> list[str]:
             return [word.decode() for word in keys.tolist()]
         except UnicodeDecodeError as error:
             raise InvalidArgument(f"the word {reprlib.repr(error.object)} is not UTF-8") from None
+    if keys.dtype.kind == "U" and np.frombuffer(keys.tobytes(), UINT32).max() > sys.maxunicode:
+        raise DataLoss("its words are damaged: they are not Unicode")
     return list(map(str, (keys if _are_strings(keys) else _integers(keys)).tolist()))
 
 
@@ -61,8 +64,9 @@ def whole_number(text: str) -> int | None:
 
 
 def are_whole(floats: Array) -> bool:
+    """But for NaN: one missing id makes pandas turn all the others into floats."""
     wide = floats.astype(FLOAT64)
-    return bool((np.isfinite(wide) & (wide == np.rint(wide))).all())
+    return bool((np.isnan(wide) | (wide == np.rint(wide))).all())
 
 
 def _are_strings(keys: Keys) -> bool:

@@ -135,10 +135,8 @@ class _Reader:
         types = self._arrow.types
         if self._is_number(array.type):
             numbers = array.to_numpy(zero_copy_only=False)
-            # A missing id makes floats of all the others.
-            is_whole = are_whole(array.drop_null().to_numpy(zero_copy_only=False))
             counts = np.array_equal(numbers, np.arange(len(numbers)))
-            kind = Kind.WHOLE if is_whole else Kind.FRACTIONS
+            kind = Kind.WHOLE if are_whole(numbers) else Kind.FRACTIONS
             return Column(name, kind, 2 * len(np.unique(numbers)) > len(numbers), counts)
         if types.is_decimal(array.type) and array.type.scale == 0:  # As warehouses write integers.
             return Column(name, Kind.WHOLE, True)

@@ -1,6 +1,7 @@
 """What every format is read as."""
 
 import contextlib
+import errno
 import lzma
 import tokenize
 import zipfile
@@ -58,7 +59,10 @@ def read_errors(path: Path, kind_of_file: str) -> Iterator[None]:
             yield
         except Error as error:
             raise (error if str(path) in str(error) else about(str(path), error)) from None
-        except _UNREADABLE as error:
+        except (*_UNREADABLE, OSError) as error:
+            # gzip and Arrow raise one without a number, and zipfile seeks to a negative offset.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise
             raise DataLoss(f"{path} is damaged, or is no {kind_of_file}: {error}") from None
 
 

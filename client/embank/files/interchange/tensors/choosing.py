@@ -29,7 +29,8 @@ def choose(arrays: Arrays, options: Options) -> Source:
     dim = shape[1] if len(shape) == 2 else 1
     weight, scale_key = scaled(arrays, key)
     values_from = _label(key) + (f" times {quoted(scale_key)}" if scale_key else "")
-    ids_key = _key_of_ids(arrays, key, options)
+    without_scale = {name: array for name, array in arrays.items() if name != scale_key}
+    ids_key = _key_of_ids(without_scale, key, options)
     ids = None if ids_key is None else _checked_ids(arrays, ids_key, rows)
 
     def pieces(step: int) -> Iterator[Piece]:

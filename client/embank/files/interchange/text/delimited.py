@@ -18,7 +18,7 @@ from embank.files.interchange.text.records import Dialect, Record, sampled_recor
 from embank.files.interchange.text.spool import Spool
 from embank.files.interchange.text.text_file import Line, TextFile
 from embank.tables.warning import warn
-from embank_kernels.dtypes import Array, DType
+from embank_kernels.dtypes import FLOAT64, Array, DType
 from embank_kernels.errors import InvalidArgument
 
 _BLOCK_VALUES = 1 << 17
@@ -37,6 +37,7 @@ class DelimitedFile:
         if not records:
             raise InvalidArgument("it has no rows")
         self._columns, self._has_header = read_heading(dialect, records, options.header)
+        self._first_line = records[0].line
         self._check_width(records[self._has_header])
         self._layout = layouts.choose_columns(self._columns, options)
         places = self._layout.values
@@ -46,6 +47,7 @@ class DelimitedFile:
         self._padded_word: tuple[int, str] | None = None  # The first, and its line.
         self._odd_key: tuple[int, str] | None = None  # The first that is no whole number.
         self._whole_keys = 0
+        self._sums = np.zeros(self.dim)
 
     def read(self, lines: Iterable[Line], dtype: DType, files: contextlib.ExitStack) -> Source:
         spool = Spool(dtype, self.dim, files)
@@ -53,7 +55,10 @@ class DelimitedFile:
         for block in self._blocks(records):
             self._check_counter(block, spool.rows)
             values = self._values(block, dtype)
-            spool.append(self._keys(block), values)
+            keys = self._keys(block)
+            if keys and not self._options.text:
+                self._check_no_total(block[-1].line, keys[-1], values)
+            spool.append(keys, values)
             self._file.report_progress()
         values_from = layouts.describe(self._columns, self._layout.values)
         if self._layout.keys is None or self._options.counts_rows:
@@ -63,6 +68,7 @@ class DelimitedFile:
         meaning = self._meaning(spool, keys_from)
         if meaning is Meaning.WORDS:
             self._report_padding(spool)
+            spool.warn_of_lookalikes()
         spool.drop_repeats("last")
         has_words = meaning is Meaning.WORDS
         return Source(spool.weight, spool.pieces, meaning, has_words, values_from, keys_from)
@@ -76,7 +82,7 @@ class DelimitedFile:
     def _check_width(self, record: Record) -> Record:
         width = len(self._columns)
         if len(record.cells) < width or any(map(str.strip, record.cells[width:])):
-            other = "the header has" if self._has_header else "most lines have"
+            other = f"line {self._first_line} has" if self._has_header else "most lines have"
             raise InvalidArgument(
                 f"line {record.line} has {len(record.cells)} fields, but {other} {width}: "
                 f"{quoted(self._dialect.separator.join(record.cells))}"
@@ -89,6 +95,16 @@ class DelimitedFile:
         for row, record in enumerate(block, start):
             if whole_number(record.cells[place].strip()) != row:
                 raise layouts.broken_count(self._columns[place])
+
+    def _check_no_total(self, line: int, key: str, values: Array) -> None:
+        """A spreadsheet's last line would otherwise pass for the row of a word."""
+        self._sums += values.sum(axis=0, dtype=FLOAT64)
+        last = values[-1]
+        if "total" in key.lower() and np.allclose(self._sums - last, last, rtol=0.01, atol=0.01):
+            raise InvalidArgument(
+                f"line {line} is {quoted(key)}, the sum of the rows above; remove it, or give "
+                "--text if it is the row of a word"
+            )
 
     def _values(self, block: list[Record], dtype: DType) -> Array:
         if self._has_vectors:

@@ -9,10 +9,10 @@ from embank.files.interchange.source import quoted
 from embank.files.interchange.text.numerals import is_number
 from embank.files.interchange.text.records import Dialect, Record, vector_length
 from embank_kernels.errors import InvalidArgument
-from embank_protos.limits import MAX_DIM
 
-_MOST_COLUMNS = 2 * MAX_DIM
 _SAMPLE_CELLS = 1 << 15
+_AROUND_NUMBERS = "()%-\N{MINUS SIGN}"
+_MISSING = ("na", "n/a", "#n/a", "null", "none", "-")
 
 
 class Heading(NamedTuple):
@@ -22,11 +22,6 @@ class Heading(NamedTuple):
 
 def read_heading(dialect: Dialect, records: list[Record], header: bool | None) -> Heading:
     first = records[0]
-    if len(first.cells) > _MOST_COLUMNS:
-        raise InvalidArgument(
-            f"line {first.line} has {len(first.cells):,} fields, but a row has at most "
-            f"{MAX_DIM:,} values"
-        )
     records = records[: max(8, _SAMPLE_CELLS // len(first.cells))]
     widths = collections.Counter(_width(record) for record in records[1:] or records)
     width = widths.most_common(1)[0][0]
@@ -97,15 +92,18 @@ def _is_header(dialect: Dialect, first: Record, others: list[Record]) -> bool:
 def _column(dialect: Dialect, name: str, cells: list[str], is_alone: bool) -> Column:
     varies = 2 * len(set(cells) - {""}) > len(cells)
     filled = [cell for cell in cells if cell]
-    numbers = [number for number in map(dialect.numerals, filled) if is_number(number)]
-    wholes = [whole_number(number) for number in numbers]
+    # Also those in a form that is not read. They are refused later, with their line.
+    numbers = [cell for cell in filled if is_number(cell.strip(_AROUND_NUMBERS).replace(",", "."))]
+    wholes = [whole_number(dialect.numerals(number)) for number in numbers]
     # One bad cell must not make a column of values pass for text, which would be left out.
     fractions = sum(
         whole is None and not number.isalpha()  # "nan" and "infinity" are words too.
         for whole, number in zip(wholes, numbers, strict=True)
     )
     texts = len(filled) - len(numbers)
-    if 2 * sum(vector_length(cell, is_alone) > 0 for cell in filled[:8]) > len(filled[:8]):
+    if not varies and all(cell.lower() in _MISSING for cell in filled):
+        kind = Kind.EMPTY
+    elif 2 * sum(vector_length(cell, is_alone) > 0 for cell in filled[:8]) > len(filled[:8]):
         kind = Kind.VECTORS
     elif (fractions and 3 * fractions >= texts) or (None in wholes and not texts):
         kind = Kind.FRACTIONS

@@ -1,7 +1,6 @@
 """Telling the formats of text apart by their first lines, and reading a file as its own."""
 
 import contextlib
-import gzip
 import itertools
 import re
 from collections.abc import Iterator
@@ -22,6 +21,7 @@ from embank_kernels.errors import DataLoss, InvalidArgument
 from embank_protos.limits import MAX_DIM
 from embank_protos.spec import TableSpec
 
+_MOST_FIELDS = 2 * MAX_DIM + 100  # A decimal comma splits a value in two.
 _SAMPLE_LINES = 256
 _SAMPLE_CHARACTERS = 1 << 18
 # A comment, or Excel's note of the separator. `#` is also a word, but numbers follow that.
@@ -39,8 +39,6 @@ def read_text(
     try:
         file = TextFile(path, options.encoding, progress, files)
         return _Reading(file, options, table, files).source()
-    except gzip.BadGzipFile as error:  # An `OSError`, which would pass for a fault of the disk.
-        raise ValueError(error) from None
     except UnicodeError as error:
         raise InvalidArgument(f"{error}; name the file's encoding with --encoding") from None
 
@@ -95,13 +93,12 @@ class _Reading:
         if not self._options.counts_rows:
             self._options.refuse("word2vec, unless it is none", "ids")
         spool = self._spool(header.dim)
-        first_rows = list(itertools.islice(lines, 2))
-        if word2vec.is_binary(self._file, header, first_rows):
+        if word2vec.is_binary(self._file, header):
             kind = "word2vec binary"
             word2vec.read_binary(self._file, header, spool)
         else:
             kind = "word2vec text"
-            word2vec.read_lines(self._file, itertools.chain(first_rows, lines), spool, header.rows)
+            word2vec.read_lines(self._file, lines, spool, header.rows)
         if spool.rows != header.rows:
             raise DataLoss(
                 f"its header says {header.rows:,} rows, but as {kind} it ends after {spool.rows:,}"
@@ -135,6 +132,7 @@ class _Reading:
             text = False  # A table with `rows` takes no hashes.
         if spool.rows:
             spool.drop_repeats("first")  # As gensim does: the commoner word comes first.
+        spool.warn_of_lookalikes()
         meaning = Meaning.INTEGERS if text is False else Meaning.WORDS
         has_words = meaning is Meaning.WORDS
         return Source(spool.weight, spool.pieces, meaning, has_words, kind, "the file")
@@ -143,15 +141,21 @@ class _Reading:
 def _is_preamble(line: Line) -> bool:
     if not line.text.strip(" \t\r\n,;"):
         return True
+    if not _REMARK.match(line.text):
+        return False
     fields = _FIELD.findall(line.text)
-    numbers = sum(is_number(field) for field in fields)
-    return _REMARK.match(line.text) is not None and 2 * numbers < len(fields)
+    return 2 * sum(map(is_number, fields)) < len(fields)
 
 
 def _take_sample(lines: Iterator[Line]) -> list[Line]:
     sample = []
     size = 0
     for line in lines:
+        if next(itertools.islice(_FIELD.finditer(line.text), _MOST_FIELDS, None), None):
+            raise InvalidArgument(
+                f"line {line.number} has over {_MOST_FIELDS:,} fields, but a row has at most "
+                f"{MAX_DIM:,} values"
+            )
         sample.append(line)
         size += len(line.text)
         if len(sample) >= _SAMPLE_LINES or (size >= _SAMPLE_CHARACTERS and len(sample) >= 4):

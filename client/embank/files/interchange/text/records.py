@@ -106,12 +106,12 @@ def vector_length(cell: str, is_alone: bool) -> int:
     """0 if the cell is no vector. A whole line is one only if it has brackets."""
     text = cell.strip()
     has_brackets = text[:1] + text[-1:] in _BRACKETS
-    if not has_brackets and (is_alone or _COMMA_NUMBER.fullmatch(text)):
+    if not has_brackets and (is_alone or "\t" in text or _COMMA_NUMBER.fullmatch(text)):
         return 0
     numbers = vector_text(text).split()
     if not all(number == "..." or is_number(number) for number in numbers):  # NumPy abridges.
         return 0
-    return len(numbers) if has_brackets or len(numbers) > 1 else 0
+    return len(numbers) if len(numbers) > 1 or text[:1] == "[" else 0  # To some, (1.5) is -1.5.
 
 
 def _count_numbers(dialect: Dialect, sample: list[Line]) -> int:

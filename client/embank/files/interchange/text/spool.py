@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import re
 import tempfile
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -18,6 +20,8 @@ from embank.tables.warning import warn
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import Error, about
 
+_ODD_SPACE = re.compile(r"\w[\xa0\u202f\u200b]\w")
+
 
 class Spool:
     def __init__(self, dtype: DType, dim: int, files: contextlib.ExitStack) -> None:
@@ -30,6 +34,7 @@ class Spool:
         self._blocks: list[tuple[int, int]] = []  # The bytes of each one's keys, and its rows.
         self._hashes: list[Array] = []
         self._keep: Array | None = None
+        self._lookalike: str | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -40,6 +45,8 @@ class Spool:
         if keys is not None:
             self._hashes.append(hash_ids(keys))
             self.integer_keys += sum(1 for _ in filter(PLAIN_INTEGER.fullmatch, keys))
+            if self._lookalike is None and not "".join(keys).isascii():
+                self._lookalike = next(filter(_is_lookalike, keys), None)
         encoded = json.dumps(keys).encode()
         with _temporary_errors():
             for data in (memoryview(encoded), raw_bytes(values.astype(self.dtype, copy=False))):
@@ -72,6 +79,14 @@ class Spool:
                 f"id is repeated, such as {quoted(example)}; the {winner} row of each is imported"
             )
 
+    def warn_of_lookalikes(self) -> None:
+        """Normalizing would merge words that the file keeps apart, so that is left to the user."""
+        if self._lookalike is not None:
+            warn(
+                f"words are hashed as they are, and {self._lookalike[:60]!a} is not in the usual "
+                "form (NFC, with plain spaces), so its id is not that of the word as it is typed"
+            )
+
     def pieces(self, step: int) -> Iterator[Piece]:
         start = 0
         for keys, values in self._read_blocks():
@@ -92,6 +107,10 @@ class Spool:
                 keys = json.loads(self._file.read(key_bytes))
                 data = self._file.read(rows * self.dim * self.dtype.itemsize)
                 yield keys, np.frombuffer(data, self.dtype).reshape(rows, self.dim)
+
+
+def _is_lookalike(word: str) -> bool:
+    return not unicodedata.is_normalized("NFC", word) or _ODD_SPACE.search(word) is not None
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ The header is `ROWS DIM`. Each row is a word, a space, and its values: as text u
 or as little-endian float32 with or without a line feed after them.
 """
 
-import codecs
 import collections
 import gzip
 import itertools
@@ -27,6 +26,7 @@ _HEADER = re.compile(r" *([0-9]+) +([0-9]+)\s*", re.ASCII)
 _FIELD = re.compile(r"[^ \t\r\n]+")  # Other white space, such as U+00A0, is part of words.
 _BLANK = re.compile(r"[ \t\r\n]")
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f\x7f-\xff]")
+_NUMERALS = re.compile(rb"[-+., \t\reE0-9]+")
 _MOST_WORD_BYTES = 1 << 16
 _READ_BYTES = 1 << 20
 _STORED_TYPE = np.dtype("<f4")
@@ -51,15 +51,18 @@ def read_header(file: TextFile, line: Line) -> Header | None:
     return Header(rows, dim)
 
 
-def is_binary(file: TextFile, header: Header, first_rows: list[Line]) -> bool:
-    if file.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+def is_binary(file: TextFile, header: Header) -> bool:
+    """A fault in a row of text must not pass for the bytes of floats."""
+    first, _, rows = file.head.partition(b"\n")
+    if not _HEADER.fullmatch(first.decode("latin-1")):
         return False
-    if any(count_values(line.text) >= header.dim for line in first_rows):
+    lines = rows.decode("latin-1").split("\n", 2)[:2]
+    if any(count_values(line) > header.dim / 2 for line in lines):
         return False
-    # A row of text with a fault in it is no reason to read the file's letters as floats.
-    _, _, after_word = file.head.partition(b"\n")[2].partition(b" ")
-    is_mostly_numerals = any(count_values(line.text) > header.dim / 2 for line in first_rows)
-    return not is_mostly_numerals and _CONTROL_BYTE.search(after_word) is not None
+    after_word = rows.partition(b" ")[2]
+    numerals = after_word.partition(b"\n")[0]
+    is_text = len(numerals) >= 2 * header.dim - 1 and _NUMERALS.fullmatch(numerals)
+    return not is_text and _CONTROL_BYTE.search(after_word) is not None
 
 
 def count_values(text: str) -> int:
