@@ -13,6 +13,7 @@ BENCHMARKS = (
     "steps",
     "variants",
     "torch_modules",
+    "converted",
     "in_process",
     "widths",
     "expressions",

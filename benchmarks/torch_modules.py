@@ -30,17 +30,19 @@ def collection(*names: str) -> Iterator[Result]:
     for name in names:
         workload = WORKLOADS[name]
         with local_shards() as (_, client):
-            times = in_turns({"ours": _embank(client, workload), "peer": _torchrec(workload)})
+            times = in_turns(
+                {"ours": collection_step(client, workload), "peer": _torchrec(workload)}
+            )
         work = f"PyTorch step, {name}, EmbeddingBagCollection"
         peer = "TorchRec's FusedEmbeddingBagCollection in process"
         yield Comparison(work, peer, times["ours"], times["peer"], _TARGETS[name])
 
 
-def _embank(client: embank.Client, workload: Workload) -> Step:
+def collection_step(client: embank.Client, workload: Workload) -> Step:
     tables = create_tables(client, workload, "Adagrad")
-    module = embank.torch.EmbeddingBagCollection(dict(zip(_keys(workload), tables, strict=True)))
+    module = embank.torch.EmbeddingBagCollection(dict(zip(keys_of(workload), tables, strict=True)))
     optimizer = embank.torch.Optimizer(module)
-    step = _checked_step(workload, module.concatenated, optimizer.step, "embank")
+    step = checked_step(workload, module.concatenated, optimizer.step, "embank")
     for number in range(WARM_STEPS):
         step(number)
     return step
@@ -49,21 +51,21 @@ def _embank(client: embank.Client, workload: Workload) -> Step:
 def _torchrec(workload: Workload) -> Step:
     configs = [
         EmbeddingBagConfig(workload.rows, workload.dim, name=key, feature_names=[key])
-        for key in _keys(workload)
+        for key in keys_of(workload)
     ]
     settings = {"lr": LR, "eps": EPS, "bounds_check_mode": NO_BOUNDS_CHECK}
     module = FusedEmbeddingBagCollection(configs, torch.optim.Adagrad, settings)
-    for table, key in enumerate(_keys(workload)):
+    for table, key in enumerate(keys_of(workload)):
         module.embedding_bags[key].weight.data.copy_(torch.from_numpy(workload.first_rows(table)))
     # Its backward applies the update.
-    return _checked_step(workload, lambda batch: module(batch).values(), lambda: None, "TorchRec")
+    return checked_step(workload, lambda batch: module(batch).values(), lambda: None, "TorchRec")
 
 
-def _keys(workload: Workload) -> list[str]:
+def keys_of(workload: Workload) -> list[str]:
     return [f"feature_{table}" for table in range(workload.tables)]
 
 
-def _checked_step(
+def checked_step(
     workload: Workload,
     pool: Callable[[KeyedJaggedTensor], torch.Tensor],
     update: Callable[[], object],
@@ -71,7 +73,7 @@ def _checked_step(
 ) -> Step:
     batches = [
         KeyedJaggedTensor(
-            _keys(workload),
+            keys_of(workload),
             torch.tensor(batch.ids),
             lengths=torch.tensor(batch.lengths.ravel(), dtype=torch.int32),
         )

@@ -17,6 +17,7 @@ processes' bytes and sequence numbers, and closing them would cancel the parent'
 """
 
 import atexit
+import dataclasses
 import functools
 import os
 import secrets
@@ -84,6 +85,11 @@ class Session:
     @property
     def queue(self) -> ChangeQueue:
         return (self._own or self._reconnect()).queue
+
+    def take_rank(self, rank: int) -> None:
+        """For a client that connected without one."""
+        self.settings = dataclasses.replace(self.settings, rank=rank)
+        self.queue.ranks.take_rank(rank)
 
     def check_own(self, table: TableRef) -> None:
         """Refuse a table that another client opened, or that this one dropped."""

@@ -50,6 +50,10 @@ class SyncRanks:
         self._members: dict[int, TableRef] = {}  # Tables to leave on a clean close.
         self._modes: dict[int, Sync] = {}  # By lineage, the last mode that this rank was valid in.
 
+    def take_rank(self, rank: int) -> None:
+        assert self._rank is None
+        self._rank = rank
+
     def rank(self, table: TableRef) -> int:
         mode = table.mode
         label = table.spec.label

@@ -1,6 +1,7 @@
 """PyTorch modules whose rows live on the shards, and embank's kernels on tensors.
 
-`backward()` only collects a table's gradient, and `Optimizer.step()` pushes it.
+`convert` moves a model's own embeddings there, and its loop stays as it is. The other modules are
+built on tables: `backward()` only collects their gradients, and `Optimizer.step()` pushes them.
 """
 
 try:
@@ -13,7 +14,10 @@ except ImportError as error:
 
 from embank.torch.attention import AttentionBag
 from embank.torch.collection import EmbeddingBagCollection, EmbeddingCollection
+from embank.torch.conversion.convert import convert
+from embank.torch.conversion.together import lookup_all
 from embank.torch.embedding import Embedding, EmbeddingBag
+from embank.torch.joining import join
 from embank.torch.module import Prefetched
 from embank.torch.optimizer import Optimizer
 from embank.torch.rprop import Rprop
@@ -31,5 +35,8 @@ __all__ = [
     "Rprop",
     "SampledSoftmaxLoss",
     "SparseSoftmax",
+    "convert",
+    "join",
+    "lookup_all",
     "sparse_softmax",
 ]

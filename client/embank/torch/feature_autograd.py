@@ -130,23 +130,32 @@ class _ToTables(torch.autograd.Function):
     @not_compiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
         pooled, collectors = take(ctx)
-        columns = pooled.columns
-        used = columns.trained
-        if pooled.is_split:
-            used = [number for number in used if grads[number] is not None]
-        elif grads[0] is None:
-            used = []
-        if not used:
-            return None, None, None
-        with np.errstate(all="ignore"):  # Under a GradScaler, overflow is routine.
-            (gradient,) = parts_of([pooled.found.gradient(pooled.joined(grads))])
-            assert isinstance(gradient, BatchGradient)
-            if len(used) == len(columns.trained):
-                collectors.add(gradient)
-            else:
-                for part in _of_features(gradient, pooled, set(used)):
-                    collectors.by_table[part.table].add(Gradient(part))
+        gradients = table_gradients(pooled, grads)
+        if isinstance(gradients, BatchGradient):
+            collectors.add(gradients)
+        else:
+            for part in gradients:
+                collectors.by_table[part.table].add(Gradient(part))
         return None, None, None
+
+
+def table_gradients(
+    pooled: Pooled, grads: Sequence[Tensor | None]
+) -> BatchGradient | list[TableGradient]:
+    """One batch, or one for each feature that the loss used, if it did not use all."""
+    used = trained = pooled.columns.trained
+    if pooled.is_split:
+        used = [number for number in used if grads[number] is not None]
+    elif grads[0] is None:
+        used = []
+    if not used:
+        return []
+    with np.errstate(all="ignore"):  # Under a GradScaler, overflow is routine.
+        (gradient,) = parts_of([pooled.found.gradient(pooled.joined(grads))])
+    assert isinstance(gradient, BatchGradient)
+    if len(used) == len(trained):
+        return gradient
+    return list(_of_features(gradient, pooled, set(used)))
 
 
 def _of_features(
@@ -211,5 +220,5 @@ def _gradient_of(source: WeightSource, flat: Tensor) -> Tensor:
     if source.picked is None:
         own = flat[source.start : source.start + tensor.numel()].view(tensor.shape)
     else:
-        own = flat.new_zeros(tensor.shape).index_copy_(0, as_tensor(source.picked), flat)
+        own = flat.new_zeros(tensor.shape).index_add_(0, as_tensor(source.picked), flat)
     return own.to(tensor.device, tensor.dtype)

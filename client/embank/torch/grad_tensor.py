@@ -11,14 +11,16 @@ Invariant: an edit either reaches the table's gradient or raises. None is droppe
 import abc
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch._dynamo import config as compiler_config
 
 from embank_kernels.errors import InvalidArgument
 
 Function = Callable[..., Any]
+Kind = TypeVar("Kind", bound=type)
 
 
 class Collected(abc.ABC):
@@ -59,6 +61,14 @@ class Collected(abc.ABC):
         )
 
 
+def not_traced(kind: Kind) -> Kind:
+    """Have `torch.compile` treat a class of tensors as plain objects, and not replace them."""
+    # Before PyTorch 2.7 there is no such list, and it traces only the subclasses that ask for it.
+    getattr(compiler_config, "nontraceable_tensor_subclasses", set[type]()).add(kind)
+    return kind
+
+
+@not_traced
 class GradTensor(Tensor):
     """Make one with `grad_tensor`."""
 

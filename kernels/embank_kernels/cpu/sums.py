@@ -14,7 +14,7 @@ from embank_kernels.jit.values import Value, select
 from embank_kernels.types import EVERY_ENTRY, Groups, Term
 
 
-class _Shares:
+class Shares:
     """The arguments that describe a term's floats, and the code for what one entry adds.
 
     They are the values, the `Weights`, and the address of the winners or 0.
@@ -57,12 +57,12 @@ class GroupSum:
     def __init__(self, k: Builder, real: DType, dim: int) -> None:
         self._k, self._real, self._dim = k, real, dim
         self._starts, self._entries, self._bags = (k.array(INT64) for _ in range(3))
-        self._count, self._shares = k.integer(), _Shares(k, real, dim)
+        self._count, self._shares = k.integer(), Shares(k, real, dim)
 
     @staticmethod
     def arguments(groups: Groups, term: Term) -> tuple[object, ...]:
         _, starts, entries, bags = groups
-        return starts, entries, bags, len(bags), *_Shares.arguments(term)
+        return starts, entries, bags, len(bags), *Shares.arguments(term)
 
     def write(self, group: Value, out: Pointer) -> None:
         k, bags, shares = self._k, self._bags, self._shares
@@ -107,7 +107,7 @@ def sum_places_kernel(k: Builder, real: DType, dim: int) -> None:
     Entries are numbered from the start of the first bag.
     """
     out, places, offsets, bags = k.array(real), k.array(INT64), k.array(INT64), k.integer()
-    shares, origin = _Shares(k, real, dim), offsets[0]
+    shares, origin = Shares(k, real, dim), offsets[0]
 
     def add(entry: Value, part: Pass, added: list[Value]) -> None:
         row = out + places[entry] * dim
