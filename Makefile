@@ -17,6 +17,11 @@ test-oldest: .venv-oldest/done
 	.venv-oldest/bin/pytest tests/kernels tests/protos tests/server \
 		$(addprefix tests/client/,cli files lookups rpc) --ignore=tests/kernels/cuda --ignore=tests/server/disk $(ARGS)
 
+# The PyTorch tests with another version, such as TORCH=2.4.0, the oldest allowed.
+.PHONY: test-torch
+test-torch: .venv-torch-$(TORCH)/done
+	.venv-torch-$(TORCH)/bin/pytest tests/client/torch $(ARGS)
+
 lint: .venv/lint.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -43,7 +48,7 @@ fuzz: .venv/test.done
 protos: .venv-protos/done
 	.venv-protos/bin/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos $(PROTOS)
 
-bench: .venv/bench.done
+bench: .venv/test.done
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # These two install nothing, since GPU machines bring their own PyTorch and CuPy. See docs/gpu.md.
@@ -58,32 +63,30 @@ bench-gpu:
 	$(CHECKOUT) $(PYTHON) -m benchmarks gpu
 
 clean:
-	rm -rf .venv .venv-oldest .venv-protos .programs dist
+	rm -rf .venv .venv-* .programs dist
 
 .venv/embank.done: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/test.done: .venv/embank.done requirements/test.txt
+.venv/test.done: .venv/embank.done requirements/test.txt requirements/torchrec.txt
 	$(BIN)/pip install --quiet -r requirements/test.txt
+	$(BIN)/pip install --quiet --no-deps -r requirements/torchrec.txt
 	touch $@
 
 .venv/lint.done: .venv/test.done requirements/lint.txt
 	$(BIN)/pip install --quiet -r requirements/lint.txt
 	touch $@
 
-# The peers come without their dependencies, which would replace PyTorch and FBGEMM with GPU builds.
-# What TorchRec does need is installed first, with PyTorch pinned.
-.venv/bench.done: .venv/test.done
-	$(BIN)/pip install --quiet -r requirements/test.txt \
-		iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm
-	$(BIN)/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
-	touch $@
-
 .venv-oldest/done: pyproject.toml requirements/oldest.txt requirements/test.txt
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable . -r requirements/oldest.txt -r requirements/test.txt
+	touch $@
+
+.venv-torch-%/done: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable . torch==$* pytest pytest-timeout scipy
 	touch $@
 
 .venv-protos/done: requirements/protos.txt

@@ -10,7 +10,7 @@ import embank
 from tests.harness.needs import REPOSITORY
 
 # The tests of their own topics run these pages.
-ELSEWHERE = ("jax.md", "optimizers.md", "tables.md")
+ELSEWHERE = ("jax.md", "migrating.md", "optimizers.md", "tables.md")
 PAGES = [
     page
     for page in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))

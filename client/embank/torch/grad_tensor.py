@@ -63,7 +63,7 @@ class Collected(abc.ABC):
 
 def not_traced(kind: Kind) -> Kind:
     """Have `torch.compile` treat a class of tensors as plain objects, and not replace them."""
-    # Before PyTorch 2.7 there is no such list, and it traces only the subclasses that ask for it.
+    # Before PyTorch 2.7 there is no such list. Its compiler then meets `_memory`, and is refused.
     getattr(compiler_config, "nontraceable_tensor_subclasses", set[type]()).add(kind)
     return kind
 
@@ -291,6 +291,14 @@ def _clamp_max(grad: GradTensor, func: Function, max: object) -> Any:
     return _clamp(grad, func, max=max)
 
 
+def _memory(grad: GradTensor, func: Function) -> NoReturn:
+    raise InvalidArgument(
+        f"the gradient of {grad.collected.label} has no memory of its own, which tracers and "
+        "kernels need. To export, load the model's state_dict() into a plain model. Before PyTorch "
+        "2.7, keep model.parameters() out of compiled code"
+    )
+
+
 def _on_a_copy(edit: Function) -> Function:
     def method(grad: GradTensor, func: Function, *args: Any, **kwargs: Any) -> Any:
         return edit(grad_tensor(grad.collected.copy(), grad.like), func, *args, **kwargs)
@@ -339,6 +347,7 @@ _METHODS: dict[str, Function] = {
     **dict.fromkeys(("to", "cpu", "cuda", "float", "double", "half", "bfloat16"), _cast),
     **dict.fromkeys(("norm", "vector_norm"), _norm),
     **dict.fromkeys(("isfinite", "isnan", "isinf"), _test),
+    **dict.fromkeys(("data_ptr", "untyped_storage", "storage", "storage_offset"), _memory),
     "zero_": _zero,
     **dict.fromkeys(("mul_", "multiply_", "__imul__"), _multiply),
     **dict.fromkeys(("div_", "divide_", "true_divide_", "__idiv__", "__itruediv__"), _divide),

@@ -35,7 +35,6 @@ _STAMPS = 1 << 16
 _STAMP_STEP = _FIRST_STAMP / _STAMPS
 
 _plain_grad: Any = Tensor.grad
-_is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
 @dataclass(eq=False)
@@ -126,9 +125,13 @@ class StandIn(torch.nn.Parameter):
         )
 
     @property
+    @not_compiled
     def grad(self) -> Tensor | None:
-        # Export copies gradients first. Without one, it goes on to be told why it cannot work.
-        return None if _is_exporting() else self._show()
+        if (held := self.held()) is None:
+            return None
+        if self._shown is None:
+            self._shown = grad_tensor(held, self._constants.like)
+        return self._shown
 
     @grad.setter
     @not_compiled
@@ -207,14 +210,6 @@ class StandIn(torch.nn.Parameter):
             "convert, train by optimizer.step(), and set rows by load_state_dict or "
             "module.table.write; leave this parameter out of anything else"
         )
-
-    @not_compiled
-    def _show(self) -> Tensor | None:
-        if (held := self.held()) is None:
-            return None
-        if self._shown is None:
-            self._shown = grad_tensor(held, self._constants.like)
-        return self._shown
 
     def _write_stamp(self) -> None:
         stamp = _FIRST_STAMP + self._steps % _STAMPS * _STAMP_STEP

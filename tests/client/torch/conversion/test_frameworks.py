@@ -1,6 +1,7 @@
 """The real Hugging Face `Trainer` and Lightning, on tiny models."""
 
 import copy
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 import embank
 from embank.torch import convert
 from tests.client.torch.conversion.towers import LR, Towers, assert_same, batches, loss_of
+from tests.harness.needs import REPOSITORY
 
 transformers = pytest.importorskip("transformers")
 lightning = pytest.importorskip("lightning")
@@ -128,3 +130,16 @@ def test_lightning_trains_saves_and_resumes(clip, client, tmp_path):
     resumed = convert(Lit(Towers()), client, optimizer=ADAGRAD, if_exists="overwrite")
     lightning_run(resumed, tmp_path / "resumed", 4, checkpoint, clip)
     assert_same(resumed, plain)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_manuals_examples_run(client, tmp_path, monkeypatch):
+    pytest.importorskip("torchrec")
+    monkeypatch.chdir(tmp_path)
+    page = (REPOSITORY / "docs" / "migrating.md").read_text()
+    names = {"embank": embank, "client": client, "torch": torch, "nn": torch.nn}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(compile(example, "migrating.md", "exec"), names)
+    trained = ("model/0", "bert/bert.embeddings.word_embeddings", "lit/model.0")
+    for table in map(client.table, trained):
+        assert any(slot.any() for slot in table.state(range(100)).values())

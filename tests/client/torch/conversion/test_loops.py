@@ -163,14 +163,19 @@ def freezing(model, data):
 
 @loop()
 def compiled(model, data):
+    torch.compiler.reset()
+    yield from steps(torch.compile(model, backend="aot_eager"), sgd(model), data)
+
+
+@loop()
+def compiled_with_parameters(model, data):
     def forward(ids):
         return model(ids.to(next(model.parameters()).device))  # As the models of transformers do.
 
     torch.compiler.reset()
     loss_of(model, data[0]).backward()
     loss_of(torch.compile(forward, backend="aot_eager"), data[1]).backward()
-    sgd(model).step()
-    yield from steps(torch.compile(model, backend="aot_eager"), sgd(model), data)
+    yield sgd(model).step()
 
 
 @loop()
@@ -268,6 +273,8 @@ def autocast(model, data):
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_converted_model_trains_as_the_plain_one(name, client, where):
+    if name.startswith("compiled_") and torch.__version__ < "2.7":
+        pytest.skip("its compiler cannot be kept from the stand-ins")
     plain, converted = (model.to(where) for model in twins(client))
     data, start = [ids.to(where) for ids in batches()], state_of(plain)
     expected = list(LOOPS[name](plain, data))

@@ -203,7 +203,7 @@ MISUSES = {
     "functional": (call_functionally, "was replaced"),
     "trace": (lambda m, o: torch.jit.trace(m, batches()[0]), "state_dict"),
     "script": (lambda m, o: torch.jit.script(m.items), "state_dict"),
-    "export": (lambda m, o: torch.export.export(m, (batches()[0],)), "state_dict"),
+    "export": (lambda m, o: torch.export.export(m, (batches()[0],), strict=False), "state_dict"),
     "again": (lambda m, o: convert(m, m.client, optimizer=SGD), "not yet converted"),
 }
 
