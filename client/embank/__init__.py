@@ -1,6 +1,7 @@
 """embank: a sharded parameter server for embedding tables.
 
-The public interface is the names below, those in `init`, `optim` and `expr`, and `embank.torch`.
+The public interface is the names below, those in `init`, `optim` and `expr`, `embank.torch` and
+`embank.jax`.
 """
 
 from embank import forking  # noqa: F401  It must come before anything that imports grpc.
