@@ -30,6 +30,8 @@ class Model(torch.nn.Module):
 def given(page, client):
     if page == "gpu.md":
         return {}
+    if page == "README.md":
+        return {"model": Model()}
     table = client.create_table("given", rows=10, dim=4, optimizer=embank.optim.SGD())
     if page != "pytorch.md":
         query, bags = np.ones((2, 4)), {"ids": [1, 2, 3], "offsets": [0, 1]}
