@@ -29,7 +29,7 @@ def to_host(value: Any) -> Any:
     if value.layout != torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
         raise InvalidArgument(f"a tensor is {kind}, but lookups take dense tensors")
-    if forward_ad.unpack_dual(value).tangent is not None:  # type: ignore[no-untyped-call]
+    if value.is_floating_point() and forward_ad.unpack_dual(value).tangent is not None:  # type: ignore[no-untyped-call]
         raise InvalidArgument(
             "a lookup's weights or query has a tangent, but the shards have no forward-mode AD; "
             "look the rows up with Embedding, and pool them in PyTorch"

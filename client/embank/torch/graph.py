@@ -4,7 +4,6 @@ PyTorch frees what a node saved once `backward()` has run it, so a kept loss hol
 A lookup is no tensor, and cannot be saved that way, so `keep` and `take` do the same for it.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -27,7 +26,9 @@ _retains_graph: Callable[[], bool] = getattr(
 
 def without_values(lookup: Result) -> Result:
     """A copy for the backward pass, which needs only the shape of the values."""
-    hollow, values = copy.copy(lookup), lookup.values
+    hollow = object.__new__(type(lookup))  # `copy.copy` takes several times as long.
+    vars(hollow).update(vars(lookup))
+    values = lookup.values
     strides = (0,) * values.ndim
     hollow.values = np.ndarray(values.shape, values.dtype, bytes(values.itemsize), strides=strides)
     return hollow

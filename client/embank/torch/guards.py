@@ -5,8 +5,8 @@ forward pass therefore calls `check_forward`, from within a method that is `not_
 tensors go through `arrays.to_host`, which refuses those that cannot be sent, and nested ones
 through `nested.py` first.
 
-PyTorch has no public way to ask for most of these states. The private ones used here are in every
-supported version, and each has a test.
+PyTorch has no public way to ask for most of these states. The private ones used here are in all
+supported versions, from 2.4, and the tests run the tracers and transforms against them.
 """
 
 import inspect

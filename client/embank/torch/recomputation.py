@@ -24,7 +24,7 @@ def is_recomputing() -> bool:
 
 
 class Recomputations:
-    """One for each module. It compares a recomputed lookup with the last that was not one."""
+    """Compares a module's recomputed lookup with its last one that was not recomputed."""
 
     def __init__(self) -> None:
         # By what was looked up: for each shard, its count of updates of the table, or of each span.
