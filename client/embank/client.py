@@ -1,6 +1,7 @@
 """`connect`, and the client that it returns."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ from embank.lookups.query import Lookup, Query, prepared_query_of
 from embank.lookups.round_trip import round_trip
 from embank.lookups.sparse_softmax import SparseLike, remote_softmax
 from embank.parameter import Parameter, parameter_spec, value_chunk
+from embank.rpc.deadline import Deadline
 from embank.rpc.settings import read_settings
 from embank.rpc.ticket import Ticket
 from embank.rpc.tls import TLS
@@ -299,7 +301,7 @@ class Client:
         """
         self._catalog.drop(name)
 
-    def lookup(self, *queries: Query) -> list[Lookup]:
+    def lookup(self, *queries: Query, timeout: float | None = None) -> list[Lookup]:
         """Make many lookups in one round trip.
 
         They see every push that has returned, and may miss a pending `push_async`.
@@ -307,6 +309,8 @@ class Client:
         Args:
             *queries: Each a `Bags`, `Rows`, `Attention` or `Candidates`, on a table or a parameter
                 that this client opened.
+            timeout: The most seconds that this call may take, also while a shard is working on it.
+                The limit on a shard's silence, from `connect`, applies as well.
 
         Returns:
             One `Lookup` for each query, in order.
@@ -314,26 +318,56 @@ class Client:
         Raises:
             InvalidArgument: An argument is not a query, or another client opened its table.
             NotFound: A table has been dropped.
+            Unavailable: `timeout` has passed. This error is also a `TimeoutError`.
         """
-        return round_trip(self._session, map(prepared_query_of, queries))()
+        if timeout is None:
+            return round_trip(self._session, map(prepared_query_of, queries))()
+        deadline = Deadline.after(timeout)
+        return deadline.run(round_trip(self._session, map(prepared_query_of, queries)))
 
-    def lookup_async(self, *queries: Query) -> Future[list[Lookup]]:
+    def lookup_async(self, *queries: Query, timeout: float | None = None) -> Future[list[Lookup]]:
         """Start a `lookup` in the background.
 
-        If eight are pending, this waits for one to finish.
+        If eight are pending, this waits for one to finish. Those with a `timeout` are counted
+        apart from those without.
 
         Args:
             *queries: Each a `Bags`, `Rows`, `Attention` or `Candidates`, on a table or a parameter
                 that this client opened.
+            timeout: As in `lookup`. It counts from now, and also ends the wait for other lookups.
 
         Returns:
-            A future of what `lookup` returns. It raises the shards' errors.
+            A future of what `lookup` returns. It raises the shards' errors, and that of `timeout`.
 
         Raises:
             InvalidArgument: An argument is not a query, or another client opened its table.
         """
+        deadline = None if timeout is None else Deadline.after(timeout)
         run = round_trip(self._session, map(prepared_query_of, queries))
-        return self._session.in_background(run)
+        return self._session.in_background(run, deadline)
+
+    async def lookup_aio(self, *queries: Query, timeout: float | None = None) -> list[Lookup]:
+        """As `lookup`, for asyncio. It never blocks the event loop.
+
+        Any number may be pending. Eight run at a time, on the client's threads, and the others
+        wait in order. Cancelling one gives it up, also if it has been sent.
+
+        Args:
+            *queries: Each a `Bags`, `Rows`, `Attention` or `Candidates`, on a table or a parameter
+                that this client opened.
+            timeout: As in `lookup`. Time spent waiting for other lookups counts.
+
+        Returns:
+            One `Lookup` for each query, in order.
+
+        Raises:
+            InvalidArgument: An argument is not a query, or another client opened its table.
+            NotFound: A table has been dropped.
+            Unavailable: `timeout` has passed, or the client has been closed meanwhile.
+        """
+        deadline = Deadline.after(math.inf if timeout is None else timeout)
+        session, prepared = self._session, [prepared_query_of(query) for query in queries]
+        return await session.timed_lookups.result(lambda: round_trip(session, prepared)(), deadline)
 
     def push(self, *gradients: Gradient | FeatureGradient) -> None:
         """Make one update of each table, on the sum of its gradients, and wait until it is applied.

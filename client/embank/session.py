@@ -8,15 +8,15 @@ history come.
 A pickle holds a session's `Ticket`. In the process that made it, that leads back to the session
 while it is open. Elsewhere it gives one new session, which has no rank and connects on first use.
 
-A session that is dropped unclosed needs no finalizer: the watchdog closes the connections and ends
-the threads once nothing refers to the cluster. Tables, pending futures and the error of an
-unfinished push all do.
+When a session is dropped unclosed, the watchdog closes the connections and ends their threads once
+nothing refers to the cluster. Tables, pending futures and the error of an unfinished push all do.
 
 Invariant: a child never uses, closes or frees its parent's connections. Using them would mix two
 processes' bytes and sequence numbers, and closing them would cancel the parent's calls.
 """
 
 import atexit
+import contextlib
 import dataclasses
 import functools
 import os
@@ -32,10 +32,12 @@ from embank.changes.delivery import Delivery, to_each
 from embank.changes.gradient import BatchGradient, TableGradient
 from embank.changes.push import Push
 from embank.changes.queue import MOST_IN_FLIGHT, ChangeQueue
+from embank.rpc.deadline import CURRENT, Deadline
 from embank.rpc.interrupts import WAIT_SECONDS
 from embank.rpc.settings import Settings
 from embank.rpc.shards import Cluster, Requests
 from embank.rpc.ticket import Ticket
+from embank.rpc.timed_lookups import TimedLookups
 from embank.rpc.workers import Workers
 from embank.sharding.table_list import TableLists
 from embank.sharding.table_ref import TableRef
@@ -68,8 +70,10 @@ class Session:
         self.table_lists = TableLists(functools.partial(_check_own, self.table_refs))
         self._own: _Process | None = None
         self._parent: Cluster | None = None  # In a forked child.
+        self._make_pools()
         if ticket is None:
             own = self._own = _Process(settings)
+            self.timed_lookups.watchdog = own.cluster.watchdog
             ticket = Ticket(secrets.token_hex(16), settings, own.cluster.size, own.cluster.name)
         self.ticket = ticket
         self.shards = ticket.shards
@@ -108,7 +112,10 @@ class Session:
         """Send one request to some shards, or to all."""
         return self.change(to_each(range(self.shards) if shards is None else shards, request))
 
-    def in_background(self, lookup: Callable[[], T]) -> Future[T]:
+    def in_background(self, lookup: Callable[[], T], deadline: Deadline | None = None) -> Future[T]:
+        if deadline:
+            self._check_open()
+            return self.timed_lookups.submit(lookup, deadline)
         return (self._own or self._reconnect()).lookups.submit(lookup)
 
     def close(self, clean: bool, seconds: float | None = None) -> None:
@@ -123,6 +130,8 @@ class Session:
             if own:
                 own.cluster.close()
             self._own = None
+            self.timed_lookups.stop()
+            self._connector.stop()
 
     def finish_pushes(self, at_exit: ending.Exit) -> None:
         """Wait for the queued pushes. If they are given up, close the client, which ends them."""
@@ -135,6 +144,7 @@ class Session:
         self.close(clean=False)
         if own:
             own.lookups.wait(WAIT_SECONDS)
+            self.timed_lookups.wait(WAIT_SECONDS)
             own.queue.worker.wait(WAIT_SECONDS)
 
     def prepare_fork(self) -> None:
@@ -151,6 +161,7 @@ class Session:
             _inherited.append(self._own)
         self._own = None
         self._lock = threading.Lock()
+        self._make_pools()
         if self.settings.rank is not None:
             self._withdraw_from_pickles()
 
@@ -159,13 +170,52 @@ class Session:
         if _by_key.get(self.ticket.key) is self:
             _by_key.pop(self.ticket.key, None)
 
+    def _make_pools(self) -> None:
+        """Those that work before there is a connection. They have no thread until they are used."""
+        self.timed_lookups = TimedLookups()
+        self._connector = Workers("embank-connect", threads=1, places=1)
+        self._connecting: Future[None] | None = None
+        for pool in (self.timed_lookups, self._connector):
+            weakref.finalize(self, pool.stop).atexit = False
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Unavailable("the client is closed")
+
     def _reconnect(self) -> _Process:
+        self._check_open()
+        if deadline := CURRENT.get():
+            self._connect_by(deadline)
+        else:
+            self._connect()
+        own = self._own
+        self._check_open()
+        assert own
+        return own
+
+    def _connect(self) -> None:
         with self._lock:
-            if self._closed:
-                raise Unavailable("the client is closed")
-            if self._own is None:
-                self._own = self._follow(self._parent) if self._parent else self._follow_ticket()
-            return self._own
+            self._check_open()
+            if self._own is not None:
+                return
+            own = self._own = self._follow(self._parent) if self._parent else self._follow_ticket()
+            self.timed_lookups.watchdog = own.cluster.watchdog
+            if self._closed:  # By another thread, meanwhile.
+                self.close(clean=False)
+
+    def _connect_by(self, deadline: Deadline) -> None:
+        """Connecting goes on after the deadline, or short timeouts might never get through it."""
+        connecting = self._connecting
+        if connecting is None or connecting.done():
+            connecting = self._connecting = self._connector.add(self._connect)
+        while not connecting.done():
+            self._check_open()
+            if not deadline.left():
+                addresses = ", ".join(self.settings.addresses)
+                raise deadline.error(f"this process could not connect to the shards at {addresses}")
+            with contextlib.suppress(TimeoutError):
+                connecting.exception(min(deadline.left(), WAIT_SECONDS))
+        connecting.result()
 
     def _follow(self, parent: Cluster) -> _Process:
         own = _Process(self.settings, parent)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embank.lookups.feature_plan import FeaturePlan
+from embank.sharding.out_of_memory import explains_out_of_memory
 from embank_kernels.bags import MOST_ENTRIES
 from embank_kernels.checks import as_array, as_floats, as_ids, first_where
 from embank_kernels.cpu.batched.features import collect
@@ -57,6 +58,18 @@ def as_feature_batch(
         )
         raise about(feature.label, InvalidArgument(message))
     return batch._replace(weights=kept)
+
+
+@explains_out_of_memory
+def copied_arguments(
+    ids: ArrayLike, lengths: ArrayLike | None, weights: ArrayLike | None
+) -> tuple[Array, Array | None, Array | None]:
+    """For an `as_feature_batch` that comes later. It runs no kernel."""
+    return (
+        _as_written(ids, as_ids("ids", ids, any_id=True)).copy(),
+        None if lengths is None else as_ids("lengths", lengths).copy(),
+        None if weights is None else as_array("weights", weights).copy(),
+    )
 
 
 def _batch_size(features: int, ids: Array, lengths: Array | None) -> int:

@@ -1,6 +1,7 @@
 """Pooled lookups of many features at once, at a cost that does not grow with their number."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -9,11 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embank.changes.gradient import BatchGradient, FeatureGradient
-from embank.lookups.feature_batch import FeatureBatch, as_feature_batch
+from embank.lookups.feature_batch import FeatureBatch, as_feature_batch, copied_arguments
 from embank.lookups.feature_plan import Feature, FeaturePlan
 from embank.lookups.pooling import PoolingMode
 from embank.lookups.query import checked_table
 from embank.rpc.call import LOOKUP
+from embank.rpc.deadline import Deadline
 from embank.session import Session
 from embank.sharding.batch_query import BatchQuery
 from embank.sharding.out_of_memory import explains_out_of_memory, out_of_memory
@@ -95,7 +97,12 @@ class Features:
         return dict(self._current_plan().columns)
 
     def lookup(
-        self, ids: ArrayLike, lengths: ArrayLike | None = None, weights: ArrayLike | None = None
+        self,
+        ids: ArrayLike,
+        lengths: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        *,
+        timeout: float | None = None,
     ) -> "FeatureLookup":
         """Pool every feature's bags, in one round trip. It sees every push that has returned.
 
@@ -106,6 +113,7 @@ class Features:
             lengths: How many ids each bag has, shaped `(features, batch)`, or laid flat.
             weights: A factor for each id, shaped as `ids`. It must be 1 in a feature whose mode is
                 not "sum".
+            timeout: The most seconds that this call may take, as in `client.lookup`.
 
         Returns:
             The result, whose `values` are `(batch, the sum of the features' dims)`.
@@ -114,8 +122,10 @@ class Features:
             InvalidArgument: An id is outside a table with `rows`, or an argument has a wrong type,
                 shape or value. The message names the feature.
             NotFound: A table has been dropped.
-            Unavailable: A shard gave no answer.
+            Unavailable: A shard gave no answer, or `timeout` has passed.
         """
+        if timeout is not None:
+            return Deadline.after(timeout).run(lambda: self.lookup(ids, lengths, weights))
         plan = self._current_plan()
         try:
             return self._run(plan, as_feature_batch(plan, ids, lengths, weights))
@@ -124,7 +134,12 @@ class Features:
 
     @explains_out_of_memory
     def lookup_async(
-        self, ids: ArrayLike, lengths: ArrayLike | None = None, weights: ArrayLike | None = None
+        self,
+        ids: ArrayLike,
+        lengths: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        *,
+        timeout: float | None = None,
     ) -> "Future[FeatureLookup]":
         """As `lookup`, in the background. The arguments are checked and copied before it returns.
 
@@ -134,16 +149,48 @@ class Features:
             ids: As in `lookup`.
             lengths: As in `lookup`.
             weights: As in `lookup`.
+            timeout: As in `lookup`. It counts from now, and also ends the wait for other lookups.
 
         Returns:
-            A future of the result, or of the shards' error.
+            A future of the result, or of the shards' error or that of `timeout`.
 
         Raises:
             InvalidArgument: As in `lookup`.
         """
+        deadline = None if timeout is None else Deadline.after(timeout)
         plan = self._current_plan()
         batch = as_feature_batch(plan, ids, lengths, weights)
-        return self._session.in_background(explains_out_of_memory(lambda: self._run(plan, batch)))
+        run = explains_out_of_memory(lambda: self._run(plan, batch))
+        return self._session.in_background(run, deadline)
+
+    async def lookup_aio(
+        self,
+        ids: ArrayLike,
+        lengths: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> "FeatureLookup":
+        """As `lookup`, for asyncio, in the way of `client.lookup_aio`.
+
+        It copies the arguments before it first waits.
+
+        Args:
+            ids: As in `lookup`.
+            lengths: As in `lookup`.
+            weights: As in `lookup`.
+            timeout: As in `lookup`. Time spent waiting for other lookups counts.
+
+        Returns:
+            What `lookup` returns.
+
+        Raises:
+            Error: As in `lookup`.
+        """
+        deadline = Deadline.after(math.inf if timeout is None else timeout)
+        # Checking them is left to the lookup's thread, since it may compile a kernel.
+        copies = copied_arguments(ids, lengths, weights)
+        return await self._session.timed_lookups.result(lambda: self.lookup(*copies), deadline)
 
     def _current_plan(self) -> FeaturePlan:
         plan = self._plan

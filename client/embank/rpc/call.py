@@ -4,7 +4,7 @@ The caller blocks on its own stream, with no timeout of its own. The watchdog's 
 deadline through `tick`. After a fifth of the timeout without word, it sends a `Probe` that asks
 whether the shard is working on this call. A yes extends the deadline, as does each further frame of
 the answer. At the deadline it cancels the stream, which wakes the caller. So the timeout bounds
-silence, and not the length of a call.
+silence, and not the length of a call. A `Deadline` bounds that, by an alarm that also cancels.
 
 When a stream breaks, the request is sent again, through grpcio, which waits for a shard that is
 down and can tell why a stream failed. `outage.py` decides when to give up.
@@ -21,6 +21,7 @@ from google.protobuf.message import DecodeError
 
 from embank.rpc.channel import Ended, Inbox
 from embank.rpc.connection import Connection
+from embank.rpc.deadline import Deadline
 from embank.rpc.direct import DirectStream
 from embank.rpc.http2 import Broken
 from embank.rpc.outage import WRONG_SHARD, Outage
@@ -74,7 +75,11 @@ class Call:
             self.cancel()
             raise
 
-    def reply(self, timeout: float) -> Reply:
+    @property
+    def label(self) -> str:
+        return self._connection.label
+
+    def reply(self, timeout: float, deadline: Deadline | None = None) -> Reply:
         """Wait for the answer, through at most `timeout` seconds without word from the shard."""
         connection = self._connection
         watchdog = connection.watchdog
@@ -84,6 +89,8 @@ class Call:
         try:
             watchdog.watched.add(watched)
             while True:
+                if deadline:
+                    watchdog.set_alarm(deadline, self._interrupt)
                 try:
                     return self._receive()
                 except Broken as failure:
@@ -91,10 +98,12 @@ class Call:
                     outage = outage or Outage(
                         connection.label, connection.timeout, connection.streams, watchdog
                     )
-                    outage.pause_or_raise(failure, self._deadline)
+                    outage.pause_or_raise(failure, self._deadline, deadline)
                 self._send()
         finally:
             watchdog.watched.discard(watched)
+            if deadline:
+                watchdog.alarms.pop(deadline, None)
             self.cancel()
 
     def cancel(self) -> None:
@@ -109,10 +118,14 @@ class Call:
             self._on_probe_answered(self._probe.get())
             self._probe = None
         if now >= self._deadline:
-            if stream := self._stream:
-                stream.cancel()
+            self._interrupt()
         elif now >= self._next_probe and not self._probe:
             self._probe = self._connection.probe(self._request.call)
+
+    def _interrupt(self) -> None:
+        """Break the stream, which wakes the caller."""
+        if stream := self._stream:
+            stream.cancel()
 
     def _on_probe_answered(self, answer: bytes | Ended) -> None:
         stream = self._stream

@@ -9,6 +9,7 @@ import weakref
 from google.protobuf.message import DecodeError
 
 from embank.rpc.channel import Channel, Ended, Inbox
+from embank.rpc.deadline import CURRENT, Deadline
 from embank.rpc.outage import RETRY_SECONDS, Outage
 from embank.rpc.settings import Settings
 from embank.rpc.streams import Streams
@@ -53,6 +54,7 @@ class Connection:
         channel = self._channel
         deadline = watchdog.time + watchdog.period + seconds
         outage = Outage(self.label, self.timeout, self.streams, watchdog)
+        own = CURRENT.get()
         # A shard that stops also breaks a handshake, so report a TLS fault only when it repeats.
         fault = None
         while True:
@@ -61,17 +63,16 @@ class Connection:
             timeout = max(deadline - watchdog.time, min(self.timeout, 1.0))
             try:
                 # The call does not use wait_for_ready, which would hide why connecting fails.
-                data = channel.receive(
-                    channel.ask("Describe", request.SerializeToString(), timeout)
-                )
+                inbox = channel.ask("Describe", request.SerializeToString(), timeout)
+                data = self._receive(inbox, own)
             except Ended as failure:
                 last = fault
                 fault = handshake_fault(self.address, self._tls, failure.details)
                 if fault and (fault == last or watchdog.time >= deadline - RETRY_SECONDS):
                     raise Unauthenticated(f"{self.label}: {fault}") from None
-                outage.pause_or_raise(failure, deadline)
+                outage.pause_or_raise(failure, deadline, own)
                 if not fault:
-                    self._wait_until_ready(min(1.0, deadline - watchdog.time))
+                    self._wait_until_ready(min(1.0, deadline - watchdog.time), own)
             else:
                 response = self._description(data)
                 self.note(response.mark)
@@ -105,6 +106,15 @@ class Connection:
             )
         return response
 
-    def _wait_until_ready(self, seconds: float) -> None:
+    def _wait_until_ready(self, seconds: float, own: Deadline | None) -> None:
         with contextlib.suppress(Ended):
-            self._channel.receive(self._channel.ask("Probe", b"", seconds, wait_for_ready=True))
+            self._receive(self._channel.ask("Probe", b"", seconds, wait_for_ready=True), own)
+
+    def _receive(self, inbox: Inbox, own: Deadline | None) -> bytes:
+        if own is None:
+            return self._channel.receive(inbox)
+        try:
+            self.watchdog.set_alarm(own, lambda: inbox.put(Ended("CANCELLED")))
+            return self._channel.receive(inbox)
+        finally:
+            self.watchdog.alarms.pop(own, None)

@@ -4,6 +4,7 @@ import math
 import time
 
 from embank.rpc.channel import Ended
+from embank.rpc.deadline import Deadline
 from embank.rpc.http2 import Broken
 from embank.rpc.streams import Streams
 from embank.rpc.watchdog import Watchdog
@@ -38,8 +39,12 @@ class Outage:
         self._first_wrong_deadline = math.inf
         self._last_wrong_answer = -math.inf
 
-    def pause_or_raise(self, failure: Broken, deadline: float) -> None:
-        """Sleep before the resend, or raise if there must be none."""
+    def pause_or_raise(self, failure: Broken, deadline: float, own: Deadline | None) -> None:
+        """Sleep before the resend, or raise if there must be none.
+
+        `deadline` ends the silence, on the watchdog's clock, and `own` ends the call.
+        """
+        self._check(own)  # First, since its alarm is no sign that other streams are broken.
         if not isinstance(failure, Ended):
             # What broke a direct stream has most likely broken the others, though they may not
             # know yet, and each would cost a call the time to find out.
@@ -59,7 +64,12 @@ class Outage:
             pause = min(_RECONNECT_SECONDS, self._timeout / 4)
         if self._watchdog.time + RETRY_SECONDS >= deadline:
             raise self._error() from None
-        time.sleep(pause)
+        time.sleep(min(pause, own.left()) if own else pause)
+        self._check(own)
+
+    def _check(self, own: Deadline | None) -> None:
+        if own and not own.left():
+            raise own.error(f"{self._label} gave no answer", self._last.details) from None
 
     def _deadline_despite_probes(self, deadline: float) -> float:
         """The wrong shard also tells probes that it works on a call, while it is refusing it."""

@@ -43,10 +43,7 @@ def read_settings(
     tls: TLS | bool | None,
     namespace: str | None = None,
 ) -> Settings:
-    if isinstance(timeout, int | float):
-        timeout = min(timeout, _LONGEST_TIMEOUT)
-    if as_finite("timeout", timeout) <= 0:
-        raise InvalidArgument(f"timeout is {timeout}, but must be > 0")
+    timeout = as_timeout(timeout)
     if rank is None and (text := variable("RANK")):
         # Some launchers write -1 for no rank.
         given = read_count("$RANK", text, -MAX_TRAINERS, MAX_TRAINERS - 1)
@@ -55,13 +52,21 @@ def read_settings(
     direct_streams = variable("EMBANK_DIRECT_STREAMS") or "true"
     return Settings(
         _addresses(addresses),
-        float(timeout),
+        timeout,
         None if rank is None else as_count("rank", rank, 0, MAX_TRAINERS - 1),
         check_token("the token", token) if token else None,
         read_tls(tls),
         read_boolean("$EMBANK_DIRECT_STREAMS", direct_streams),
         read_namespace(namespace),
     )
+
+
+def as_timeout(timeout: float) -> float:
+    if isinstance(timeout, int | float) and timeout > _LONGEST_TIMEOUT:
+        return _LONGEST_TIMEOUT
+    if as_finite("timeout", timeout) <= 0:
+        raise InvalidArgument(f"timeout is {timeout}, but must be > 0")
+    return min(float(timeout), _LONGEST_TIMEOUT)
 
 
 def _addresses(given: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from embank.rpc.call import Call, Method, Reply
 from embank.rpc.connection import Connection
+from embank.rpc.deadline import CURRENT, Deadline
 from embank.rpc.settings import Settings
 from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Error, InvalidArgument, OutcomeUnknown, Unavailable
@@ -93,11 +94,18 @@ class Cluster:
             raise
         return calls
 
-    def call(self, method: Method, requests: Requests) -> dict[int, Reply]:
-        """Every shard's reply, or the first error."""
+    def call(
+        self, method: Method, requests: Requests, deadline: float | None = None
+    ) -> dict[int, Reply]:
+        """Every shard's reply, or the first error.
+
+        It gives up at `deadline`, on `time.monotonic`. The default is that of any `Deadline.run`
+        around it, which also bounds the wait for a load and names the `timeout` in its error.
+        """
+        own = CURRENT.get() if deadline is None else Deadline(deadline)
         calls = self.start(method, requests)
         try:
-            return {shard: call.reply(self.settings.timeout) for shard, call in calls.items()}
+            return {shard: call.reply(self.settings.timeout, own) for shard, call in calls.items()}
         finally:
             _cancel(calls)
 

@@ -7,6 +7,7 @@ them short.
 
 Deadlines are on its own clock, `time`, which each tick advances by at most two periods. So while
 the process is stopped, or starved, the clock all but stands still, and no shard is blamed for it.
+A call's own `Deadline` is on the real clock instead, and is an alarm for which the thread wakes.
 
 It ends when it is stopped or its owner has been collected, and then closes the connections.
 
@@ -14,12 +15,14 @@ Invariant: neither a tick nor a job waits for the network, since that would dela
 """
 
 import contextlib
+import math
 import queue
 import time
 import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from embank.rpc.deadline import Deadline
 from embank.rpc.interrupts import Notifier, start_thread
 
 _SHORTEST_PAUSE = 0.05  # A tick that is late by less is the scheduler's ordinary delay.
@@ -36,6 +39,8 @@ class Watchdog:
         self.time = 0.0
         self.watched: set[weakref.ref[Watched]] = set()
         self.stopped = False
+        self.alarms: dict[Deadline, Callable[[], None]] = {}
+        self._next_alarm = math.inf
         self._owner = weakref.ref(owner or self)
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._closers: list[Callable[[], None]] = []
@@ -46,6 +51,13 @@ class Watchdog:
     def do(self, job: Callable[[], object]) -> None:
         """Have its thread run `job` soon, after those given before, unless it has stopped."""
         self._jobs.put(job)
+
+    def set_alarm(self, deadline: Deadline, ring: Callable[[], None]) -> None:
+        """Have its thread call `ring` at the deadline, unless that has left `alarms` by then."""
+        deadline.on_give_up = self._wake
+        self.alarms[deadline] = ring
+        if deadline.at < self._next_alarm:  # So most of a run of quick calls wake no thread.
+            self._wake()
 
     def at_end(self, close: Callable[[], None]) -> None:
         """`close` must not refer to the owner, or that is never collected."""
@@ -60,8 +72,11 @@ class Watchdog:
     def stop(self) -> None:
         """Close the connections, and end the thread."""
         self.stopped = True
-        self.do(lambda: None)
+        self._wake()
         self._progress.wait_for(lambda: self._ended, _LONGEST_JOB_SECONDS)
+
+    def _wake(self) -> None:
+        self.do(lambda: None)
 
     def _run(self) -> None:
         last_tick = time.monotonic()
@@ -69,8 +84,9 @@ class Watchdog:
             while not self.stopped and self._owner() is not None:
                 elapsed = time.monotonic() - last_tick
                 if elapsed < self.period:
+                    seconds = min(self.period - elapsed, self._ring_alarms())
                     with contextlib.suppress(queue.Empty):
-                        self._jobs.get(timeout=self.period - elapsed)()
+                        self._jobs.get(timeout=seconds)()
                 else:
                     last_tick += elapsed
                     self.time += min(elapsed, max(2 * self.period, _SHORTEST_PAUSE))
@@ -81,6 +97,20 @@ class Watchdog:
                 self._closers.pop()()
             self._ended = True
             self._progress.notify_all()
+
+    def _ring_alarms(self) -> float:
+        """Returns the seconds until the next."""
+        now = time.monotonic()
+        # That of a call which has ended still stands, so that the calls after it need not wake us.
+        soonest = self._next_alarm if self._next_alarm > now else math.inf
+        self._next_alarm = math.inf  # One that is set during the scan wakes the thread again.
+        for deadline in self.alarms.copy():
+            if (at := deadline.at) > now:
+                soonest = min(soonest, at)
+            elif ring := self.alarms.pop(deadline, None):
+                ring()
+        self._next_alarm = soonest
+        return soonest - now
 
     def _tick(self) -> None:
         for reference in self.watched.copy():

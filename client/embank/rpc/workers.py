@@ -54,6 +54,9 @@ class Job(Future[T]):
     def has_ended(self) -> bool:
         return self._lock.ended
 
+    def is_claimed(self) -> bool:
+        return self._work is None
+
     def claim(self) -> Callable[[], T] | None:
         """The work, for the first to ask. A finished job then keeps no client alive."""
         work, self._work = self._work, None
@@ -71,7 +74,7 @@ class Job(Future[T]):
 class Workers:
     """Begins jobs in order, on up to `threads` daemon threads. Thread-safe."""
 
-    def __init__(self, name: str, threads: int, places: int) -> None:
+    def __init__(self, name: str, threads: int, places: float) -> None:
         self.jobs: list[Job[Any]] = []
         self._name = name
         self._most_threads = threads
@@ -79,7 +82,7 @@ class Workers:
         self._threads: set[int] = set()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._ends = Notifier()
-        self._lock = threading.Lock()  # Among the workers only.
+        self._lock = threading.Lock()  # For `_threads`, and for claiming jobs.
         self._stopped = False
 
     @property
@@ -88,8 +91,18 @@ class Workers:
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         """Waits while all the places are taken."""
-        if len(self.jobs) >= self._places and not self._on_own_thread():
-            self._wait_for(lambda: len(self.pending) < self._places, None)
+        if len(self.jobs) >= self._places:
+            self.wait_for_place(None)
+        return self.add(work)
+
+    def wait_for_place(self, timeout: float | None) -> bool:
+        """Returns whether one came free in time."""
+        if len(self.jobs) < self._places or self._on_own_thread():
+            return True
+        return self._wait_for(lambda: len(self.pending) < self._places, timeout)
+
+    def add(self, work: Callable[[], T]) -> Job[T]:
+        """As `submit`, whether or not there is a place."""
         job = Job(work, self._ends)
         if len(self._threads) < min(self._most_threads, len(self.jobs) + 1):
             start_thread(self._name, self._serve)
@@ -100,6 +113,15 @@ class Workers:
         if self._stopped:  # The threads may have ended meanwhile.
             start_thread(self._name, self._serve)
         return job
+
+    def withdraw(self, job: Job[Any]) -> bool:
+        """Take a job out, unless it has begun. Returns whether it did."""
+        with self._lock:
+            if job.is_claimed():
+                return False
+            self.jobs.remove(job)
+            job.claim()
+        return True
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the jobs submitted so far. Returns whether they ended in time."""
@@ -138,7 +160,7 @@ class Workers:
 
     def _run_next(self) -> bool:
         with self._lock:
-            for job in self.jobs.copy():
+            for job in self.jobs[: self._most_threads]:  # The other threads have one each.
                 if work := job.claim():
                     break
             else:

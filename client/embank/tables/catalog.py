@@ -21,9 +21,9 @@ grows, and take the writer for dead when that stalls. table.proto specifies the 
 
 import contextlib
 import secrets
-import time
 from collections.abc import Callable
 
+from embank.rpc.deadline import sleep_before_retry
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables import modes
@@ -216,7 +216,7 @@ class Catalog:
                 if modes_differ:
                     raise modes.disagreement(ready)
                 return first
-            time.sleep(_POLL_SECONDS)
+            sleep_before_retry(_POLL_SECONDS, f'the load or change of "{name}" did not end')
 
     def _place(self, spec: TableSpec) -> Placement:
         if spec.shards is None:

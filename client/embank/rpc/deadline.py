@@ -1,0 +1,72 @@
+"""A call's own `timeout`, which bounds its whole length, where that of `connect` bounds silence.
+
+A lookup may wait for more than its answers: for the first connection, or for a load to end. So
+`Deadline.run` puts the deadline in a context variable, and each of those waits reads it there.
+
+Invariant: only calls that change nothing have a deadline, so giving one up leaves nothing undone.
+"""
+
+import contextvars
+import math
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from embank.rpc.settings import as_timeout
+from embank_kernels.errors import Unavailable
+
+T = TypeVar("T")
+
+
+class DeadlinePassed(Unavailable, TimeoutError):
+    """It is a `TimeoutError` too, for programs that catch that."""
+
+
+class Deadline:
+    """`at` is on `time.monotonic`, and `timeout` is the argument that it came from."""
+
+    def __init__(self, at: float, timeout: float | None = None) -> None:
+        self.at = at
+        self.on_give_up: Callable[[], None] | None = None
+        self._timeout = timeout
+
+    @classmethod
+    def after(cls, timeout: float) -> "Deadline":
+        """Checks a caller's `timeout`."""
+        seconds = as_timeout(timeout)
+        return cls(time.monotonic() + seconds, seconds)
+
+    def left(self) -> float:
+        return max(self.at - time.monotonic(), 0.0)
+
+    def give_up(self) -> None:
+        """From any thread: nobody wants the answer any more."""
+        self.at = -math.inf
+        if wake := self.on_give_up:
+            wake()
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Every `Cluster.call` and `Describe` within `work` ends at this deadline."""
+        context = contextvars.copy_context()  # An interrupt could skip a `reset`.
+        context.run(CURRENT.set, self)
+        return context.run(work)
+
+    def error(self, what: str, why: str = "") -> DeadlinePassed:
+        """`what` did not happen in time."""
+        value = "" if self._timeout is None else f"={self._timeout:g}"
+        reason = f" ({why})" if why else ""
+        return DeadlinePassed(
+            f"{what} within this call's timeout{value}{reason}; "
+            "pass a longer timeout, or None to wait"
+        )
+
+
+CURRENT: contextvars.ContextVar[Deadline | None] = contextvars.ContextVar("deadline", default=None)
+
+
+def sleep_before_retry(seconds: float, what: str, why: str = "") -> None:
+    """Sleep, or raise the current deadline's error as soon as it has passed."""
+    deadline = CURRENT.get()
+    time.sleep(min(seconds, deadline.left()) if deadline else seconds)
+    if deadline and not deadline.left():
+        raise deadline.error(what, why) from None
