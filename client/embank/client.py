@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -14,6 +14,7 @@ from embank.changes.ending import seconds_to_close
 from embank.changes.gradient import FeatureGradient, Gradient, parts_of
 from embank.files.atomic import PathLike
 from embank.files.checkpoint.load import load
+from embank.files.checkpoint.overrides import Overrides
 from embank.files.checkpoint.save import save
 from embank.files.interchange.importing import import_rows
 from embank.files.interchange.options import Options
@@ -460,6 +461,8 @@ class Client:
         tables: Iterable[str | Table | Parameter] | None = None,
         allow_eviction: bool = False,
         rows_only: bool = False,
+        rename: Mapping[str, str] | None = None,
+        table_options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
     ) -> bytes | None:
         """Replace tables and parameters with those of a checkpoint, on any number of shards.
@@ -472,26 +475,32 @@ class Client:
 
         Args:
             path: The checkpoint's folder, on this machine's disk.
-            tables: The tables and parameters to load, or their names. `None` loads all.
+            tables: The tables and parameters to load, or their names as saved. `None` loads all.
             allow_eviction: Whether to accept the loss of rows beyond a shard's share of `max_rows`.
             rows_only: Replace nothing, and write just the saved rows into the tables that exist.
                 They may have more rows, another type or another optimizer, whose state stays.
+            rename: New names for some of the tables and parameters, by their saved names. A table
+                keeps its seed, so an id without a row reads as it did.
+            table_options: `{"shards": ...}`, as in `create_table`, in the place of what each table
+                was saved with. It does not bear on parameters, and does not go with `rows_only`.
             progress: Called as `progress(activity, done, total)` with counts of bytes.
 
         Returns:
             The `extra` that was saved, or `None`.
 
         Raises:
-            NotFound: The folder has no checkpoint, or the checkpoint lacks a name in `tables`.
-                With `rows_only`, a table does not exist.
+            NotFound: The folder has no checkpoint, or the checkpoint lacks a name in `tables` or
+                `rename`. With `rows_only`, a table does not exist.
             DataLoss: A file is missing, cut short or altered.
             ResourceExhausted: A shard would pass its memory limit or its share of `max_rows`.
             InvalidArgument: The checkpoint is of a newer format, or a table's `max_rows` is below
                 the number of shards that would hold it. With `rows_only`, the rows do not suit.
+                `rename` gives two tables one name, or names one that `tables` leaves out.
         """
         allow_eviction = as_flag("allow_eviction", allow_eviction)
         rows_only = as_flag("rows_only", rows_only)
-        return load(self._session, path, tables, allow_eviction, progress, rows_only)
+        overrides = Overrides(rename, table_options, rows_only)
+        return load(self._session, path, tables, allow_eviction, progress, rows_only, overrides)
 
     def import_table(
         self,

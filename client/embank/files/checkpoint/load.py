@@ -1,5 +1,6 @@
 """`client.load`: one pass checks the files and the shards' room, and a second fills the tables."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from embank.files import fit_check
 from embank.files.atomic import PathLike, as_path
 from embank.files.checkpoint.folder import MANIFEST, opened, read_file
 from embank.files.checkpoint.manifest import Manifest, SavedTable, damaged
+from embank.files.checkpoint.overrides import Overrides
 from embank.files.checkpoint.reading import file_bytes, saved_rows, saved_waiting
 from embank.files.checkpoint.rows_only import load_rows
 from embank.files.checkpoint.selection import chosen_names
@@ -64,16 +66,19 @@ def load(
     allow_eviction: bool,
     progress: Progress | None,
     rows_only: bool,
+    overrides: Overrides,
 ) -> bytes | None:
     folder = as_path(path)
     names = None if tables is None else chosen_names(session, tables)
     with opened(folder) as manifest:
-        chosen = _choose(folder, manifest, names)
+        chosen = overrides.apply(_choose(folder, manifest, names, overrides.rename))
         for table in chosen:  # Refuse a name that is too long here, before anything changes.
             session.settings.namespace.full_name(table.spec.name)
         extra = None if manifest.extra is None else read_file(folder, manifest.extra)
-        put = load_rows if rows_only else _replace_tables
-        put(session, folder, chosen, allow_eviction, progress)
+        if rows_only:
+            load_rows(session, folder, chosen, allow_eviction, progress)
+        else:
+            _replace_tables(session, folder, chosen, allow_eviction, progress, overrides)
     warn_of_losses(session, session.cluster.describe(all_tables=True))
     return extra
 
@@ -84,6 +89,7 @@ def _replace_tables(
     tables: list[SavedTable],
     allow_eviction: bool,
     progress: Progress | None,
+    overrides: Overrides,
 ) -> None:
     total = sum(map(file_bytes, tables))
     plans = _plan(session, folder, tables, allow_eviction, Meter(progress, "checking", total))
@@ -94,7 +100,7 @@ def _replace_tables(
     olds = {info.spec.name: info for shard in reversed(shards) for info in shard.tables}
     for table in tables:
         if table.spec.name in olds:
-            _warn_if_unlike(session, table.spec)
+            _warn_if_unlike(session, table.spec, overrides)
     meter = Meter(progress, "loading", total)
     for plan in ordered:
         table = plan.table
@@ -105,23 +111,31 @@ def _replace_tables(
         Catalog(session).replace(table.spec, plan.placement, mode, fill)
 
 
-def _warn_if_unlike(session: Session, saved: TableSpec) -> None:
+def _warn_if_unlike(session: Session, saved: TableSpec, overrides: Overrides) -> None:
     """Whoever created the table that has the name chose its arguments, and may count on them."""
     old = next(filter(None, Catalog(session).describe(saved.name)), None)
     if old is None or old.stage != table_pb2.STAGE_READY:
         return
-    if found := differences(saved, decode_spec(old.spec)):
+    created = decode_spec(old.spec)
+    if "shards" in overrides.options and created.parameter_shape is None:
+        created = dataclasses.replace(created, shards=saved.shards)  # The caller asked for that.
+    if found := differences(saved, created):
         warn(
             f"load replaces {saved.label} by the saved one, in which {'; '.join(found)}. To keep "
             "the table as it was created and take just the saved rows, pass rows_only=True"
         )
 
 
-def _choose(folder: Path, manifest: Manifest, names: list[str] | None) -> list[SavedTable]:
+def _choose(
+    folder: Path, manifest: Manifest, names: list[str] | None, rename: dict[str, str]
+) -> list[SavedTable]:
     saved = {table.spec.name: table for table in manifest.tables}
-    for name in names or ():
+    for name in (*rename, *(names or ())):
         if name not in saved:
-            raise NotFound(f'the checkpoint in {folder} has no "{name}"; it has {list(saved)}')
+            hint = ". `tables` and the keys of `rename` are the saved names" if rename else ""
+            raise NotFound(
+                f'the checkpoint in {folder} has no "{name}"; it has {list(saved)}{hint}'
+            )
     return [saved[name] for name in (saved if names is None else names)]
 
 
