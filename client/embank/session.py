@@ -173,10 +173,8 @@ class Session:
     def _make_pools(self) -> None:
         """Those that work before there is a connection. They have no thread until they are used."""
         self.timed_lookups = TimedLookups()
-        self._connector = Workers("embank-connect", threads=1, places=1)
+        self._connector = Workers("embank-connect", threads=1, places=1, owner=self)
         self._connecting: Future[None] | None = None
-        for pool in (self.timed_lookups, self._connector):
-            weakref.finalize(self, pool.stop).atexit = False
 
     def _check_open(self) -> None:
         if self._closed:

@@ -103,6 +103,9 @@ class Cluster:
         around it, which also bounds the wait for a load and names the `timeout` in its error.
         """
         own = CURRENT.get() if deadline is None else Deadline(deadline)
+        if own and requests and not own.left():
+            labels = " and ".join(self.connections[shard].label for shard in sorted(requests)[:8])
+            raise own.error(f"this process did not have its request to {labels} ready")
         calls = self.start(method, requests)
         try:
             return {shard: call.reply(self.settings.timeout, own) for shard, call in calls.items()}

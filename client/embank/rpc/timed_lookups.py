@@ -32,8 +32,8 @@ class TimedLookups:
     """Thread-safe, and for any number of event loops."""
 
     def __init__(self) -> None:
-        self._of_futures = Workers("embank-lookup", _MOST_THREADS, places=_AT_ONCE)
-        self._of_loops = Workers("embank-lookup", _AT_ONCE, places=math.inf)
+        self._of_futures = Workers("embank-lookup", _MOST_THREADS, places=_AT_ONCE, owner=self)
+        self._of_loops = Workers("embank-lookup", _AT_ONCE, places=math.inf, owner=self)
         self._adding = threading.RLock()  # Or two callers could count on one idle thread.
         self.watchdog: Watchdog | None = None  # Once connected. It knows who is waited for.
 

@@ -8,9 +8,11 @@ Invariant: one list holds every job from its submission to its end. A job is sub
 """
 
 import _thread
+import contextlib
 import logging
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -18,6 +20,7 @@ from typing import Any, TypeVar
 from embank.rpc.interrupts import Notifier, start_thread
 
 T = TypeVar("T")
+_OWNER_CHECK_SECONDS = 1.0
 _logger = logging.getLogger(__name__)
 
 
@@ -74,7 +77,8 @@ class Job(Future[T]):
 class Workers:
     """Begins jobs in order, on up to `threads` daemon threads. Thread-safe."""
 
-    def __init__(self, name: str, threads: int, places: float) -> None:
+    def __init__(self, name: str, threads: int, places: float, owner: object = None) -> None:
+        """It stops soon after any `owner` is collected. A finalizer could swallow an interrupt."""
         self.jobs: list[Job[Any]] = []
         self._name = name
         self._most_threads = threads
@@ -84,6 +88,7 @@ class Workers:
         self._ends = Notifier()
         self._lock = threading.Lock()  # For `_threads`, and for claiming jobs.
         self._stopped = False
+        self._owner = None if owner is None else weakref.ref(owner)
 
     @property
     def pending(self) -> list[Job[Any]]:
@@ -156,7 +161,16 @@ class Workers:
                     self._threads.remove(threading.get_ident())
                     self._wakeups.put(None)  # For the next thread to end.
                     return
+            self._sleep()
+
+    def _sleep(self) -> None:
+        if self._owner is None:
             self._wakeups.get()
+        elif self._owner() is None and not self._stopped:
+            self.stop()
+        else:
+            with contextlib.suppress(queue.Empty):
+                self._wakeups.get(timeout=_OWNER_CHECK_SECONDS)
 
     def _run_next(self) -> bool:
         with self._lock:

@@ -24,6 +24,7 @@ from embank.rpc.call import LOOKUP, Call
 from embank.rpc.watchdog import Watchdog
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
+from tests.client.rpc.test_interrupts import at_each_point
 from tests.deploy.programs import eventually
 from tests.harness.processes import Shards
 from tests.harness.proxy import Proxy
@@ -304,6 +305,18 @@ def test_features_copy_their_arguments_before_they_wait(shards, client, table):
         np.testing.assert_array_equal(found.values, 2 * ROWS)
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # An interrupt may lose a socket.
+@pytest.mark.parametrize("way", [0, 1], ids=["blocking", "async"])
+def test_ctrl_c_at_any_point_leaves_timeouts_working(shards, client, table, way):
+    look_up = ways(client, table)[way]
+    at_each_point(
+        lambda: look_up(IDS, timeout=HOUR),
+        lambda: np.testing.assert_array_equal(look_up(IDS[::-1], timeout=HOUR), ROWS[::-1]),
+    )
+    with stopped(shards.processes[1]), pytest.raises(TimeoutError, match=LATE):
+        look_up(IDS, timeout=0.05)
+
+
 def test_a_client_that_is_dropped_ends_its_threads(shards):
     before = set(threading.enumerate())
     client = embank.connect(shards.addresses)
@@ -341,3 +354,8 @@ def test_importing_embank_does_not_import_asyncio():
     # grpcio imports it for itself, so it is barred only after that.
     program = "import sys, grpc; sys.modules['asyncio'] = None; import embank"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_shard_is_not_blamed_for_time_that_ran_out_before_it_was_asked(client, table):
+    with pytest.raises(TimeoutError, match=r"this process did not have its request to shard 0"):
+        client.lookup(embank.Rows(table, IDS), timeout=1e-9)
