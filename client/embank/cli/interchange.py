@@ -51,7 +51,7 @@ def import_(
     ] = None,
     trim: Annotated[
         bool | None,
-        typer.Option("--trim/--no-trim", help="Whether spaces around a CSV's words are padding."),
+        typer.Option("--trim/--no-trim", help="Whether spaces around words in text are padding."),
     ] = None,
     encoding: Annotated[
         str | None,

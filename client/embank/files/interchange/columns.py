@@ -1,7 +1,7 @@
 """Which of a table's columns are the values, and which the ids, for CSV and Parquet alike.
 
 The values are the one column that holds vectors, or else the numbered columns such as `e0, e1`, or
-else those with fractions. Columns without a header are numbered from 0, as pandas does. A column of
+else those of floats. Columns without a header are numbered from 0, as pandas does. A column of
 text or of whole numbers could be the ids, but only `ids`, or the only words, are taken unasked.
 """
 
@@ -18,6 +18,7 @@ from embank_kernels.errors import InvalidArgument
 
 INDEX = "index"  # What a first column without a name is called.
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)", re.DOTALL)
+_LIKE_IDS = re.compile(r"(?:ids?|key|index)$", re.IGNORECASE)
 _INDEX_NAMES = (INDEX, "Unnamed: 0", "__index_level_0__")
 
 
@@ -41,6 +42,7 @@ class Column(NamedTuple):
     kind: Kind
     varies: bool  # Whether most of its cells differ, as ids do.
     counts: bool = False  # Whether it is 0, 1, 2, ...
+    has_floats: bool = False  # Whether it has 1.0 rather than 1.
 
 
 class Layout(NamedTuple):
@@ -65,11 +67,8 @@ def choose_columns(columns: Sequence[Column], options: Options) -> Layout:
     else:
         values = _picked(columns, options.key)
         doubtful = []
-    candidates = [
-        place
-        for place in free
-        if place in doubtful or (place not in values and columns[place].kind in _KEY_KINDS)
-    ]
+    certain = set(values).difference(doubtful)
+    candidates = [n for n in free if n not in certain and columns[n].kind in _KEY_KINDS]
     keys = _keys_among(columns, candidates, options) if given is None else given
     if keys is None and counter is not None and options.text is not None:
         keys = counter
@@ -119,18 +118,20 @@ def _likely_values(columns: Sequence[Column], free: list[int]) -> list[int]:
     ]
     if numbered:
         return max(numbered, key=len)
-    fractions = [place for place in free if columns[place].kind is Kind.FRACTIONS]
-    return fractions or [place for place in free if columns[place].kind is Kind.WHOLE]
+    floats = [n for n in free if columns[n].kind is Kind.FRACTIONS or columns[n].has_floats]
+    return floats or [place for place in free if columns[place].kind is Kind.WHOLE]
 
 
 def _doubtful_values(columns: Sequence[Column], values: list[int], free: list[int]) -> list[int]:
-    """Those of the values that could as well be the ids: whole numbers at either end."""
-    if not values or _pattern_of(columns, values) not in (None, "#"):
+    """Those of the values that could as well be the ids, being whole numbers."""
+    pattern = _pattern_of(columns, values)
+    if not values or pattern not in (None, "#"):
         return []
-    ends = {values[0], values[-1]}
-    if any(columns[place].kind is Kind.TEXT for place in free if place not in values):
-        ends &= {free[0]}  # Beside words, only what comes before them is in doubt.
-    return [place for place in ends if columns[place].kind is Kind.WHOLE]
+    doubtful = {values[0], values[-1]} if pattern else set(values)
+    if any(columns[place].kind is Kind.TEXT for place in set(free).difference(values)):
+        # Beside words, only what comes before them is in doubt, or is named like ids.
+        doubtful = {n for n in doubtful if n == free[0] or _LIKE_IDS.search(columns[n].name)}
+    return [place for place in doubtful if columns[place].kind is Kind.WHOLE]
 
 
 def _pattern_of(columns: Sequence[Column], places: list[int]) -> str | None:

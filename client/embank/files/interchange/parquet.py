@@ -137,7 +137,8 @@ class _Reader:
             numbers = array.to_numpy(zero_copy_only=False)
             counts = np.array_equal(numbers, np.arange(len(numbers)))
             kind = Kind.WHOLE if are_whole(numbers) else Kind.FRACTIONS
-            return Column(name, kind, 2 * len(np.unique(numbers)) > len(numbers), counts)
+            varies = 2 * len(np.unique(numbers)) > len(numbers)
+            return Column(name, kind, varies, counts, types.is_floating(array.type))
         if types.is_decimal(array.type) and array.type.scale == 0:  # As warehouses write integers.
             return Column(name, Kind.WHOLE, True)
         if "string" in str(array.type).partition("<")[0] or types.is_binary(array.type):

@@ -16,7 +16,7 @@ from embank.files.interchange.text.heading import read_heading
 from embank.files.interchange.text.numerals import parse_row, parse_rows
 from embank.files.interchange.text.records import Dialect, Record, sampled_records, vector_text
 from embank.files.interchange.text.spool import Spool
-from embank.files.interchange.text.text_file import Line, TextFile
+from embank.files.interchange.text.text_file import Line, TextFile, doubt_about_spaces
 from embank.tables.warning import warn
 from embank_kernels.dtypes import FLOAT64, Array, DType
 from embank_kernels.errors import InvalidArgument
@@ -155,7 +155,7 @@ class DelimitedFile:
         elif self._options.trim is None and key != cell and not is_whole:
             # Tokenizers mark the start of a word with a space, and no space after it.
             if not key or not cell.endswith(" "):
-                raise _doubt_about_spaces(line, cell)
+                raise doubt_about_spaces(line, cell)
             self._padded_word = self._padded_word or (line, cell)
         if not key and not self._options.text and not self._options.counts_rows:
             raise InvalidArgument(
@@ -181,15 +181,8 @@ class DelimitedFile:
             return
         line, word = self._padded_word
         if spool.repeats("last")[1] is not None:  # The spaces may be what tells two words apart.
-            raise _doubt_about_spaces(line, word)
+            raise doubt_about_spaces(line, word)
         warn(
             f"the spaces around words are trimmed, as in {quoted(word)} on line {line}; "
             "--no-trim keeps them"
         )
-
-
-def _doubt_about_spaces(line: int, word: str) -> InvalidArgument:
-    return InvalidArgument(
-        f"line {line} has the word {quoted(word)}; give --trim if spaces around words are padding, "
-        "or --no-trim if they are part of the words"
-    )

@@ -111,4 +111,5 @@ def _column(dialect: Dialect, name: str, cells: list[str], is_alone: bool) -> Co
         kind = Kind.TEXT
     else:
         kind = Kind.WHOLE
-    return Column(name, kind, varies, wholes == list(range(len(cells))))
+    has_floats = kind is Kind.WHOLE and all("." in dialect.numerals(number) for number in numbers)
+    return Column(name, kind, varies, wholes == list(range(len(cells))), has_floats)

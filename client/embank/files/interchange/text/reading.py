@@ -26,6 +26,7 @@ _SAMPLE_LINES = 256
 _SAMPLE_CHARACTERS = 1 << 18
 # A comment, or Excel's note of the separator. `#` is also a word, but numbers follow that.
 _REMARK = re.compile(r"#|sep=.\s*\Z")
+_QUOTED_WORD = re.compile(r'"[^"]+" ')
 _FIELD = re.compile(r"[^\s,;|\"\])}]+")
 
 
@@ -72,7 +73,7 @@ class _Reading:
         dialect = find_dialect(sample)
         if self._is_glove(dialect, filled):
             spool = self._spool(word2vec.usual_dim(filled))
-            word2vec.read_lines(self._file, lines, spool, None)
+            word2vec.read_lines(self._file, lines, spool, None, self._options.trim)
             return self._of_words(spool, "GloVe text")
         table = DelimitedFile(self._file, dialect, sample, self._options)
         self._check_dim(table.dim)
@@ -84,9 +85,14 @@ class _Reading:
             return False
         if self._options.ids is not None and not self._options.counts_rows:
             return False
-        has_words = any(not is_number(next(iter(line.text.split()), "")) for line in lines)
-        starts_with_a_row = any(map(is_number, lines[0].text.split()[1:]))
-        return has_words and starts_with_a_row and word2vec.usual_dim(lines) > 0
+        firsts = [line.text.split(maxsplit=1)[0] for line in lines]
+        numbers = [first for first in firsts if is_number(first)]
+        fractions = [number for number in numbers if "." in number]
+        if len(numbers) == len(firsts) or 2 * len(fractions) > len(firsts):
+            return False
+        if all(_QUOTED_WORD.match(line.text) for line in lines):  # As R writes a table.
+            return False
+        return any(map(is_number, lines[0].text.split()[1:])) and word2vec.usual_dim(lines) > 0
 
     def _word2vec(self, header: word2vec.Header, lines: Iterator[Line]) -> Source:
         self._options.refuse("word2vec, which has no columns", "key")
@@ -98,7 +104,7 @@ class _Reading:
             word2vec.read_binary(self._file, header, spool)
         else:
             kind = "word2vec text"
-            word2vec.read_lines(self._file, lines, spool, header.rows)
+            word2vec.read_lines(self._file, lines, spool, header.rows, self._options.trim)
         if spool.rows != header.rows:
             raise DataLoss(
                 f"its header says {header.rows:,} rows, but as {kind} it ends after {spool.rows:,}"
@@ -106,7 +112,6 @@ class _Reading:
         return self._of_words(spool, kind)
 
     def _spool(self, dim: int) -> Spool:
-        self._options.refuse("word2vec or GloVe", "trim")
         self._check_dim(dim)
         return Spool(self._dtype, dim, self._files)
 

@@ -102,11 +102,11 @@ def vector_text(cell: str) -> str:
     return " ".join(text.replace(",", " ").split())
 
 
-def vector_length(cell: str, is_alone: bool) -> int:
-    """0 if the cell is no vector. A whole line is one only if it has brackets."""
+def vector_length(cell: str, needs_brackets: bool) -> int:
+    """0 if the cell is no vector."""
     text = cell.strip()
     has_brackets = text[:1] + text[-1:] in _BRACKETS
-    if not has_brackets and (is_alone or "\t" in text or _COMMA_NUMBER.fullmatch(text)):
+    if not has_brackets and (needs_brackets or "\t" in text or _COMMA_NUMBER.fullmatch(text)):
         return 0
     numbers = vector_text(text).split()
     if not all(number == "..." or is_number(number) for number in numbers):  # NumPy abridges.
@@ -117,7 +117,10 @@ def vector_length(cell: str, is_alone: bool) -> int:
 def _count_numbers(dialect: Dialect, sample: list[Line]) -> int:
     count = 0
     for _, cells in itertools.islice(sampled_records(dialect, sample), 12):
-        for cell in map(str.strip, cells):
+        for place, cell in enumerate(map(str.strip, cells), 1):
             is_one = is_number(cell) or (len(cells) > 1 and _COMMA_NUMBER.fullmatch(cell))
-            count += 1 if is_one else vector_length(cell, len(cells) == 1)
+            # Splitting `0,5 1,5` at commas leaves `5 1`, so a bare vector counts only at the end.
+            count += (
+                1 if is_one else vector_length(cell, needs_brackets=not 1 < place == len(cells))
+            )
     return count

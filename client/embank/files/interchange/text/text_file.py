@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
+from embank.files.interchange.source import quoted
 from embank.files.progress import Meter, Progress
 from embank_kernels.errors import InvalidArgument
 
@@ -80,6 +81,13 @@ class TextFile:
                 f"{place} has the word {word[:60]!a}, which is not {self.encoding}; name the "
                 "file's encoding, as with --encoding cp1252"
             ) from None
+
+
+def doubt_about_spaces(line: int, word: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"line {line} has the word {quoted(word)}; give --trim if spaces around words are padding, "
+        "or --no-trim if they are part of the words"
+    )
 
 
 def in_blocks(lines: Iterable[Line]) -> Iterator[list[Line]]:

@@ -16,7 +16,7 @@ import numpy as np
 from embank.files.interchange.source import Piece, quoted
 from embank.files.interchange.text.numerals import is_number, parse_row, parse_rows
 from embank.files.interchange.text.spool import Spool
-from embank.files.interchange.text.text_file import Line, TextFile, in_blocks
+from embank.files.interchange.text.text_file import Line, TextFile, doubt_about_spaces, in_blocks
 from embank.files.safetensors_header import Tensor
 from embank_kernels.dtypes import FLOAT64, Array, DType
 from embank_kernels.errors import DataLoss, InvalidArgument
@@ -75,17 +75,16 @@ def usual_dim(lines: Iterable[Line]) -> int:
     return collections.Counter(count_values(line.text) for line in lines).most_common(1)[0][0]
 
 
-def read_lines(file: TextFile, lines: Iterable[Line], spool: Spool, most_rows: int | None) -> None:
+def read_lines(
+    file: TextFile, lines: Iterable[Line], spool: Spool, most_rows: int | None, trim: bool | None
+) -> None:
     for block in in_blocks(lines):
         if most_rows is not None and spool.rows + len(block) > most_rows:
             extra = block[most_rows - spool.rows]
-            _parse_slowly(
-                block[: most_rows - spool.rows], spool.dim, spool.dtype
-            )  # Earlier faults.
             raise InvalidArgument(
                 f"its header says {most_rows:,} rows, but line {extra.number} is one more"
             )
-        words, values = _parse(block, spool.dim, spool.dtype)
+        words, values = _parse(block, spool.dim, spool.dtype, trim)
         if not "".join(words).isascii():
             for line, word in zip(block, words, strict=True):
                 file.check_word(word, f"line {line.number}")
@@ -93,17 +92,19 @@ def read_lines(file: TextFile, lines: Iterable[Line], spool: Spool, most_rows: i
         file.report_progress()
 
 
-def _parse(block: list[Line], dim: int, dtype: DType) -> tuple[list[str], Array]:
+def _parse(block: list[Line], dim: int, dtype: DType, trim: bool | None) -> tuple[list[str], Array]:
     halves = [line.text.partition(" ") for line in block]
     words = [word for word, _, _ in halves]
     if all(words) and "\t" not in "".join(words):
         values = parse_rows([rest for _, _, rest in halves], None, dim, dtype)
         if values is not None:
             return words, values
-    return _parse_slowly(block, dim, dtype)
+    return _parse_slowly(block, dim, dtype, trim)
 
 
-def _parse_slowly(block: list[Line], dim: int, dtype: DType) -> tuple[list[str], Array]:
+def _parse_slowly(
+    block: list[Line], dim: int, dtype: DType, trim: bool | None
+) -> tuple[list[str], Array]:
     """For a block with a fault, or with a word that is empty or has spaces, as some of GloVe's."""
     words = []
     values = np.empty((len(block), dim), dtype)
@@ -117,7 +118,12 @@ def _parse_slowly(block: list[Line], dim: int, dtype: DType) -> tuple[list[str],
                 f"{quoted(text.strip())}"
             )
         word = text[: fields[-dim].start() - 1]
-        words.append(word.rstrip(" \t") or word)
+        word = word.rstrip(" \t") or word
+        if (bare := word.lstrip(" \t")) not in ("", word):
+            if trim is None:
+                raise doubt_about_spaces(number, word)
+            word = bare if trim else word
+        words.append(word)
         values[row] = parse_row([field[0] for field in fields[-dim:]], number, None, dtype)
     return words, values
 
