@@ -138,6 +138,7 @@ def test_a_file_with_two_readings_needs_the_flag(client, run, content, flag, set
         (f"ids,a\n{2**64 - 1},.5\n-2,1\n", "integers", {-1: [0.5], -2: [1]}),
         ("ids\ta\tb\n7\t0,5\t-1,25\n", "'a' to 'b'", {7: [0.5, -1.25]}),
         ("w,x,y\na,1.0,2.5\n", "'x' to 'y'", with_hashes("a", [[1, 2.5]])),
+        ("# of all,0.5\nb,1.5\n", "words", with_hashes(["# of all", "b"], [[0.5], [1.5]])),
         ("w,e10,e9\na,1,2\n", "'e9' to 'e10'", with_hashes("a", [[2, 1]])),
         ('w,v\n"a,\nb","[1, 2]"\n', "column 'v'", with_hashes(["a,\nb"], [[1, 2]])),
         ('"\t0.5\na\t1\n"\'\t2\n', "words", with_hashes(['"', "a", "\"'"], [[0.5], [1], [2]])),

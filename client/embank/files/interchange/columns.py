@@ -57,8 +57,8 @@ def choose_columns(columns: Sequence[Column], options: Options) -> Layout:
     given = None
     if options.ids is not None and not options.counts_rows:
         given = _place_of(columns, options.ids, "--ids")
-    elif options.ids is None:
-        given = next(iter(_places_named(columns, IDS)), None)
+    elif options.ids is None and _places_named(columns, IDS):
+        given = _place_of(columns, IDS, "--ids")
     counter = next((place for place, column in enumerate(columns) if _is_counter(column)), None)
     free = [place for place in range(len(columns)) if place not in (given, counter)]
     if options.key is None:

@@ -58,9 +58,8 @@ class _Reading:
         lines: Iterator[Line] = itertools.dropwhile(_is_preamble, self._file.lines())
         if (first := next(lines, None)) is None:
             raise InvalidArgument("it has no rows")
-        if self._options.header is not False and (
-            header := word2vec.read_header(self._file, first)
-        ):
+        header = None if self._options.header is False else word2vec.read_header(self._file, first)
+        if header:
             return self._word2vec(header, lines)
         sample = _take_sample(itertools.chain([first], lines))
         lines = itertools.chain(sample, lines)
@@ -149,7 +148,7 @@ def _is_preamble(line: Line) -> bool:
     if not _REMARK.match(line.text):
         return False
     fields = _FIELD.findall(line.text)
-    return 2 * sum(map(is_number, fields)) < len(fields)
+    return not is_number(fields[-1]) and 2 * sum(map(is_number, fields)) < len(fields)
 
 
 def _take_sample(lines: Iterator[Line]) -> list[Line]:

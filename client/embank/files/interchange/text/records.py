@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from embank.files.interchange.source import quoted
 from embank.files.interchange.text.numerals import is_number
 from embank.files.interchange.text.text_file import Line
 from embank_kernels.errors import InvalidArgument
@@ -61,7 +62,7 @@ class Dialect(NamedTuple):
             return self._read_csv(itertools.chain([line.text], (text for _, text in following)))
         except csv.Error as error:
             raise InvalidArgument(
-                f"line {line.number} has a quote that is not closed as in CSV: {error}"
+                f"line {line.number} has a quote that is not closed as in CSV: {quoted(str(error))}"
             ) from None
 
     def _read_csv(self, lines: Iterable[str]) -> list[str]:
