@@ -6,6 +6,7 @@ import numpy as np
 
 import embank
 from embank.client import session_of
+from embank.files.interchange import formats  # noqa: F401  Atheris sees only what is imported now.
 from embank.files.interchange.importing import import_rows
 from tests.client.files.imported import rows_of
 from tests.fuzz.verdicts import Unclear, refusal

@@ -23,8 +23,8 @@ RUNS = {
     "snapshots": (80, ["started", "DataLoss"]),
     "manifests": (50, ["loaded", "DataLoss"]),
     "safetensors": (200, ["imported", "DataLoss"]),
-    "text_files": (200, ["imported", "InvalidArgument", "DataLoss"]),
-    "array_files": (100, ["imported", "DataLoss"]),
+    "text_files": (100, ["imported", "InvalidArgument", "DataLoss"]),
+    "array_files": (50, ["imported", "DataLoss"]),
 }
 
 

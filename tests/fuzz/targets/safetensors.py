@@ -14,6 +14,7 @@ import safetensors.numpy
 
 import embank
 from embank.client import session_of
+from embank.files.interchange import formats  # noqa: F401  Atheris sees only what is imported now.
 from embank.files.interchange.importing import import_rows
 from embank.files.interchange.options import Options
 from embank.files.safetensors_header import Header
