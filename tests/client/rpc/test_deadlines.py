@@ -71,8 +71,9 @@ def stopped(process):
 
 
 def calls_in_flight(client):
-    watched = client._session.cluster.watchdog.watched.copy()
-    return sum(isinstance(reference(), Call) for reference in watched)
+    """Those that wait for shard 1."""
+    watched = [reference() for reference in client._session.cluster.watchdog.watched.copy()]
+    return sum(isinstance(call, Call) and call.label.startswith("shard 1") for call in watched)
 
 
 async def until(condition):
@@ -143,12 +144,10 @@ def test_the_cluster_takes_a_deadline_on_the_monotonic_clock(shards, client):
 
 
 def test_a_shard_that_is_working_does_not_extend_the_timeout(shards, monkeypatch):
-    answered = Call._on_probe_answered
     working = pb.ProbeResponse(working=True).SerializeToString()
-    monkeypatch.setattr(Call, "_on_probe_answered", lambda call, _: answered(call, working))
     with embank.connect(shards.addresses, timeout=HOUR) as client:
         query = embank.Rows(client.table("t"), IDS)
-        monkeypatch.setattr(Call, "tick", lambda call, _: call._on_probe_answered(b""))
+        monkeypatch.setattr(Call, "tick", lambda call, _: call._on_probe_answered(working))
         with stopped(shards.processes[1]), pytest.raises(TimeoutError, match=r"timeout=1\.2"):
             client.lookup(query, timeout=1.2)
 
