@@ -12,12 +12,15 @@ from embank.lookups.attention import Attention, Candidates
 from embank.lookups.pooling import Bags, PoolingMode
 from embank.lookups.query import Lookup, Query, prepared_query_of
 from embank.lookups.round_trip import run_queries
+from embank.rpc.deadline import Deadline
 from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.tables import bulk
 from embank.tables.handle import Handle
 from embank.tables.open_table import checked_chunk
+from embank.tables.top_k import top_k
 from embank_kernels.checks import as_count
 from embank_kernels.dtypes import Array
+from embank_kernels.nearest import Metric
 
 
 class Table(Handle):
@@ -257,6 +260,46 @@ class Table(Handle):
         checked = self._table.checked_ids(ids)
         found = bulk.contains(self._table.session, self._table.ref, checked.reshape(-1))
         return found.reshape(checked.shape)
+
+    @explains_out_of_memory
+    def top_k(
+        self,
+        queries: ArrayLike,
+        k: int,
+        *,
+        metric: Metric = "dot",
+        exclude: Iterable[ArrayLike] | ArrayLike | None = None,
+        timeout: float | None = None,
+    ) -> tuple[Array, Array]:
+        """Find the stored rows that score best against each query. The search is exact.
+
+        The shards scan their own rows, and pushes go on meanwhile. A row that stays stored
+        throughout is scored once, as it was at some moment of the call.
+
+        Args:
+            queries: Finite vectors, shaped `(queries, dim)`. One vector, shaped `(dim,)`, takes a
+                flat `exclude` and gives results shaped `(k,)`.
+            k: How many rows to find for each query.
+            metric: "dot", "cosine" or "l2". Under "l2" the score is the squared distance, and
+                lower is better. Under "cosine" a vector of zeros scores 0.
+            exclude: For each query, a sequence of ids to leave out. Their lengths may differ. In a
+                table with `rows`, the padding -1 is ignored.
+            timeout: The most seconds that this call may take, also while a shard is scanning.
+
+        Returns:
+            `(ids, scores)`, each shaped `(queries, k)`, best first, and on a tie the lower id.
+            Scores are float32, or float64 if the table is. Fewer than `k` rows are padded with the
+            id -1 and the worst score: minus infinity, or infinity under "l2".
+
+        Raises:
+            InvalidArgument: An argument has a wrong type, shape or value, an excluded id is outside
+                a table with `rows`, or a shard is too old for this call.
+            NotFound: The table has been dropped.
+            Unavailable: `timeout` has passed. This error is also a `TimeoutError`.
+        """
+        if timeout is None:
+            return top_k(self._table, queries, k, metric, exclude)
+        return Deadline.after(timeout).run(lambda: top_k(self._table, queries, k, metric, exclude))
 
     def scan(self, batch_rows: int = 65536) -> Iterator[tuple[Array, Array]]:
         """Iterate over all stored rows, in no order.

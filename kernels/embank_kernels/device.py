@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from embank_kernels.dtypes import Array, DType
+from embank_kernels.nearest import Metric, Scorer
 from embank_kernels.program.graph import Program
 from embank_kernels.types import (
     BlockLayout,
@@ -164,6 +165,9 @@ class Device(Protocol):
         spare: Array | None = None,
     ) -> Array:
         """For each entry, its row's product with its bag's query. `spare` is as in `pool`."""
+
+    def scorer(self, format: RowFormat, metric: Metric) -> Scorer:
+        """Compile the scoring of such rows against queries."""
 
     def softmax(
         self, values: Array, offsets: Array, order: Array | None = None, log: bool = False

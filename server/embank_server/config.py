@@ -61,9 +61,13 @@ def _flag(read: _Reader, default: str | None, description: str) -> Any:
     return field(default=value, metadata=metadata)
 
 
-def _default_threads() -> str:
+def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return str(min(cores or 1, _MOST_DEFAULT_THREADS))
+    return cores or 1
+
+
+def _default_threads() -> str:
+    return str(min(usable_cores(), _MOST_DEFAULT_THREADS))
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,10 @@ class Requests:
             lengths = self._add_bags(call, query.bags)
             if kind == pb.QUERY_KIND_SUM and self._choices.one_in(2):
                 call.add(query.weights, self._reals(spec, lengths.sum()))
-            if kind in (pb.QUERY_KIND_DOT, pb.QUERY_KIND_ATTENTION):
+            if kind == pb.QUERY_KIND_TOP_K:
+                query.count = 1 + self._choices.below(20)
+                query.metric = self._choices.pick(pb.Metric.values()[1:])
+            if kind in (pb.QUERY_KIND_DOT, pb.QUERY_KIND_ATTENTION, pb.QUERY_KIND_TOP_K):
                 call.add(query.queries, self._reals(spec, len(lengths), spec.dim))
         return call
 

@@ -12,6 +12,7 @@ from embank.cli.checkpoints import load, save
 from embank.cli.demo import demo
 from embank.cli.interchange import export, import_
 from embank.cli.status import status
+from embank.cli.tables import TAKES_KEYS, drop, get, nearest
 from embank.cli.top import top
 from embank.cli.up import up
 from embank_kernels.errors import Error
@@ -26,6 +27,9 @@ app.command()(save)
 app.command()(load)
 app.command("import")(import_)
 app.command()(export)
+app.command(context_settings=TAKES_KEYS)(get)
+app.command(context_settings=TAKES_KEYS)(nearest)
+app.command()(drop)
 
 
 def _show_version(wanted: bool) -> None:

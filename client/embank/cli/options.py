@@ -16,6 +16,8 @@ Addresses = Annotated[
     ),
 ]
 
+TableName = Annotated[str, typer.Argument(metavar="TABLE", show_default=False, help="Its name.")]
+
 Timeout = Annotated[
     float,
     typer.Option("--timeout", metavar="SECONDS", help="Give up on a shard that is silent so long."),

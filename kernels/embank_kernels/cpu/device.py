@@ -13,9 +13,11 @@ from embank_kernels.cpu import rows as row_kernels
 from embank_kernels.cpu.addresses import address_of
 from embank_kernels.cpu.batched.reading import CpuReader
 from embank_kernels.cpu.batched.updating import CpuUpdates
+from embank_kernels.cpu.scoring import CpuScorer
 from embank_kernels.cpu.threads import Threads
 from embank_kernels.device import Reader, Update, Updates
 from embank_kernels.dtypes import INT32, Array, DType, compute_type
+from embank_kernels.nearest import Metric, Scorer
 from embank_kernels.offsets import even_offsets
 from embank_kernels.program.graph import Program
 from embank_kernels.types import Groups, RowFormat, Survey, Term
@@ -162,6 +164,9 @@ class CpuDevice:
         source = _source(rows, positions, spare)
         self._threads.split(kernel, len(offsets) - 1, work, out, *source, offsets, queries)
         return out
+
+    def scorer(self, format: RowFormat, metric: Metric) -> Scorer:
+        return CpuScorer(self._threads, format, metric)
 
     def softmax(
         self, values: Array, offsets: Array, order: Array | None = None, log: bool = False

@@ -10,12 +10,12 @@ _PARTS_PER_THREAD = 4  # Items differ in cost, so threads take small parts as th
 
 class Threads:
     def __init__(self, count: int) -> None:
-        self._count = count
+        self.count = count
         self._pool = ThreadPoolExecutor(count - 1, "embank-kernel") if count > 1 else None
 
     def split(self, run: Callable[..., int], items: int, work: int, *arguments: object) -> int:
         """The sum of `run(first, last, *arguments)` over ranges that cover the items."""
-        if self._pool is None or (threads := min(self._count, work // _LEAST_WORK, items)) < 2:
+        if self._pool is None or (threads := min(self.count, work // _LEAST_WORK, items)) < 2:
             return run(0, items, *arguments)
         parts = min(threads * _PARTS_PER_THREAD, items)
         waiting = iter(range(parts))

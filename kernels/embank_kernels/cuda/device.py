@@ -12,9 +12,11 @@ from embank_kernels.cuda import ids as id_kernels
 from embank_kernels.cuda import rows as row_kernels
 from embank_kernels.cuda.gpu import Gpu
 from embank_kernels.cuda.reading import CudaReader
+from embank_kernels.cuda.scoring import CudaScorer
 from embank_kernels.cuda.updating import CudaUpdates
 from embank_kernels.device import Reader, Update, Updates
 from embank_kernels.dtypes import Array, DType
+from embank_kernels.nearest import Metric, Scorer
 from embank_kernels.program.graph import Program
 from embank_kernels.types import Groups, RowFormat, Survey, Term
 
@@ -100,6 +102,9 @@ class CudaDevice:
         spare: Array | None = None,
     ) -> Any:
         return self._gpu.do(row_kernels.dot, rows, positions, offsets, queries, spare)
+
+    def scorer(self, format: RowFormat, metric: Metric) -> Scorer:
+        return self._gpu.do(CudaScorer, format, metric)
 
     def softmax(
         self, values: Array, offsets: Array, order: Array | None = None, log: bool = False

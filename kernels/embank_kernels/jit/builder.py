@@ -135,9 +135,10 @@ class Pointer:
                 f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)"
             )
 
-    def add_atomically(self, index: Number, amount: Value) -> None:
-        """For a counter that other threads may add to at the same time."""
-        self.code.assign(f"atomicrmw add ptr {(self + index).name}, {amount.typed} monotonic")
+    def add_atomically(self, index: Number, amount: Value) -> Value:
+        """For a counter that other threads may add to at the same time. Gives its old value."""
+        addition = f"atomicrmw add ptr {(self + index).name}, {amount.typed} monotonic"
+        return self.code.value(addition, amount.dtype)
 
     @property
     def address(self) -> Value:

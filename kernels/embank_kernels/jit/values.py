@@ -165,14 +165,15 @@ class Value:
         )
         return self.code.value(shuffle, self.dtype, lanes)
 
-    def take(self, lanes: Sequence[int]) -> "Value":
-        """The given lanes, in that order."""
+    def take(self, lanes: Sequence[int], following: "Value | None" = None) -> "Value":
+        """The given lanes, in that order. Those of `following`, a like vector, come after these."""
         if self.lanes == 1:
             return self.spread(len(lanes))
         if len(lanes) == 1:
             return self.code.value(f"extractelement {self.typed}, i32 {lanes[0]}", self.dtype)
         mask = self.code.vector(lanes, np.dtype(np.int32))
-        shuffle = f"shufflevector {self.typed}, {self.typed}, {mask.typed}"
+        second = self if following is None else following
+        shuffle = f"shufflevector {self.typed}, {second.typed}, {mask.typed}"
         return self.code.value(shuffle, self.dtype, len(lanes))
 
     def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":

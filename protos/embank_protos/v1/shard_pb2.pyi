@@ -39,6 +39,14 @@ class QueryKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     QUERY_KIND_STATE: _ClassVar[QueryKind]
     QUERY_KIND_SCAN: _ClassVar[QueryKind]
     QUERY_KIND_WAITING: _ClassVar[QueryKind]
+    QUERY_KIND_TOP_K: _ClassVar[QueryKind]
+
+class Metric(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    METRIC_UNSPECIFIED: _ClassVar[Metric]
+    METRIC_DOT: _ClassVar[Metric]
+    METRIC_COSINE: _ClassVar[Metric]
+    METRIC_L2: _ClassVar[Metric]
 REASON_UNSPECIFIED: Reason
 REASON_INVALID_ARGUMENT: Reason
 REASON_NOT_FOUND: Reason
@@ -64,6 +72,11 @@ QUERY_KIND_CONTAINS: QueryKind
 QUERY_KIND_STATE: QueryKind
 QUERY_KIND_SCAN: QueryKind
 QUERY_KIND_WAITING: QueryKind
+QUERY_KIND_TOP_K: QueryKind
+METRIC_UNSPECIFIED: Metric
+METRIC_DOT: Metric
+METRIC_COSINE: Metric
+METRIC_L2: Metric
 
 class Mark(_message.Message):
     __slots__ = ("epoch", "position")
@@ -148,7 +161,7 @@ class ProbeResponse(_message.Message):
     def __init__(self, working: bool = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("table", "kind", "bags", "weights", "queries", "start", "count", "with_state", "with_times")
+    __slots__ = ("table", "kind", "bags", "weights", "queries", "start", "count", "with_state", "with_times", "metric")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     BAGS_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +171,7 @@ class Query(_message.Message):
     COUNT_FIELD_NUMBER: _ClassVar[int]
     WITH_STATE_FIELD_NUMBER: _ClassVar[int]
     WITH_TIMES_FIELD_NUMBER: _ClassVar[int]
+    METRIC_FIELD_NUMBER: _ClassVar[int]
     table: int
     kind: QueryKind
     bags: _arrays_pb2.Bags
@@ -167,10 +181,11 @@ class Query(_message.Message):
     count: int
     with_state: bool
     with_times: bool
-    def __init__(self, table: _Optional[int] = ..., kind: _Optional[_Union[QueryKind, str]] = ..., bags: _Optional[_Union[_arrays_pb2.Bags, _Mapping]] = ..., weights: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., queries: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., with_state: bool = ..., with_times: bool = ...) -> None: ...
+    metric: Metric
+    def __init__(self, table: _Optional[int] = ..., kind: _Optional[_Union[QueryKind, str]] = ..., bags: _Optional[_Union[_arrays_pb2.Bags, _Mapping]] = ..., weights: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., queries: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., with_state: bool = ..., with_times: bool = ..., metric: _Optional[_Union[Metric, str]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("values", "winners", "log_sum_exp", "rows", "next", "updates", "clock", "update_times", "waiting")
+    __slots__ = ("values", "winners", "log_sum_exp", "rows", "next", "updates", "clock", "update_times", "waiting", "ids", "counts")
     VALUES_FIELD_NUMBER: _ClassVar[int]
     WINNERS_FIELD_NUMBER: _ClassVar[int]
     LOG_SUM_EXP_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +195,8 @@ class Result(_message.Message):
     CLOCK_FIELD_NUMBER: _ClassVar[int]
     UPDATE_TIMES_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
     values: _arrays_pb2.Array
     winners: _arrays_pb2.Array
     log_sum_exp: _arrays_pb2.Array
@@ -189,7 +206,9 @@ class Result(_message.Message):
     clock: float
     update_times: _arrays_pb2.Array
     waiting: _arrays_pb2.Waiting
-    def __init__(self, values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., winners: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., log_sum_exp: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ..., updates: _Optional[int] = ..., clock: _Optional[float] = ..., update_times: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., waiting: _Optional[_Union[_arrays_pb2.Waiting, _Mapping]] = ...) -> None: ...
+    ids: _arrays_pb2.Array
+    counts: _arrays_pb2.Array
+    def __init__(self, values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., winners: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., log_sum_exp: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ..., updates: _Optional[int] = ..., clock: _Optional[float] = ..., update_times: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., waiting: _Optional[_Union[_arrays_pb2.Waiting, _Mapping]] = ..., ids: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., counts: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("spans", "ids", "lengths", "weights")

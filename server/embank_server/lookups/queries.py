@@ -1,4 +1,4 @@
-"""The kinds of query that read one table at a time. Each is a class, listed in `KINDS`."""
+"""The kinds of query that read one table at a time. `request.py` lists their classes."""
 
 import abc
 from typing import Any
@@ -24,6 +24,8 @@ from embank_server.tables.table import Table
 class Query(abc.ABC):
     """Making one checks the message, under no lock."""
 
+    takes_the_lock = False  # Whether `run` takes long, and so takes the lock itself, briefly.
+
     def __init__(
         self, state: State, table: Table, message: pb.Query, reader: PayloadReader
     ) -> None:
@@ -44,7 +46,7 @@ class Query(abc.ABC):
 
     @abc.abstractmethod
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
-        """Under the shared lock, and within a call of the device."""
+        """Under the shared lock, and within a call of the device, unless it `takes_the_lock`."""
 
 
 class QueryOfIds(Query):
@@ -187,13 +189,3 @@ class WaitingIds(Page):
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
         waiting, result.next = self._index.waiting_below(self.message.start, self.message.count)
         encode_waiting(result.waiting, payload, waiting)
-
-
-KINDS: dict[int, type[Query]] = {
-    pb.QUERY_KIND_DOT: Dot,
-    pb.QUERY_KIND_ATTENTION: Attention,
-    pb.QUERY_KIND_CONTAINS: Contains,
-    pb.QUERY_KIND_STATE: Slots,
-    pb.QUERY_KIND_SCAN: Scan,
-    pb.QUERY_KIND_WAITING: WaitingIds,
-}

@@ -1,4 +1,4 @@
-"""A lookup: all its parts checked first, and then all of them run against one state."""
+"""A lookup: all its parts checked first, and then all but top-k scans run against one state."""
 
 from embank_kernels.cpu.batched import joining
 from embank_kernels.errors import Error, InvalidArgument, about
@@ -7,13 +7,23 @@ from embank_protos.limits import MAX_QUERIES, check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader, PayloadWriter
 from embank_server.lookups.pooled import PooledBatch, PooledQueries
-from embank_server.lookups.queries import KINDS, Dot, Query
+from embank_server.lookups.queries import Attention, Contains, Dot, Query, Scan, Slots, WaitingIds
+from embank_server.lookups.top_k import TopK
 from embank_server.state import working_bytes
 from embank_server.state.call_memory import Crowded
 from embank_server.state.state import State
 from embank_server.tables.table_list import key_of
 
 _POOLED_KINDS = frozenset[int](SpanKind)
+KINDS: dict[int, type[Query]] = {
+    pb.QUERY_KIND_DOT: Dot,
+    pb.QUERY_KIND_ATTENTION: Attention,
+    pb.QUERY_KIND_CONTAINS: Contains,
+    pb.QUERY_KIND_STATE: Slots,
+    pb.QUERY_KIND_SCAN: Scan,
+    pb.QUERY_KIND_WAITING: WaitingIds,
+    pb.QUERY_KIND_TOP_K: TopK,
+}
 
 
 class PreparedLookup:
@@ -50,12 +60,16 @@ class PreparedLookup:
                     pooled.run(response, payload)
                 for number, query in self._others.items():
                     response.results[number].updates = query.table.updates
-                    query.run(response.results[number], payload)
-                    done.append(query)
+                    if not query.takes_the_lock:
+                        query.run(response.results[number], payload)
+                        done.append(query)
         except Crowded:
             for part in (*self._pooled, *done):
                 part.uncount()
             raise
+        for number in self._others:
+            if self._others[number].takes_the_lock:
+                self._others[number].run(response.results[number], payload)
 
     def expected_push(self) -> tuple[Spans, bool] | None:
         """The bags that its push would most likely bring, and whether with weights or winners."""

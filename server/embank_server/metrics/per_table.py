@@ -18,6 +18,11 @@ _COUNTERS = {
     "pushes_repeated": "Pushes that arrived again, and were not applied again.",
     "pushes_stale": "Pushes dropped for being older than max_staleness.",
 }
+# By the field of `SearchCounts`.
+_SEARCH_COUNTERS = {
+    "queries": "Top-k queries answered.",
+    "scores": "Rows that top-k scans have passed, once for each query.",
+}
 _GAUGES = {
     "table_rows": "Rows stored.",
     "table_bytes": "Memory of rows, slots, index and held gradients.",
@@ -39,6 +44,10 @@ def table_metrics(state: State) -> list[TableFamily]:
         field: TableFamily(f"embank_{field}", "counter", description)
         for field, description in _COUNTERS.items()
     }
+    searches = {
+        field: TableFamily(f"embank_top_k_{field}", "counter", description)
+        for field, description in _SEARCH_COUNTERS.items()
+    }
     gauges = {
         key: TableFamily(f"embank_{key}", "gauge", description)
         for key, description in _GAUGES.items()
@@ -54,12 +63,14 @@ def table_metrics(state: State) -> list[TableFamily]:
         counts = table.counts
         for field, counter in counters.items():
             counter.add(label, getattr(counts, field))
+        for field, counter in searches.items():
+            counter.add(label, getattr(table.searches, field))
         for key, value in _gauges(table, state):
             gauges[key].add(label, value)
         staleness.add_histogram(label, table.stats.staleness())
         if table.stats.step_sizes:
             step_sizes.add_histogram(label, table.stats.step_sizes)
-    return [*counters.values(), *gauges.values(), step_sizes, staleness]
+    return [*counters.values(), *searches.values(), *gauges.values(), step_sizes, staleness]
 
 
 def _gauges(table: Table, state: State) -> Iterator[tuple[str, float]]:

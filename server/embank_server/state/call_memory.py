@@ -110,6 +110,11 @@ class CallMemory:
             self.announce(size)
         claim.in_use = needed
 
+    def check_wanted(self) -> None:
+        """Raise if the caller of this thread's call has gone, or the shard is stopping."""
+        if claim := self._claims.get(threading.get_ident()):
+            claim.still_wanted()
+
     def announce(self, size: int) -> None:
         """So many bytes have been counted, and are about to be allocated."""
         if size >= _LARGE:

@@ -15,7 +15,7 @@ from embank_kernels.records import Field
 from embank_protos.codecs.status import WrongShard
 from embank_protos.v1 import shard_pb2
 from embank_protos.v1 import table_pb2 as pb
-from embank_server.config import Config, Share
+from embank_server.config import Config, Share, usable_cores
 from embank_server.state.cohorts import Cohorts
 from embank_server.state.dedup import ClientNumbers
 from embank_server.state.epochs import Epochs
@@ -23,6 +23,7 @@ from embank_server.state.group_cache import GroupCache
 from embank_server.state.memory import Memory
 from embank_server.state.memory_rule import MemoryRule
 from embank_server.state.rwlock import ReadWriteLock
+from embank_server.state.turns import Turns
 from embank_server.tables.table import Table
 from embank_server.tables.table_list import TableList
 
@@ -43,6 +44,9 @@ class State:
         # Held, before `lock`, by one change at a time, from its check until it has been applied.
         self.changing = threading.Lock()
         self.creating = threading.Lock()  # Held, before both, while a new table is allocated.
+        # Held, before `lock`, for a piece of a top-k scan. A change waits for all pieces that have
+        # begun, so no more begin than there are processors for.
+        self.scanning = Turns(max(1, usable_cores() // config.threads))
         self.cohorts = Cohorts(self.tables.__getitem__, self.lock.exclusive)
         self._lists: dict[bytes, TableList] = {}
         self._listed_spans = 0

@@ -74,6 +74,16 @@ class HashIndex:
         return int(self._record[Field.CAPACITY])
 
     @property
+    def end(self) -> int:
+        """Every stored row lies below this. With eviction, free positions may too."""
+        return self.capacity if self._times else self.count
+
+    @property
+    def last_update(self) -> float:
+        """With eviction, every row that changes from now on gets a later time."""
+        return self._last_update
+
+    @property
     def room(self) -> Capacity:
         return Capacity(self.capacity, self._admission.capacity if self._admission else 0)
 
@@ -160,7 +170,11 @@ class HashIndex:
             positions = start + np.flatnonzero(self._times.times[start:stop] != FREE)
         else:
             positions = np.arange(min(start, self.count), min(stop, self.count), dtype=INT64)
-        return self._map.ids[positions], positions
+        return self.ids_at(positions), positions
+
+    def ids_at(self, positions: Array) -> Array:
+        ids: Array = self._map.ids[positions]
+        return ids
 
     def is_due(self, now: float) -> bool:
         after = self._spec.expire_after

@@ -117,7 +117,10 @@ class DenseIndex:
 
     def stored(self, start: int, stop: int) -> tuple[Array, Array]:
         positions = np.arange(min(start, self.count), min(stop, self.count), dtype=INT64)
-        return placement.ids_of(positions, self._shard, self._shards), positions
+        return self.ids_at(positions), positions
+
+    def ids_at(self, positions: Array) -> Array:
+        return placement.ids_of(positions, self._shard, self._shards)
 
     def is_due(self, now: float) -> bool:
         return False

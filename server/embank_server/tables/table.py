@@ -25,6 +25,7 @@ from embank_protos.spec import TableSpec
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.index import Capacity, DenseIndex, Index, Watcher
+from embank_server.tables.search_counts import SearchCounts
 from embank_server.tables.storage import Storage
 from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.update_stats import UpdateStats
@@ -99,6 +100,7 @@ class Table:
         self.watcher = None
         self.record[Field.BYTES_A_ROW] = self.bytes_at(Capacity(1)) - self.bytes_at(Capacity(0))
         self.stats = UpdateStats(spec, self.record)
+        self.searches = SearchCounts()
         self._encoded_spec = encode_spec(spec)
 
     def allocate(self, device: Device, memory_limit: int, fill: bool = True) -> None:

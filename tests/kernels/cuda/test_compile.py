@@ -52,7 +52,7 @@ def assert_all_compile(sources):
 
 
 def test_every_fixed_kernel_compiles():
-    from embank_kernels.cuda import ids, pieces, reading, rows, softmax, update
+    from embank_kernels.cuda import ids, pieces, reading, rows, scoring, softmax, update
 
     sources = {ids.survey_source(), pieces.pieces_source()}
     sources.update(rows.copy_source(word, 16 // word.itemsize) for word in (UINT16, INT32, INT64))
@@ -65,6 +65,8 @@ def test_every_fixed_kernel_compiles():
         sources |= {rows.dot_source(dtype, vector), softmax.softmax_source(dtype)}
         sources |= {reading.read_source(dtype, vector), reading.read_source(dtype, 1)}
         sources.add(update.sums_source(real, 16 // real.itemsize))
+        sources |= {scoring.scoring_source(dtype, vector, metric) for metric in ("cosine", "l2")}
+    sources.add(scoring.scoring_source(FLOAT32, 1, "dot"))
     assert_all_compile(sources)
     files = [f for f in resources.files("embank_kernels.cuda").iterdir() if f.name.endswith(".cu")]
     others = {file.name for file in files if not any(file.read_text() in s for s in sources)}

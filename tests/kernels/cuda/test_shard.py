@@ -15,6 +15,7 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import parse
 from embank_protos.wire.payload import PayloadWriter
 from embank_server.lookups.request import PreparedLookup
+from tests.harness.nearest_model import best_by_sorting
 from tests.harness.raw_calls import encode_term
 from tests.kernels.cuda.spying import spy
 from tests.kernels.device_cases import assert_same, whole_numbers
@@ -212,3 +213,14 @@ def test_spare_room_stays_within_the_limit_and_is_given_up_for_rows(tmp_path, de
     with Driven(tmp_path, device_name, memory_limit=limit) as shard:
         assert shard.contents() == before
         assert shard.read(1, [0, 7999]) + shard.read(2, [0, rest - 1]) == [-1] * 4
+
+
+@pytest.mark.parametrize("rows", [700, None])
+def test_top_k_equals_numpy(client, rows):
+    rng = np.random.default_rng(0)
+    values, queries = rng.integers(-2, 3, (700, DIM)), rng.integers(-2, 3, (5, DIM))
+    ids, exclude = np.arange(700), rng.integers(0, 700, (5, 100))
+    table = client.create_table(f"top-{rows}", rows=rows, dim=DIM, optimizer=None)
+    table.write(ids, values)
+    found = table.top_k(queries, 20, exclude=exclude)
+    np.testing.assert_equal(found, best_by_sorting(queries, ids, values, 20, exclude=exclude))

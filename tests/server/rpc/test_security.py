@@ -103,6 +103,7 @@ def test_a_reader_looks_up_and_changes_nothing(guarded, monkeypatch):
         with pytest.raises(embank.PermissionDenied):
             reader.drop_table("t")
         np.testing.assert_array_equal(table.embedding_bag([[1]]).values, rows)
+        assert table.top_k(rows, 1, metric="l2")[0].tolist() == [[1]]
 
 
 def test_a_wrong_token_is_counted_and_never_shown(guarded):

@@ -142,6 +142,32 @@ def test_each_kind_of_lookup(shard, entries, dim, rows):
             check_counted(shard, lookup(kind, entries, as_batch))
 
 
+@pytest.mark.parametrize("kind", ["rows", "evicting"])
+@pytest.mark.parametrize(
+    ("rows", "dim", "queries", "k", "excluded"),
+    [(2**18, 1, 2, 2**18, 0), (2**12, 1, 600, 500, 1), (64, 1, 4, 1, 2**17), (48, 2**14, 99, 1, 0)],
+    ids=["large k", "many queries", "many exclusions", "wide"],
+)
+def test_a_top_k(shard, kind, rows, dim, queries, k, excluded):
+    def top_k(count):
+        request, payload = pb.LookupRequest(), PayloadWriter()
+        query = request.queries.add(table=1, kind=pb.QUERY_KIND_TOP_K, count=k)
+        query.metric = pb.METRIC_COSINE
+        payload.add(query.bags.ids, np.zeros(count * excluded, np.int32))
+        payload.add(query.bags.offsets, np.arange(count + 1) * excluded)
+        payload.add(query.queries, np.ones((count, dim), np.float32))
+        arrived = received(request, payload)
+        return lambda: PreparedLookup(shard.state, *arrived).run(
+            pb.LookupResponse(), PayloadWriter()
+        )
+
+    options = {"rows": rows} if kind == "rows" else KINDS_OF_TABLE[kind]
+    shard.create(1, dim=dim, optimizer=None, dtype="float16", **options)
+    shard.write(1, np.arange(rows), 1.0)
+    top_k(1)()
+    check_counted(shard, top_k(queries))
+
+
 @pytest.mark.parametrize("form", ["coo", "csr", "dense rows"])
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])

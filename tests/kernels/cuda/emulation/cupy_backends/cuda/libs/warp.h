@@ -15,6 +15,8 @@ static Index gridDim, blockDim, blockIdx, threadIdx;
   inline float name(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }
 OF_ONE(fabs) OF_ONE(sqrt) OF_ONE(exp) OF_ONE(log)
+inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 inline float pow(float x, float y) { return __builtin_powf(x, y); }
 inline double pow(double x, double y) { return __builtin_pow(x, y); }
 
@@ -26,7 +28,11 @@ template <class To, class From> To same_bits(From from) {
 inline float __uint_as_float(unsigned x) { return same_bits<float>(x); }
 inline unsigned __float_as_uint(float x) { return same_bits<unsigned>(x); }
 inline double __longlong_as_double(long long x) { return same_bits<double>(x); }
-template <class T> void atomicAdd(T* total, T more) { *total += more; }
+template <class T> T atomicAdd(T* total, T more) {
+  const T old = *total;
+  *total += more;
+  return old;
+}
 
 // PTX instructions. Each `asm` statement becomes a call to one of these.
 inline float cvt_f32_f16(unsigned short x) { return same_bits<_Float16>(x); }

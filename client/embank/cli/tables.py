@@ -1,0 +1,94 @@
+"""`embank get`, `embank nearest` and `embank drop`."""
+
+from typing import Annotated, cast
+
+import numpy as np
+import typer
+
+import embank
+from embank.cli.keys import Keys
+from embank.cli.options import Addresses, TableName, Timeout
+from embank.tables.handle import open_table_of
+from embank_kernels.dtypes import FLOAT32, FLOAT64, INT64, Array
+from embank_kernels.nearest import Metric
+from embank_kernels.spellings import read_choice
+from embank_protos.codecs.top_k import METRICS
+
+# Half of all hashed ids are negative, and must not be taken for options.
+TAKES_KEYS = {"ignore_unknown_options": True}
+
+_Text = Annotated[bool, typer.Option("--text", help="A KEY is a word, and not an id.")]
+_Vocab = Annotated[
+    str | None,
+    typer.Option("--vocab", metavar="FILE", help="Words, one a line, to show for the ids."),
+]
+
+
+def get(
+    table: TableName,
+    keys: Annotated[
+        list[str],
+        typer.Argument(metavar="KEY...", show_default=False, help="Ids, or words with --text."),
+    ],
+    addresses: Addresses,
+    state: Annotated[bool, typer.Option("--state", help="Show the optimizer's slots too.")] = False,
+    text: _Text = False,
+    vocab: _Vocab = None,
+    timeout: Timeout = 60,
+) -> None:
+    """Show stored rows: on each line a key, a tab, and the values."""
+    with embank.connect(addresses, timeout=timeout) as client:
+        opened = client.table(table)
+        names = Keys(open_table_of(opened).spec, text, vocab)
+        ids = names.ids_of(keys)
+        is_stored = opened.contains(ids)
+        rows = opened.read(ids)
+        slots = opened.state(ids) if state else {}
+    for number in np.flatnonzero(is_stored):
+        typer.echo(f"{names.shown_key(keys[number], ids[number])}\t{_numerals(rows[number])}")
+        for name, slot in slots.items():
+            typer.echo(f"  {name}\t{_numerals(slot[number])}")
+    if not is_stored.all():
+        raise names.not_stored([keys[number] for number in np.flatnonzero(~is_stored)])
+
+
+def nearest(
+    table: TableName,
+    key: Annotated[
+        str, typer.Argument(metavar="KEY", show_default=False, help="An id, or a word with --text.")
+    ],
+    addresses: Addresses,
+    k: Annotated[int, typer.Option("-k", metavar="N", min=1, help="How many to show.")] = 10,
+    metric: Annotated[
+        str, typer.Option("--metric", metavar="NAME", help="cosine, dot or l2.")
+    ] = "cosine",
+    text: _Text = False,
+    vocab: _Vocab = None,
+    timeout: Timeout = 60,
+) -> None:
+    """Show the other rows that are nearest to one, best first: a key, a tab, and the score."""
+    chosen = cast(Metric, read_choice("--metric", metric, list(METRICS)))
+    with embank.connect(addresses, timeout=timeout) as client:
+        opened = client.table(table)
+        names = Keys(open_table_of(opened).spec, text, vocab)
+        own = names.ids_of([key])
+        if not opened.contains(own).all():
+            raise names.not_stored([key])
+        most = max(1, min(k, opened.info().rows))
+        ids, scores = opened.top_k(opened.read(own[0]), most, metric=chosen, exclude=own)
+    for id, score in zip(ids, scores, strict=True):
+        if id != -1 or np.isfinite(score):
+            typer.echo(f"{names.shown_id(id)}\t{score:.6g}")
+
+
+def drop(table: TableName, addresses: Addresses, timeout: Timeout = 60) -> None:
+    """Remove a table or a parameter, with all its rows."""
+    with embank.connect(addresses, timeout=timeout) as client:
+        client.drop_table(table)
+    typer.echo(f'dropped "{table}"')
+
+
+def _numerals(values: Array) -> str:
+    """The shortest that read back as the same numbers."""
+    exact = values if values.dtype in (FLOAT64, INT64) else values.astype(FLOAT32)
+    return " ".join(map(str, exact.reshape(-1)))

@@ -1,0 +1,78 @@
+"""Scoring rows against queries on the device, against NumPy."""
+
+import numpy as np
+import pytest
+
+from embank_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, compute_type
+from embank_kernels.nearest import Probes, probes_of, scores_of
+from embank_kernels.types import RowFormat
+from tests.harness.nearest_model import scores_by_formula
+
+
+def score(device, rows, queries, metric, start=0, stop=None, floors=None, most=None):
+    """A matrix of scores, with NaN for the pairs that were not given."""
+    real, stop = compute_type(rows.dtype), len(rows) if stop is None else stop
+    floors = np.full(len(queries), -np.inf, real) if floors is None else floors
+    scorer = device.scorer(RowFormat(rows.dtype, rows.shape[1]), metric)
+    with device.call():
+        stored, *probes = device.upload([rows, *probes_of(queries.astype(real), metric)])
+        most = len(rows) * len(queries) if most is None else most
+        scored = scorer(stored, start, stop, Probes(*probes), floors, most)
+    if scored is None:
+        return None
+    scores = np.full((len(queries), len(rows)), np.nan, real)
+    scores[scored.queries, scored.positions] = scores_of(scored.merits, metric)
+    assert np.count_nonzero(~np.isnan(scores)) == len(scored.merits)
+    return scores
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "metric"),
+    [
+        (FLOAT32, 1, "dot"),
+        (FLOAT32, 64, "dot"),
+        (FLOAT32, 7, "l2"),
+        (FLOAT32, 301, "cosine"),
+        (FLOAT64, 5, "cosine"),
+        (FLOAT64, 32, "l2"),
+        (FLOAT16, 3, "cosine"),
+        (FLOAT16, 40, "dot"),
+        (BFLOAT16, 18, "l2"),
+    ],
+    ids=str,
+)
+def test_a_score_is_right_and_has_the_same_bits_in_any_company(device, dtype, dim, metric):
+    rng = np.random.default_rng(dim)
+    rows = rng.standard_normal((101, dim)).astype(dtype)
+    queries = rng.standard_normal((14, dim), np.float32)
+    scores = score(device, rows, queries, metric)
+    tolerance = 1e-13 if dtype == FLOAT64 else 1e-5
+    expected = scores_by_formula(queries, rows, metric)
+    np.testing.assert_allclose(scores, expected, rtol=tolerance, atol=tolerance)
+    for count in range(1, 8):
+        start, stop = 3 * count, 101 - 11 * (count - 1)
+        part = score(device, rows, queries[-count:], metric, start, stop)
+        np.testing.assert_array_equal(part[:, start:stop], scores[-count:, start:stop])
+        assert np.count_nonzero(~np.isnan(part)) == count * (stop - start)
+
+
+def test_only_pairs_that_reach_their_floor_are_given_if_they_fit(device):
+    rng = np.random.default_rng(0)
+    rows, queries = rng.integers(-2, 3, (2, 90, 64)).astype(FLOAT32)
+    floors = rng.integers(0, 30, len(queries)).astype(FLOAT32)
+    expected = np.where(queries @ rows.T >= floors[:, None], queries @ rows.T, np.nan)
+    count = int(np.count_nonzero(~np.isnan(expected)))
+    found = score(device, rows, queries, "dot", floors=floors, most=count)
+    np.testing.assert_array_equal(found, expected)
+    assert score(device, rows, queries, "dot", floors=floors, most=count - 1) is None
+
+
+@pytest.mark.parametrize(("dtype", "dim", "far"), [(FLOAT32, 301, 1e37), (FLOAT64, 5, 1e307)])
+def test_a_cosine_does_not_depend_on_lengths_whose_squares_are_out_of_range(
+    device, dtype, dim, far
+):
+    rows, queries = np.random.default_rng(0).standard_normal((2, 6, dim))
+    lengths = np.array([[far], [1 / far], [1], [0], [far**0.5], [far**-0.5]])
+    scaled = (rows * lengths).astype(dtype), (queries * lengths).astype(dtype)
+    expected = scores_by_formula(queries * (lengths > 0), rows * (lengths > 0), "cosine")
+    np.testing.assert_allclose(score(device, *scaled, "cosine"), expected, atol=1e-6)
