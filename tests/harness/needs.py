@@ -19,3 +19,12 @@ def data_file(name):
     if not (_DATA / name).exists():
         pytest.skip(f"needs {_DATA / name}, which is not part of the repository")
     return _DATA / name
+
+
+def needs_torch(version, why):
+    """Marks a test that `make test-torch` skips on older versions."""
+    import torch
+
+    return pytest.mark.skipif(
+        torch.__version__ < version, reason=f"before PyTorch {version}, {why}"
+    )

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from embank.torch.internals import is_batched, is_wrapped
 from embank_kernels.backends import open_device
 from embank_kernels.dtypes import BFLOAT16, Array
 from embank_kernels.errors import InvalidArgument
 
 KERNEL_DEVICES = ("cpu", "cuda")
-
-_is_batched = torch._C._functorch.is_legacy_batchedtensor  # noqa: SLF001
-_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor  # noqa: SLF001
 
 
 def to_host(value: Any) -> Any:
@@ -42,7 +40,7 @@ def gradient_to_host(tensor: Tensor) -> Array:
     if tensor.is_meta:
         raise InvalidArgument("a tensor is on the meta device, but lookups need its values")
     # Under a transform, even a plain tensor may be wrapped by an operation on it.
-    if _is_batched(tensor) or _is_wrapped(host := tensor.detach().cpu()):
+    if is_batched(tensor) or is_wrapped(host := tensor.detach().cpu()):
         raise InvalidArgument(
             "a tensor is batched or tracked by torch.func, vmap or is_grads_batched, so it cannot "
             "go to the shards; look the rows up outside the transform, and pass them in"

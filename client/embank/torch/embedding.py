@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, Self, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from embank.client import Client
 from embank.lookups.pooling import Bags, PoolingMode, Rows
 from embank.table import Table
 from embank.torch import nested
-from embank.torch.arrays import device_of, to_host
+from embank.torch.arrays import as_tensor, device_of, to_host
 from embank.torch.holder import described
 from embank.torch.module import Need, OneTableModule, Plan, Prefetched
 from embank.torch.weights import table_of, weight_of
@@ -335,7 +336,7 @@ class Embedding(_RowsModule):
             return needs, lambda rows: rows.reshape(shape)
 
         def with_padding(rows: Tensor, padding: Tensor) -> Tensor:
-            mask = torch.as_tensor(is_padding, device=device)[..., None]
+            mask = as_tensor(np.asarray(is_padding)).to(device)[..., None]
             return torch.where(mask, padding.detach(), rows.reshape(shape))
 
         return [*needs, Need(Rows(table, self.padding_idx), device)], with_padding

@@ -4,7 +4,6 @@ PyTorch frees what a node saved once `backward()` has run it, so a kept loss hol
 A lookup is no tensor, and cannot be saved that way, so `keep` and `take` do the same for it.
 """
 
-from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -13,15 +12,9 @@ from torch import Tensor
 
 from embank.lookups.features import FeatureLookup
 from embank.lookups.query import Lookup
+from embank.torch.internals import retains_graph
 
 Result = TypeVar("Result", Lookup, FeatureLookup)
-
-# Without it, in PyTorch 2.4, a node keeps its ids for as long as it lives.
-_retains_graph: Callable[[], bool] = getattr(
-    torch._C._autograd,  # noqa: SLF001
-    "_get_current_graph_task_keep_graph",
-    lambda: True,
-)
 
 
 def without_values(lookup: Result) -> Result:
@@ -43,7 +36,7 @@ def take(ctx: Any) -> Any:
     """In a node's `backward`, once: what it kept. It is let go unless the graph is retained."""
     _ = ctx.saved_tensors  # There are none, but this raises PyTorch's error in a second pass.
     kept = ctx.kept
-    if not _retains_graph():
+    if not retains_graph():
         ctx.kept = None
     return kept
 

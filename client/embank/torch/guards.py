@@ -4,9 +4,6 @@ A tracer sees only tensor operations, so it would record one lookup's result as 
 forward pass therefore calls `check_forward`, from within a method that is `not_compiled`. Its
 tensors go through `arrays.to_host`, which refuses those that cannot be sent, and nested ones
 through `nested.py` first.
-
-PyTorch has no public way to ask for most of these states. The private ones used here are in all
-supported versions, from 2.4, and the tests run the tracers and transforms against them.
 """
 
 import inspect
@@ -15,19 +12,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.fx import _symbolic_trace
-from torch.nn.parallel import DistributedDataParallel
 
+from embank.torch import internals
 from embank.torch.holder import PLAIN_MODEL, described
 from embank.torch.joining import check_join
 from embank_kernels.errors import InvalidArgument
 
 Method = TypeVar("Method")
 
-_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE  # noqa: SLF001
-_dispatch_mode = torch._C._get_dispatch_mode  # noqa: SLF001
-_is_jit_tracing = torch._C._is_tracing  # noqa: SLF001
-_is_transforming = torch._C._are_functorch_transforms_active  # noqa: SLF001
+_MODULE_CALL = torch.nn.Module.__call__  # fx replaces it while it traces, on any thread.
 
 _GRAPH_BREAK = (
     "embank looks rows up on its shards, which no graph can hold. Compile without fullgraph=True, "
@@ -51,12 +44,12 @@ def check_forward(module: torch.nn.Module, trains: bool = True) -> None:
     `trains` says whether the module's tables take gradients. If not, they are constants, which
     `vmap` can pass through.
     """
-    if _is_jit_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise _unrecordable("torch.jit.trace, which ONNX export also uses,", module)
-    may_be_fx = _symbolic_trace._is_fx_tracing_flag  # noqa: SLF001
-    if (may_be_fx and _is_within_fx()) or _dispatch_mode(_FAKE_MODE):
+    may_be_fx = torch.nn.Module.__call__ is not _MODULE_CALL
+    if (may_be_fx and _is_within_fx()) or internals.has_fake_tensors():
         raise _unrecordable("tracing, as by torch.export, torch.fx or fake tensors,", module)
-    if trains and _is_transforming() and torch.is_grad_enabled():
+    if trains and internals.is_transforming() and torch.is_grad_enabled():
         raise InvalidArgument(
             f"torch.func cannot transform {described(module)}, whose gradient is not a tensor. "
             "Look the rows up outside the transformed function and pass them in"
@@ -66,12 +59,12 @@ def check_forward(module: torch.nn.Module, trains: bool = True) -> None:
             f"a CUDA graph cannot capture {described(module)}, whose rows are on the shards; "
             "capture only the layers after the lookup"
         )
-    if (parallel := DistributedDataParallel._active_ddp_module) is not None:  # noqa: SLF001
+    if (parallel := internals.running_ddp()) is not None:
         check_join(parallel)
 
 
 def _is_within_fx() -> bool:
-    """The flag of fx is shared by all threads, and another may be compiling."""
+    """Whether it is this thread that traces. Another may be compiling."""
     tracing = inspect.unwrap(torch.fx.Tracer.trace).__code__
     return any(frame.f_code is tracing for frame, _ in traceback.walk_stack(None))
 

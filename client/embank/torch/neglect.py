@@ -11,9 +11,8 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from embank.sharding.table_ref import TableRef
+from embank.torch.internals import backward_pass
 
 Tables = frozenset[TableRef]
 
@@ -61,7 +60,7 @@ class Neglect:
     def note(self, tables: Tables, size: int, discard: Callable[[Tables], None]) -> None:
         """A gradient of `size` bytes has been collected, and not all its tables are `tended`."""
         waiting = self._waiting.setdefault(tables, _Waiting())
-        this_pass = torch._C._current_graph_task_id()  # noqa: SLF001
+        this_pass = backward_pass()
         if this_pass != waiting.last_pass:
             waiting.passes += 1
             waiting.last_pass = this_pass

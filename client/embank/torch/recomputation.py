@@ -15,12 +15,11 @@ import torch
 from embank.lookups.features import FeatureLookup
 from embank.lookups.query import Lookup
 from embank.torch.holder import described
-
-_backward_pass = torch._C._current_graph_task_id  # noqa: SLF001
+from embank.torch.internals import backward_pass
 
 
 def is_recomputing() -> bool:
-    return _backward_pass() != -1
+    return backward_pass() != -1
 
 
 class Recomputations:
@@ -36,7 +35,7 @@ class Recomputations:
 
     def check(self, module: torch.nn.Module, key: Hashable, lookup: Lookup | FeatureLookup) -> None:
         seen = (lookup if isinstance(lookup, Lookup) else lookup._backward)._seen  # noqa: SLF001
-        if _backward_pass() == -1:
+        if backward_pass() == -1:
             self._seen[key] = seen
         elif not self._has_warned and _is_later(seen, self._seen.get(key, {})):
             self._has_warned = True

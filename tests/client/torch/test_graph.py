@@ -15,6 +15,7 @@ import embank
 import embank.torch as remote
 from tests.client.torch.pairs import IDS, Pair
 from tests.client.torch.tables import DIM, PLAIN, ROWS, new_table, rows_of
+from tests.harness.needs import needs_torch
 
 BAGS = torch.arange(2 * DIM).view(2, DIM)  # One input then serves as weights and as queries.
 LOOKUPS = {  # How to make the module, and how to call it.
@@ -49,6 +50,7 @@ def new_source():
     return torch.linspace(-1, 1, 2 * DIM).view(2, DIM).requires_grad_()
 
 
+@needs_torch("2.5", "a node cannot tell whether its graph is retained")
 @pytest.mark.parametrize("kind", ["weights", "split", "concatenated"])
 def test_a_kept_loss_holds_no_values_and_after_backward_no_ids(client, kind):
     table = client.create_table("wide", rows=ROWS, dim=512, optimizer=PLAIN)
@@ -130,7 +132,7 @@ def test_autograd_grad_and_backward_with_inputs_leave_the_table_alone(client):
     Pair(client).assert_trains_alike(backward)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:`torch.cpu.amp.autocast")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_recomputation_collects_the_gradient_once(client, reentrant):
     def backward(model):

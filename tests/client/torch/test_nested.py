@@ -9,6 +9,9 @@ import embank
 import embank.torch as remote
 from tests.client.torch.pairs import Pair
 from tests.client.torch.tables import DIM, ROWS, new_table
+from tests.harness.needs import needs_torch
+
+needs_jagged = needs_torch("2.6", "its own modules lack jagged tensors to compare with")
 
 VALUES, OFFSETS = torch.tensor([1, 2, 0, 2, 7]), torch.tensor([0, 3, 3, 5])
 
@@ -24,6 +27,7 @@ def with_gaps(padded):
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("options", [{"padding_idx": 0}, {"include_last_offset": True}])
+@needs_jagged
 def test_jagged_bags(client, mode, options):
     def backward(model):
         output = model(jagged())
@@ -34,6 +38,7 @@ def test_jagged_bags(client, mode, options):
 
 
 @pytest.mark.parametrize("collected", [False, True])
+@needs_jagged
 def test_jagged_weights_get_their_gradient(client, collected):
     pair = Pair(client, nn.EmbeddingBag(ROWS, DIM, mode="sum"))
     bags = remote.EmbeddingBagCollection({"a": pair.table})
@@ -50,6 +55,7 @@ def test_jagged_weights_get_their_gradient(client, collected):
 
 @pytest.mark.parametrize("padding", [None, 2])
 @pytest.mark.parametrize("values", [VALUES, VALUES[:, None] + torch.arange(2)], ids=["2-D", "3-D"])
+@needs_jagged
 def test_jagged_rows_keep_the_structure_of_the_ids(client, padding, values):
     ids = jagged(values)
     pair = Pair(client, nn.Embedding.from_pretrained(torch.randn(ROWS, DIM), False, padding))
@@ -63,6 +69,7 @@ def test_jagged_rows_keep_the_structure_of_the_ids(client, padding, values):
     pair.assert_trains_alike(backward)
 
 
+@needs_jagged
 def test_jagged_rows_pad_to_the_longest_bag(client):
     pair, parts = Pair(client), [VALUES[:3], VALUES[3:]]
     ids = torch.nested.nested_tensor(parts, layout=torch.jagged)

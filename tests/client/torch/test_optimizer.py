@@ -24,6 +24,7 @@ from tests.client.torch.tables import (
     updates,
     weight_of,
 )
+from tests.harness.needs import needs_torch
 
 IDS = torch.arange(ROWS)
 
@@ -131,7 +132,7 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:The epoch parameter")
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_schedulers_change_the_shards_updates(client, name):
     embedding, ours = trained(table := new_table(client, optimizer=optim.Adam(lr=0.1)))
@@ -249,6 +250,7 @@ def test_what_is_no_model_of_one_client_is_refused(cluster, client):
         optimizer.add_param_group({"params": dense.parameters()})
 
 
+@needs_torch("2.6", "it refuses an optimizer with gradients and no state")
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_distributed_checkpoint_holds_the_hyperparameters(client, tmp_path):
     table = new_table(client)

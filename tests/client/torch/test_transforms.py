@@ -43,7 +43,7 @@ class Positions(nn.Module):
 
 TRACERS = {
     "jit.trace": lambda model: torch.jit.trace(model, IDS),
-    "jit.script": torch.jit.script,
+    "jit.script": lambda model: torch.jit.script(model),
     "onnx": lambda model: torch.onnx.export(model, (IDS,), io.BytesIO(), dynamo=False),
     "export": lambda model: torch.export.export(model, (IDS,)),
     "strict export": lambda model: torch.export.export(model, (IDS,), strict=True),
@@ -56,8 +56,13 @@ TRACERS = {
 @pytest.mark.parametrize("kind", [remote.Embedding, Collected, Positions])
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_tracer_is_refused_with_the_way_out(client, tracer, kind):
+    if tracer in ("jit.trace", "jit.script", "onnx") and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     torch.compiler.reset()
-    with pytest.raises(Exception, match=r"replace the module by its to_torch\(\)"):
+    message = r"replace the module by its to_torch\(\)"
+    if torch.__version__ < "2.7" and tracer in ("export", "strict export", "fullgraph"):
+        message = "disable"  # Its compiler takes no reason to show.
+    with pytest.raises(Exception, match=message):
         TRACERS[tracer](nn.Sequential(kind(new_table(client, optimizer=None)), nn.Tanh()))
 
 

@@ -7,6 +7,7 @@ import embank
 from embank.rpc.shards import Cluster
 from embank.torch import convert, lookup_all
 from tests.client.torch.conversion.towers import LR, SGD, assert_same, batches, train, twins
+from tests.harness.needs import needs_torch
 
 
 @pytest.fixture
@@ -88,7 +89,7 @@ def test_a_frozen_weight_stays_frozen_and_may_have_a_frozen_table(client):
         train(model)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="its own modules take none")
+@needs_torch("2.6", "its own modules take none")
 def test_nested_ids_give_pytorchs_result(client):
     ids = torch.nested.nested_tensor([torch.tensor([1, 2]), torch.tensor([3])], layout=torch.jagged)
     plain, model = twins(client, nn.ModuleList([nn.Embedding(9, 4), nn.EmbeddingBag(9, 4)]))

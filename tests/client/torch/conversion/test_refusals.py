@@ -211,6 +211,8 @@ MISUSES = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", MISUSES)
 def test_what_cannot_be_carried_to_a_table_is_refused(name, client):
+    if name in ("trace", "script") and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     misuse, message = MISUSES[name]
     plain, model = twins(client)
     model.client, optimizer = client, torch.optim.SGD(model.parameters(), lr=LR)
