@@ -74,6 +74,8 @@ def _beside_faiss(
     import faiss
 
     faiss.omp_set_num_threads(1)
+    # By default Faiss would score 256 queries one by one, which is several times slower than BLAS.
+    faiss.cvar.distance_compute_blas_threshold = 2 * DIM
     if metric == "cosine":
         rows, queries = (a / np.linalg.norm(a, axis=1, keepdims=True) for a in (rows, queries))
     index = faiss.IndexFlatL2(DIM) if metric == "l2" else faiss.IndexFlatIP(DIM)

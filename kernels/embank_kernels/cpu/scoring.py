@@ -28,7 +28,7 @@ _VECTORS = 2  # Registers across a panel.
 _GROUP = 6  # Queries at a time. Their sums take 12 of the 16 registers that AVX2 has.
 _SHUFFLE_BYTES = 16  # Shuffles are fast only within such a part of a register.
 _UNROLLED = 4
-_BYTES_AHEAD = 8 << 10
+_BYTES_AHEAD = 4 << 10
 _WORK_A_THREAD = 1 << 29  # About 3 ms.
 _MOST_THREADS_COUNTED = 2  # More may be busy, or be waiting for memory.
 

@@ -67,9 +67,9 @@ class PreparedLookup:
             for part in (*self._pooled, *done):
                 part.uncount()
             raise
-        for number in self._others:
-            if self._others[number].takes_the_lock:
-                self._others[number].run(response.results[number], payload)
+        for number, query in self._others.items():
+            if query.takes_the_lock:
+                query.run(response.results[number], payload)
 
     def expected_push(self) -> tuple[Spans, bool] | None:
         """The bags that its push would most likely bring, and whether with weights or winners."""

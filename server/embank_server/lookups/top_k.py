@@ -36,6 +36,7 @@ _BYTES_A_PAIR = 96  # On the device and the host, with its id and time, and filt
 _BLOCK_BYTES = 256 << 10
 _FEWEST_IN_A_BLOCK, _MOST_IN_A_BLOCK = 48, 512
 _FIRST_ROWS = 64
+_PANEL_ROWS = 32  # Kernels score up to so many rows side by side.
 _GROWTH = 4
 # Reading a row costs as much as scoring it against so many queries, and comparing a score as much
 # as so many bytes of a row.
@@ -122,7 +123,7 @@ class TopK(QueryOfIds):
     def _scan(self, probes: Probes, leaders: Leaders) -> None:
         state, table, queries = self.state, self.table, len(probes.vectors)
         row_work = (self._format.real_bytes + _BYTES_A_COMPARISON) * (queries + _QUERIES_A_READ)
-        most_rows = max(self._scorer.brief_work // row_work // _FIRST_ROWS * _FIRST_ROWS, 16)
+        most_rows = max(self._scorer.brief_work // row_work // _PANEL_ROWS, 1) * _PANEL_ROWS
         most_pairs = min(_MOST_PAIRS, queries * self._end)
         with state.device.call():
             probes = Probes(*state.device.upload(probes))
@@ -140,7 +141,7 @@ class TopK(QueryOfIds):
                     scored = self._scorer(served, start, stop, probes, floors, most_pairs)
                     offers = None if scored is None else self._offers(scored, began)
                     del served  # On a GPU, it would keep the old rows of a table that grows.
-            if scored is None or offers is None:
+            if scored is None or offers is None:  # Too many pairs. The second bound always fits.
                 rows = max((stop - start) // _GROWTH, most_pairs // queries)
                 continue
             leaders.offer(*offers)
