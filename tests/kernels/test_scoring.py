@@ -56,15 +56,16 @@ def test_a_score_is_right_and_has_the_same_bits_in_any_company(device, dtype, di
         assert np.count_nonzero(~np.isnan(part)) == count * (stop - start)
 
 
-def test_only_pairs_that_reach_their_floor_are_given_if_they_fit(device):
+@pytest.mark.parametrize("count", [1, 2, 5, 6, 7, 40])
+def test_only_pairs_that_reach_their_floor_are_given_if_they_fit(device, count):
     rng = np.random.default_rng(0)
-    rows, queries = rng.integers(-2, 3, (2, 90, 64)).astype(FLOAT32)
-    floors = rng.integers(0, 30, len(queries)).astype(FLOAT32)
+    rows, queries = (rng.integers(-2, 3, (size, 64)).astype(FLOAT32) for size in (300, count))
+    floors = np.sort(queries @ rows.T)[:, -3].copy()
     expected = np.where(queries @ rows.T >= floors[:, None], queries @ rows.T, np.nan)
-    count = int(np.count_nonzero(~np.isnan(expected)))
-    found = score(device, rows, queries, "dot", floors=floors, most=count)
+    pairs = int(np.count_nonzero(~np.isnan(expected)))
+    found = score(device, rows, queries, "dot", floors=floors, most=pairs)
     np.testing.assert_array_equal(found, expected)
-    assert score(device, rows, queries, "dot", floors=floors, most=count - 1) is None
+    assert score(device, rows, queries, "dot", floors=floors, most=pairs - 1) is None
 
 
 @pytest.mark.parametrize(("dtype", "dim", "far"), [(FLOAT32, 301, 1e37), (FLOAT64, 5, 1e307)])
@@ -76,3 +77,9 @@ def test_a_cosine_does_not_depend_on_lengths_whose_squares_are_out_of_range(
     scaled = (rows * lengths).astype(dtype), (queries * lengths).astype(dtype)
     expected = scores_by_formula(queries * (lengths > 0), rows * (lengths > 0), "cosine")
     np.testing.assert_allclose(score(device, *scaled, "cosine"), expected, atol=1e-6)
+    for number in (0, 1, 2):  # Alone and under a floor, as most rows of a scan are met.
+        row, query = scaled[0][number : number + 1], scaled[1][2:3]
+        floors = expected[2:3, number].astype(dtype)
+        for sign in (1, -1):
+            found = score(device, sign * row, query, "cosine", floors=sign * floors - 1e-4)
+            np.testing.assert_allclose(found, sign * expected[2, number], atol=1e-6)

@@ -4,19 +4,24 @@ It is laid out as a matrix product. A *panel* of rows, two registers across, is 
 buffer that stays in the cache. Each lane is then one row, and a few queries at a time run down the
 panel's columns with their sums in registers. Scores are compared there, and never stored in bulk.
 
+One group of queries would not repay the buffer. It is summed as the rows are transposed, and only
+the rare panel in which a score reaches its floor is then scored again in the usual way.
+
 Invariant: a score is summed over its columns in order, in a lane of its own. So its bits do not
 depend on where the row lies, on the threads, or on which other queries come with it.
 """
 
 import functools
+import itertools
 import operator
+from typing import NamedTuple
 
 import numpy as np
 
 from embank_kernels.cpu.addresses import address_of
 from embank_kernels.cpu.threads import Threads
-from embank_kernels.dtypes import FLOAT32, INT32, INT64, UINT8, Array, DType, compute_type
-from embank_kernels.jit.builder import CACHE_LINE, Builder, Pointer
+from embank_kernels.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, Array, DType, compute_type
+from embank_kernels.jit.builder import CACHE_LINE, Builder, Pointer, Variable
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.functions import larger, smaller
 from embank_kernels.jit.host import register_bytes
@@ -29,7 +34,7 @@ _GROUP = 6  # Queries at a time. Their sums take 12 of the 16 registers that AVX
 _SHUFFLE_BYTES = 16  # Shuffles are fast only within such a part of a register.
 _UNROLLED = 4
 _BYTES_AHEAD = 4 << 10
-_WORK_A_THREAD = 1 << 29  # About 3 ms.
+_WORK_A_THREAD = 3 << 27  # About 2.5 ms.
 _MOST_THREADS_COUNTED = 2  # More may be busy, or be waiting for memory.
 
 
@@ -61,145 +66,214 @@ class CpuScorer:
         return None if count[0] > most else Scored(*(array[: count[0]] for array in found))
 
 
+class _Rows(NamedTuple):
+    """The positions that a panel holds."""
+
+    first: Value
+    size: Value
+    most: int
+
+
+class _Sums:
+    """For each of a few queries, its products with a panel's rows, or its squared distances."""
+
+    def __init__(self, panel: "_Panel", queries: Pointer, count: int, metric: Metric) -> None:
+        self._queries = queries
+        self._dim = panel.dim
+        self._metric = metric
+        self._totals = [panel.zeros() for _ in range(count)]
+
+    def add(self, first: Number, offset: int, parts: dict[int, Value]) -> None:
+        """Take in column `first + offset`, for the registers across the panel that are given."""
+        for number, totals in enumerate(self._totals):
+            element = self._queries[first + (number * self._dim + offset)]
+            for part, values in parts.items():
+                factors = (values - element,) * 2 if self._metric == "l2" else (values, element)
+                totals[part].value = intrinsic("fmuladd", *factors, totals[part].value)
+
+    def merits(self, lengths: list[Value], norms: Pointer) -> list[list[Value]]:
+        """`lengths` are the rows' norms, and `norms` the queries'. Only a cosine reads them."""
+        sums = [[total.value for total in totals] for totals in self._totals]
+        if self._metric == "dot":
+            return sums
+        if self._metric == "l2":
+            return [[-total for total in totals] for totals in sums]
+        return [
+            [
+                larger(smaller(total / (length * norms[number]), 1), -1)
+                for total, length in zip(totals, lengths, strict=True)
+            ]
+            for number, totals in enumerate(sums)
+        ]
+
+
 class _Panel:
     """Rows side by side: column `c` of row `r` is at `c * rows + r`, in the compute type."""
 
     def __init__(self, k: Builder, dtype: DType, dim: int, buffer: Pointer) -> None:
         self._k = k
         self._dtype = dtype
-        self._dim = dim
-        self.real = compute_type(dtype)
-        self.lanes = register_bytes() // self.real.itemsize
+        self.dim = dim
+        self._real = compute_type(dtype)
+        self._side = _SHUFFLE_BYTES // self._real.itemsize
+        self.lanes = register_bytes() // self._real.itemsize
         self.rows = _VECTORS * self.lanes
-        self._values = k.pointer((buffer.address + (CACHE_LINE - 1)) & -CACHE_LINE, self.real)
+        self._values = k.pointer((buffer.address + (CACHE_LINE - 1)) & -CACHE_LINE, self._real)
         self._last_rows = (self._values + self.rows * dim).view(dtype)
 
-    def column(self, column: Number) -> list[Value]:
-        starts = range(0, self.rows, self.lanes)
-        return [self._values.load(column * self.rows + start, self.lanes) for start in starts]
+    def zeros(self) -> list[Variable]:
+        return [self._k.variable(0, self._real, self.lanes) for _ in range(_VECTORS)]
 
-    def fill(self, rows: Pointer, left: Value) -> list[Value]:
-        """Take the first of the `left` rows there, and give the sums of their squares."""
-        k, dim, size = self._k, self._dim, self._dtype.itemsize
-        side = _SHUFFLE_BYTES // self.real.itemsize
+    def source(self, rows: Pointer, left: Value) -> Pointer:
+        """Where the first of the `left` rows can be read: in a copy, if loads would pass them."""
+        k, dim, size = self._k, self.dim, self._dtype.itemsize
         address = k.variable(rows.address)
-        with k.when(left * dim < self.rows * dim + -dim % side):  # Loads would pass the last row.
-            k.clear(self._last_rows, k.constant((self.rows * dim + side) * size, INT64))
+        with k.when(left * dim < self.rows * dim + -dim % self._side):
+            k.clear(self._last_rows, k.constant((self.rows * dim + self._side) * size, INT64))
             k.copy(self._last_rows, rows, smaller(left, self.rows) * (dim * size))
             address.value = self._last_rows.address
-        source = k.pointer(address.value, self._dtype)
-        squares = [k.variable(0, self.real, self.lanes) for _ in range(_VECTORS)]
-        ahead = max(self.rows * dim, _BYTES_AHEAD // size)
-        for first, width in k.blocks(dim, side):
-            rows.prefetch(first * self.rows + ahead, width * self.rows)
-            for start, total in zip(range(0, self.rows, self.lanes), squares, strict=True):
-                parts = [source.load(first + (start + r) * dim, side) for r in range(self.lanes)]
-                for offset, column in enumerate(_transposed(parts)[:width]):
-                    self._values[(first + offset) * self.rows + start] = column
+        return k.pointer(address.value, self._dtype)
+
+    def read(self, source: Pointer, sums: _Sums | None) -> list[Value]:
+        """Transpose rows into `sums`, or else into the panel. Gives their sums of squares."""
+        dim, side, squares = self.dim, self._side, self.zeros()
+        ahead = max(self.lanes * dim, _BYTES_AHEAD // self._dtype.itemsize)
+        for part, total in enumerate(squares):  # Fewer rows at a time come faster from memory.
+            rows = range(part * self.lanes, (part + 1) * self.lanes)
+            for first, width in self._k.blocks(dim, side):
+                source.prefetch(first * self.lanes + (rows.start * dim + ahead), width * self.lanes)
+                columns = _transposed([source.load(first + row * dim, side) for row in rows])
+                for offset, column in enumerate(columns[:width]):
                     total.value = intrinsic("fmuladd", column, column, total.value)
+                    if sums:
+                        sums.add(first, offset, {part: column})
+                    else:
+                        self._values[(first + offset) * self.rows + rows.start] = column
         return [total.value for total in squares]
 
-    def lengths(self, squares: list[Value]) -> list[Value]:
-        """The rows' norms, or 1 for a row of zeros.
+    def add_to(self, sums: _Sums) -> None:
+        for first, width in self._k.blocks(self.dim, _UNROLLED):
+            for offset in range(width):
+                sums.add(first, offset, self._column(first + offset))
 
-        A row whose squares would overflow or vanish is first scaled by a power of two.
-        """
+    def rescale(self, squares: list[Value]) -> list[Value]:
+        """Apply `_factors` to the rows, and give their new sums of squares."""
         k = self._k
-        limit, down, up = (80, -80, 95) if self.real == FLOAT32 else (800, -700, 700)
-        one = k.constant(1, self.real)
-        factors = [
-            select(total > 2.0**limit, 2.0**down, select(total < 2.0**-limit, 2.0**up, one))
-            for total in squares
-        ]
         totals = [k.variable(total) for total in squares]
-        with k.when(_any([~factor.equals(1) for factor in factors])):
+        with k.when(_needs_scaling(squares)):
+            factors = _factors(squares)
             for total in totals:
                 total.value = 0
-            for column in k.range(self._dim):
-                for number, values in enumerate(self.column(column)):
-                    scaled, total = values * factors[number], totals[number]
-                    self._values[column * self.rows + number * self.lanes] = scaled
+            for column in k.range(self.dim):
+                for part, values in self._column(column).items():
+                    scaled, total = values * factors[part], totals[part]
+                    self._values[column * self.rows + part * self.lanes] = scaled
                     total.value = intrinsic("fmuladd", scaled, scaled, total.value)
-        return [select(total.value > 0, intrinsic("sqrt", total.value), 1) for total in totals]
+        return [total.value for total in totals]
 
-    def sums(self, queries: Pointer, count: int, metric: Metric) -> list[list[Value]]:
-        """For each query, its products with the rows, or its squared distances from them."""
+    def _column(self, column: Number) -> dict[int, Value]:
+        start = self._values + column * self.rows
+        return {part: start.load(part * self.lanes, self.lanes) for part in range(_VECTORS)}
+
+
+class _Found:
+    """The arguments that a `Scored` is appended to. `count` passes `most` if they are too short."""
+
+    def __init__(self, k: Builder, real: DType) -> None:
+        self._k = k
+        self._queries, self._positions, self._merits = k.array(INT64), k.array(INT64), k.array(real)
+        self._count, self._most = k.array(INT64), k.integer()
+
+    def append(self, query: Value, floor: Value, merits: Pointer, rows: _Rows) -> None:
+        """Those of a panel's merits that reach the floor. Without room, the kernel ends."""
         k = self._k
-        sums = [
-            [k.variable(0, self.real, self.lanes) for _ in range(_VECTORS)] for _ in range(count)
-        ]
-        for first, width in k.blocks(self._dim, _UNROLLED):
-            for offset in range(width):
-                column = self.column(first + offset)
-                for number, totals in enumerate(sums):
-                    element = queries[first + (number * self._dim + offset)]
-                    for values, total in zip(column, totals, strict=True):
-                        factors = (values - element,) * 2 if metric == "l2" else (values, element)
-                        total.value = intrinsic("fmuladd", *factors, total.value)
-        return [[total.value for total in totals] for totals in sums]
+        reaches = ~(merits.load(0, rows.most) < floor)
+        with k.when(reaches.any()):
+            is_row = k.vector(range(rows.most), INT32) < rows.size.to(INT32)
+            wanted = (reaches & is_row).to(INT32).reduce(operator.add).to(INT64)
+            place = k.variable(self._count.add_atomically(0, wanted))
+            with k.when(place.value + wanted > self._most):
+                k.finish()
+            for row in k.range(rows.size):
+                with k.when(~(merits[row] < floor)):
+                    self._queries[place.value] = query
+                    self._positions[place.value] = rows.first + row
+                    self._merits[place.value] = merits[row]
+                    place.value += 1
 
 
 @kernel
 def _score(k: Builder, dtype: DType, dim: int, metric: Metric) -> None:
-    """Appends to the arrays of a `Scored`. `count` passes `most` if they were too short."""
     real = compute_type(dtype)
     start, stop = k.integer(), k.integer()
     panel = _Panel(k, dtype, dim, k.array(UINT8))
     rows = k.pointer(k.integer(), dtype)
     vectors, norms, floors, queries = k.array(real), k.array(real), k.array(real), k.integer()
-    found_queries, found_positions, found_merits = k.array(INT64), k.array(INT64), k.array(real)
-    count, most = k.array(INT64), k.integer()
-    merits = k.scratch(real, _GROUP * panel.rows)
+    found = _Found(k, real)
+    kept = k.scratch(real, _GROUP * panel.rows)
 
-    def score_group(first: Value, size: int, lengths: list[Value]) -> Value:
-        """Whether any merit reaches its floor. If so, they are all left in `merits`."""
-        group = panel.sums(vectors + first * dim, size, metric)
-        if metric == "l2":
-            group = [[-total for total in totals] for totals in group]
-        elif metric == "cosine":
-            group = [
-                [
-                    larger(smaller(total / (length * norms[first + number]), 1), -1)
-                    for total, length in zip(totals, lengths, strict=True)
-                ]
-                for number, totals in enumerate(group)
-            ]
-        reaches = _any(
-            [~(merit < floors[first + n]) for n, own in enumerate(group) for merit in own]
-        )
+    def may_reach(source: Pointer, count: int) -> Value:
+        sums = _Sums(panel, vectors, count, metric)
+        squares = panel.read(source, sums)
+        reaches = _any_reaches(sums.merits(_lengths(squares), norms), floors)
+        return reaches | _needs_scaling(squares) if metric == "cosine" else reaches
+
+    def score_group(first: Value, count: int, lengths: list[Value]) -> Value:
+        """Whether any merit reaches its floor. If so, they are all left in `kept`."""
+        sums = _Sums(panel, vectors + first * dim, count, metric)
+        panel.add_to(sums)
+        merits = sums.merits(lengths, norms + first)
+        reaches = _any_reaches(merits, floors + first)
         with k.when(reaches):
-            for number, merit in enumerate(merit for own in group for merit in own):
-                merits[number * panel.lanes] = merit
+            for number, merit in enumerate(itertools.chain(*merits)):
+                kept[number * panel.lanes] = merit
         return reaches
 
-    def append(query: Value, own: Pointer, position: Value) -> None:
-        floor = floors[query]
-        reaches = ~(own.load(0, panel.rows) < floor)
-        with k.when(reaches.any()):
-            size = smaller(stop - position, panel.rows)
-            is_row = k.vector(range(panel.rows), INT32) < size.to(INT32)
-            wanted = (reaches & is_row).to(INT32).reduce(operator.add).to(INT64)
-            place = k.variable(count.add_atomically(0, wanted))
-            with k.when(place.value + wanted > most):
-                k.finish()
-            for row in k.range(size):
-                with k.when(~(own[row] < floor)):
-                    found_queries[place.value] = query
-                    found_positions[place.value] = position + row
-                    found_merits[place.value] = own[row]
-                    place.value += 1
-
-    for position in k.range(start, stop, panel.rows):
-        squares = panel.fill(rows + position * dim, stop - position)
-        lengths = panel.lengths(squares) if metric == "cosine" else []
+    def score_panel(source: Pointer, own: _Rows) -> None:
+        squares = panel.read(source, None)
+        lengths = _lengths(panel.rescale(squares)) if metric == "cosine" else []
         for first in k.range(0, queries, _GROUP):
             size = smaller(queries - first, _GROUP)
             reached = k.variable(0)
-            for known_size in range(_GROUP, 0, -1):
-                with k.when(size.equals(known_size)):
-                    reached.value = select(score_group(first, known_size, lengths), size, 0)
+            for count in range(_GROUP, 0, -1):
+                with k.when(size.equals(count)):
+                    reached.value = select(score_group(first, count, lengths), size, 0)
             for number in k.range(reached.value):
-                append(first + number, merits + number * panel.rows, position)
+                query = first + number
+                found.append(query, floors[query], kept + number * panel.rows, own)
+
+    for position in k.range(start, stop, panel.rows):
+        source = panel.source(rows + position * dim, stop - position)
+        is_wanted = k.variable(1, BOOL)
+        for count in range(1, _GROUP + 1):
+            with k.when(queries.equals(count)):
+                is_wanted.value = may_reach(source, count)
+        with k.when(is_wanted.value):
+            score_panel(source, _Rows(position, smaller(stop - position, panel.rows), panel.rows))
+
+
+def _any_reaches(merits: list[list[Value]], floors: Pointer) -> Value:
+    return _any([~(merit < floors[number]) for number, own in enumerate(merits) for merit in own])
+
+
+def _lengths(squares: list[Value]) -> list[Value]:
+    """The rows' norms, or 1 for a row of zeros."""
+    return [select(total > 0, intrinsic("sqrt", total), 1) for total in squares]
+
+
+def _factors(squares: list[Value]) -> list[Value]:
+    """For each row, a power of two that keeps its squares from overflowing or vanishing."""
+    real = squares[0].dtype
+    limit, down, up = (80, -80, 95) if real == FLOAT32 else (800, -700, 700)
+    one = squares[0].code.constant(1, real)
+    return [
+        select(total > 2.0**limit, 2.0**down, select(total < 2.0**-limit, 2.0**up, one))
+        for total in squares
+    ]
+
+
+def _needs_scaling(squares: list[Value]) -> Value:
+    return _any([~factor.equals(1) for factor in _factors(squares)])
 
 
 def _any(truths: list[Value]) -> Value:

@@ -40,7 +40,7 @@ _PANEL_ROWS = 32  # Kernels score up to so many rows side by side.
 _GROWTH = 4
 # Reading a row costs as much as scoring it against so many queries, and comparing a score as much
 # as so many bytes of a row.
-_QUERIES_A_READ, _BYTES_A_COMPARISON = 16, 32
+_QUERIES_A_READ, _BYTES_A_COMPARISON = 12, 32
 
 
 class TopK(QueryOfIds):
