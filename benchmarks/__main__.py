@@ -28,6 +28,8 @@ BENCHMARKS = (
     "locks",
     "unknown_ids",
     "interrupts",
+    "deadlines",
+    "importing",
 )
 
 

@@ -29,7 +29,7 @@ from embank_kernels.cpu.scans import all_finite
 from embank_kernels.dtypes import FLOAT64
 from embank_kernels.errors import InvalidArgument
 
-_MOST_TERMS = 64  # Beyond this they are summed, so that memory follows the rows touched.
+MOST_TERMS = 64  # Beyond this they are summed, so that memory follows the rows touched.
 
 
 class Batch(NamedTuple):
@@ -53,7 +53,7 @@ class PendingBatches:
         tables = frozenset(gradient.tables.refs)
         self.before_adding(tables)
         self._batches.append(Batch(gradient, tables))
-        if len(self._batches) > _MOST_TERMS:
+        if len(self._batches) > MOST_TERMS:
             batches, self._batches = self._batches, []
             _break_up(batches)
         if not tables <= self.neglect.tended:
@@ -174,7 +174,7 @@ class Collector:
     def hold(self, gradient: TableGradient) -> None:
         """Add to `own`, with none of the bookkeeping of a new gradient."""
         total = gradient if self.own is None else self.own.plus(gradient)
-        self.own = total.coalesce() if len(total.terms) > _MOST_TERMS else total
+        self.own = total.coalesce() if len(total.terms) > MOST_TERMS else total
         self.pending.with_totals.add(self.open_table.ref)
 
     def total(self, factor: float) -> Gradient | None:

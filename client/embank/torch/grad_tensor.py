@@ -9,6 +9,7 @@ Invariant: an edit either reaches the table's gradient or raises. None is droppe
 """
 
 import abc
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
@@ -250,8 +251,12 @@ def _norm(grad: GradTensor, func: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _test(grad: GradTensor, func: Function) -> Any:
-    """`isfinite` and its like give one element, which serves `any` and `all`."""
-    value = 0.0 if grad.collected.is_finite() else grad.collected.norm(2.0)
+    """`isfinite` and its like. One element answers if all are finite, or none can be read."""
+    value = 0.0
+    if not grad.collected.is_finite():
+        with contextlib.suppress(InvalidArgument):
+            return func(grad.collected.dense().to(grad.like))
+        value = grad.collected.norm(2.0)
     return func(grad.like.new_full((1,) * grad.like.ndim, value))
 
 

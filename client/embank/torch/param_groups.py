@@ -8,7 +8,6 @@ are checked and compared with what the shards have.
 
 import math
 import operator
-import os
 from collections.abc import Sequence
 from itertools import compress, count
 from typing import Any
@@ -17,6 +16,7 @@ from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables.catalog import Catalog
 from embank.tables.hyperparameters import change_hyperparameters
+from embank.torch.ranks import launched_size
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.optim.rule import Hyperparameter, Rule
 from embank_protos.codecs.modes import Sync
@@ -105,8 +105,7 @@ def trainers_of(table: TableRef) -> int:
     """How many trainers push to it, as far as its mode or `$WORLD_SIZE` tells."""
     if isinstance(table.mode, Sync):
         return table.mode.trainers
-    text = os.environ.get("WORLD_SIZE", "")
-    return int(text) if text.isdecimal() else 1
+    return launched_size()
 
 
 def _is_immutable(value: object) -> bool:

@@ -9,7 +9,6 @@ import warnings
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from embank.changes.gradient import Gradient, TableGradient
@@ -19,6 +18,7 @@ from embank.torch.collector import is_finite, scaled
 from embank.torch.collector_set import CollectorSet
 from embank.torch.grad_tensor import Collected, GradTensor, grad_tensor
 from embank.torch.param_groups import trainers_of
+from embank.torch.ranks import group_size
 from embank_kernels.dtypes import FLOAT64
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.gradient import row_term
@@ -175,8 +175,7 @@ class _Live(Collected):
         """Only the shards see the ranks' sum. A collective would hang where one rank asks alone."""
         if self._has_warned:
             return
-        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-        ranks = max(ranks, trainers_of(self.table))
+        ranks = max(group_size() or 1, trainers_of(self.table))
         if ranks > 1:
             self._has_warned = True
             warnings.warn(

@@ -9,5 +9,6 @@ parameter there, the stand-in, and whatever the loop does to it is carried to th
     stand_in.py   the parameter             gradient.py   what its `.grad` holds
     stepping.py   the optimizer's hooks     schedule.py   the learning rate
     rows.py       a model's state dict      slots.py      an optimizer's state dict
+    stamp.py      the parameter's values    pushing.py    a step's push
     together.py   `lookup_all`
 """

@@ -1,6 +1,6 @@
 """`convert`: everything is checked, then the tables are made, and last the model is changed."""
 
-import os
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, get_args
 
@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from embank.client import Client, session_of
+from embank.session import Session
 from embank.table import Table
 from embank.tables.warning import warn
 from embank.torch.conversion import creating, stepping, torchrec
@@ -15,7 +16,9 @@ from embank.torch.conversion.checks import Chosen, choose, named
 from embank.torch.conversion.creating import IfExists, Plan
 from embank.torch.conversion.modules import turn_into_converted
 from embank.torch.conversion.rows import check_finite
+from embank.torch.conversion.schedule import warn_of_kept_lr
 from embank.torch.conversion.stand_in import Conversion, StandIn
+from embank.torch.ranks import group_size, launched_size
 from embank_kernels.checks import as_finite, as_flag, as_integer
 from embank_kernels.dtypes import float_type
 from embank_kernels.errors import Error, InvalidArgument, about
@@ -31,6 +34,7 @@ _TABLE_OPTIONS = (
     *("rows", "init", "seed", "dtype", "master_weights"),
     *("admit_after", "max_rows", "expire_after", "unknown", "shards"),
 )
+_stand_ins: "weakref.WeakValueDictionary[int, StandIn]" = weakref.WeakValueDictionary()
 
 
 def convert(
@@ -90,11 +94,13 @@ def convert(
     if reference_lr is not None and as_finite("reference_lr", reference_lr) <= 0:
         raise InvalidArgument(f"reference_lr is {reference_lr}, but must be > 0")
     limit = as_integer("state_dict_limit", state_dict_limit, 0)
-    world_size = _world_size()
+    world_size = group_size() or launched_size()
     mode = Sync(world_size) if update is None and world_size > 1 else update
     if mode is not None:
         encode_mode(mode)
-    conversion = Conversion(world_size, as_flag("schedule", schedule), reference_lr, mode is None)
+    conversion = Conversion(
+        world_size, as_flag("schedule", schedule), reference_lr, mode is not None
+    )
     chosen = choose(model, include)
     rules, inits = _rules(optimizer, chosen), torchrec.first_values(model)
     options = _checked_options(table_options)
@@ -105,16 +111,20 @@ def convert(
     has_reference = [_needs_reference(plan.spec, limit) for plan in plans]
 
     session = session_of(client)
-    if mode is not None and _rank(client, mode, world_size):
+    is_shared = world_size > 1 or (isinstance(mode, Sync) and mode.trainers > 1)
+    if mode is not None and is_shared and _rank(session):
         refs = creating.wait_for_all(session, plans, mode, if_exists)
     else:
-        refs = creating.create_all(session, plans, mode, if_exists)
+        refs = creating.create_all(session, plans, mode, if_exists, is_shared)
 
     stepping.install_hooks()
     for own, ref, is_large in zip(chosen, refs, has_reference, strict=True):
         stand_in = StandIn(Table(session, ref), conversion, own.weight, is_large)
         if if_exists != "keep":
             stand_in.lr_factor = (ref.id, 1.0)
+        elif not schedule:
+            warn_of_kept_lr(stand_in)
+        _register(stand_in, overwrites=if_exists == "overwrite")
         for module in own.modules:
             turn_into_converted(module, stand_in)
         stepping.retire(own.weight, ref.spec.label)
@@ -123,28 +133,24 @@ def convert(
     return model
 
 
-def _has_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+def _register(stand_in: StandIn, overwrites: bool) -> None:
+    """An overwritten table keeps its lineage, so an earlier model would silently go on with it."""
+    lineage = stand_in.open_table.ref.lineage
+    rank = stand_in.open_table.session.settings.rank
+    for other in list(_stand_ins.values()) if overwrites else ():
+        table = other.open_table
+        if (table.ref.lineage, table.session.settings.rank) == (lineage, rank):
+            other.is_overwritten = True
+    _stand_ins[id(stand_in)] = stand_in
 
 
-def _world_size() -> int:
-    if _has_process_group():
-        return dist.get_world_size()
-    text = os.environ.get("WORLD_SIZE", "")
-    return max(int(text), 1) if text.isdecimal() else 1
-
-
-def _rank(client: Client, mode: Mode, world_size: int) -> int:
-    """0 for a trainer that is alone."""
-    if world_size == 1 and not (isinstance(mode, Sync) and mode.trainers > 1):
-        return 0
-    session = session_of(client)
-    if session.settings.rank is None and _has_process_group():
+def _rank(session: Session) -> int:
+    if session.settings.rank is None and group_size():
         session.take_rank(dist.get_rank())
     if session.settings.rank is None:
         raise InvalidArgument(
             "there are several ranks, but this client has none: pass connect(rank=...) or set "
-            "$RANK, or call convert after init_process_group, or in Lightning's configure_model"
+            "$RANK, or call convert after init_process_group, or in Lightning's setup"
         )
     return session.settings.rank
 

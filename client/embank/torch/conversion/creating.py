@@ -7,6 +7,7 @@ open handles, before DDP's constructor lets any rank go on.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -17,13 +18,13 @@ from torch import Tensor
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
-from embank.tables.catalog import Catalog
+from embank.tables.catalog import Catalog, Fill
 from embank.tables.open_table import checked_chunk
 from embank.tables.placer import Placer
 from embank.torch.conversion.rows import pieces_of
 from embank_kernels.dtypes import INT64
 from embank_kernels.errors import AlreadyExists, Error, NotFound, Unavailable
-from embank_protos.codecs.modes import Async, Mode, Sync, decode_mode
+from embank_protos.codecs.modes import Mode, Sync, decode_mode
 from embank_protos.codecs.specs import decode_spec, differences
 from embank_protos.spec import TableSpec
 
@@ -39,15 +40,22 @@ class Plan(NamedTuple):
 
 
 def create_all(
-    session: Session, plans: Sequence[Plan], mode: Mode | None, if_exists: IfExists
+    session: Session, plans: Sequence[Plan], mode: Mode | None, if_exists: IfExists, is_shared: bool
 ) -> list[TableRef]:
-    """If one cannot be made, those that had no table before are dropped again."""
+    """`is_shared` says that other ranks wait for them.
+
+    If one cannot be made, those that had no table before are dropped again.
+    """
     catalog = Catalog(session)
     exists = [_check_name(catalog, plan.spec, if_exists) for plan in plans]
     refs = []
     try:
         for plan, was_there in zip(plans, exists, strict=True):
-            refs.append(_create(session, plan, mode, if_exists, was_there))
+            fill = functools.partial(_fill, session, plan)
+            if if_exists == "overwrite" and was_there:
+                refs.append(_overwrite(session, plan.spec, mode, fill, is_shared))
+            else:
+                refs.append(catalog.create(plan.spec, mode, if_exists == "keep", fill))
     except Error as error:
         for ref, was_there in zip(refs, exists, strict=False):
             if not was_there and not isinstance(error, Unavailable):
@@ -71,26 +79,27 @@ def _check_name(catalog: Catalog, spec: TableSpec, if_exists: IfExists) -> bool:
     return True
 
 
-def _create(
-    session: Session, plan: Plan, mode: Mode | None, if_exists: IfExists, was_there: bool
-) -> TableRef:
+def _fill(session: Session, plan: Plan, new: TableRef) -> None:
     spec, weight, padding_idx = plan
+    if not weight.is_meta:
+        pieces = pieces_of(weight)
+    elif padding_idx is not None:
+        pieces = iter([(np.array([padding_idx], INT64), np.zeros((1, spec.dim)))])
+    else:
+        return
+    for ids, values in pieces:
+        bulk.write(session, new, checked_chunk(spec, ids, values, None))
 
-    def fill(new: TableRef) -> None:
-        if not weight.is_meta:
-            pieces = pieces_of(weight)
-        elif padding_idx is not None:
-            pieces = iter([(np.array([padding_idx], INT64), np.zeros((1, spec.dim)))])
-        else:
-            return
-        for ids, values in pieces:
-            bulk.write(session, new, checked_chunk(spec, ids, values, None))
 
+def _overwrite(
+    session: Session, spec: TableSpec, mode: Mode | None, fill: Fill, is_shared: bool
+) -> TableRef:
     catalog = Catalog(session)
-    if if_exists != "overwrite" or not was_there:
-        return catalog.create(spec, mode, if_exists == "keep", fill)
+    if not is_shared:  # Whoever else has the old table open is then told that it is gone.
+        catalog.drop(spec.name)
+        return catalog.create(spec, mode, False, fill)
     placement = () if spec.shards is None else Placer(session.cluster.describe()).place(spec)
-    return catalog.replace(spec, placement, mode or Async(), fill)
+    return catalog.replace(spec, placement, mode, fill)
 
 
 def wait_for_all(
@@ -124,8 +133,8 @@ def _is_made(catalog: Catalog, spec: TableSpec, mode: Mode, if_exists: IfExists)
         _check_equal(existing, spec)
         return has_mode
     is_trained = any(own and own.updates for own in catalog.describe(spec.name))
-    is_new = has_mode and not differences(existing, spec)
-    is_new = is_new and not (isinstance(mode, Sync) and is_trained)
+    is_earlier = isinstance(mode, Sync) and is_trained
+    is_new = has_mode and not is_earlier and not differences(existing, spec)
     if if_exists == "error" and not is_new:
         raise _taken(spec)
     return is_new

@@ -7,7 +7,7 @@ that its push reuses the lookup's route.
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,15 +19,14 @@ from embank.changes.norms import norms_of, totals_of
 from embank.sharding.table_ref import TableRef
 from embank.tables.open_table import OpenTable
 from embank.torch.arrays import as_tensor
+from embank.torch.collector import MOST_TERMS, is_finite, scaled, scaled_batch
 from embank.torch.grad_tensor import Collected
 from embank_kernels.cpu.batched import blocks
-from embank_kernels.cpu.scans import all_finite
 from embank_kernels.cpu.sketch import sketch
 from embank_kernels.dtypes import FLOAT64, INT64, Array
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.gradient import join, row_term
 
-_MOST_PARTS = 64  # Beyond this they are summed, so that memory follows the rows touched.
 _MOST_DENSE_BYTES = 1 << 30
 
 
@@ -46,9 +45,7 @@ class Source:
     def not_finite(self) -> frozenset[TableRef]:
         gradient = self.gradient
         if isinstance(gradient, TableGradient):
-            floats = [array for term in gradient.terms for array in (term.values, term.weights)]
-            is_finite = all(array is None or all_finite(array) for array in floats)
-            return frozenset([] if is_finite else [gradient.table])
+            return frozenset([] if is_finite(gradient) else [gradient.table])
         tables = gradient.tables
         faulty = None if gradient.is_finite else blocks.faulty_spans(gradient.terms, tables.formats)
         spans = [] if faulty is None else np.flatnonzero(faulty).tolist()
@@ -79,7 +76,7 @@ class HeldGradient(Collected):
 
     def add(self, parts: list[Part]) -> None:
         self.parts = self.parts + parts
-        if len(self.parts) > _MOST_PARTS:
+        if len(self.parts) > MOST_TERMS:
             self._set_rows(*self.total().rows())
 
     def total(self) -> TableGradient:
@@ -87,8 +84,8 @@ class HeldGradient(Collected):
         if not self.parts:
             nothing = row_term(np.empty(0, INT64), np.empty((0, spec.dim), spec.compute_type))
             return TableGradient(ref, (nothing,), {})
-        scaled = [_scaled(source.by_table[ref], factor) for source, factor in self.parts]
-        return functools.reduce(TableGradient.plus, scaled)
+        parts = [scaled(source.by_table[ref], factor) for source, factor in self.parts]
+        return functools.reduce(TableGradient.plus, parts)
 
     def own_sketch(self) -> Tensor:
         return as_tensor(sketch(join(self.total().terms), self.table.spec.rows))
@@ -169,24 +166,7 @@ def to_push(held: Iterable[tuple[HeldGradient, float]]) -> list[TableGradient | 
     for source, by_table in factors.items():
         batch = source.gradient
         if isinstance(batch, BatchGradient) and by_table.keys() >= set(batch.tables.refs):
-            gradients.append(_scaled_batch(batch, [by_table[ref] for ref in batch.tables.refs]))
+            gradients.append(scaled_batch(batch, by_table))
         else:
-            gradients += [_scaled(source.by_table[ref], by) for ref, by in by_table.items()]
+            gradients += [scaled(source.by_table[ref], by) for ref, by in by_table.items()]
     return gradients
-
-
-def _scaled(gradient: TableGradient, factor: float) -> TableGradient:
-    if factor == 1:
-        return gradient
-    with np.errstate(all="ignore"):  # The push says which value is not finite.
-        terms = tuple(term._replace(values=term.values * factor) for term in gradient.terms)
-    return gradient._replace(terms=terms)
-
-
-def _scaled_batch(gradient: BatchGradient, factors: Sequence[float]) -> BatchGradient:
-    if set(factors) == {1}:
-        return gradient
-    terms = gradient.terms
-    scaled = terms.blocks._replace(values=terms.blocks.values.copy())
-    blocks.scale(terms.spans, scaled, gradient.tables.formats, np.array(factors, FLOAT64))
-    return gradient._replace(terms=terms._replace(blocks=scaled), is_finite=False)

@@ -23,6 +23,10 @@ from embank.torch.guards import check_forward, not_compiled
 from embank.torch.holder import TableHolder
 from embank_kernels.errors import InvalidArgument
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_OWN_HOOKS = ("forward", *_HOOKS)
+_GLOBAL_HOOKS = tuple(f"_global{kind}" for kind in _HOOKS)
+
 
 class Converted(TableHolder):
     """The stand-in is the parameter called "weight", so names of parameters stay as they were."""
@@ -32,7 +36,6 @@ class Converted(TableHolder):
     max_norm: float | None
     scale_grad_by_freq: bool
     stand_in: StandIn
-    output_type: torch.dtype
     was_on_meta: bool
 
     @property
@@ -53,7 +56,7 @@ class Converted(TableHolder):
 
     def reset_parameters(self) -> None:
         """Do nothing after `to_empty`, since the rows have their first values. Refuse otherwise."""
-        if not self.was_on_meta or self.stand_in.has_stepped:
+        if not self.was_on_meta or self.stand_in.stamp.steps:
             raise InvalidArgument(
                 f"reset_parameters cannot reach {self.stand_in.label}; call it before convert, "
                 'and convert a new model with if_exists="overwrite" to start again'
@@ -79,20 +82,20 @@ class Converted(TableHolder):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to`, `half` and their like change the output. The table keeps its type."""
         stand_in = self.stand_in
-        probe = fn(torch.empty(0, dtype=self.output_type, device=stand_in.device))
-        if probe.is_meta or probe.dtype.itemsize > stand_in.dtype.itemsize:
+        probe = fn(torch.empty(0, dtype=stand_in.dtype, device=stand_in.device))
+        widest = max(stand_in.open_table.spec.compute_type.itemsize, stand_in.dtype.itemsize)
+        if probe.is_meta or probe.dtype.itemsize > widest:
             raise InvalidArgument(
                 f"{stand_in.label} cannot follow the model to {probe.dtype} on {probe.device}; "
                 "move the model before convert"
             )
-        self.output_type = probe.dtype
-        stand_in.move_to(probe.device)
+        stand_in.move_to(probe.device, probe.dtype)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         check_modules([self])
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "weight"] = rows.saved(self.stand_in, self.output_type)
+        destination[prefix + "weight"] = rows.saved(self.stand_in)
 
     def _load_from_state_dict(
         self,
@@ -118,7 +121,7 @@ class Converted(TableHolder):
         )
 
     def _output(self, values: Tensor) -> Tensor:
-        return values.to(self.output_type)
+        return values.to(self.stand_in.dtype)
 
 
 class ConvertedEmbedding(Converted, torch.nn.Embedding):  # type: ignore[misc]
@@ -175,9 +178,6 @@ def _forward(module: Converted, *inputs: Tensor | None) -> Tensor:
 def begin_forward(modules: Sequence[Converted]) -> None:
     check_forward(modules[0], any(module.stand_in.requires_grad for module in modules))
     check_modules(modules)
-    for module in modules:
-        if (conversion := module.stand_in.conversion).stepping:
-            conversion.abandon_step()
 
 
 def check_modules(modules: Sequence[Converted]) -> None:
@@ -194,13 +194,20 @@ def check_modules(modules: Sequence[Converted]) -> None:
                 f"the module on {module.stand_in.label} has max_norm or scale_grad_by_freq, but a "
                 "table has neither: set them to None and False"
             )
-    check_stamps([module.stand_in for module in modules])
+        if module.stand_in.is_overwritten:
+            raise InvalidArgument(
+                f"a later convert has overwritten {module.stand_in.label}, so this model's rows "
+                "are gone; give each model a name of its own"
+            )
+    stand_ins = [module.stand_in for module in modules]
+    check_stamps(stand_ins)
+    rows.check_unedited(stand_ins)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling it does more than its `forward`."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any(map(vars(module).get, kinds))
+    """Whether calling it does more than its class's `forward`."""
+    everywhere = vars(torch.nn.modules.module)
+    return any(map(vars(module).get, _OWN_HOOKS)) or any(map(everywhere.get, _GLOBAL_HOOKS))
 
 
 def turn_into_converted(module: torch.nn.Embedding | torch.nn.EmbeddingBag, new: StandIn) -> None:
@@ -209,5 +216,5 @@ def turn_into_converted(module: torch.nn.Embedding | torch.nn.EmbeddingBag, new:
     module.sparse = False  # DDP would otherwise expect a sparse gradient of the stand-in.
     module.weight = new
     # Through `vars`, since `setattr` would list the stand-in as a second parameter.
-    vars(module).update(stand_in=new, output_type=old.dtype, was_on_meta=old.is_meta)
+    vars(module).update(stand_in=new, was_on_meta=old.is_meta)
     module.__class__ = ConvertedEmbeddingBag if is_bag else ConvertedEmbedding

@@ -8,7 +8,7 @@ differs.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,19 @@ _PIECE_ELEMENTS = 1 << 22
 _MARK = "embank_reference"
 
 
-def saved(stand_in: StandIn, dtype: torch.dtype) -> Tensor:
+def saved(stand_in: StandIn) -> Tensor:
     """What stands under the weight's key."""
     table = stand_in.open_table
     table.session.queue.flush()
     if not stand_in.has_reference:
         assert table.spec.rows
-        return as_tensor(stand_in.table.read(np.arange(table.spec.rows))).to(dtype)
+        with torch.inference_mode(False):  # There, tensors do not count their edits.
+            rows = as_tensor(stand_in.table.read(np.arange(table.spec.rows))).to(stand_in.dtype)
+            # This shares the count of edits with the rows, but not their memory.
+            witness = rows.detach()
+            witness.data = rows.new_empty(0)
+        stand_in.saved_rows = (witness, witness._version)  # noqa: SLF001
+        return rows
     ids = _sample_ids(stand_in)
     reference = {
         _MARK: 1,
@@ -45,6 +51,20 @@ def saved(stand_in: StandIn, dtype: torch.dtype) -> Tensor:
         "digest": _digest(stand_in, ids),
     }
     return as_tensor(np.frombuffer(json.dumps(reference).encode(), UINT8).copy())
+
+
+def check_unedited(stand_ins: Sequence[StandIn]) -> None:
+    """A plain model's state dict is a view of its weights, and some code sets them through it."""
+    for stand_in in stand_ins:
+        if stand_in.saved_rows is None:
+            continue
+        witness, version = stand_in.saved_rows
+        if witness._version != version:  # noqa: SLF001
+            stand_in.saved_rows = None
+            raise InvalidArgument(
+                f"the rows of {stand_in.label} were changed in place in a state dict, which holds "
+                "only a copy of them; pass it to load_state_dict, or clone it before changing it"
+            )
 
 
 def load(stand_in: StandIn, key: str, value: object) -> None:
@@ -61,6 +81,8 @@ def load(stand_in: StandIn, key: str, value: object) -> None:
             f"{spec.rows or 'its'} rows of {spec.dim}"
         )
     check_finite(key, value, getattr(torch, spec.dtype.name))
+    stand_in.saved_rows = None
+    stand_in.is_reloaded = stand_in.stamp.steps > 0
     for ids, values in pieces_of(value):
         stand_in.table.write(ids, values)
 

@@ -9,12 +9,14 @@ from embank.session import Session
 from embank.tables.hyperparameters import change_hyperparameters
 from embank.tables.warning import warn
 from embank.torch.conversion.stand_in import StandIn
-from embank_kernels.errors import InvalidArgument
+from embank_kernels.errors import Error, InvalidArgument
 from embank_kernels.optim.rule import Rule
 
 # These keys lie in the group, so that they are in the optimizer's checkpoints.
 _REFERENCE = "embank_reference_lr"  # The group's lr at which a table has its rule's own.
 _IS_ASSUMED = "embank_reference_is_assumed"
+_FIRST = "embank_first_lr"
+_ROUNDING = 1 + 1e-6
 
 Group = dict[str, Any]
 
@@ -38,6 +40,26 @@ def changed_factors(
     return changed
 
 
+class _NothingSent:
+    def retry(self) -> None:
+        """The next `step()` sends the learning rates and the gradients."""
+
+    def abandon(self) -> None:
+        """The gradients stay until `zero_grad()`."""
+
+
+def warn_of_kept_lr(stand_in: StandIn) -> None:
+    """For a kept table that follows no schedule: an earlier run's may have left it anywhere."""
+    rule = stand_in.open_table.spec.rule
+    if rule and "lr" in rule.in_use:
+        own, now = rule.hyperparameters["lr"], stand_in.table.info().hyperparameters["lr"]
+        if own != now:
+            warn(
+                f"{stand_in.label} keeps lr={now} from an earlier run, and not its rule's {own}; "
+                "change it with module.table.set_hyperparameters"
+            )
+
+
 def send(session: Session, factors: list[tuple[StandIn, float]]) -> None:
     """In one round trip."""
     changes = {}
@@ -47,7 +69,12 @@ def send(session: Session, factors: list[tuple[StandIn, float]]) -> None:
         own: Any = ref.spec.rule.hyperparameters["lr"]
         changes[ref] = ref.spec.rule.typed({"lr": own * factor})
         stand_in.lr_factor = None  # If the change fails, some shards may have it.
-    change_hyperparameters(session, changes, stacklevel=1)
+    try:
+        change_hyperparameters(session, changes, stacklevel=1)
+    except Error as error:
+        # The caller cannot tell this from a failed push, so the same calls must mend both.
+        error._push = error._push or _NothingSent()  # noqa: SLF001
+        raise
     for stand_in, factor in factors:
         stand_in.lr_factor = (stand_in.open_table.ref.id, factor)
 
@@ -61,6 +88,13 @@ def _factor(optimizer: torch.optim.Optimizer, stand_in: StandIn, group: Group) -
     reference = float(group[_REFERENCE])
     if lr != reference and group[_IS_ASSUMED] and _scheduled_peak(group) != reference:
         raise _unknown_reference(stand_in, lr)
+    if lr > reference * _ROUNDING and not stand_in.conversion.has_warned_of_schedule:
+        stand_in.conversion.has_warned_of_schedule = True
+        warn(
+            f"lr has risen from {reference:g} to {lr:g}, so that of {stand_in.label} rises above "
+            "its rule's in proportion. If the rule's is meant as the peak, as for CyclicLR or a "
+            "warm-up, pass the group's peak as convert(..., reference_lr=...)"
+        )
     return lr / reference
 
 
@@ -95,7 +129,7 @@ def _unknown_reference(stand_in: StandIn, lr: float) -> InvalidArgument:
 
 def _warn_if_scheduled(stand_in: StandIn, rule: Rule, group: Group) -> None:
     lr, conversion = float(group["lr"]), stand_in.conversion
-    first = group.setdefault("embank_first_lr", _scheduled_peak(group) or lr)
+    first = group.setdefault(_FIRST, _scheduled_peak(group) or lr)
     if lr != first and not conversion.has_warned_of_schedule:
         conversion.has_warned_of_schedule = True
         warn(

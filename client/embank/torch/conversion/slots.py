@@ -5,6 +5,8 @@ cast to the stand-in's type and moved to its device, and some optimizers insist 
 there. We first meet an optimizer at its first step, so slots that it loaded before wait for that.
 """
 
+import functools
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,13 +20,24 @@ from embank.torch.conversion.stand_in import StandIn
 from embank_kernels.errors import InvalidArgument
 
 _KEY = "embank_slots"
+_watched: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
 def watch(optimizer: torch.optim.Optimizer) -> None:
-    """Call it once, before the optimizer's first push."""
-    _restore(optimizer, resets=False)
+    """Call it before each of the optimizer's pushes. Only the first call does anything."""
+    if optimizer in _watched:
+        return
+    _restore(optimizer, is_first_step=True)
     optimizer.register_state_dict_post_hook(_save)
-    optimizer.register_load_state_dict_post_hook(lambda loaded: _restore(loaded, resets=True))
+    optimizer.register_load_state_dict_post_hook(functools.partial(_restore, is_first_step=False))
+    _watched.add(optimizer)
+
+
+def forget(optimizer: torch.optim.Optimizer) -> None:
+    """For one within another, as under ZeRO, whose groups have copies of the outer one's keys."""
+    if optimizer not in _watched:
+        for group in optimizer.param_groups:
+            group.pop(_KEY, None)
 
 
 def _with_slots(group: Mapping[str, Any]) -> Iterator[tuple[str, StandIn]]:
@@ -45,17 +58,20 @@ def _read(stand_in: StandIn) -> dict[str, Tensor]:
     return {name: as_tensor(slot) for name, slot in slots.items()}
 
 
-def _restore(optimizer: torch.optim.Optimizer, resets: bool) -> None:
-    """With `resets`, a state dict without slots is one from before the first step."""
+def _restore(optimizer: torch.optim.Optimizer, is_first_step: bool) -> None:
     for group in optimizer.param_groups:
         saved = group.get(_KEY, {})
         for place, stand_in in _with_slots(group):
-            if place in saved:
-                _write(stand_in, saved[place])
-            elif _is_of_a_weight(stand_in, state := optimizer.state.get(stand_in, {})):
+            state, rule = optimizer.state.get(stand_in, {}), stand_in.open_table.spec.rule
+            # A loaded state without slots is from before the first step. So is a new optimizer's,
+            # which counts if the model has gone back to other rows too, as for another fold.
+            starts_again = not is_first_step or stand_in.is_reloaded
+            if _is_of_a_weight(stand_in, state):
                 _take_over(stand_in, state, type(optimizer).__name__)
                 del optimizer.state[stand_in]
-            elif resets and (rule := stand_in.open_table.spec.rule):
+            elif place in saved:
+                _write(stand_in, saved[place])
+            elif starts_again and rule:
                 _write(stand_in, {slot.name: slot.first for slot in rule.slots})
         group.pop(_KEY, None)
 

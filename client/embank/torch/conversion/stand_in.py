@@ -1,20 +1,18 @@
 """The parameter that stands for a converted table in `model.parameters()`.
 
-Its gradient. A lookup's backward pass leaves the table's gradient in `pending`, and gives autograd
-a ticket in its place. Autograd adds up the tickets of one pass and calls `_arrive`, which takes so
-many of the pending gradients. `_accumulate` runs only if that pass is to fill `.grad`. Python reads
-`.grad` as a `GradTensor`. Autograd and DDP see a plain tensor, which with several ranks holds a
-sketch of the gradient, so that DDP's average gives the norm of the averaged gradient.
+A lookup's backward pass leaves the table's gradient in `pending`, and gives autograd a ticket in
+its place. Autograd adds up the tickets of one pass and calls `_arrive`, which takes so many of the
+pending gradients. `_accumulate` runs only if that pass is to fill `.grad`.
 
-Its value. The first two elements are a stamp, plus and minus, that changes at every step. So any
-edit shows: a new initialisation, a clamp, an average, and even putting back an earlier copy.
+Python reads `.grad` as a `GradTensor`. Autograd and DDP see a plain tensor, which with several
+ranks holds a sketch of the gradient, so that DDP's average gives the norm of the averaged gradient.
 """
 
 import collections
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import torch
@@ -23,16 +21,17 @@ from torch.utils.hooks import RemovableHandle
 
 from embank.table import Table
 from embank.tables.handle import open_table_of
+from embank.torch.conversion import stamp
 from embank.torch.conversion.gradient import HeldGradient, Part, Source
 from embank.torch.grad_tensor import GradTensor, grad_tensor, not_traced
 from embank.torch.guards import not_compiled
 from embank_kernels.cpu import sketch
 from embank_kernels.errors import InvalidArgument
 
-# Stamps go round from 64 to 128 in steps that float32 holds exactly.
-_FIRST_STAMP = 64.0
-_STAMPS = 1 << 16
-_STAMP_STEP = _FIRST_STAMP / _STAMPS
+# A ticket is a 1 at one of these places. Half precision counts exactly only so far, so there the
+# tickets move on to the next place. Place 0 stays 0, unless the loss uses the stand-in itself.
+_TICKET_PLACES = 64
+_HALF_TICKETS_A_PLACE = 256
 
 _plain_grad: Any = Tensor.grad
 
@@ -44,23 +43,13 @@ class Conversion:
     world_size: int
     follows_schedule: bool
     reference_lr: float | None
-    leaves_mode: bool  # No update mode was asked for, and none was set by default.
+    has_own_mode: bool  # Otherwise its tables keep whatever update mode they had.
     has_warned_of_schedule: bool = False
-    # Those whose gradients have been pushed, in a step that has not returned.
-    stepping: list["StandIn"] = field(default_factory=list)
-
-    def abandon_step(self) -> None:
-        """A new forward or backward pass shows that the step raised. Its gradients are dropped."""
-        for stand_in in self.stepping:
-            if stand_in.is_pushed:
-                stand_in.end_step()
-                stand_in.grad = None
-        self.stepping.clear()
 
 
 @not_traced
 class StandIn(torch.nn.Parameter):
-    """It takes the device of the weight that it replaces, and whether that requires a gradient.
+    """It has the type and the device of the weight that it replaces, and is frozen if that was.
 
     `has_reference` says that state dicts hold a reference in place of the table's rows.
     """
@@ -68,12 +57,13 @@ class StandIn(torch.nn.Parameter):
     def __new__(
         cls, table: Table, conversion: Conversion, weight: Tensor, has_reference: bool
     ) -> Self:
-        size = sketch.SIZE if conversion.world_size > 1 else 2
-        dtype = getattr(torch, open_table_of(table).spec.compute_type.name)
+        size = sketch.SIZE if conversion.world_size > 1 else _TICKET_PLACES + 1
+        if size == table.dim:  # It must not broadcast into a plain model's weight.
+            size += 1
         device = "cpu" if weight.is_meta else weight.device
+        # It is 2-D, since code picks weights by that, to initialise them or to group them.
         with torch.inference_mode(False):
-            data = torch.zeros(size, dtype=dtype, device=device)
-            return super().__new__(cls, data)
+            return super().__new__(cls, torch.zeros(1, size, dtype=weight.dtype, device=device))
 
     def __init__(
         self, table: Table, conversion: Conversion, weight: Tensor, has_reference: bool
@@ -82,18 +72,25 @@ class StandIn(torch.nn.Parameter):
         self.open_table = open_table_of(table)
         self.conversion = conversion
         self.has_reference = has_reference
-        self.is_pushed = False  # While it is, `.grad` is `None`, so the optimizer passes it over.
+        self.stamp = stamp.Stamp(self.open_table.ref.lineage)
+        self.stamp.write(self)
+        self.pending: list[Source] = []
+        # From its push until the step has ended: all that were pushed with it.
+        self.pushed_with: list[StandIn] | None = None
+        # In a step that decides by itself whether to update: what to call before `.grad` is read.
+        self.before_read: Callable[[], None] | None = None
         self.last_pushed: list[Part] = []  # Kept only for a reference.
         self.lr_factor: tuple[int, float] | None = None  # With the id of the table that has it.
-        self.pending: list[Source] = []
+        self.is_reloaded = False  # Whether rows were loaded over trained ones, since the last step.
+        self.is_overwritten = False  # By a later `convert`.
+        self.saved_rows: tuple[Tensor, int] | None = None  # See `rows.check_unedited`.
         self._arrived: list[Part] | None = None
-        self._hidden: Tensor | None = None
         self._held: HeldGradient | None = None
         self._shown: GradTensor | None = None
+        self._is_hidden = False
+        self._hidden_plain: Tensor | None = None
         self._user_hooks = collections.OrderedDict[int, Callable[[Tensor], Tensor | None]]()
         self._constants = _Constants(self)
-        self._steps = 0
-        self._write_stamp()
         # Autograd's list of hooks must not keep the parameter alive.
         itself = weakref.proxy(self)
         Tensor.register_hook(self, functools.partial(StandIn._arrive, itself))  # type: ignore[no-untyped-call]
@@ -113,10 +110,6 @@ class StandIn(torch.nn.Parameter):
     def label(self) -> str:
         return self.open_table.spec.label
 
-    @property
-    def has_stepped(self) -> bool:
-        return self._steps > 0
-
     def cannot_be_copied(self) -> InvalidArgument:
         return InvalidArgument(
             f"a model with the converted {self.label} cannot be copied or pickled, since the copy "
@@ -127,6 +120,8 @@ class StandIn(torch.nn.Parameter):
     @property
     @not_compiled
     def grad(self) -> Tensor | None:
+        if self.before_read is not None:
+            self.before_read()
         if (held := self.held()) is None:
             return None
         if self._shown is None:
@@ -137,17 +132,18 @@ class StandIn(torch.nn.Parameter):
     @not_compiled
     def grad(self, value: Tensor | None) -> None:
         if value is None:
-            self._held = self._shown = self._hidden = None
+            self._held = self._shown = self._hidden_plain = None
             _plain_grad.__set__(self, None)
         elif value is not self._shown:
             held = self._held_by(value, "assigned to .grad")
             self._held = held
             self._shown = value if isinstance(value, GradTensor) else None
-            _plain_grad.__set__(self, self._plain_form(held))
+            plain = self._constants.zeros.clone() if held.sketch is None else held.sketch
+            _plain_grad.__set__(self, plain)
 
     def held(self) -> HeldGradient | None:
         """The gradient that `.grad` shows."""
-        if self.is_pushed:
+        if self._is_hidden:
             return None
         if self.conversion.world_size > 1 and (plain := _plain_grad.__get__(self)) is not None:
             # DDP also fills the gradient of a table that only other ranks have used.
@@ -163,87 +159,87 @@ class StandIn(torch.nn.Parameter):
 
     def ticket_for(self, source: Source) -> Tensor:
         """What a lookup's backward pass returns as the stand-in's gradient."""
+        number = len(self.pending)
         self.pending.append(source)
-        return self._constants.ticket
+        if number < _HALF_TICKETS_A_PLACE or self.dtype.itemsize > 2:
+            return self._constants.first_ticket
+        if (place := 1 + number // _HALF_TICKETS_A_PLACE) > _TICKET_PLACES:
+            raise InvalidArgument(
+                f"one backward pass has over {number} lookups of {self.label}, which is too many "
+                f"in {self.dtype}; look more ids up in each call"
+            )
+        return self._constants.ticket_at(place)
 
-    def move_to(self, device: torch.device) -> None:
-        if device == self.device:
+    def move_to(self, device: torch.device, dtype: torch.dtype) -> None:
+        if (device, dtype) == (self.device, self.dtype):
             return
         plain = _plain_grad.__get__(self)
         _plain_grad.__set__(self, None)
-        self.data = self.data.to(device)
-        _plain_grad.__set__(self, None if plain is None else plain.to(device))
+        self.data = self.data.to(device, dtype)
+        _plain_grad.__set__(self, None if plain is None else plain.to(device, dtype))
         self._constants = _Constants(self)
         self._shown = None
 
-    def mark_pushed(self) -> None:
-        """Hide the gradient until `end_step`. Compiled code reads the plain one, so that too."""
+    def mark_pushed(self, together: list["StandIn"]) -> None:
         if self.has_reference and self._held and self._held.parts:
             self.last_pushed = self._held.parts
-        self.is_pushed = True
-        self.conversion.stepping.append(self)
-        self._hidden = _plain_grad.__get__(self)
-        _plain_grad.__set__(self, None)
+        self.pushed_with = together
+        self.is_reloaded = False
         self.pending.clear()  # Left by a backward pass that raised.
-        self._steps += 1
-        self._write_stamp()
+        self.stamp.advance()
+        self.stamp.write(self)
+
+    def hide(self) -> None:
+        """Make an optimizer pass it over. Compiled code reads the plain gradient, so that too."""
+        if not self._is_hidden:
+            self._is_hidden = True
+            self._hidden_plain = _plain_grad.__get__(self)
+            _plain_grad.__set__(self, None)
 
     def end_step(self) -> None:
-        if self.is_pushed:
-            self.is_pushed = False
-            _plain_grad.__set__(self, self._hidden)
-            self._hidden = None
-
-    def check_stamp(self, first: float, second: float) -> None:
-        ahead = ((first - _FIRST_STAMP) / _STAMP_STEP - self._steps) % _STAMPS
-        is_stamp = _FIRST_STAMP <= first < 2 * _FIRST_STAMP and first == -second and not ahead % 1
-        if is_stamp and not ahead:
-            return
-        # After uneven inputs, DDP copies the parameters of the rank that made the most steps.
-        if is_stamp and self.conversion.world_size > 1 and ahead < _STAMPS / 2:
-            self._steps += int(ahead)
-            return
-        self._write_stamp()
-        raise InvalidArgument(
-            f"the parameter that stands for {self.label} was changed, as by an initialisation, an "
-            "average of weights or a hand-written update, but its rows were not. Initialise before "
-            "convert, train by optimizer.step(), and set rows by load_state_dict or "
-            "module.table.write; leave this parameter out of anything else"
-        )
-
-    def _write_stamp(self) -> None:
-        stamp = _FIRST_STAMP + self._steps % _STAMPS * _STAMP_STEP
-        data = self.detach()
-        if data.is_cpu:
-            data.numpy()[:2] = stamp, -stamp
-        else:
-            data[:2] = torch.tensor([stamp, -stamp])
+        self.pushed_with = self.before_read = None
+        if self._is_hidden:
+            self._is_hidden = False
+            _plain_grad.__set__(self, self._hidden_plain)
+            self._hidden_plain = None
 
     @not_compiled
     def _arrive(self, tickets: Tensor | None) -> Tensor | None:
-        if self.is_pushed:
-            self.conversion.abandon_step()
+        # If a step has not ended, it raised and was given up. What it pushed is not pushed again.
+        for stand_in in self.pushed_with or ():
+            stand_in.end_step()
+            stand_in.grad = None
         self._arrived = None
         if tickets is None:
             return None
-        count, other = (tickets if len(tickets) == 2 else tickets[:2]).tolist()
-        if other or count % 1 or not 0 <= count <= len(self.pending):
+        first = len(self.pending) - self._count(tickets)
+        held = HeldGradient(self.open_table, [Part(source) for source in self.pending[first:]])
+        del self.pending[first:]
+        constants = self._constants
+        if self.conversion.world_size > 1:
+            held.sketch = constants.zeros.clone()
+            held.sketch[0, : sketch.SIZE] = held.own_sketch()
+        for hook in list(self._user_hooks.values()):
+            if (changed := hook(grad_tensor(held, constants.like))) is not None:
+                held = self._held_by(changed, "returned by a hook")
+        self._arrived = held.parts
+        # `autograd.grad` hands this tensor to its caller.
+        plain = constants.zeros if held.sketch is None else held.sketch
+        return grad_tensor(held, constants.like, plain)
+
+    def _count(self, tickets: Tensor) -> int:
+        if tickets is self._constants.first_ticket:
+            return 1
+        own_use, *counts = tickets[0, : _TICKET_PLACES + 1].tolist()
+        count = sum(counts)
+        is_a_count = count % 1 == 0 and 0 <= count <= len(self.pending)
+        if own_use or not is_a_count:
             raise InvalidArgument(
                 f"the loss depends on the parameter that stands for {self.label}, as through a "
                 "penalty on model.parameters(), but it has none of the rows. Leave it out, and "
                 "give the table's optimizer a weight_decay"
             )
-        first = len(self.pending) - int(count)
-        held = HeldGradient(self.open_table, [Part(source) for source in self.pending[first:]])
-        del self.pending[first:]
-        if self.conversion.world_size > 1:
-            held.sketch = held.own_sketch().to(self.device, self.dtype)
-        for hook in list(self._user_hooks.values()):
-            if (changed := hook(grad_tensor(held, self._constants.like))) is not None:
-                held = self._held_by(changed, "returned by a hook")
-        self._arrived = held.parts
-        # `autograd.grad` hands this tensor to its caller.
-        return grad_tensor(held, self._constants.like, self._plain_form(held, is_shared=True))
+        return int(count)
 
     @not_compiled
     def _accumulate(self) -> None:
@@ -251,11 +247,6 @@ class StandIn(torch.nn.Parameter):
             self._arrived = None
             self._held = self._held or HeldGradient(self.open_table, [])
             self._held.add(parts)
-
-    def _plain_form(self, held: HeldGradient, is_shared: bool = False) -> Tensor:
-        if held.sketch is not None:
-            return held.sketch
-        return self._constants.zeros if is_shared else self._constants.zeros.clone()
 
     def _held_by(self, value: Tensor, how: str) -> HeldGradient:
         table = self.open_table
@@ -274,26 +265,35 @@ class StandIn(torch.nn.Parameter):
 
 
 class _Constants:
-    """Tensors that depend only on a stand-in's device."""
+    """Tensors that depend only on a stand-in's device and type."""
 
     def __init__(self, stand_in: StandIn) -> None:
         spec = stand_in.open_table.spec
         with torch.inference_mode(False):
             self.zeros = torch.zeros_like(stand_in.detach())
-            self.ticket = self.zeros.clone()
-            self.ticket[0] = 1
+            self.first_ticket = self.ticket_at(1)
             self.like = self.zeros.new_full((), torch.nan).expand(spec.rows or 1, spec.dim)
+
+    def ticket_at(self, place: int) -> Tensor:
+        ticket = self.zeros.clone()
+        ticket[0, place] = 1
+        return ticket
 
 
 def check_stamps(stand_ins: Sequence[StandIn]) -> None:
-    """Refuse to go on if any was edited. Those on one GPU are read together."""
-    by_device: dict[torch.device, list[StandIn]] = {}
-    for stand_in in stand_ins:
-        if stand_in.is_cpu and stand_in.conversion.world_size == 1:
-            stand_in.check_stamp(*stand_in.tolist()[:2])
-        else:
-            by_device.setdefault(stand_in.device, []).append(stand_in)
-    for own in by_device.values():
-        stamps = torch.stack([stand_in.detach()[:2] for stand_in in own]).tolist()
-        for stand_in, stamp in zip(own, stamps, strict=True):
-            stand_in.check_stamp(*stamp)
+    """Refuse to go on if any was edited. It is put right, so the error comes once."""
+    for stand_in, values in zip(stand_ins, stamp.read_all(stand_ins), strict=True):
+        own = stand_in.stamp
+        if values == own.values:
+            continue
+        # After uneven inputs, DDP copies the parameters of the rank that made the most steps.
+        if stand_in.conversion.world_size > 1 and (ahead := own.steps_until(values)):
+            own.advance(ahead)
+            continue
+        own.write(stand_in)
+        raise InvalidArgument(
+            f"the parameter that stands for {stand_in.label} was changed, as by an initialisation, "
+            "a copy or an average of weights or a hand-written update, but its rows were not. "
+            "Initialise before convert, train by optimizer.step(), and set rows by "
+            "load_state_dict or module.table.write; leave this parameter out of anything else"
+        )

@@ -1,47 +1,48 @@
 """The hooks by which any optimizer's `step()` pushes the gradients of its stand-ins.
 
-The push comes first, after the closure if there is one, so a refusal leaves the dense layers
-unchanged too. A pushed stand-in shows no gradient until the step returns, so the optimizer passes
-it over. Afterwards its gradient stays until `zero_grad`, as any other does.
+The push comes at the last moment before the update: after the closure and the optimizer's own
+hooks, so that their clipping counts, and before any dense layer changes, so that a refusal leaves
+those too. From then on a stand-in shows no gradient, and the optimizer passes it over. When the
+step returns, the gradient is back until `zero_grad`, as any other.
 
-Invariant: one step pushes a gradient once, also if it calls another optimizer's `step`, or raises
-and is called again.
+Some `step` methods only clip, count or log, and call another one to update. If that is another
+optimizer's, its own hooks push. If it is a base class's, which has no hooks, the push comes when
+that method first reads a stand-in's gradient.
 """
 
 import functools
+import inspect
+import traceback
 import weakref
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.hooks import RemovableHandle
 
-from embank.session import Session
-from embank.torch.conversion import schedule, slots
-from embank.torch.conversion.gradient import HeldGradient, to_push
-from embank.torch.conversion.schedule import Group
-from embank.torch.conversion.stand_in import StandIn, check_stamps
+from embank.torch.conversion.pushing import Members, push
+from embank.torch.conversion.stand_in import StandIn
 from embank.torch.guards import not_compiled
-from embank.torch.joining import push_factors
-from embank_kernels.errors import Error, InvalidArgument
-from embank_protos.codecs.modes import Sync
+from embank_kernels.errors import InvalidArgument
 
-Members = list[tuple[StandIn, Group]]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+Closure = Callable[..., Any]
 
 _MOVED_TO = "_embank_moved_to"
-_watched: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+_own_hooks: "weakref.WeakKeyDictionary[Optimizer, RemovableHandle]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def install_hooks() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_pre_hook(_before_any_step)
+    register_optimizer_step_post_hook(_after_any_step)
 
 
 def retire(weight: Tensor, label: str) -> None:
@@ -58,7 +59,7 @@ def retire(weight: Tensor, label: str) -> None:
         weight.register_hook(refuse)  # type: ignore[no-untyped-call]
 
 
-def _members(optimizer: torch.optim.Optimizer) -> Members:
+def _members(optimizer: Optimizer) -> Members:
     members = []
     for group in optimizer.param_groups:
         for parameter in group["params"]:
@@ -73,123 +74,117 @@ def _members(optimizer: torch.optim.Optimizer) -> Members:
 
 
 @not_compiled
+def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    """Global hooks run before an optimizer's own, so add one of those, and keep it the last."""
+    if _members(optimizer):
+        if handle := _own_hooks.get(optimizer):
+            handle.remove()
+        _own_hooks[optimizer] = optimizer.register_step_pre_hook(_before_step)
+
+
+@not_compiled
+def _after_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    if optimizer in _own_hooks:
+        for stand_in, _ in _members(optimizer):
+            stand_in.end_step()
+
+
+@not_compiled
 def _before_step(
-    optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Call | None:
-    members = _members(optimizer)
-    if not members:
+    if not (members := _members(optimizer)):
         return None
     if isinstance(optimizer, torch.optim.LBFGS):
         raise _searches(optimizer, members)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if callable(closure):
+        _check_not_repeated(members)
+    finish = functools.partial(push, optimizer, members)
+    kind: type = type(optimizer)
+    is_passed_on, base_step = _delegation_of(kind)
+    if is_passed_on:
+        if base_step is None:
+            return None
+        _push_when_read_by(base_step, finish, members)
     if not callable(closure):
-        _push(optimizer, members)
+        if not is_passed_on:
+            finish()
         return None
-    wrapped = _pushing_after(closure, optimizer, members)
+    wrapped = _Evaluation(closure, None if is_passed_on else finish, optimizer, members)
     if len(args) > 1:
         return (args[0], wrapped, *args[2:]), kwargs
     return args, {**kwargs, "closure": wrapped}
 
 
-def _pushing_after(
-    closure: Callable[..., Any], optimizer: torch.optim.Optimizer, members: Members
-) -> Callable[..., Any]:
-    has_run = False
+@functools.cache
+def _delegation_of(kind: type) -> tuple[bool, CodeType | None]:
+    """Whether its `step` calls another `step`, and that of the base class which does not."""
+    methods = [vars(base)["step"] for base in kind.__mro__ if "step" in vars(base)]
+    # PyTorch puts a wrapper of the inherited method on every class that has an instance.
+    codes = [getattr(inspect.unwrap(method), "__code__", None) for method in methods]
+    if codes[0] is None or "step" not in codes[0].co_names:
+        return False, None
+    abstract = inspect.unwrap(Optimizer.step).__code__
+    updating = (code for code in codes if code and "step" not in code.co_names)
+    return True, next((code for code in updating if code is not abstract), None)
+
+
+def _push_when_read_by(step: CodeType, finish: Callable[[], None], members: Members) -> None:
+    evaluation = inspect.unwrap(_Evaluation.__call__).__code__
+
+    def before_read() -> None:
+        callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+        if next((code for code in callers if code in (step, evaluation)), None) is step:
+            for stand_in, _ in members:
+                stand_in.before_read = None
+            finish()
+
+    for stand_in, _ in members:
+        stand_in.before_read = before_read
+
+
+class _Evaluation:
+    """A step's closure, and what follows it."""
+
+    def __init__(
+        self,
+        closure: Closure,
+        finish: Callable[[], None] | None,
+        optimizer: Optimizer,
+        members: Members,
+    ) -> None:
+        self._closure = closure
+        self._finish = finish
+        self._optimizer = optimizer
+        self._members = members
+        self._has_run = False
 
     @not_compiled
-    def evaluate(*args: Any, **kwargs: Any) -> Any:
-        nonlocal has_run
-        if has_run:
-            raise _searches(optimizer, members)
-        has_run = True
-        loss = closure(*args, **kwargs)
-        _push(optimizer, members)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_run:
+            raise _searches(self._optimizer, self._members)
+        self._has_run = True
+        loss = self._closure(*args, **kwargs)
+        if self._finish:
+            self._finish()
         return loss
 
-    return evaluate
+
+def _check_not_repeated(members: Members) -> None:
+    """After a failed push, a closure might compute the same gradient again, or the next one."""
+    for stand_in, _ in members:
+        if stand_in.pushed_with and (held := stand_in.held()) and held.parts:
+            raise InvalidArgument(
+                f"the last step raised after it had sent the gradient of {stand_in.label}, and "
+                "this closure could send it again. Call optimizer.step() without a closure to "
+                "finish that step, or optimizer.zero_grad() to go on to the next"
+            )
 
 
-@not_compiled
-def _after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    if optimizer not in _watched:
-        return
-    for stand_in, _ in _members(optimizer):
-        stand_in.end_step()
-        stand_in.conversion.stepping.clear()
-
-
-def _searches(optimizer: torch.optim.Optimizer, members: Members) -> InvalidArgument:
+def _searches(optimizer: Optimizer, members: Members) -> InvalidArgument:
     return InvalidArgument(
         f"{type(optimizer).__name__} evaluates the model at points of its own choice, which "
         f"{members[0][0].label} cannot follow; use another optimizer, or give this one only the "
         "other parameters"
     )
-
-
-def _push(optimizer: torch.optim.Optimizer, members: Members) -> None:
-    members = [(stand_in, group) for stand_in, group in members if not stand_in.is_pushed]
-    check_stamps([stand_in for stand_in, _ in members])
-    _check_ranks(members)
-    new_factors = schedule.changed_factors(optimizer, members)
-    if optimizer not in _watched:
-        slots.watch(optimizer)
-        _watched.add(optimizer)
-    # A GradScaler leaves unscaling and skipping to a fused optimizer, through these two.
-    if bool(getattr(optimizer, "found_inf", False)):
-        _mark_pushed(members)
-        return
-    scale = getattr(optimizer, "grad_scale", None)
-    by_session: dict[Session, Members] = {}
-    for member in members:
-        by_session.setdefault(member[0].open_table.session, []).append(member)
-    for session, own in by_session.items():
-        session.queue.check_no_backlog()
-        if factors := [new for new in new_factors if new[0].open_table.session is session]:
-            schedule.send(session, factors)
-        _push_to(session, own, 1.0 if scale is None else 1 / float(scale))
-
-
-def _push_to(session: Session, members: Members, unscale: float) -> None:
-    shares = push_factors()
-    held, empty = [], []
-    for stand_in, group in members:
-        table, gradient = stand_in.open_table, stand_in.held()
-        if gradient and gradient.parts:
-            sign = -1 if group.get("maximize") else 1
-            held.append((gradient, sign * unscale * shares.get(table.ref, 1.0)))
-        elif table.spec.rule and isinstance(table.ref.mode, Sync):  # The other ranks wait for it.
-            empty.append(HeldGradient(table, []).total())
-    if gradients := [*to_push(held), *empty]:
-        push = session.prepare_push(gradients)
-        try:
-            session.queue.push(push)
-        except BaseException as error:
-            # A push that was sent now owns the gradients, and `retry()` sends them again.
-            if not isinstance(error, Error) or error._push is not None:  # noqa: SLF001
-                _mark_pushed(members)
-            raise
-    for gradient, _ in held:
-        gradient.scale(unscale)
-    _mark_pushed(members)
-
-
-def _mark_pushed(members: Members) -> None:
-    for stand_in, _ in members:
-        stand_in.mark_pushed()
-
-
-def _check_ranks(members: Members) -> None:
-    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else None
-    for stand_in, _ in members:
-        conversion, mode = stand_in.conversion, stand_in.open_table.ref.mode
-        if ranks not in (None, conversion.world_size):
-            raise InvalidArgument(
-                f"{stand_in.label} was converted for {conversion.world_size} ranks, but the "
-                f"process group has {ranks}; call convert after init_process_group, or in "
-                "Lightning's configure_model"
-            )
-        if conversion.leaves_mode and isinstance(mode, Sync) and mode.trainers > 1:
-            raise InvalidArgument(
-                f"{stand_in.label} is Sync({mode.trainers}), so this one trainer would wait for "
-                "the others; pass convert(..., update=embank.Async()) to train it alone"
-            )

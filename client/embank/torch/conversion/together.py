@@ -108,7 +108,7 @@ def _as_one_batch(modules: list[Converted], arguments: list[Arguments]) -> list[
     for module, own, values in zip(modules, arguments, pooled, strict=True):
         if own[0].dim() != 1 and not isinstance(module, ConvertedEmbeddingBag):
             values = values.view(*own[0].shape, values.shape[1])
-        outputs.append(values.to(module.output_type))
+        outputs.append(values.to(module.stand_in.dtype))
     return outputs
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import embank
@@ -105,6 +106,35 @@ def run(model, options, loop, join):
     return list(loop(parallel, optimizer, data, join)), copy.deepcopy(model.state_dict())
 
 
+def resumed_under_zero(client):
+    """The rows after a resumed run, and after an unbroken one. The tables have one shape."""
+
+    def start(name):
+        torch.manual_seed(0)
+        model = nn.ModuleList(nn.EmbeddingBag(20, 4) for _ in range(4))
+        embank.torch.convert(model, client, optimizer=embank.optim.Adagrad(lr=LR), name=name)
+        return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=LR)
+
+    def train(model, optimizer):
+        for ids in batches(2):
+            optimizer.zero_grad()
+            sum(loss_of(bag, ids) * (1 + number) for number, bag in enumerate(model)).backward()
+            optimizer.step()
+        return copy.deepcopy(model.state_dict())
+
+    model, optimizer = start("unbroken")
+    rows = train(model, optimizer)
+    for rank in range(RANKS):
+        optimizer.consolidate_state_dict(rank)
+        if rank == dist.get_rank():
+            saved = copy.deepcopy(optimizer.state_dict())
+    expected = train(model, optimizer)
+    model, optimizer = start("resumed")
+    model.load_state_dict(rows)
+    optimizer.load_state_dict(saved)
+    return ([], train(model, optimizer)), ([], expected)
+
+
 def check_refusals(client):
     model = embank.torch.convert(Towers(), client, optimizer=SGD, name="refusing")
     parallel = DistributedDataParallel(model)
@@ -133,6 +163,7 @@ def main(addresses, folder, rank):
             expected = run(plain, options, loop, DistributedDataParallel.join)
             results[name] = run(model, options, loop, embank.torch.join), expected
             dist.barrier()
+        results["ZeRO, resumed"] = resumed_under_zero(client)
         check_refusals(client)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()

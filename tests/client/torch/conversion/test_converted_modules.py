@@ -74,7 +74,15 @@ def test_half_changes_the_output_and_not_the_table(client):
     ids = torch.tensor([1, 2])
     assert_close(model.half()(ids), plain.half()(ids))
     assert_same(model, plain)
+    assert next(model.parameters()).dtype == torch.float16  # By this, code finds a model's type.
     assert model.table.info().dtype == "float32"
+
+
+def test_a_half_model_loses_none_of_many_lookups(client):
+    zeros = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False).bfloat16()
+    model = convert(zeros, client, optimizer=SGD, table_options={"dtype": "float32"})
+    step(model, sum(model(torch.tensor([1])).float().sum() for _ in range(600)))
+    assert model.table.read(1).item() == pytest.approx(-600 * LR)
 
 
 def test_a_frozen_weight_stays_frozen_and_may_have_a_frozen_table(client):

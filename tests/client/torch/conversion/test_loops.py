@@ -227,6 +227,39 @@ def one_optimizer_within_another(model, data):
 
 
 @loop()
+def clipping_in_a_hook_of_the_optimizer(model, data):
+    def clip(optimizer, args, kwargs):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+
+    optimizer = sgd(model)
+    yield from steps(model, optimizer, data[:1])
+    optimizer.register_step_pre_hook(clip)
+    yield from steps(model, optimizer, data)
+
+
+@loop(subclass=(False, False), wrapper=(True, False), closure=(False, True))
+def a_step_that_clips_and_skips(wraps, has_closure, model, data):
+    class Every2(torch.optim.SGD):
+        calls = 0
+
+        def step(self, closure=None):
+            self.calls += 1
+            if self.calls % 2 == 0:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+                inner.step(closure) if wraps else super().step(closure)
+                self.zero_grad()
+
+    def closure():
+        loss_of(model, data[0]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.04)
+
+    inner, optimizer = sgd(model), Every2(model.parameters(), lr=LR)
+    for ids in data:
+        loss_of(model, ids).backward()
+        yield optimizer.step(closure if has_closure else None)
+
+
+@loop()
 def gradients_taken_by_autograd_grad(model, data):
     optimizer, parameters = sgd(model), list(model.parameters())
     for ids in data:
@@ -346,3 +379,28 @@ def test_a_step_that_raises_does_not_push_again(client):
         optimizer.step()
         list(steps(model, optimizer, batches(2)))
     assert_same(converted, plain)
+
+
+def test_a_schedule_that_rises_above_its_start_is_warned_of(client):
+    _, model = twins(client)
+    optimizer = sgd(model)
+    scheduler = lr_scheduler.CyclicLR(optimizer, LR / 10, LR, 2, cycle_momentum=False)
+    list(steps(model, optimizer, batches(1)))
+    scheduler.step()
+    with pytest.warns(UserWarning, match="risen from 0.01 to 0.055.*reference_lr"):
+        list(steps(model, optimizer, batches(1)))
+
+
+def test_a_kept_table_that_a_schedule_has_slowed_is_warned_of(client):
+    list(LOOPS["warm_up cosine"](twins(client)[1], batches()))
+    with pytest.warns(UserWarning, match="from an earlier run"):
+        twins(client, if_exists="keep", schedule=False)
+
+
+def test_a_test_for_nan_says_which_elements_are(client):
+    results = []
+    for model in twins(client, nn.Embedding(4, 2)):
+        (model(torch.tensor([1, 2])) * torch.tensor([torch.nan, 1])).sum().backward()
+        (parameter,) = model.parameters()
+        results.append(torch.where(parameter.grad.isfinite(), parameter.grad, 0))
+    assert_close(*results)

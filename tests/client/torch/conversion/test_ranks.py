@@ -34,7 +34,7 @@ def results(cluster, tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(ranks.RANKS)]
 
 
-@pytest.mark.parametrize("way", ranks.WAYS)
+@pytest.mark.parametrize("way", [*ranks.WAYS, "ZeRO, resumed"])
 def test_two_ranks_train_as_under_plain_ddp(way, results, client):
     for own in results:
         (seen, state), (expected, expected_state) = own[way]

@@ -188,6 +188,11 @@ MISUSES = {
     "decay": (lambda m, o: stand_in(m).data.mul_(0.9999), "was changed"),
     "clamp": (lambda m, o: stand_in(m).data.clamp_(-5, 5), "was changed"),
     "positive": (lambda m, o: stand_in(m).data.relu_(), "was changed"),
+    "matrices": (
+        lambda m, o: [nn.init.eye_(p) for p in m.items.parameters() if p.dim() > 1],
+        "was",
+    ),
+    "state dict": (lambda m, o: m.state_dict()["tags.weight"].zero_(), "load_state_dict"),
     "weight": (lambda m, o: m.items.weight, "no .weight.*module.table"),
     "new weight": (lambda m, o: setattr(m.items, "weight", m.head.weight), "no .weight"),
     "apply": (initialize, "no .weight"),
@@ -232,6 +237,31 @@ def test_putting_back_earlier_parameters_is_refused(client):
         parameter.data.copy_(kept)
     with pytest.raises(InvalidArgument, match="was changed"):
         model(batches()[0])
+
+
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_taking_parameters_from_another_converted_model_is_refused(share, client):
+    (_, model), (_, target) = twins(client), twins(client, Towers(), name="target")
+    for parameter, own in zip(model.parameters(), target.parameters(), strict=True):
+        own.data.lerp_(parameter.data, share)
+    with pytest.raises(InvalidArgument, match="was changed"):
+        target(batches()[0])
+
+
+@pytest.mark.parametrize("dim", [2, 65])
+def test_a_stand_in_does_not_broadcast_into_a_plain_weight(dim, client):
+    plain, model = twins(client, nn.Embedding(5, dim))
+    with pytest.raises(RuntimeError, match="size"):
+        plain.weight.data.lerp_(next(model.parameters()).data, 0.5)
+
+
+@pytest.mark.parametrize("update", [None, embank.Sync(2)])
+def test_a_model_whose_tables_were_overwritten_is_refused(update, cluster, client):
+    _, first = twins(client, update=update)
+    with embank.connect(cluster.addresses, rank=0) as other:
+        twins(other, Towers(), update=update, if_exists="overwrite")
+    with pytest.raises(embank.Error, match=r"dropped|overwritten"):
+        first(batches()[0])
 
 
 def test_a_gradient_that_is_not_finite_changes_no_layer(client):

@@ -90,6 +90,26 @@ def test_going_back_to_before_the_first_step_resets_the_slots(client):
     assert_close(model.state_dict(), expected, rtol=0, atol=0)
 
 
+def test_a_new_optimizer_on_reloaded_rows_starts_again(client):
+    models = twins(client, optimizer=ADAGRAD)
+    start = state_of(models[0])
+    for model in models:
+        for _ in range(2):
+            model.load_state_dict(start)
+            train(model, torch.optim.Adagrad(model.parameters(), lr=LR))
+    assert_same(*models)
+
+
+def test_a_state_dict_may_be_changed_in_place_and_loaded(client):
+    models = twins(client)
+    for model in models:
+        state = model.state_dict()
+        state["items.weight"].mul_(2)
+        model.load_state_dict(state)
+        train(model)
+    assert_same(*models)
+
+
 def test_a_plain_run_goes_on_converted_with_its_optimizer_state(client):
     plain = Towers()
     own = train(plain, torch.optim.Adagrad(plain.parameters(), lr=LR))
