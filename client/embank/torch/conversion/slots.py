@@ -62,7 +62,8 @@ def _restore(optimizer: torch.optim.Optimizer, is_first_step: bool) -> None:
     for group in optimizer.param_groups:
         saved = group.get(_KEY, {})
         for place, stand_in in _with_slots(group):
-            state, rule = optimizer.state.get(stand_in, {}), stand_in.open_table.spec.rule
+            rule = stand_in.open_table.spec.rule
+            state = optimizer.state.get(stand_in) or {}  # ZeRO leaves `None` for other ranks'.
             # A loaded state without slots is from before the first step. So is a new optimizer's,
             # which counts if the model has gone back to other rows too, as for another fold.
             starts_again = not is_first_step or stand_in.is_reloaded

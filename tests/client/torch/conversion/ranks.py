@@ -113,7 +113,7 @@ def resumed_under_zero(client):
         torch.manual_seed(0)
         model = nn.ModuleList(nn.EmbeddingBag(20, 4) for _ in range(4))
         embank.torch.convert(model, client, optimizer=embank.optim.Adagrad(lr=LR), name=name)
-        return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=LR)
+        return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adagrad, lr=LR)
 
     def train(model, optimizer):
         for ids in batches(2):
