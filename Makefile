@@ -48,7 +48,7 @@ fuzz: .venv/test.done
 protos: .venv-protos/done
 	.venv-protos/bin/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos $(PROTOS)
 
-bench: .venv/test.done
+bench: .venv/bench.done
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # These two install nothing, since GPU machines bring their own PyTorch and CuPy. See docs/gpu.md.
@@ -77,6 +77,10 @@ clean:
 
 .venv/lint.done: .venv/test.done requirements/lint.txt
 	$(BIN)/pip install --quiet -r requirements/lint.txt
+	touch $@
+
+.venv/bench.done: .venv/test.done
+	$(BIN)/pip install --quiet faiss-cpu
 	touch $@
 
 .venv-oldest/done: pyproject.toml requirements/oldest.txt requirements/test.txt

@@ -29,6 +29,7 @@ BENCHMARKS = (
     "unknown_ids",
     "interrupts",
     "deadlines",
+    "nearest",
     "importing",
 )
 

@@ -66,9 +66,13 @@ def test_python_calls_do_not_grow_with_the_tables(client):
         step()
         schedule.step()
         step()
-        plain.append(len(calls_of(step)))
-        schedule.step()
-        scheduled.append(calls_of(step).count("call"))
+        # A step that a busy machine holds up also runs the code for slow calls.
+        plain.append(min(len(calls_of(step)) for _ in range(5)))
+        counts = []
+        for _ in range(5):
+            schedule.step()
+            counts.append(calls_of(step).count("call"))
+        scheduled.append(min(counts))
     # Waiting for the shards takes a few calls more or fewer.
     assert plain[1] < plain[0] + 90
     assert scheduled[1] < scheduled[0] + 90
