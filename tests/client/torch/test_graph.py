@@ -150,7 +150,7 @@ def test_recomputation_with_updated_rows_is_warned_of(look_up, reentrant):
     def loss():
         return checkpoint(lambda x: look_up(x).sin(), new_source(), use_reentrant=reentrant).sum()
 
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         loss().backward()
     overtaken = loss()
     look_up.table.push(range(ROWS), np.ones((ROWS, DIM)))

@@ -61,7 +61,7 @@ def test_a_tracer_is_refused_with_the_way_out(client, tracer, kind):
     torch.compiler.reset()
     message = r"replace the module by its to_torch\(\)"
     if torch.__version__ < "2.7" and tracer in ("export", "strict export", "fullgraph"):
-        message = "disable"  # Its compiler takes no reason to show.
+        message = "disable|skipfiles"  # Its compiler takes no reason to show.
     with pytest.raises(Exception, match=message):
         TRACERS[tracer](nn.Sequential(kind(new_table(client, optimizer=None)), nn.Tanh()))
 

@@ -35,7 +35,7 @@ from embank_kernels.errors import InvalidArgument
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Closure = Callable[..., Any]
 
-_MOVED_TO = "_embank_moved_to"
+_retired: dict[int, str] = {}  # By the `id` of each replaced weight that is alive: its table.
 _own_hooks: "weakref.WeakKeyDictionary[Optimizer, RemovableHandle]" = weakref.WeakKeyDictionary()
 
 
@@ -54,23 +54,22 @@ def retire(weight: Tensor, label: str) -> None:
             "outside the converted modules; untie it, or leave it out by convert(..., include=...)"
         )
 
-    setattr(weight, _MOVED_TO, label)
+    _retired[id(weight)] = label
+    weakref.finalize(weight, _retired.pop, id(weight))
     if weight.requires_grad:
         weight.register_hook(refuse)  # type: ignore[no-untyped-call]
 
 
 def _members(optimizer: Optimizer) -> Members:
-    members = []
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if type(parameter) is StandIn:
-                members.append((parameter, group))
-            elif label := vars(parameter).get(_MOVED_TO):
-                raise InvalidArgument(
-                    f"this optimizer holds the weight that convert moved to {label}, and would "
-                    "not train the table; make the optimizer after convert"
-                )
-    return members
+    """Every optimizer of the process pays for this, so it makes no call for each parameter."""
+    groups = optimizer.param_groups
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    if moved := _retired.keys() & map(id, parameters):
+        raise InvalidArgument(
+            f"this optimizer holds the weight that convert moved to {_retired[min(moved)]}, and "
+            "would not train the table; make the optimizer after convert"
+        )
+    return [(own, group) for group in groups for own in group["params"] if type(own) is StandIn]
 
 
 @not_compiled
