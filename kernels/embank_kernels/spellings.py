@@ -83,9 +83,16 @@ def decoded(data: bytes) -> str:
 
 
 def variable(name: str) -> str | None:
-    """An environment variable as it stands, or `None` if it is unset or blank."""
-    text = os.environ.get(name, "")
-    return text if unquoted(text) else None
+    """An environment variable as `unquoted_path` gives it, or `None` if it is unset or blank."""
+    return unquoted_path(os.environ.get(name, "")) or None
+
+
+def unquoted_path(text: str) -> str:
+    """As `unquoted`, unless a file has that very name, since data may already be stored there."""
+    plain = unquoted(text)
+    if plain != text and any(map(os.path.lexists, (text, os.path.expanduser(text)))):
+        return text
+    return plain
 
 
 def read_path(name: str, value: object) -> Path:

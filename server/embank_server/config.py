@@ -22,6 +22,7 @@ from embank_kernels.spellings import (
     read_size_or_share,
     split_switches,
     unquoted,
+    unquoted_path,
 )
 from embank_protos import limits
 
@@ -145,6 +146,8 @@ def _parse(
         read, text, description = (option.metadata[key] for key in ("read", "text", "help"))
         variable = f"EMBANK_{option.name.upper()}"
         given = environment.get(variable, "")
+        if read is read_path:
+            given = unquoted_path(given)
         default = read(f"${variable}", given) if given.strip() else option.default
         flag = "--" + option.name.replace("_", "-")
         if read is read_boolean:

@@ -144,3 +144,10 @@ def test_a_type_name_that_libraries_read_differently_is_refused():
     for name in ("float", float):
         with pytest.raises(InvalidArgument, match="float32 to PyTorch and float64 to NumPy"):
             float_type(name)
+
+
+def test_a_variable_is_unquoted_unless_a_file_has_that_name(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("EMBANK_TLS_CA", '"ca.pem"\r')
+    assert spellings.variable("EMBANK_TLS_CA") == "ca.pem"
+    (tmp_path / '"ca.pem"\r').touch()
+    assert spellings.variable("EMBANK_TLS_CA") == '"ca.pem"\r'

@@ -48,3 +48,13 @@ def test_an_ambiguous_value_stops_the_start(flags, variables, message, capsys):
     with pytest.raises(SystemExit):
         parse_config(flags, variables)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", PATHS)
+@pytest.mark.parametrize("given", ['"a b"', "'a b'\r", " a b ", "a b\r"])
+def test_a_path_in_a_variable_is_unquoted_unless_it_exists(name, given, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    variables = {f"EMBANK_{name.upper()}": given}
+    assert str(getattr(parse_config([], variables), name)) == "a b"
+    (tmp_path / given).mkdir()
+    assert str(getattr(parse_config([], variables), name)) == given
