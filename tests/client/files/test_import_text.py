@@ -116,7 +116,7 @@ def test_ordinary_files_of_words_give_the_same_rows(client, run, name):
         ),
         (GLOVE.replace("naïve", "  naïve"), "--trim", ["--trim"], BY_WORD),
         ("x,n,y\n0.5,7.0,1.5\n", "--ids", ["--ids=n"], {7: [0.5, 1.5]}),
-        ("w,itemId,x\na,7.0,1.5\n", "--ids", ["--ids=itemId"], {7: [1.5]}),
+        ("w,itemId,x\na,7.0,1.5\n", "--ids", ["--ids=itemId", "--key=x"], {7: [1.5]}),
         (CSV.encode("cp1252"), "--encoding", ["--encoding=cp1252"], BY_WORD),
         (("3 3\n" + GLOVE).encode("cp1252"), "--encoding", ["--encoding=cp1252"], BY_WORD),
     ],

@@ -1,8 +1,8 @@
 """Which of a table's columns are the values, and which the ids, for CSV and Parquet alike.
 
 The values are the one column that holds vectors, or else the numbered columns such as `e0, e1`, or
-else those of floats. Columns without a header are numbered from 0, as pandas does. A column of
-text or of whole numbers could be the ids, but only `ids`, or the only words, are taken unasked.
+else those of floats. Columns without a header are numbered from 0, as pandas does. Any column but
+one of fractions could be the ids, but only `ids`, or the only words, are taken unasked.
 """
 
 import collections
@@ -31,7 +31,7 @@ class Kind(enum.Enum):
     OTHER = "neither text nor numbers"
 
 
-_KEY_KINDS = (Kind.TEXT, Kind.WHOLE, Kind.EMPTY)
+_KEY_KINDS = (Kind.TEXT, Kind.WHOLE, Kind.EMPTY, Kind.OTHER)
 _NUMBER_KINDS = (Kind.WHOLE, Kind.FRACTIONS)
 
 
@@ -75,6 +75,8 @@ def choose_columns(columns: Sequence[Column], options: Options) -> Layout:
     if options.key is None:
         values = [place for place in values if place != keys]
         _check_no_other_values(columns, values, [place for place in free if place != keys])
+        if keys is not None:
+            _check_no_integers_among(columns, values)
     elif keys is not None and keys in values:
         raise InvalidArgument(f"--key includes {describe(columns, [keys])}, which has the ids")
     if keys is None:
@@ -104,11 +106,26 @@ def _is_counter(column: Column) -> bool:
 def _likely_values(columns: Sequence[Column], free: list[int]) -> list[int]:
     if vectors := [place for place in free if columns[place].kind is Kind.VECTORS]:
         return [place for place in vectors if columns[place].name == WEIGHT] or vectors[:1]
+    floats = [n for n in free if columns[n].kind is Kind.FRACTIONS or columns[n].has_floats]
+    wholes = [place for place in free if columns[place].kind is Kind.WHOLE]
+    return _longest_series(columns, free) or floats or wholes
+
+
+def _are_unnamed(columns: Sequence[Column]) -> bool:
+    """Whether a program numbered them all, as `0, 1`, R's `V1, V2` or Spark's `_c0, _c1`."""
+    places = [place for place, column in enumerate(columns) if column.name not in _INDEX_NAMES]
+    return _pattern_of(columns, places) is not None
+
+
+def _longest_series(columns: Sequence[Column], free: list[int]) -> list[int]:
+    """Numbered columns, in the order of their numbers."""
+    unnamed = _are_unnamed(columns)
     series = collections.defaultdict(list)
     for place in free:
         column = columns[place]
         # Words stand among numbered columns when a file has no names of its own.
-        is_words = column.kind is Kind.TEXT and column.varies and column.name.isdecimal()
+        is_words = column.kind is Kind.TEXT and column.varies
+        is_words = is_words and (unnamed or column.name.isdecimal())
         if not is_words and (match := _NUMBERED.fullmatch(column.name)):
             series[match[1], match[3]].append((int(match[2]), place))
     numbered = [
@@ -116,22 +133,25 @@ def _likely_values(columns: Sequence[Column], free: list[int]) -> list[int]:
         for members in series.values()
         if len(members) > 1 and any(columns[place].kind in _NUMBER_KINDS for _, place in members)
     ]
-    if numbered:
-        return max(numbered, key=len)
-    floats = [n for n in free if columns[n].kind is Kind.FRACTIONS or columns[n].has_floats]
-    return floats or [place for place in free if columns[place].kind is Kind.WHOLE]
+    return max(numbered, key=len, default=[])
 
 
 def _doubtful_values(columns: Sequence[Column], values: list[int], free: list[int]) -> list[int]:
     """Those of the values that could as well be the ids, being whole numbers."""
     pattern = _pattern_of(columns, values)
-    if not values or pattern not in (None, "#"):
+    if not values:
         return []
     doubtful = {values[0], values[-1]} if pattern else set(values)
+    if pattern not in (None, "#"):
+        doubtful = {n for n in doubtful if columns[n].varies and _has_fractions(columns, values)}
     if any(columns[place].kind is Kind.TEXT for place in set(free).difference(values)):
         # Beside words, only what comes before them is in doubt, or is named like ids.
         doubtful = {n for n in doubtful if n == free[0] or _LIKE_IDS.search(columns[n].name)}
     return [place for place in doubtful if columns[place].kind is Kind.WHOLE]
+
+
+def _has_fractions(columns: Sequence[Column], places: list[int]) -> bool:
+    return any(columns[place].kind is Kind.FRACTIONS for place in places)
 
 
 def _pattern_of(columns: Sequence[Column], places: list[int]) -> str | None:
@@ -168,14 +188,43 @@ def _check_no_other_values(columns: Sequence[Column], values: list[int], free: l
         rivals = (Kind.FRACTIONS,)
     chosen = set(values)
     others = [place for place in free if place not in chosen and columns[place].kind in rivals]
+    if first.name != WEIGHT and len(values) == 1:
+        others += _rivals_of_one(columns, first, [place for place in free if place not in chosen])
     # Without names, only their places tell that columns belong together.
-    are_apart = first.name.isdecimal() and max(values) - min(values) >= len(values)
+    is_unnamed = first.name.isdecimal() or _are_unnamed(columns)
+    are_apart = is_unnamed and max(values) - min(values) >= len(values)
     if others or are_apart:
         shown = sorted({*others[:6], *values[:2], values[-1]})
         raise InvalidArgument(
             "--key must pick the columns of the rows, as A,B,C or FIRST:LAST; among them are:"
             f"{_listed(columns, shown)}"
         )
+
+
+def _rivals_of_one(columns: Sequence[Column], chosen: Column, others: list[int]) -> list[int]:
+    if chosen.kind is Kind.VECTORS:
+        series = _longest_series(columns, others)
+        return series if _has_fractions(columns, series) else []
+    # Rows of one value are rare, so the real ones may be in a form that is not read.
+    return [
+        place
+        for place in others
+        if columns[place].kind is Kind.OTHER
+        or (columns[place].kind is Kind.TEXT and columns[place].varies)
+    ]
+
+
+def _check_no_integers_among(columns: Sequence[Column], values: list[int]) -> None:
+    """Without names, nothing tells a count or a second id from a value."""
+    if not _are_unnamed(columns) or not _has_fractions(columns, values):
+        return
+    for place in (values[0], values[-1]) if columns[values[-1]].varies else values[:1]:
+        if columns[place].kind is Kind.WHOLE and not columns[place].has_floats:
+            raise InvalidArgument(
+                f"{describe(columns, [place])} has integers beside fractions, so it may be a count "
+                "or an id; --key must pick the columns of the rows, as FIRST:LAST, from "
+                f"{describe(columns, values)}"
+            )
 
 
 def _picked(columns: Sequence[Column], key: str) -> list[int]:

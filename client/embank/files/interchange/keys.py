@@ -4,6 +4,7 @@ import enum
 import re
 import reprlib
 import sys
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import TypeAlias
 
@@ -29,9 +30,26 @@ class Meaning(enum.Enum):
     WORDS = enum.auto()
 
 
-def meaning_of(are_strings: bool, text: bool | None) -> Meaning:
-    """Of keys that have a type, unless `--text` or `--no-text` overrules it."""
-    return Meaning.WORDS if (are_strings if text is None else text) else Meaning.INTEGERS
+def meaning_of(strings: Iterable[Keys] | None, text: bool | None, keys_from: str) -> Meaning:
+    """Of keys that have a type. `strings` are all of them, or `None` if they are numbers."""
+    if text is not None:
+        return Meaning.WORDS if text else Meaning.INTEGERS
+    if strings is None:
+        return Meaning.INTEGERS
+    count = integers = 0
+    for words in map(words_of, strings):
+        count += len(words)
+        integers += sum(whole_number(word.strip()) is not None for word in words)
+    if 2 * integers > count:
+        raise doubt_about_integers(f"{integers:,} of the {count:,} strings in {keys_from}")
+    return Meaning.WORDS
+
+
+def doubt_about_integers(which: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"{which} are integers; give --text to hash them all as words, or --no-text if all are "
+        "ids (in Python, text=True or text=False)"
+    )
 
 
 def ids_of(keys: Keys, meaning: Meaning, any_id: bool) -> Array:

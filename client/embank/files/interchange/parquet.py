@@ -13,6 +13,8 @@ from embank.files.interchange.extras import import_extra
 from embank.files.interchange.keys import Keys, Meaning, are_whole, meaning_of
 from embank.files.interchange.options import Options
 from embank.files.interchange.source import Piece, Source, quoted, read_errors
+from embank.files.interchange.text.numerals import parse_rows
+from embank.files.interchange.text.records import vector_length, vector_text
 from embank.files.interchange.writers import IDS, WEIGHT
 from embank.files.safetensors_header import Tensor
 from embank_kernels.dtypes import FLOAT32, Array, DType
@@ -85,7 +87,7 @@ class _Reader:
             raise InvalidArgument("some of its columns share a name")
         self._ranges = _ranges_of_pandas(schema, self._rows)
         self._names = [*self._stored, *self._ranges]
-        empty = [self._arrow.array([], field.type) for field in schema]
+        empty = [self._decoded(self._arrow.nulls(0, field.type)) for field in schema]
         empty += [self._arrow.array([], self._arrow.int64()) for _ in self._ranges]
         self._sample = next(self._batches(range(len(self._names)), _SAMPLE_ROWS), empty)
         self._columns = list(map(self._column, self._names, self._sample))
@@ -111,8 +113,9 @@ class _Reader:
             return Source(weight, pieces, Meaning.COUNTED, keys is not None, values_from)
         if self._columns[keys].kind in (Kind.VECTORS, Kind.OTHER):
             raise self._wrong_type(keys, "integers or strings")
-        meaning = meaning_of(self._columns[keys].kind is Kind.TEXT, options.text)
         keys_from = layouts.describe(self._columns, [keys])
+        strings = self._all_keys(keys) if self._columns[keys].kind is Kind.TEXT else None
+        meaning = meaning_of(strings, options.text, keys_from)
         return Source(weight, pieces, meaning, meaning is Meaning.WORDS, values_from, keys_from)
 
     def _batches(self, places: Iterable[int], step: int) -> Iterator[list[Any]]:
@@ -129,6 +132,10 @@ class _Reader:
             start += len(batch)
 
     def _decoded(self, array: Any) -> Any:
+        # A tensor of several dimensions stays as it is, since it is no vector.
+        is_extension = isinstance(array.type, self._arrow.BaseExtensionType)
+        if is_extension and len(getattr(array.type, "shape", ())) <= 1:
+            array = array.storage
         return array.dictionary_decode() if self._arrow.types.is_dictionary(array.type) else array
 
     def _column(self, name: str, array: Any) -> Column:
@@ -139,13 +146,22 @@ class _Reader:
             kind = Kind.WHOLE if are_whole(numbers) else Kind.FRACTIONS
             varies = 2 * len(np.unique(numbers)) > len(numbers)
             return Column(name, kind, varies, counts, types.is_floating(array.type))
-        if types.is_decimal(array.type) and array.type.scale == 0:  # As warehouses write integers.
-            return Column(name, Kind.WHOLE, True)
-        if "string" in str(array.type).partition("<")[0] or types.is_binary(array.type):
-            return Column(name, Kind.TEXT, 2 * len(set(array.to_pylist())) > len(array))
-        if "list" in str(array.type).partition("<")[0] and self._is_number(array.type.value_type):
+        if types.is_decimal(array.type):  # As warehouses write integers.
+            is_whole = all(number == int(number) for number in array.drop_null().to_pylist())
+            return Column(name, Kind.WHOLE if is_whole else Kind.OTHER, is_whole)
+        if _is_string(array.type) and _are_printed_vectors(array):
             return Column(name, Kind.VECTORS, True)
-        return Column(name, Kind.OTHER, False)
+        if _is_string(array.type) or types.is_binary(array.type):
+            return Column(name, Kind.TEXT, 2 * len(set(array.to_pylist())) > len(array))
+        if _is_list(array.type):
+            element = array.type.value_type
+            could_be_ids = types.is_integer(element) or _is_string(element)
+            if could_be_ids and set(array.value_lengths().to_pylist()) == {1}:
+                return self._column(name, array.flatten())._replace(counts=False)
+            if self._is_number(element):
+                return Column(name, Kind.VECTORS, True)
+        # Bytes, as of a UUID, are as likely to be the ids as words are.
+        return Column(name, Kind.OTHER, "binary" in str(array.type).partition("<")[0])
 
     def _is_number(self, type: Any) -> bool:
         return bool(self._arrow.types.is_floating(type) or self._arrow.types.is_integer(type))
@@ -155,7 +171,10 @@ class _Reader:
         floats = []
         for place in places:
             type = self._sample[place].type
-            element = type.value_type if self._columns[place].kind is Kind.VECTORS else type
+            has_vectors = self._columns[place].kind is Kind.VECTORS
+            if has_vectors and _is_string(type):
+                continue
+            element = type.value_type if has_vectors else type
             if not self._is_number(element) or (element != type and not _is_float(element)):
                 raise self._wrong_type(place, "floats")
             if _is_float(element):
@@ -167,7 +186,9 @@ class _Reader:
         if self._columns[places[0]].kind is not Kind.VECTORS:
             return len(places)
         dim = getattr(first.type, "list_size", None)
-        if dim is None:
+        if _is_string(first.type):
+            dim = len(vector_text(first.drop_null()[0].as_py()).split())
+        elif dim is None:
             dim = next(iter(first.value_lengths().drop_null().to_pylist()), 0)
         if not 1 <= dim <= MAX_DIM:
             raise InvalidArgument(f"its first vector has {dim} values, but needs 1 to {MAX_DIM}")
@@ -181,8 +202,17 @@ class _Reader:
                 raise layouts.broken_count(self._columns[place])
             start += len(numbers)
 
+    def _all_keys(self, place: int) -> Iterator[Keys]:
+        start = 0
+        for (array,) in self._batches([place], 1 << 16):
+            yield self._keys(place, array, start)
+            start += len(array)
+
     def _keys(self, place: int, array: Any, start: int) -> Keys:
         self._check_present(place, array, start)
+        if _is_list(array.type):
+            _check_lengths(array, 1, start, "ids")
+            return self._keys(place, array.flatten(), start)
         if self._is_number(array.type):
             numbers: Array = array.to_numpy(zero_copy_only=False)
             return numbers
@@ -197,12 +227,9 @@ class _Reader:
             columns = [array.to_numpy(zero_copy_only=False) for array in arrays]
             with np.errstate(over="ignore"):
                 return np.stack(columns, axis=1, dtype=weight.dtype, casting="unsafe")
-        lengths = arrays[0].value_lengths().to_numpy(zero_copy_only=False)
-        if (wrong := lengths != dim).any():
-            row = int(wrong.argmax())
-            raise InvalidArgument(
-                f"row {start + row} has {lengths[row]} values, but the first row has {dim}"
-            )
+        if _is_string(arrays[0].type):
+            return _parse_vectors(arrays[0].to_pylist(), weight, start)
+        _check_lengths(arrays[0], dim, start, "values")
         flat: Array = arrays[0].flatten().to_numpy(zero_copy_only=False)  # A null becomes NaN.
         return flat.reshape(-1, dim)
 
@@ -221,6 +248,41 @@ class _Reader:
 
 def _is_float(type: Any) -> bool:
     return bool(_library("pyarrow").types.is_floating(type))
+
+
+def _is_string(type: Any) -> bool:
+    return "string" in str(type).partition("<")[0]
+
+
+def _is_list(type: Any) -> bool:
+    return "list" in str(type).partition("<")[0]
+
+
+def _check_lengths(lists: Any, length: int, start: int, items: str) -> None:
+    lengths = lists.value_lengths().to_numpy(zero_copy_only=False)
+    if (wrong := lengths != length).any():
+        row = int(wrong.argmax())
+        raise InvalidArgument(
+            f"row {start + row} has {lengths[row]} {items}, but the first row has {length}"
+        )
+
+
+def _are_printed_vectors(strings: Any) -> bool:
+    """As JSON writes them. Lists of integers are more likely to be tags or tokens."""
+    cells = strings.drop_null()[:8].to_pylist()
+    vectors = [cell for cell in cells if "." in cell and vector_length(cell, needs_brackets=True)]
+    return 2 * len(vectors) > len(cells)
+
+
+def _parse_vectors(cells: list[str], weight: Tensor, start: int) -> Array:
+    dim = weight.shape[1]
+    texts = list(map(vector_text, cells))
+    if (values := parse_rows(texts, None, dim, weight.dtype)) is not None:
+        return values
+    row = next(n for n, t in enumerate(texts) if parse_rows([t], None, dim, weight.dtype) is None)
+    raise InvalidArgument(
+        f"row {start + row} has {quoted(cells[row])}, but must have {dim} finite numbers"
+    )
 
 
 def _ranges_of_pandas(schema: Any, rows: int) -> dict[str, range]:

@@ -1,8 +1,11 @@
 """Which of a file's arrays are the rows, and which their ids."""
 
 import difflib
+import functools
 import re
 from collections.abc import Iterator
+
+import numpy as np
 
 from embank.files.interchange.keys import Keys, Meaning, are_whole, meaning_of
 from embank.files.interchange.options import Options
@@ -42,7 +45,9 @@ def choose(arrays: Arrays, options: Options) -> Source:
     if ids is None or ids_key is None:
         options.refuse("rows without ids", "text")
         return Source(tensor, pieces, Meaning.COUNTED, False, values_from)
-    meaning = meaning_of(ids.tensor.dtype.kind in "US", options.text)
+    all_keys = (_keys(ids, start, start + _SAMPLE_ROWS) for start in range(0, rows, _SAMPLE_ROWS))
+    strings = all_keys if ids.tensor.dtype.kind in "US" else None
+    meaning = meaning_of(strings, options.text, _label(ids_key))
     return Source(tensor, pieces, meaning, meaning is Meaning.WORDS, values_from, _label(ids_key))
 
 
@@ -54,14 +59,21 @@ def _key_of_rows(arrays: Arrays, options: Options) -> str:
         if key not in arrays:
             raise InvalidArgument(f"there is no tensor {key!r}{_likely(arrays, key)}")
         return key
-    if WEIGHT in arrays:
-        return WEIGHT
     others = [name for name in arrays if name not in (IDS, options.ids)]
     floats = [name for name in others if _is_float(arrays[name]) or _may_be_anything(arrays[name])]
-    for only in (others, floats):
-        if len(only) == 1:
-            return only[0]
-    raise InvalidArgument(f"--key must pick a tensor{_likely(arrays, None)}")
+    likely = [WEIGHT] if WEIGHT in arrays else others if len(others) == 1 else floats
+    if len(likely) != 1 or any(_outranks(arrays[name], arrays[likely[0]]) for name in others):
+        raise InvalidArgument(f"--key must pick a tensor{_likely(arrays, None)}")
+    return likely[0]
+
+
+def _outranks(other: StoredArray, chosen: StoredArray) -> bool:
+    """Rows of one value are rare, so a matrix or an unread entry beside them may be meant."""
+    if other is chosen or len(chosen.tensor.shape) != 1:
+        return False
+    shape = other.tensor.shape
+    is_matrix = len(shape) == 2 and min(shape) > 1
+    return is_matrix or (other.fault is not None and shape == chosen.tensor.shape)
 
 
 def _likely(arrays: Arrays, mistyped: str | None) -> str:
@@ -87,7 +99,8 @@ def _key_of_ids(arrays: Arrays, key: str, options: Options) -> str | None:
         return options.ids
     if options.ids is None and IDS in others and (key == WEIGHT or others == [IDS]):
         return IDS
-    candidates = [name for name in others if _could_be_ids(arrays[name], rows)]
+    beside = [name for name in others if not (arrays[name].fault and key.startswith(f"{name}."))]
+    candidates = [name for name in beside if _could_be_ids(arrays[name], rows)]
     if options.ids is not None:
         likely = f"; it could be:{_listed(arrays, candidates)}" if candidates else ""
         raise InvalidArgument(
@@ -106,14 +119,30 @@ def _key_of_ids(arrays: Arrays, key: str, options: Options) -> str | None:
 
 
 def _could_be_ids(array: StoredArray, rows: int) -> bool:
+    if _lies_flat(array, rows):
+        array = _upright(array)
+        # Such as BERT's position_ids, which give what counting gives.
+        if array.tensor.dtype.kind in "iu" and np.array_equal(array.rows(0, rows), range(rows)):
+            return False
     dtype, shape = array.tensor
     if shape not in ((rows,), (rows, 1)):
         return False
     if not _is_float(array):
-        return dtype.kind in "iuUSO"
+        return dtype.kind in "iuUSOV"
     # A bias that has never been trained is whole too, but it is all one value.
     sample = array.rows(0, _SAMPLE_ROWS)
     return are_whole(sample) and (rows == 1 or bool((sample != sample[:1]).any()))
+
+
+def _lies_flat(array: StoredArray, rows: int) -> bool:
+    return rows > 1 and array.tensor.shape == (1, rows)
+
+
+def _upright(array: StoredArray) -> StoredArray:
+    """One of shape (1, n) as (n,). Its only row is read whole."""
+    whole = functools.cache(lambda: array.rows(0, 1)[0])
+    tensor = array.tensor._replace(shape=array.tensor.shape[1:])
+    return StoredArray(tensor, lambda start, stop: whole()[start:stop], array.fault)
 
 
 def _has_other_owner(arrays: Arrays) -> bool:
@@ -130,6 +159,8 @@ def _has_other_owner(arrays: Arrays) -> bool:
 
 def _checked_ids(arrays: Arrays, key: str, rows: int) -> StoredArray:
     ids = _readable(arrays, key)
+    if _lies_flat(ids, rows):
+        ids = _upright(ids)
     dtype, shape = ids.tensor
     if shape not in ((rows,), (rows, 1)) or not (dtype.kind in "iuUS" or _is_float(ids)):
         raise InvalidArgument(

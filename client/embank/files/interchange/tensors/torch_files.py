@@ -9,7 +9,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +18,7 @@ from embank.files.interchange.extras import import_extra
 from embank.files.interchange.source import quoted
 from embank.files.interchange.tensors.numpy_files import NAMELESS
 from embank.files.interchange.tensors.stored import Arrays, StoredArray, unreadable
+from embank.files.interchange.writers import IDS
 from embank.files.safetensors_header import Tensor
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import InvalidArgument
@@ -25,6 +26,13 @@ from embank_kernels.errors import InvalidArgument
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # Of the format before PyTorch 1.6.
 _SAFE_SINCE = "2.6"  # Before it, a file could get around weights_only (CVE-2025-32434).
 _MOST_DEPTH = 32
+_CONTAINERS = (dict, list, tuple, set)
+
+
+class _PlainList(NamedTuple):
+    """Of strings or of integers, which may be the ids."""
+
+    items: list[Any]
 
 
 def open_torch(path: Path, files: contextlib.ExitStack) -> Arrays:
@@ -34,11 +42,13 @@ def open_torch(path: Path, files: contextlib.ExitStack) -> Arrays:
             f"PyTorch is {torch.__version__}, but reading files safely needs {_SAFE_SINCE} or later"
         )
     arrays: Arrays = {}
-    for key, value in _leaves(NAMELESS, _load(torch, path), set(), 0):
+    for key, value in _leaves(torch, NAMELESS, _load(torch, path), set(), 0):
         if isinstance(value, torch.Tensor):
             array = _of_tensor(torch, value)
-        elif isinstance(value, list | tuple):
-            array = _of_list(value)
+        elif isinstance(value, _PlainList):
+            array = _of_list(value.items)
+        elif isinstance(value, _CONTAINERS) and _may_list_rows(torch, key, value):
+            array = unreadable((len(value),), _not_ids(value))
         else:
             continue
         if key in arrays:
@@ -63,22 +73,59 @@ def _load(torch: Any, path: Path) -> object:
         raise ValueError(f"{type(error).__name__}: {quoted(reason)}") from None
 
 
-def _leaves(key: str, value: object, seen: set[int], depth: int) -> Iterator[tuple[str, object]]:
+def _leaves(
+    torch: Any, key: str, value: object, seen: set[int], depth: int
+) -> Iterator[tuple[str, object]]:
     """A pickle may hold a container many times, or within itself, so each is entered once."""
-    if not isinstance(value, dict | list | tuple) or _is_plain_list(value):
-        yield key, value
-    elif id(value) not in seen and depth < _MOST_DEPTH:
+    if isinstance(value, list | tuple) and (plain := _as_plain_list(torch, value)):
+        yield key, plain
+        return
+    yield key, value
+    if isinstance(value, dict | list | tuple) and id(value) not in seen and depth < _MOST_DEPTH:
         seen.add(id(value))
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(f"{key}.{name}" if key else str(name), item, seen, depth + 1)
+            yield from _leaves(torch, f"{key}.{name}" if key else str(name), item, seen, depth + 1)
 
 
-def _is_plain_list(value: object) -> bool:
-    """Whether it is a list of strings or of integers, which may be the ids."""
-    return isinstance(value, list | tuple) and set(map(type, value)) in ({str}, {int})
+def _as_plain_list(torch: Any, values: list[Any] | tuple[Any, ...]) -> _PlainList | None:
+    if set(map(type, values)) in ({str}, {int}):
+        return _PlainList(list(values))
+    items = [_as_id(torch, value) for value in values]
+    return _PlainList(items) if set(map(type, items)) in ({str}, {int}) else None
 
 
-def _of_list(items: list[Any] | tuple[Any, ...]) -> StoredArray:
+def _as_id(torch: Any, value: Any) -> object:
+    """What `[7]`, `7.0` or `tensor(7)` stands for. Any other value is given back."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        array = _of_tensor(torch, value)
+        if array.tensor.dtype.kind in "iu":
+            return array.rows(0, 1).item()
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
+
+
+def _may_list_rows(torch: Any, key: str, container: Any) -> bool:
+    """Whether it could have an item for each row, unlike a state dict or a list of losses."""
+    if key in (NAMELESS, IDS):
+        return key == IDS
+    items = container.values() if isinstance(container, dict) else container
+    if any(isinstance(item, torch.Tensor) and item.dim() > 1 for item in items):
+        return False
+    is_measure = (isinstance(item, float) and item % 1 > 0 for item in container)
+    return bool(container) and not any(is_measure)
+
+
+def _not_ids(container: object) -> InvalidArgument:
+    return InvalidArgument(
+        f"it is a {type(container).__name__} that is not read; save ids as a tensor, or as a list "
+        "of integers alone or of strings alone, or count the rows from 0 with --ids none"
+    )
+
+
+def _of_list(items: list[Any]) -> StoredArray:
     dtype: DType
     held_as: DType
     if isinstance(items[0], str):

@@ -26,7 +26,7 @@ def read_heading(dialect: Dialect, records: list[Record], header: bool | None) -
     widths = collections.Counter(_width(record) for record in records[1:] or records)
     width = widths.most_common(1)[0][0]
     if header is None:
-        header = _is_header(dialect, first, records[1:])
+        header = is_header(dialect, first, records[1:])
     rows = records[header:]
     if not rows:
         raise InvalidArgument("it has a header, but no rows")
@@ -61,7 +61,7 @@ def _is_numeric(dialect: Dialect, cell: str) -> bool:
     return is_number(dialect.numerals(cell.strip())) or vector_length(cell, False) > 0
 
 
-def _is_header(dialect: Dialect, first: Record, others: list[Record]) -> bool:
+def is_header(dialect: Dialect, first: Record, others: list[Record]) -> bool:
     """pandas names columns 0, 1, 2, so a header may be all numbers."""
     cells = [cell.strip() for cell in first.cells[: _width(first)]]
     numbers = [cell for cell in cells if _is_numeric(dialect, cell)]
@@ -69,24 +69,45 @@ def _is_header(dialect: Dialect, first: Record, others: list[Record]) -> bool:
         return True
     count_from_0 = numbers == [str(number) for number in range(len(numbers))]
     count_from_1 = numbers == [str(number + 1) for number in range(len(numbers))]
-    if not (count_from_0 or count_from_1) or not others:
+    if not others:
+        return False
+    if not (count_from_0 or count_from_1):
+        if _could_be_names(dialect, cells, numbers, others):
+            raise _doubt_about_header(dialect, first)
         return False
     below = [cell.strip() for cell in others[0].cells[: _width(others[0])]][-len(cells) :]
     pairs = list(zip(cells, below, strict=False))
     over_numbers = [name for name, cell in pairs if _is_numeric(dialect, cell)]
-    over_words = [name for name, cell in pairs if not _is_numeric(dialect, cell)]
     if not cells[0] or not set(over_numbers) <= set(numbers):
         return True
     # A program that writes 1.0 in the second line would not have written 1 in the first.
     differ = all(not cell.lstrip("-").isdecimal() for name, cell in pairs if name in numbers)
     if count_from_0 and differ and len(numbers) >= 3:
         return True
-    if count_from_0 or (differ and not over_words and len(numbers) > 1):
-        raise InvalidArgument(
-            f"line {first.line} is {quoted(dialect.separator.join(cells))}, which could be a row "
-            "or the names of the columns; give --header or --no-header"
-        )
+    if count_from_0 or _could_be_names(dialect, cells, numbers, others):
+        raise _doubt_about_header(dialect, first)
     return False
+
+
+def _could_be_names(
+    dialect: Dialect, cells: list[str], numbers: list[str], others: list[Record]
+) -> bool:
+    """Whether the numbers are distinct integers, each above a column that is not of integers."""
+    if not 1 < len(numbers) == len(set(numbers)) or not all(map(str.isdecimal, numbers)):
+        return False
+    rows = [record.cells[: _width(record)] for record in others]
+    return all(
+        any(not row[place].strip().lstrip("-").isdecimal() for row in rows if -place <= len(row))
+        for place, cell in enumerate(cells, -len(cells))  # From the right: R leaves out a name.
+        if _is_numeric(dialect, cell)
+    )
+
+
+def _doubt_about_header(dialect: Dialect, first: Record) -> InvalidArgument:
+    return InvalidArgument(
+        f"line {first.line} is {quoted(dialect.separator.join(first.cells))}, which could be a row "
+        "or the names of the columns; give --header or --no-header"
+    )
 
 
 def _column(dialect: Dialect, name: str, cells: list[str], is_alone: bool) -> Column:

@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from embank.files.interchange.keys import Meaning
+from embank.files.interchange.keys import Meaning, doubt_about_integers
 from embank.files.interchange.options import Options
 from embank.files.interchange.source import Source
 from embank.files.interchange.text import word2vec
 from embank.files.interchange.text.delimited import DelimitedFile
+from embank.files.interchange.text.heading import is_header
 from embank.files.interchange.text.numerals import is_number
-from embank.files.interchange.text.records import Dialect, find_dialect
+from embank.files.interchange.text.records import Dialect, find_dialect, sampled_records
 from embank.files.interchange.text.spool import Spool
 from embank.files.interchange.text.text_file import Line, TextFile
 from embank.files.progress import Progress
@@ -27,6 +28,8 @@ _SAMPLE_CHARACTERS = 1 << 18
 # A comment, or Excel's note of the separator. `#` is also a word, but numbers follow that.
 _REMARK = re.compile(r"#|sep=.\s*\Z")
 _QUOTED_WORD = re.compile(r'"[^"]+" ')
+_QUOTED_PHRASE = re.compile(word2vec.QUOTED_PHRASE.pattern + " ")
+_INTEGER = re.compile(r"-?[0-9]+")
 _FIELD = re.compile(r"[^\s,;|\"\])}]+")
 
 
@@ -55,9 +58,8 @@ class _Reading:
         self._dtype: DType = FLOAT64 if table and table.dtype == FLOAT64 else FLOAT32
 
     def source(self) -> Source:
-        lines: Iterator[Line] = itertools.dropwhile(_is_preamble, self._file.lines())
-        if (first := next(lines, None)) is None:
-            raise InvalidArgument("it has no rows")
+        lines = self._file.lines()
+        remark, first = _skip_preamble(lines)
         header = None if self._options.header is False else word2vec.read_header(self._file, first)
         if header:
             return self._word2vec(header, lines)
@@ -74,6 +76,9 @@ class _Reading:
             spool = self._spool(word2vec.usual_dim(filled))
             word2vec.read_lines(self._file, lines, spool, None, self._options.trim)
             return self._of_words(spool, "GloVe text")
+        if self._options.header and remark and (names := _as_names(dialect, remark, first)):
+            sample = [names, *sample]
+            lines = itertools.chain([names], lines)
         table = DelimitedFile(self._file, dialect, sample, self._options)
         self._check_dim(table.dim)
         return table.read(lines, self._dtype, self._files)
@@ -91,7 +96,16 @@ class _Reading:
             return False
         if all(_QUOTED_WORD.match(line.text) for line in lines):  # As R writes a table.
             return False
-        return any(map(is_number, lines[0].text.split()[1:])) and word2vec.usual_dim(lines) > 0
+        if any(_QUOTED_PHRASE.match(line.text) for line in lines):  # As pandas does.
+            return False
+        if not any(map(is_number, lines[0].text.split()[1:])):
+            return False
+        if not (dim := word2vec.usual_dim(lines)) or _has_column_of_integers(lines, dim):
+            return False
+        if self._options.header is None and any("." in line.text for line in lines[1:]):
+            records = list(sampled_records(dialect, lines[:8]))
+            return not (records and is_header(dialect, records[0], records[1:]))
+        return True
 
     def _word2vec(self, header: word2vec.Header, lines: Iterator[Line]) -> Source:
         self._options.refuse("word2vec, which has no columns", "key")
@@ -127,12 +141,9 @@ class _Reading:
         if self._options.counts_rows:
             return Source(spool.weight, spool.pieces, Meaning.COUNTED, True, kind)
         text = self._options.text
-        if text is None and spool.rows and spool.integer_keys == spool.rows:
+        if text is None and 2 * spool.integer_keys > spool.rows:
             if not self._table or self._table.rows is None:
-                raise InvalidArgument(
-                    "all its words are integers; give --no-text if they are the ids, or --text to "
-                    "hash them as words"
-                )
+                raise doubt_about_integers(f"{spool.integer_keys:,} of its {spool.rows:,} words")
             text = False  # A table with `rows` takes no hashes.
         if spool.rows:
             spool.drop_repeats("first")  # As gensim does: the commoner word comes first.
@@ -140,6 +151,36 @@ class _Reading:
         meaning = Meaning.INTEGERS if text is False else Meaning.WORDS
         has_words = meaning is Meaning.WORDS
         return Source(spool.weight, spool.pieces, meaning, has_words, kind, "the file")
+
+
+def _has_column_of_integers(lines: list[Line], dim: int) -> bool:
+    """Whether the first or the last number of each line looks like a count or an id."""
+    rows = [fields[-dim:] for line in lines if len(fields := line.text.split()) > dim]
+    if not any("." in cell for row in rows for cell in row):
+        return False
+    ends = ({row[0] for row in rows}, {row[-1] for row in rows})
+    return any(len(cells) > 1 and all(map(_INTEGER.fullmatch, cells)) for cells in ends)
+
+
+def _skip_preamble(lines: Iterator[Line]) -> tuple[Line | None, Line]:
+    """The last comment if there is one, and the first line after the preamble."""
+    remark = None
+    for line in lines:
+        if not _is_preamble(line):
+            return remark, line
+        if line.text.startswith("#"):
+            remark = line
+    raise InvalidArgument("it has no rows")
+
+
+def _as_names(dialect: Dialect, remark: Line, first: Line) -> Line | None:
+    """NumPy's `savetxt` writes the header as a comment, right above a line with fractions."""
+    names = Line(remark.number, remark.text.lstrip("# "))
+    records = list(sampled_records(dialect, [names, first]))
+    if len(records) < 2 or len(records[0].cells) != len(records[1].cells):
+        return None
+    numerals = [dialect.numerals(cell.strip()) for cell in records[1].cells]
+    return names if any("." in cell and is_number(cell) for cell in numerals) else None
 
 
 def _is_preamble(line: Line) -> bool:

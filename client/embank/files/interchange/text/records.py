@@ -15,6 +15,9 @@ _SEPARATORS = ("\t", ";", ",", "|", " ")  # The first wins a tie.
 _COMMA_NUMBER = re.compile(r"[+-]?[0-9]++,[0-9]++(?:[eE][+-]?[0-9]++)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _BRACKETS = ("[]", "()", "{}")
+# As Python prints NumPy's scalars, and the arrays of NumPy and PyTorch.
+_PRINTED_SCALAR = re.compile(r"np\.float(?:16|32|64)\(([^()]*+)\)")
+_PRINTED_ARRAY = re.compile(r"(?:array|tensor)\((\[[^\]]*+\])(?:,[^()]*+)?\)")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 
 
@@ -97,7 +100,7 @@ def sampled_records(dialect: Dialect, sample: list[Line]) -> Iterator[Record]:
 
 def vector_text(cell: str) -> str:
     """The numbers of a cell such as `[1, 2]` or `1 2`, with spaces between them."""
-    text = cell.strip()
+    text = _without_types(cell.strip())
     if text[:1] + text[-1:] in _BRACKETS:
         text = text[1:-1]
     return " ".join(text.replace(",", " ").split())
@@ -105,7 +108,7 @@ def vector_text(cell: str) -> str:
 
 def vector_length(cell: str, needs_brackets: bool) -> int:
     """0 if the cell is no vector."""
-    text = cell.strip()
+    text = _without_types(cell.strip())
     has_brackets = text[:1] + text[-1:] in _BRACKETS
     if not has_brackets and (needs_brackets or "\t" in text or _COMMA_NUMBER.fullmatch(text)):
         return 0
@@ -113,6 +116,14 @@ def vector_length(cell: str, needs_brackets: bool) -> int:
     if not all(number == "..." or is_number(number) for number in numbers):  # NumPy abridges.
         return 0
     return len(numbers) if len(numbers) > 1 or text[:1] == "[" else 0  # To some, (1.5) is -1.5.
+
+
+def _without_types(text: str) -> str:
+    if "(" not in text:
+        return text
+    if array := _PRINTED_ARRAY.fullmatch(text):
+        return array[1]
+    return _PRINTED_SCALAR.sub(r"\1", text)
 
 
 def _count_numbers(dialect: Dialect, sample: list[Line]) -> int:

@@ -22,6 +22,8 @@ from embank_kernels.dtypes import FLOAT64, Array, DType
 from embank_kernels.errors import DataLoss, InvalidArgument
 from embank_protos.limits import MAX_DIM
 
+# As CSV quotes a word that has a space.
+QUOTED_PHRASE = re.compile(r'"(?:[^" ]|"")*+ (?:[^"]|"")*+"')
 _HEADER = re.compile(r" *([0-9]+) +([0-9]+)\s*", re.ASCII)
 _FIELD = re.compile(r"[^ \t\r\n]+")  # Other white space, such as U+00A0, is part of words.
 _BLANK = re.compile(r"[ \t\r\n]")
@@ -123,6 +125,8 @@ def _parse_slowly(
             if trim is None:
                 raise doubt_about_spaces(number, word)
             word = bare if trim else word
+        if QUOTED_PHRASE.fullmatch(word):
+            word = word[1:-1].replace('""', '"')
         words.append(word)
         values[row] = parse_row([field[0] for field in fields[-dim:]], number, None, dtype)
     return words, values
