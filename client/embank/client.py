@@ -95,8 +95,11 @@ class Client:
     change with a read-only token) or `Internal`.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, *, is_unpickled: bool = False) -> None:
         self._session = session
+        self._is_unpickled = is_unpickled
+        if is_unpickled:
+            session.unpickled_clients.add(self)
         self._catalog = Catalog(session)
         self._turns = itertools.count(os.getpid())  # So that trainers start at different shards.
 
@@ -114,7 +117,7 @@ class Client:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._session.close(clean=kind is None)
+        self._close(clean=kind is None)
 
     def close(self) -> None:
         """Wait for pending pushes, leave the `Sync` tables pushed to, and disconnect.
@@ -123,11 +126,22 @@ class Client:
         an exception is being handled, as in `finally`, pending pushes get 10 seconds at most, or 1
         after Ctrl-C, and are then given up with a warning.
 
+        An unpickled client that shares its connection with another only waits for pending pushes.
+
         Raises:
             Error: A `push_async` failed, and `flush` has not raised its error yet. The client is
                 closed all the same.
         """
-        self._session.close(clean=True, seconds=seconds_to_close(self._session.settings.timeout))
+        self._close(clean=True, seconds=seconds_to_close(self._session.settings.timeout))
+
+    def _close(self, clean: bool, seconds: float | None = None) -> None:
+        session = self._session
+        session.unpickled_clients.discard(self)
+        is_last = session.settings.is_from_a_pickle and not session.unpickled_clients
+        if is_last or not self._is_unpickled:
+            session.close(clean, seconds)
+        elif clean:
+            session.wait_for_pushes(seconds)
 
     def create_table(
         self,
@@ -595,7 +609,7 @@ class Client:
 
 def _unpickle(ticket: Ticket) -> Client:
     """Saved pickles name this function."""
-    return Client(session_for(ticket))
+    return Client(session_for(ticket), is_unpickled=True)
 
 
 def session_of(client: Client) -> Session:

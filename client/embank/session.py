@@ -68,6 +68,7 @@ class Session:
         self.settings = settings
         self.table_refs: dict[int, TableRef] = {}  # By lineage.
         self.table_lists = TableLists(functools.partial(_check_own, self.table_refs))
+        self.unpickled_clients: weakref.WeakSet[object] = weakref.WeakSet()  # Those still open.
         self._own: _Process | None = None
         self._parent: Cluster | None = None  # In a forked child.
         self._make_pools()
@@ -132,6 +133,11 @@ class Session:
             self._own = None
             self.timed_lookups.stop()
             self._connector.stop()
+
+    def wait_for_pushes(self, seconds: float | None) -> None:
+        """As `flush`, but it never connects, and gives up with a warning after `seconds`."""
+        if (own := self._own) and own.queue.wait_or_warn(seconds):
+            own.queue.flush()
 
     def finish_pushes(self, at_exit: ending.Exit) -> None:
         """Wait for the queued pushes. If they are given up, close the client, which ends them."""

@@ -180,3 +180,23 @@ def test_a_deep_copy_is_refused_since_it_would_share_the_rows(client):
             copy.deepcopy(each)
     client.push(copy.copy(table).gradient(IDS, ONES))
     assert (table.read(IDS) == -1).all()
+
+
+def test_closing_an_unpickled_client_leaves_the_original_open(client):
+    table = client.create_table("t", **COUNTER)
+    with pickle.loads(pickle.dumps(client)) as unpickled:
+        pushed = unpickled.push_async(table.gradient(IDS, ONES))
+    assert pushed.done()
+    copy.copy(client).close()
+    assert (table.read(IDS) == -1).all()
+
+
+def test_the_last_unpickled_client_to_close_disconnects(client, cluster):
+    with embank.connect(cluster.addresses) as original:
+        data = pickle.dumps(original)
+    first, second = pickle.loads(data), pickle.loads(data)
+    first.close()
+    assert second.tables() == []
+    second.close()
+    with pytest.raises(embank.Unavailable, match="closed"):
+        second.tables()
