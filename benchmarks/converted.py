@@ -4,9 +4,11 @@ Both sides update the tables with Adagrad, each on a shard of its own, over loop
 """
 
 import itertools
+import multiprocessing
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from torch import nn
@@ -115,6 +117,15 @@ def _fields_step(
 
 def meta() -> Iterator[Result]:
     """It needs 10 GB of free memory, for the shard."""
+    # In a new process, whose resident memory owes nothing to earlier benchmarks.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        size, growth = process.submit(_convert_huge_table).result()
+    work = f"the trainer's peak growth, converting {size / 1e9:.1f} GB on the meta device"
+    yield Figure(work, growth / 1e6, "MB", 20, note="with a step and a state dict")
+
+
+def _convert_huge_table() -> tuple[int, int]:
+    """The bytes of the table, and those that this process grew by."""
 
     def convert_and_train(client: embank.Client, rows: int) -> None:
         model = nn.EmbeddingBag(rows, 64, device="meta")
@@ -135,9 +146,7 @@ def meta() -> Iterator[Result]:
         before = peak_resident(os.getpid())
         convert_and_train(client, 40_000_000)
         growth = peak_resident(os.getpid()) - before
-        size = client.table("40000000").info().bytes
-    work = f"the trainer's peak growth, converting {size / 1e9:.1f} GB on the meta device"
-    yield Figure(work, growth / 1e6, "MB", 20, note="with a step and a state dict")
+        return client.table("40000000").info().bytes, growth
 
 
 PARTS = {
