@@ -44,4 +44,4 @@ def test_json_keeps_the_text_as_it_is():
 def test_another_format_is_refused(capsys):
     with pytest.raises(SystemExit):
         parse_config([], {"EMBANK_LOG_FORMAT": "xml"})
-    assert "'xml' is not text or json" in capsys.readouterr().err
+    assert "is 'xml', but must be text or json" in capsys.readouterr().err
