@@ -12,24 +12,16 @@ are pushed, or before more is added.
 import math
 import threading
 import weakref
-from collections.abc import Mapping
-from itertools import repeat
 from typing import NamedTuple, NoReturn, Self
 
-import numpy as np
-
+from embank.changes.arithmetic import MOST_TERMS, is_finite, scaled, scaled_batch
 from embank.changes.gradient import BatchGradient, Gradient, TableGradient, table_gradient_of
 from embank.lookups.query import checked_table
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.table import Table
 from embank.torch.neglect import Neglect
-from embank_kernels.cpu.batched import blocks
-from embank_kernels.cpu.scans import all_finite
-from embank_kernels.dtypes import FLOAT64
 from embank_kernels.errors import InvalidArgument
-
-MOST_TERMS = 64  # Beyond this they are summed, so that memory follows the rows touched.
 
 
 class Batch(NamedTuple):
@@ -112,32 +104,6 @@ def _break_up(batches: list[Batch], but: frozenset[TableRef] = frozenset()) -> N
         for gradient in batch.gradient.by_table():
             if gradient.table not in but and (collector := _collectors.get(gradient.table)):
                 collector.hold(gradient)
-
-
-def scaled(gradient: TableGradient, factor: float) -> TableGradient:
-    if factor == 1:
-        return gradient
-    with np.errstate(all="ignore"):
-        terms = tuple(term._replace(values=term.values * factor) for term in gradient.terms)
-    return gradient._replace(terms=terms)
-
-
-def scaled_batch(gradient: BatchGradient, factors: Mapping[TableRef, float]) -> BatchGradient:
-    """A table without a factor stays as it is."""
-    tables, terms = gradient.tables, gradient.terms
-    if not factors:
-        return gradient
-    by_span = np.fromiter(map(factors.get, tables.refs, repeat(1.0)), FLOAT64)
-    if (by_span == 1).all():
-        return gradient
-    copy = terms.blocks._replace(values=terms.blocks.values.copy())
-    blocks.scale(terms.spans, copy, tables.formats, by_span)
-    return gradient._replace(terms=terms._replace(blocks=copy), is_finite=False)
-
-
-def is_finite(gradient: TableGradient) -> bool:
-    floats = (array for term in gradient.terms for array in (term.values, term.weights))
-    return all(array is None or all_finite(array) for array in floats)
 
 
 class Collector:

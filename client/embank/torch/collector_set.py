@@ -9,13 +9,10 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Self
 
-import numpy as np
-
+from embank.changes.arithmetic import norms_of, not_finite_tables, scaled_batch
 from embank.changes.gradient import BatchGradient, TableGradient, table_gradient_of
-from embank.changes.norms import norms_of
 from embank.sharding.table_ref import TableRef
-from embank.torch.collector import Collector, scaled_batch
-from embank_kernels.cpu.batched import blocks
+from embank.torch.collector import Collector
 
 Totals = tuple[list[TableGradient | BatchGradient], set[TableRef]]
 
@@ -45,13 +42,10 @@ class CollectorSet:
 
     def add(self, gradient: BatchGradient) -> None:
         """Collect a gradient of some of the tables, and keep it whole."""
-        tables = gradient.tables
-        faulty = None if gradient.is_finite else blocks.faulty_spans(gradient.terms, tables.formats)
+        faulty = not_finite_tables(gradient)
         with self.pending.lock:
-            if faulty is not None:
-                spans = np.flatnonzero(faulty).tolist()
-                self.pending.not_finite.update(map(tables.refs.__getitem__, spans))
-            self.pending.add(gradient._replace(is_finite=faulty is None))
+            self.pending.not_finite |= faulty
+            self.pending.add(gradient._replace(is_finite=not faulty))
 
     def totals(
         self, scale: float, shares: Mapping[TableRef, float] = MappingProxyType({})

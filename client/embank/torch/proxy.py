@@ -7,21 +7,17 @@ operation on that asks for it.
 import math
 import warnings
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from embank.changes.arithmetic import clamped, is_finite, norm_of, scaled, totals_of
 from embank.changes.gradient import Gradient, TableGradient
-from embank.changes.norms import totals_of
 from embank.sharding.table_ref import TableRef
-from embank.torch.collector import is_finite, scaled
 from embank.torch.collector_set import CollectorSet
 from embank.torch.grad_tensor import Collected, GradTensor, grad_tensor
 from embank.torch.param_groups import trainers_of
 from embank.torch.ranks import group_size
-from embank_kernels.dtypes import FLOAT64
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.gradient import row_term
 
 
 class Proxy(Tensor):
@@ -96,11 +92,7 @@ class _Copy(Collected):
         return self.table.spec.label
 
     def norm(self, order: float) -> float:
-        if self.gradient is None:
-            return 0.0
-        with np.errstate(all="ignore"):
-            values = self.gradient.rows()[1].astype(FLOAT64).reshape(-1)
-            return float(np.linalg.norm(values, order)) if values.size else 0.0
+        return 0.0 if self.gradient is None else norm_of(self.gradient, order)
 
     def is_finite(self) -> bool:
         return self.gradient is None or is_finite(self.gradient)
@@ -111,10 +103,7 @@ class _Copy(Collected):
 
     def clamp(self, low: float, high: float) -> None:
         if self.gradient is not None:
-            with np.errstate(all="ignore"):
-                ids, rows = self.gradient.rows()
-                term = row_term(ids, rows.clip(low, high))
-            self.gradient = TableGradient(self.table, (term,), self.gradient.seen)
+            self.gradient = clamped(self.gradient, low, high)
 
     def zero(self) -> None:
         self.gradient = None

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import embank
 import embank.torch as remote
-from embank.changes.norms import norms_of
+from embank.changes.arithmetic import norms_of
 from tests.client.torch.pairs import IDS, Pair
 from tests.client.torch.tables import ROWS, updates
 from tests.client.torch.test_many_tables import calls_of

@@ -14,16 +14,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank.changes.arithmetic import (
+    MOST_TERMS,
+    clamped,
+    is_finite,
+    norm_of,
+    norms_of,
+    not_finite_tables,
+    scaled,
+    scaled_batch,
+    totals_of,
+)
 from embank.changes.gradient import BatchGradient, TableGradient
-from embank.changes.norms import norms_of, totals_of
 from embank.sharding.table_ref import TableRef
 from embank.tables.open_table import OpenTable
 from embank.torch.arrays import as_tensor
-from embank.torch.collector import MOST_TERMS, is_finite, scaled, scaled_batch
 from embank.torch.grad_tensor import Collected
-from embank_kernels.cpu.batched import blocks
 from embank_kernels.cpu.sketch import sketch
-from embank_kernels.dtypes import FLOAT64, INT64, Array
+from embank_kernels.dtypes import INT64
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.gradient import join, row_term
 
@@ -46,10 +54,7 @@ class Source:
         gradient = self.gradient
         if isinstance(gradient, TableGradient):
             return frozenset([] if is_finite(gradient) else [gradient.table])
-        tables = gradient.tables
-        faulty = None if gradient.is_finite else blocks.faulty_spans(gradient.terms, tables.formats)
-        spans = [] if faulty is None else np.flatnonzero(faulty).tolist()
-        return frozenset(tables.refs[span] for span in spans)
+        return not_finite_tables(gradient)
 
     def norm(self, table: OpenTable) -> float:
         if self._norms is None:
@@ -77,7 +82,7 @@ class HeldGradient(Collected):
     def add(self, parts: list[Part]) -> None:
         self.parts = self.parts + parts
         if len(self.parts) > MOST_TERMS:
-            self._set_rows(*self.total().rows())
+            self.parts = [Part(Source(self.total().coalesce()))]
 
     def total(self) -> TableGradient:
         ref, spec = self.table.ref, self.table.spec
@@ -96,8 +101,7 @@ class HeldGradient(Collected):
                 raise self._needs_the_mean(f"a norm of order {order:g}", "use norm_type=2")
             return float(torch.linalg.vector_norm(self.sketch, dtype=torch.float64))
         if order != 2:
-            rows = self.total().rows()[1].astype(FLOAT64)
-            return float(np.linalg.norm(rows.reshape(-1), order)) if rows.size else 0.0
+            return norm_of(self.total(), order)
         if len(self.parts) == 1:
             source, factor = self.parts[0]
             return abs(factor) * source.norm(self.table)
@@ -120,8 +124,7 @@ class HeldGradient(Collected):
         if self.sketch is not None:
             way_out = "give the table's optimizer grad_clip=embank.optim.ClipByValue(...)"
             raise self._needs_the_mean("clamping", f"{way_out}, and leave this parameter out")
-        ids, rows = self.total().rows()
-        self._set_rows(ids, rows.clip(low, high))
+        self.parts = [Part(Source(clamped(self.total(), low, high)))]
 
     def zero(self) -> None:
         self.parts = []
@@ -143,10 +146,6 @@ class HeldGradient(Collected):
     def copy(self) -> "HeldGradient":
         sketch = None if self.sketch is None else self.sketch.clone()
         return HeldGradient(self.table, self.parts, sketch)
-
-    def _set_rows(self, ids: Array, rows: Array) -> None:
-        summed = TableGradient(self.table.ref, (row_term(ids, rows),), self.total().seen)
-        self.parts = [Part(Source(summed))]
 
     def _needs_the_mean(self, what: str, way_out: str) -> InvalidArgument:
         return InvalidArgument(

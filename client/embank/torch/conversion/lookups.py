@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from embank.changes.arithmetic import totals_of
 from embank.changes.gradient import TableGradient, table_gradient_of
-from embank.changes.norms import totals_of
 from embank.lookups import features as batched
 from embank.lookups.pooling import PoolingMode
 from embank.lookups.query import Lookup, Query, prepared_query_of
