@@ -32,14 +32,10 @@ def hash_ids(keys: str | Iterable[str] | ArrayLike) -> Array:
     strings = _as_objects(keys)
     flat = strings.ravel().tolist()
     try:
-        return hash_utf8(map(str.encode, flat), len(flat)).reshape(strings.shape)
+        hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, flat))
+        return np.fromiter(hashes, np.uint64, len(flat)).view(INT64).reshape(strings.shape)
     except (TypeError, UnicodeEncodeError):
         raise _first_fault(flat, strings.shape) from None
-
-
-def hash_utf8(words: Iterable[bytes], count: int) -> Array:
-    """The ids of `count` strings that are already encoded."""
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, words), np.uint64, count).view(INT64)
 
 
 def _as_objects(keys: Any) -> Array:

@@ -6,12 +6,11 @@ import typer
 
 import embank
 from embank.cli.bars import progress_bars
-from embank.cli.options import Addresses, Timeout
+from embank.cli.options import Addresses, TableName, Timeout
 from embank.client import session_of
 from embank.files.interchange.importing import import_rows
 from embank.files.interchange.options import Options
 
-_Table = Annotated[str, typer.Argument(metavar="TABLE", show_default=False, help="Its name.")]
 _IMPORTED = (
     "A Hugging Face folder, or a safetensors, NumPy, PyTorch, word2vec, GloVe, fastText .vec, CSV, "
     "TSV or Parquet file. Text may be gzipped."
@@ -22,7 +21,7 @@ _EXPORTED = (
 
 
 def import_(
-    table: _Table,
+    table: TableName,
     file: Annotated[str, typer.Argument(metavar="FILE", show_default=False, help=_IMPORTED)],
     addresses: Addresses,
     key: Annotated[
@@ -67,7 +66,7 @@ def import_(
 
 
 def export(
-    table: _Table,
+    table: TableName,
     file: Annotated[str, typer.Argument(metavar="FILE", show_default=False, help=_EXPORTED)],
     addresses: Addresses,
     dtype: Annotated[

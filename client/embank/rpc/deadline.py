@@ -25,7 +25,7 @@ class DeadlinePassed(Unavailable, TimeoutError):
 class Deadline:
     """`at` is on `time.monotonic`, and `timeout` is the argument that it came from."""
 
-    def __init__(self, at: float, timeout: float | None = None) -> None:
+    def __init__(self, at: float, timeout: float) -> None:
         self.at = at
         self.on_give_up: Callable[[], None] | None = None
         self._timeout = timeout
@@ -53,10 +53,9 @@ class Deadline:
 
     def error(self, what: str, why: str = "") -> DeadlinePassed:
         """`what` did not happen in time."""
-        value = "" if self._timeout is None else f"={self._timeout:g}"
         reason = f" ({why})" if why else ""
         return DeadlinePassed(
-            f"{what} within this call's timeout{value}{reason}; "
+            f"{what} within this call's timeout={self._timeout:g}{reason}; "
             "pass a longer timeout, or None to wait"
         )
 

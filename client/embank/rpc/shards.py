@@ -6,7 +6,7 @@ from typing import Any
 
 from embank.rpc.call import Call, Method, Reply
 from embank.rpc.connection import Connection
-from embank.rpc.deadline import CURRENT, Deadline
+from embank.rpc.deadline import CURRENT
 from embank.rpc.settings import Settings
 from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Error, InvalidArgument, OutcomeUnknown, Unavailable
@@ -94,15 +94,9 @@ class Cluster:
             raise
         return calls
 
-    def call(
-        self, method: Method, requests: Requests, deadline: float | None = None
-    ) -> dict[int, Reply]:
-        """Every shard's reply, or the first error.
-
-        It gives up at `deadline`, on `time.monotonic`. The default is that of any `Deadline.run`
-        around it, which also bounds the wait for a load and names the `timeout` in its error.
-        """
-        own = CURRENT.get() if deadline is None else Deadline(deadline)
+    def call(self, method: Method, requests: Requests) -> dict[int, Reply]:
+        """Every shard's reply, or the first error. It ends with any `Deadline.run` around it."""
+        own = CURRENT.get()
         if own and requests and not own.left():
             labels = " and ".join(self.connections[shard].label for shard in sorted(requests)[:8])
             raise own.error(f"this process did not have its request to {labels} ready")

@@ -56,10 +56,8 @@ class Collected(abc.ABC):
             "it gives grad.norm(), and works with clip_grad_norm_"
         )
 
-    def copy(self) -> "Collected":
-        raise InvalidArgument(
-            f"the gradient of {self.label} cannot be copied; change it in place, as by grad.mul_()"
-        )
+    @abc.abstractmethod
+    def copy(self) -> "Collected": ...
 
 
 def not_traced(kind: Kind) -> Kind:

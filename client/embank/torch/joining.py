@@ -155,14 +155,8 @@ def _scaling(model: torch.nn.Module, tables: list[TableRef], ranks: _ActiveRanks
                 _scaled.pop(table, None)
 
 
-def push_factor(ref: TableRef) -> float:
-    """What to multiply this rank's gradient of a table by, as it is pushed. 1 outside a join."""
-    ranks = _scaled.get(ref)
-    return 1.0 if ranks is None else ranks.share()
-
-
 def push_factors() -> dict[TableRef, float]:
-    """Every `push_factor` that is not 1, with no Python call for each table."""
+    """What to multiply this rank's gradients by as they are pushed, where that is not 1."""
     shares = {ranks: ranks.share() for ranks in set(_scaled.values())}
     return {ref: shares[ranks] for ref, ranks in _scaled.items() if shares[ranks] != 1}
 

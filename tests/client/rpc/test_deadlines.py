@@ -21,6 +21,7 @@ import trustme
 
 import embank
 from embank.rpc.call import LOOKUP, Call
+from embank.rpc.deadline import Deadline
 from embank.rpc.watchdog import Watchdog
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
@@ -137,10 +138,10 @@ def test_the_error_names_the_shard_that_is_late_and_the_argument(shards, client,
     assert str(pickle.loads(pickle.dumps(failure.value))) == str(failure.value)
 
 
-def test_the_cluster_takes_a_deadline_on_the_monotonic_clock(shards, client):
+def test_any_call_of_the_cluster_ends_with_the_deadline_around_it(shards, client):
     requests = {1: (pb.LookupRequest(), PayloadWriter())}
     with stopped(shards.processes[1]), pytest.raises(TimeoutError, match=r"shard 1 of 2.*timeout"):
-        client._session.cluster.call(LOOKUP, requests, deadline=time.monotonic() + 0.05)
+        Deadline.after(0.05).run(lambda: client._session.cluster.call(LOOKUP, requests))
 
 
 def test_a_shard_that_is_working_does_not_extend_the_timeout(shards, monkeypatch):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from embank.torch.conversion.modules import Converted
+from embank.torch.weights import Local
 from embank_kernels.errors import InvalidArgument
 
-Local = torch.nn.Embedding | torch.nn.EmbeddingBag
 _LEAVE_OUT = "leave it out by convert(..., include=...)"
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel")
 

@@ -21,6 +21,7 @@ from embank.torch.conversion.lookups import Need, look_up
 from embank.torch.conversion.stand_in import StandIn, check_stamps
 from embank.torch.guards import check_forward, not_compiled
 from embank.torch.holder import TableHolder
+from embank.torch.weights import Local
 from embank_kernels.errors import InvalidArgument
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -210,7 +211,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any(map(vars(module).get, _OWN_HOOKS)) or any(map(everywhere.get, _GLOBAL_HOOKS))
 
 
-def turn_into_converted(module: torch.nn.Embedding | torch.nn.EmbeddingBag, new: StandIn) -> None:
+def turn_into_converted(module: Local, new: StandIn) -> None:
     old = module.weight
     is_bag = isinstance(module, torch.nn.EmbeddingBag)
     module.sparse = False  # DDP would otherwise expect a sparse gradient of the stand-in.

@@ -4,6 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
+from embank.files.checkpoint.folder import MANIFEST
 from embank.files.interchange.source import listing, quoted, read_errors
 from embank.files.interchange.tensors.opening import open_arrays
 from embank.files.interchange.tensors.stored import Arrays, unreadable
@@ -44,7 +45,7 @@ def _find_weights(folder: Path) -> Path:
     names = sorted(path.name for path in folder.iterdir())
     if usual := [name for name in _USUAL_NAMES if name in names]:
         return folder / usual[0]
-    if "manifest.embank.json" in names:
+    if MANIFEST in names:
         raise InvalidArgument("it is a checkpoint, which `embank load` reads")
     others = [name for name in names if name.endswith(INDEX_SUFFIX)]
     others = others or [name for name in names if name.endswith(".safetensors")]
