@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from embank_kernels.spellings import (
     Address,
     Share,
     read_address,
+    read_addresses,
     read_boolean,
     read_choice,
     read_count,
@@ -31,6 +33,7 @@ __all__ = ["Address", "Config", "Share", "metrics_address", "parse_config"]
 _MOST_DEFAULT_THREADS = 8
 _METRICS_PORT_OFFSET = 2400  # 7070 gives 9470, and shards on one machine do not collide.
 _PORT_LEFT_OUT = -1
+_LEAST_SECONDS, _MOST_SECONDS = 0.1, 86_400
 
 _Reader: TypeAlias = Callable[[str, str], object]  # Given the flag's name and its text.
 
@@ -53,6 +56,30 @@ def _device(_: str, text: str) -> str:
 
 def _log_format(name: str, text: str) -> str:
     return read_choice(name, text, ("text", "json"))
+
+
+def _unquoted(_: str, text: str) -> str:
+    return unquoted(text)
+
+
+def _alone(name: str, text: str) -> str:
+    return read_choice(name, text, ("continue", "wait"))
+
+
+def _seconds(name: str, text: str) -> float:
+    try:
+        seconds = float(unquoted(text).removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not _LEAST_SECONDS <= seconds <= _MOST_SECONDS:
+        raise InvalidArgument(
+            f"{name} is {text!r}, but must be {_LEAST_SECONDS} to {_MOST_SECONDS} seconds"
+        )
+    return seconds
+
+
+def _addresses(name: str, text: str) -> tuple[Address, ...]:
+    return tuple(read_addresses(name, text))
 
 
 def _flag(read: _Reader, default: str | None, description: str) -> Any:
@@ -112,6 +139,37 @@ class Config:
     insecure: bool = _flag(read_boolean, "false", "listen beyond loopback without authentication")
     health_listen: Address | None = _flag(
         _address(None), None, "also serve gRPC health checks, and nothing else, here without TLS"
+    )
+    peer: Address | None = _flag(
+        read_address, None, "this shard's other member: one leads, and the other stands by"
+    )
+    advertise: Address | None = _flag(
+        read_address, None, "where others reach this process (default: --listen)"
+    )
+    arbiter: str | None = _flag(
+        _unquoted,
+        None,
+        "decides which member leads: etcd://HOST:PORT,.../PREFIX, kubernetes://NAMESPACE/PREFIX "
+        "or file://FOLDER",
+    )
+    arbiter_ca: Path | None = _flag(read_path, None, "reach etcd by TLS, and trust this authority")
+    arbiter_cert: Path | None = _flag(read_path, None, "the certificate that etcd is shown, as PEM")
+    arbiter_key: Path | None = _flag(read_path, None, "the key of that certificate, as PEM")
+    alone: str = _flag(
+        _alone, "continue", "what a leader does with changes without a standby: continue or wait"
+    )
+    failover_after: float = _flag(
+        _seconds, "1.5", "the seconds of a leader's silence after which its standby takes over"
+    )
+    replica_of: tuple[Address, ...] | None = _flag(
+        _addresses, None, "be a read-only copy of this shard, whose members are at these addresses"
+    )
+    max_lag: float = _flag(_seconds, "5", "a replica refuses lookups when so many seconds behind")
+    peer_ca: Path | None = _flag(
+        read_path, None, "the authority of other members' certificates (default: --tls-client-ca)"
+    )
+    peer_name: str | None = _flag(
+        _unquoted, None, "the name in other members' certificates (default: their hosts)"
     )
     parent: int | None = _flag(
         _count(1, 2**31), None, "print the bound addresses as JSON, and stop when this process ends"

@@ -19,6 +19,10 @@ class WrongShard(errors.Unavailable):
     """The request reached another shard than the one that it names."""
 
 
+class MemberMissing(errors.Unavailable):
+    """The request needs a standby or a replica that is out of reach."""
+
+
 # Each error with its reason and the name of its gRPC code.
 _CATALOGUE: dict[type[errors.Error], tuple[pb.Reason, str]] = {
     errors.InvalidArgument: (pb.REASON_INVALID_ARGUMENT, "INVALID_ARGUMENT"),
@@ -27,6 +31,7 @@ _CATALOGUE: dict[type[errors.Error], tuple[pb.Reason, str]] = {
     errors.AlreadyExists: (pb.REASON_ALREADY_EXISTS, "ALREADY_EXISTS"),
     errors.ResourceExhausted: (pb.REASON_RESOURCE_EXHAUSTED, "RESOURCE_EXHAUSTED"),
     WrongShard: (pb.REASON_WRONG_SHARD, "UNAVAILABLE"),
+    MemberMissing: (pb.REASON_MEMBER_MISSING, "UNAVAILABLE"),
     errors.Unavailable: (pb.REASON_UNAVAILABLE, "UNAVAILABLE"),
     errors.Unauthenticated: (pb.REASON_UNAUTHENTICATED, "UNAUTHENTICATED"),
     errors.PermissionDenied: (pb.REASON_PERMISSION_DENIED, "PERMISSION_DENIED"),

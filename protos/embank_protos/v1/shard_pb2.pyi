@@ -26,6 +26,14 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_MODE_CHANGED: _ClassVar[Reason]
     REASON_DROPPED_MEANWHILE: _ClassVar[Reason]
     REASON_WRONG_SHARD: _ClassVar[Reason]
+    REASON_MEMBER_MISSING: _ClassVar[Reason]
+
+class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROLE_UNSPECIFIED: _ClassVar[Role]
+    ROLE_LEADER: _ClassVar[Role]
+    ROLE_STANDBY: _ClassVar[Role]
+    ROLE_REPLICA: _ClassVar[Role]
 
 class QueryKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -62,6 +70,11 @@ REASON_UNKNOWN_CLIENT: Reason
 REASON_MODE_CHANGED: Reason
 REASON_DROPPED_MEANWHILE: Reason
 REASON_WRONG_SHARD: Reason
+REASON_MEMBER_MISSING: Reason
+ROLE_UNSPECIFIED: Role
+ROLE_LEADER: Role
+ROLE_STANDBY: Role
+ROLE_REPLICA: Role
 QUERY_KIND_UNSPECIFIED: QueryKind
 QUERY_KIND_ROWS: QueryKind
 QUERY_KIND_SUM: QueryKind
@@ -105,21 +118,51 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[_Union[Reason, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("seen", "name", "all_tables", "protocol", "to")
+    __slots__ = ("seen", "name", "all_tables", "protocol", "to", "any_role")
     SEEN_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ALL_TABLES_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     TO_FIELD_NUMBER: _ClassVar[int]
+    ANY_ROLE_FIELD_NUMBER: _ClassVar[int]
     seen: Mark
     name: str
     all_tables: bool
     protocol: int
     to: Addressee
-    def __init__(self, seen: _Optional[_Union[Mark, _Mapping]] = ..., name: _Optional[str] = ..., all_tables: bool = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
+    any_role: bool
+    def __init__(self, seen: _Optional[_Union[Mark, _Mapping]] = ..., name: _Optional[str] = ..., all_tables: bool = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ..., any_role: bool = ...) -> None: ...
+
+class KnownReplica(_message.Message):
+    __slots__ = ("address", "connected")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    CONNECTED_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    connected: bool
+    def __init__(self, address: _Optional[str] = ..., connected: bool = ...) -> None: ...
+
+class Standing(_message.Message):
+    __slots__ = ("role", "term", "peer", "serves", "in_sync", "lag_seconds", "note", "replicas")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    SERVES_FIELD_NUMBER: _ClassVar[int]
+    IN_SYNC_FIELD_NUMBER: _ClassVar[int]
+    LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    role: Role
+    term: int
+    peer: str
+    serves: bool
+    in_sync: bool
+    lag_seconds: float
+    note: str
+    replicas: _containers.RepeatedCompositeFieldContainer[KnownReplica]
+    def __init__(self, role: _Optional[_Union[Role, str]] = ..., term: _Optional[int] = ..., peer: _Optional[str] = ..., serves: bool = ..., in_sync: bool = ..., lag_seconds: _Optional[float] = ..., note: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[KnownReplica, _Mapping]]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version", "protocol", "load")
+    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version", "protocol", "load", "standing")
     MARK_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +176,7 @@ class DescribeResponse(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    STANDING_FIELD_NUMBER: _ClassVar[int]
     mark: Mark
     shard: int
     shards: int
@@ -146,7 +190,8 @@ class DescribeResponse(_message.Message):
     version: str
     protocol: int
     load: int
-    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ..., load: _Optional[int] = ...) -> None: ...
+    standing: Standing
+    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ..., load: _Optional[int] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
     __slots__ = ("call",)
@@ -410,6 +455,12 @@ class Expire(_message.Message):
     table: int
     def __init__(self, table: _Optional[int] = ...) -> None: ...
 
+class Purge(_message.Message):
+    __slots__ = ("forget",)
+    FORGET_FIELD_NUMBER: _ClassVar[int]
+    forget: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, forget: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class JoinSteps(_message.Message):
     __slots__ = ("table", "rank", "trainer", "take_over", "wait")
     TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -449,7 +500,7 @@ class Leave(_message.Message):
     def __init__(self, table: _Optional[int] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ..., round: _Optional[int] = ...) -> None: ...
 
 class ChangeRequest(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "restore", "protocol", "to")
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "restore", "purge", "rename_table", "protocol", "to")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -471,6 +522,8 @@ class ChangeRequest(_message.Message):
     PUSH_BATCH_FIELD_NUMBER: _ClassVar[int]
     SET_MANY_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FIELD_NUMBER: _ClassVar[int]
+    PURGE_FIELD_NUMBER: _ClassVar[int]
+    RENAME_TABLE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     TO_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
@@ -494,9 +547,11 @@ class ChangeRequest(_message.Message):
     push_batch: PushBatch
     set_many_hyperparameters: SetManyHyperparameters
     restore: Restore
+    purge: Purge
+    rename_table: _table_pb2.RenameTable
     protocol: int
     to: Addressee
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., purge: _Optional[_Union[Purge, _Mapping]] = ..., rename_table: _Optional[_Union[_table_pb2.RenameTable, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
 
 class ChangeResponse(_message.Message):
     __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "repeated", "client", "table", "place", "clock")

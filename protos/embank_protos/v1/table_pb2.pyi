@@ -134,3 +134,9 @@ class TableInfo(_message.Message):
     writes: int
     placement: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, id: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., stage: _Optional[_Union[Stage, str]] = ..., mode: _Optional[_Union[UpdateMode, _Mapping]] = ..., hyperparameters: _Optional[_Iterable[_Union[_rule_pb2.Hyperparameter, _Mapping]]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., updates: _Optional[int] = ..., writes: _Optional[int] = ..., placement: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RenameTable(_message.Message):
+    __slots__ = ("table",)
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    def __init__(self, table: _Optional[int] = ...) -> None: ...

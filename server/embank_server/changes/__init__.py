@@ -6,7 +6,7 @@ takes them all through the same phases, live and in recovery.
 
 from embank_kernels.errors import InvalidArgument
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.changes import members, push, restore, rows, tables
+from embank_server.changes import members, push, rename, restore, rows, tables
 from embank_server.changes.base import Change
 from embank_server.state.state import State
 
@@ -19,6 +19,7 @@ _KINDS: dict[str | None, type[Change]] = {
     "create_table": tables.CreateTable,
     "set_stage": tables.SetStage,
     "drop_table": tables.DropTable,
+    "rename_table": rename.RenameTable,
     "set_mode": tables.SetMode,
     "set_hyperparameters": tables.SetHyperparameters,
     "set_many_hyperparameters": tables.SetHyperparameters,

@@ -35,7 +35,8 @@ FIRST_VERSION = 1
 # Adds tables with `shards`, and the records `push_batch` and `set_many_hyperparameters`.
 SECOND_VERSION = 2
 THIRD_VERSION = 3  # Adds the record `restore`.
-LATEST_VERSION = THIRD_VERSION
+FOURTH_VERSION = 4  # Adds the records `delete`, `purge` and `rename_table`.
+LATEST_VERSION = FOURTH_VERSION
 MANIFEST, LOG, SNAPSHOT = b"EMBKMAN\n", b"EMBKLOG\n", b"EMBKSNP\n"
 
 _HEAD = struct.Struct("<8sQQQ")  # kind, version, folder, number

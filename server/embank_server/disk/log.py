@@ -8,6 +8,7 @@ from embank_kernels.errors import Error, Internal, ResourceExhausted
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk.frames import (
     FIRST_VERSION,
+    FOURTH_VERSION,
     HEADER_BYTES,
     SECOND_VERSION,
     THIRD_VERSION,
@@ -21,6 +22,7 @@ _STAMP = struct.Struct("<QQd")  # epoch, position, time
 # Other changes are small, and a user needs them to connect and to drop tables on a full disk.
 _NEED_ROOM = ("push", "push_batch", "write", "restore", "create_table")
 _SINCE_SECOND_VERSION = ("push_batch", "set_many_hyperparameters")
+_SINCE_FOURTH_VERSION = ("delete", "purge", "rename_table")
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _logger = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ def decode_record(frame: Frame) -> Record:
 
 def _version_for(kind: str | None, request: pb.ChangeRequest) -> int:
     """The lowest format version of a log that holds this change."""
+    if kind in _SINCE_FOURTH_VERSION:
+        return FOURTH_VERSION
     if kind == "restore":
         return THIRD_VERSION
     has_shards = kind == "create_table" and request.create_table.spec.HasField("shards")

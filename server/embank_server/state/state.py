@@ -22,6 +22,7 @@ from embank_server.state.epochs import Epochs
 from embank_server.state.group_cache import GroupCache
 from embank_server.state.memory import Memory
 from embank_server.state.memory_rule import MemoryRule
+from embank_server.state.purges import Purges
 from embank_server.state.rwlock import ReadWriteLock
 from embank_server.state.turns import Turns
 from embank_server.tables.table import Table
@@ -40,6 +41,7 @@ class State:
         self.tables: dict[int, Table] = {}  # By id.
         self.dropped: dict[int, None] = {}  # Ids that are never to be created, oldest first.
         self.clients, self.history = ClientNumbers(config.max_clients), Epochs()
+        self.purges = Purges()
         self.lock, self.group_cache = ReadWriteLock(), GroupCache()
         # Held, before `lock`, by one change at a time, from its check until it has been applied.
         self.changing = threading.Lock()
@@ -126,6 +128,14 @@ class State:
         self.dropped[id] = None
         if len(self.dropped) > _MOST_DROPPED:
             del self.dropped[next(iter(self.dropped))]
+
+    def clear(self) -> None:
+        """Forget everything, for a copy of another member's state. Under both locks."""
+        for id in list(self.tables):
+            self.drop(id)
+        self.dropped = {}
+        self.clients, self.history = ClientNumbers(self.config.max_clients), Epochs()
+        self.purges.due = 0
 
     def fit_spare_room(self) -> None:
         """After a change, in its turn: have tables give up the spare room that no longer fits."""

@@ -1,0 +1,13 @@
+"""What a `Purge` asks of the data folder, and of the shard's other members."""
+
+from collections.abc import Callable, Sequence
+
+# Given a purge's position, the replicas to forget, and a function that raises if the caller has
+# gone. It returns when the files that it answers for begin after that position.
+Wait = Callable[[int, Sequence[str], Callable[[], None]], None]
+
+
+class Purges:
+    def __init__(self) -> None:
+        self.due = 0  # The position of the last purge. A snapshot must replace all before it.
+        self.waits: list[Wait] = []
