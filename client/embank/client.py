@@ -38,8 +38,10 @@ from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Init, Normal
 from embank_kernels.optim.optimizer import Optimizer, trace
 from embank_kernels.sparse.arrays import Coo, Csr
+from embank_kernels.spellings import read_addresses
 from embank_protos.codecs.modes import Mode
 from embank_protos.spec import TableSpec, default_seed
+from embank_protos.v1 import shard_pb2 as pb
 
 _NORMAL = Normal()
 
@@ -57,7 +59,9 @@ def connect(
 
     Args:
         addresses: Every shard's `HOST:PORT` in any order, as a list, or as a string split by
-            commas or spaces. A host alone has port 7070. Defaults to `$EMBANK_ADDRESSES`.
+            commas or spaces. A host alone has port 7070. Of a shard with a standby, give both
+            members or either. To only read, give the shards' replicas instead. Defaults to
+            `$EMBANK_ADDRESSES`.
         timeout: The most seconds to wait without word from a shard, in this and every later call.
             Time that a shard spends working on a call does not count, nor a pause of this process.
         rank: This trainer's rank, which `Sync` tables need. Defaults to `$RANK`.
@@ -315,6 +319,24 @@ class Client:
             NotFound: Nothing has this name.
         """
         self._catalog.drop(name)
+
+    def purge(self, *, forget: str | Iterable[str] = ()) -> None:
+        """Wait until no file of any shard, standby or replica holds what has been deleted.
+
+        That is the values and gradients of deleted rows and dropped tables, in the whole cluster,
+        whatever the namespace. Checkpoints and exported files are beyond its reach. This client's
+        pending pushes go first.
+
+        Args:
+            forget: The addresses of replicas that are gone for good, and are no longer waited for.
+
+        Raises:
+            InvalidArgument: An address is malformed.
+            Unavailable: A standby or a replica is out of reach, and the message names it. Purge
+                again when it is back.
+        """
+        gone = [str(address) for address in read_addresses("forget", forget)]
+        self._session.change_each(pb.ChangeRequest(purge=pb.Purge(forget=gone)))
 
     def lookup(self, *queries: Query, timeout: float | None = None) -> list[Lookup]:
         """Make many lookups in one round trip.
