@@ -1,0 +1,3 @@
+"""These tests share the arbiters' servers."""
+
+from tests.harness.arbiters import arbiters  # noqa: F401
