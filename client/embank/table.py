@@ -244,6 +244,31 @@ class Table(Handle):
         bulk.write(self._table.session, self._table.ref, chunk)
 
     @explains_out_of_memory
+    def delete(self, ids: ArrayLike) -> int:
+        """Remove rows, with their optimizer state and admission counts.
+
+        Their part of the gradients that a `Sync` step holds goes too. In a table with `rows`, they
+        go back to their first values. This client's queued pushes are applied first. A later push,
+        or the `retry()` of one that failed, stores a row again. The shards' older files hold the
+        rows until `client.purge()`.
+
+        A large delete goes in pieces, so after a shard's failure some may be gone: delete again.
+
+        Args:
+            ids: Integers of any shape. Unknown and repeated ids are ignored.
+
+        Returns:
+            How many rows were stored. In a table with `rows`, every id has one.
+
+        Raises:
+            InvalidArgument: An id is not an integer, or is outside a table with `rows`. Nothing is
+                removed.
+            NotFound: The table has been dropped.
+        """
+        checked = self._table.checked_ids(ids)
+        return bulk.delete(self._table.session, self._table.ref, checked.reshape(-1))
+
+    @explains_out_of_memory
     def contains(self, ids: ArrayLike) -> Array:
         """Find out which ids have a stored row.
 
@@ -305,7 +330,7 @@ class Table(Handle):
         """Iterate over all stored rows, in no order.
 
         While others train, a row that stays stored throughout comes exactly once. One that is added
-        or evicted meanwhile may be missed or repeated.
+        or removed meanwhile may be missed or repeated.
 
         Args:
             batch_rows: The most rows in one batch.

@@ -47,6 +47,7 @@ class Field(enum.IntEnum):
     # The index of a table without `rows`.
     MAP = _take(6)  # `HashMap.words`
     COUNT = _take()  # rows stored
+    HOLES = _take()  # free positions below the last row, which new rows must fill first
     CAPACITY = _take()  # rows that count against the memory limit
     ALLOCATED = _take()  # rows that a kernel may fill without any array growing
     BYTES_A_ROW = _take()  # with the index
@@ -73,6 +74,7 @@ class Field(enum.IntEnum):
     PUSHES_REPEATED = _take()
     PUSHES_STALE = _take()
     ROWS_EVICTED = _take()
+    ROWS_DELETED = _take()
     STALENESS_SUM = _take()
     STALENESS = _take(len(STALENESS_BOUNDS) + 1)
 

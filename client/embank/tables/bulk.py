@@ -1,5 +1,6 @@
-"""Rows read, written and scanned in pieces, so that no size is too large for a call."""
+"""Rows read, written, deleted and scanned in pieces, so that no size is too large for a call."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -17,6 +18,7 @@ from embank.sharding.scatter_gather import (
 )
 from embank.sharding.split import Split
 from embank.sharding.table_ref import TableRef
+from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import InvalidArgument, NotFound
 from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
@@ -30,6 +32,8 @@ T = TypeVar("T")
 # A shard whose tables are full still has memory for a piece within both bounds.
 _PIECE_BYTES = 16 << 20
 _PIECE_ROWS = 1 << 18
+_DELETED_AT_ONCE = 1 << 14  # A shard whose disk is full still logs so many ids.
+_UNKNOWN_CHANGE = "no change that this shard knows"  # Older shards have no other way to say so.
 
 
 class Page(NamedTuple):
@@ -104,6 +108,35 @@ def write(session: Session, table: TableRef, chunk: Chunk) -> None:
     for start in range(0, len(chunk.ids), step):
         piece = chunk.take(slice(start, start + step))
         following_loads(table, lambda: send(piece))  # noqa: B023
+
+
+def delete(session: Session, table: TableRef, ids: Array) -> int:
+    """The ids have been checked. Each piece is atomic on each shard."""
+
+    def send(piece: Array) -> int:
+        requests = {}
+        table_id = table.id  # Read before its shards, so that a load in between gives NotFound.
+        for part in Split(table, piece).parts():
+            request = pb.ChangeRequest(delete=pb.Delete(table=table_id))
+            payload = PayloadWriter()
+            payload.add(request.delete.ids, part.of_entries(piece))
+            requests[part.shard] = request, payload
+        try:
+            responses = session.change(requests)
+        except InvalidArgument as error:
+            if _UNKNOWN_CHANGE not in str(error):
+                raise
+            advice = "it is too old for delete, so upgrade the shards"
+            raise InvalidArgument(f"{error}; {advice}") from None
+        return sum(response.deleted for response in responses.values())
+
+    table.check_alive()
+    ids = distinct(ids)[0]  # In a table with `rows`, two pieces would both count an id.
+    step = min(rows_in_a_piece(session, table), _DELETED_AT_ONCE)
+    return sum(
+        following_loads(table, functools.partial(send, ids[start : start + step]))
+        for start in range(0, len(ids), step)
+    )
 
 
 def scan(session: Session, table: TableRef, most_rows: int, with_state: bool) -> Iterator[Chunk]:

@@ -371,6 +371,14 @@ class Write(_message.Message):
     rows: _arrays_pb2.Rows
     def __init__(self, table: _Optional[int] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ...) -> None: ...
 
+class Delete(_message.Message):
+    __slots__ = ("table", "ids")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    ids: _arrays_pb2.Array
+    def __init__(self, table: _Optional[int] = ..., ids: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
+
 class TimedRows(_message.Message):
     __slots__ = ("rows", "update_times")
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -500,7 +508,7 @@ class Leave(_message.Message):
     def __init__(self, table: _Optional[int] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ..., round: _Optional[int] = ...) -> None: ...
 
 class ChangeRequest(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "restore", "purge", "rename_table", "protocol", "to")
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "restore", "purge", "rename_table", "delete", "protocol", "to")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -524,6 +532,7 @@ class ChangeRequest(_message.Message):
     RESTORE_FIELD_NUMBER: _ClassVar[int]
     PURGE_FIELD_NUMBER: _ClassVar[int]
     RENAME_TABLE_FIELD_NUMBER: _ClassVar[int]
+    DELETE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     TO_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
@@ -549,12 +558,13 @@ class ChangeRequest(_message.Message):
     restore: Restore
     purge: Purge
     rename_table: _table_pb2.RenameTable
+    delete: Delete
     protocol: int
     to: Addressee
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., purge: _Optional[_Union[Purge, _Mapping]] = ..., rename_table: _Optional[_Union[_table_pb2.RenameTable, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., purge: _Optional[_Union[Purge, _Mapping]] = ..., rename_table: _Optional[_Union[_table_pb2.RenameTable, _Mapping]] = ..., delete: _Optional[_Union[Delete, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
 
 class ChangeResponse(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "repeated", "client", "table", "place", "clock")
+    __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "repeated", "client", "table", "place", "clock", "deleted")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -565,6 +575,7 @@ class ChangeResponse(_message.Message):
     TABLE_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     CLOCK_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
     payload: bytes
     payload_size: int
@@ -575,7 +586,8 @@ class ChangeResponse(_message.Message):
     table: _table_pb2.TableInfo
     place: Place
     clock: float
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., repeated: bool = ..., client: _Optional[int] = ..., table: _Optional[_Union[_table_pb2.TableInfo, _Mapping]] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., clock: _Optional[float] = ...) -> None: ...
+    deleted: int
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., mark: _Optional[_Union[Mark, _Mapping]] = ..., repeated: bool = ..., client: _Optional[int] = ..., table: _Optional[_Union[_table_pb2.TableInfo, _Mapping]] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., clock: _Optional[float] = ..., deleted: _Optional[int] = ...) -> None: ...
 
 class SparseArray(_message.Message):
     __slots__ = ("shape", "indices", "indptr", "values")

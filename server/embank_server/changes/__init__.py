@@ -6,7 +6,7 @@ takes them all through the same phases, live and in recovery.
 
 from embank_kernels.errors import InvalidArgument
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.changes import members, push, rename, restore, rows, tables
+from embank_server.changes import delete, members, push, rename, restore, rows, tables
 from embank_server.changes.base import Change
 from embank_server.state.state import State
 
@@ -14,6 +14,7 @@ _KINDS: dict[str | None, type[Change]] = {
     "push": push.Push,
     "push_batch": push.Push,
     "write": rows.Write,
+    "delete": delete.Delete,
     "restore": restore.Restore,
     "expire": rows.Expire,
     "create_table": tables.CreateTable,

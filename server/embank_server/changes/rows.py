@@ -15,7 +15,7 @@ from embank_server.changes.base import Change
 from embank_server.changes.room import make_room
 from embank_server.state import working_bytes
 
-_WRITABLE = (table_pb2.STAGE_READY, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
+WRITABLE = (table_pb2.STAGE_READY, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
 
 
 def last_of_each(ids: Array) -> Array | slice:
@@ -30,7 +30,7 @@ def last_of_each(ids: Array) -> Array | slice:
 
 class Write(Change):
     def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
-        table = self._table = self.state.table(self.request.write.table, _WRITABLE)
+        table = self._table = self.state.table(self.request.write.table, WRITABLE)
         table.check_protocol(self.request.protocol)
         self.state.memory.calls.take(working_bytes.of_rows(self.request.write.rows, payload))
         reader = PayloadReader(payload, self.state.config.max_call_bytes)
@@ -46,7 +46,7 @@ class Write(Change):
         self._chunk = chunk.take(last_of_each(chunk.ids))
 
     def check(self) -> None:
-        table = self.state.table(self._table.id, _WRITABLE)
+        table = self.state.table(self._table.id, WRITABLE)
         needs = [(table, [self._chunk.ids])]
         make_room(self.state.memory, needs, admit_all=True, exclusive=self.state.lock.exclusive)
 

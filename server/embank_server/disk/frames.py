@@ -35,7 +35,8 @@ FIRST_VERSION = 1
 # Adds tables with `shards`, and the records `push_batch` and `set_many_hyperparameters`.
 SECOND_VERSION = 2
 THIRD_VERSION = 3  # Adds the record `restore`.
-FOURTH_VERSION = 4  # Adds the records `delete`, `purge` and `rename_table`.
+# Adds the records `delete`, `purge` and `rename_table`, and snapshots of tables with holes.
+FOURTH_VERSION = 4
 LATEST_VERSION = FOURTH_VERSION
 MANIFEST, LOG, SNAPSHOT = b"EMBKMAN\n", b"EMBKLOG\n", b"EMBKSNP\n"
 

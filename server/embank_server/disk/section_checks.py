@@ -28,6 +28,7 @@ from embank_protos.v1 import table_pb2 as pb
 from embank_server.disk.frames import Frame
 from embank_server.disk.sections import END, Section, decode_section
 from embank_server.state.state import State
+from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.table import Table
 
@@ -81,6 +82,9 @@ class SectionChecks:
         for table in self._state.all_tables():
             if table.spec.rows is not None:
                 continue
+            assert isinstance(table.index, HashIndex)
+            if table.index.end > table.index.capacity:
+                raise InvalidArgument(f"{table.spec.label} has more rows and holes than positions")
             count = 0
             for start in range(0, table.index.capacity, _ROWS_AT_ONCE):
                 ids, positions = table.index.stored(start, start + _ROWS_AT_ONCE)
@@ -103,6 +107,8 @@ class SectionChecks:
         _array(section, "clients", UINT64, (None, 2))
         _array(section, "epochs", UINT64, (None, 2))
         _array(section, "dropped", UINT64, (None,))
+        if "counts" in section.arrays:
+            _array(section, "counts", UINT64, (None, 2))
 
     def _check_table(self, section: Section) -> None:
         try:
@@ -188,6 +194,8 @@ class SectionChecks:
             _array(section, f"rows.slot.{name}", column.dtype, (count, *column.shape))
         if spec.rows is None:
             _array(section, "rows.ids", INT64, (count,))
+        if "rows.holes" in section.arrays:
+            _array(section, "rows.holes", UINT8, (count,))
         if (latest := self._last_updates.get(table.id)) is not None:
             times = _array(section, "rows.update_times", FLOAT64, (count,))
             if not ((times == FREE) | (np.isfinite(times) & (times <= latest))).all():

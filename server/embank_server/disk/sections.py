@@ -14,7 +14,13 @@ from embank_protos.codecs.modes import decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import table_pb2 as pb
-from embank_server.disk.frames import Frame, FrameWriter
+from embank_server.disk.frames import (
+    FIRST_VERSION,
+    FOURTH_VERSION,
+    SECOND_VERSION,
+    Frame,
+    FrameWriter,
+)
 from embank_server.state.epochs import Mark
 from embank_server.state.state import State
 from embank_server.tables.sync_steps import Held
@@ -58,6 +64,17 @@ def decode_section(frame: Frame) -> Section:
     return Section(values.pop("kind"), values, arrays)
 
 
+def version_for(state: State) -> int:
+    """The lowest format version of a snapshot of this state.
+
+    The counts of deletes need none: a release that ignores them has no delete to answer.
+    """
+    tables = state.all_tables()
+    if any(table.record[Field.HOLES] for table in tables):
+        return FOURTH_VERSION
+    return SECOND_VERSION if any(table.spec.shards for table in tables) else FIRST_VERSION
+
+
 def capture(state: State) -> list[Section]:
     """Copy everything but the rows. Call under the lock; later changes do not alter the copy."""
     epoch, position = state.history.mark
@@ -67,6 +84,8 @@ def capture(state: State) -> list[Section]:
         "epochs": _pairs(state.history.ends.items()),
         "dropped": np.fromiter(state.dropped, UINT64),
     }
+    if counts := state.clients.counts:
+        arrays["counts"] = _pairs((client, count) for client, (_, count) in counts.items())
     sections = [Section("shard", values, arrays)]
     for table in state.all_tables():
         sections += _capture_table(table)
@@ -117,7 +136,10 @@ def _restore_shard(state: State, values: dict[str, Any], arrays: dict[str, Array
     state.history.mark = Mark(values["epoch"], values["position"])
     state.history.ends = dict(arrays["epochs"].tolist())
     state.dropped = dict.fromkeys(arrays["dropped"].tolist())
+    counts = dict(arrays["counts"].tolist()) if "counts" in arrays else {}
     for client, number in arrays["clients"].tolist():
+        if client in counts:
+            state.clients.keep_count(client, number, counts[client])
         state.clients.record(client, number)
 
 

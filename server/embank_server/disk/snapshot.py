@@ -25,8 +25,15 @@ import numpy as np
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import ResourceExhausted
-from embank_server.disk.frames import FIRST_VERSION, SECOND_VERSION, FrameWriter
-from embank_server.disk.sections import END, Section, capture, capture_rows, write_section
+from embank_server.disk.frames import FrameWriter
+from embank_server.disk.sections import (
+    END,
+    Section,
+    capture,
+    capture_rows,
+    version_for,
+    write_section,
+)
 from embank_server.state.state import State
 from embank_server.tables.table import Table
 
@@ -78,8 +85,7 @@ class Snapshot:
         self._file = file
         self._synced = 0
         self._copies = collections.deque(map(_Copy, state.all_tables()))
-        has_shards = any(table.spec.shards for table in state.all_tables())
-        self._version = SECOND_VERSION if has_shards else FIRST_VERSION
+        self._version = version_for(state)
         self._opening = capture(state)  # These go before any rows.
         # Rows that changes have copied, each with its claim on the shard's memory.
         self._waiting = collections.deque[tuple[Section, contextlib.ExitStack[bool | None]]]()

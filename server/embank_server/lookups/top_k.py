@@ -9,15 +9,15 @@ gives too many pairs is dropped, and scored again in smaller ones.
 Many queries are taken in *blocks* that fit the cache, with a scan for each.
 
 Invariant: a row keeps its position while it is stored, so one that stays is offered to each query
-exactly once. An evicted id can come back at a later position. Its row is then newer than the scan,
+exactly once. A removed id can come back at a later position. Its row is then newer than the scan,
 and such rows enter only if the query does not hold their id already.
 """
 
 import numpy as np
 
 from embank_kernels.checks import check_finite
+from embank_kernels.cpu.bits import Bits
 from embank_kernels.cpu.leaders import Leaders
-from embank_kernels.cpu.time_tree import FREE
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.nearest import Probes, Scored, probes_of, scores_of
@@ -127,8 +127,11 @@ class TopK(QueryOfIds):
         most_pairs = min(_MOST_PAIRS, queries * self._end)
         with state.device.call():
             probes = Probes(*state.device.upload(probes))
-        with state.lock.shared:
-            began = self._hashed.last_update if self._hashed else 0.0
+        began, refills = 0.0, Bits()
+        if self._hashed:
+            with state.lock.shared:
+                began = self._hashed.last_update
+                self._hashed.holes.report_refills(refills)
         start, rows = 0, _FIRST_ROWS
         while start < self._end:
             stop = min(start + min(rows, most_rows), self._end)
@@ -139,7 +142,7 @@ class TopK(QueryOfIds):
                     state.table(table.id)  # It may have been dropped.
                     served = table.storage.served
                     scored = self._scorer(served, start, stop, probes, floors, most_pairs)
-                    offers = None if scored is None else self._offers(scored, began)
+                    offers = None if scored is None else self._offers(scored, began, refills)
                     del served  # On a GPU, it would keep the old rows of a table that grows.
             if scored is None or offers is None:  # Too many pairs. The second bound always fits.
                 rows = max((stop - start) // _GROWTH, most_pairs // queries)
@@ -154,15 +157,19 @@ class TopK(QueryOfIds):
         """So many that, at this rate, they give half of the most pairs."""
         return max(rows * _MOST_PAIRS // (2 * len(scored.merits) + 1), _FIRST_ROWS)
 
-    def _offers(self, scored: Scored, began: float) -> tuple[Array, Array, Array, Array]:
+    def _offers(
+        self, scored: Scored, began: float, refills: Bits
+    ) -> tuple[Array, Array, Array, Array]:
         """The arguments of `Leaders.offer`. Under the lock, while positions still mean the same."""
         queries, positions, merits = scored
         is_newer = np.zeros(len(positions), INT64)
         if not self._hashed:
             return queries, positions, merits, is_newer
-        if self.table.spec.evicts:
-            times = self._hashed.update_times(positions)
-            is_stored = times != FREE
+        if self.table.spec.evicts or self._hashed.holes.count:
+            is_stored = self._hashed.in_use(positions)
             queries, positions, merits = (array[is_stored] for array in scored)
-            is_newer = (times[is_stored] > began).astype(INT64)
+        if self.table.spec.evicts:
+            is_newer = (self._hashed.update_times(positions) > began).astype(INT64)
+        else:
+            is_newer = refills.has(positions).astype(INT64)
         return queries, self._hashed.ids_at(positions), merits, is_newer

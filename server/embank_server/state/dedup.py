@@ -12,6 +12,8 @@ Invariant: a number is recorded under the same hold of the shard's lock that app
 both are in one log record. So they cannot disagree, even after a crash. A refused change does not
 use its number.
 
+The answer to a `Delete` cannot be worked out again, so its count is kept with its number.
+
 At most `--max-clients` are remembered, and the least recently active is evicted. Its next change
 gets `OutcomeUnknown`, because the shard can no longer tell a retry from a new change.
 """
@@ -26,6 +28,8 @@ class ClientNumbers:
         self._most = most
         # Each client's last applied number, least recently active first.
         self.last: collections.OrderedDict[int, int] = collections.OrderedDict()
+        # The number and the count, of each client whose last change was answered with one.
+        self.counts: dict[int, tuple[int, int]] = {}
 
     def is_repeat(self, client: int, number: int) -> bool:
         """Whether this change has been applied. Raises for an old number or an unknown client."""
@@ -44,5 +48,22 @@ class ClientNumbers:
     def record(self, client: int, number: int) -> None:
         self.last[client] = number
         self.last.move_to_end(client)
+        if client in self.counts and self.counts[client][0] != number:
+            del self.counts[client]
         while len(self.last) > self._most:
-            self.last.popitem(last=False)
+            forgotten, _ = self.last.popitem(last=False)
+            self.counts.pop(forgotten, None)
+
+    def keep_count(self, client: int, number: int, count: int) -> None:
+        """Within the change's `apply`, so that no repeat finds its number without it."""
+        self.counts[client] = number, count
+
+    def count_of(self, client: int, number: int) -> int:
+        """For a repeat."""
+        kept_for, count = self.counts.get(client, (0, 0))
+        if kept_for != number:
+            raise OutcomeUnknown(
+                f"change {number} of this client was applied, but the shard has no count for it: "
+                "it was another kind of change, or the client has been forgotten (--max-clients)"
+            )
+        return count

@@ -1,11 +1,12 @@
 """The index of a table without `rows`: any int64 id, with admission and eviction.
 
 A hash map gives each stored id a position, which is its line in the table's arrays. A row keeps its
-position until it is evicted. Two parts are optional:
+position until it is evicted or deleted. Two parts are optional:
 
 - With `admit_after`, `Admission` counts an id's pushes until it earns a row.
 - With `max_rows` or `expire_after`, `UpdateTimes` keeps each row's last update. It finds the least
-  recently updated rows to evict, and the free positions that they leave.
+  recently updated rows to evict, and the free positions that they leave. Without it, `Holes` has
+  the positions that deleted rows leave.
 
 A change comes in two phases. Before it is logged, `room_for` says what capacity it needs, or
 refuses it, and `grow` allocates that. Afterwards `place` assigns positions, and cannot fail. It
@@ -17,6 +18,7 @@ log names no evicted rows, so recovery relies on making the same choices again.
 
 An index with neither part `is_plain`. A new id then simply takes the next position, and a kernel
 does that for many tables at once, in place of `place`: see `embank_kernels.cpu.batched.locating`.
+Only while it has holes are its new ids left to `place`.
 
 The `watcher` hears of every position before it changes, which lets a snapshot copy it first.
 """
@@ -33,6 +35,7 @@ from embank_kernels.records import Field
 from embank_protos.codecs.usage import BYTES_A_WAITING_ID, Waiting
 from embank_protos.spec import TableSpec
 from embank_server.tables import admission
+from embank_server.tables.holes import Holes
 from embank_server.tables.index import Capacity, Placed, Watcher
 
 # The rows that one expiry evicts, which bounds how long it holds the lock. It is part of the stored
@@ -53,8 +56,8 @@ class HashIndex:
         is_held = shard >= 0
         most = min(self._share or fitting, fitting, hashmap.MOST_POSITIONS) if is_held else 0
         self._map = hashmap.HashMap(most)
-        # Without eviction the first `count` positions are in use, and nothing needs times.
         self._times = UpdateTimes(most) if is_held and spec.evicts else None
+        self.holes = Holes(record)  # It stays empty if there are times, which tell what is free.
         self._last_update = 0.0
         pushes = spec.admit_after or 1
         self._admission = admission.Admission(pushes) if is_held and pushes > 1 else None
@@ -75,8 +78,8 @@ class HashIndex:
 
     @property
     def end(self) -> int:
-        """Every stored row lies below this. With eviction, free positions may too."""
-        return self.capacity if self._times else self.count
+        """Every stored row lies below this. Free positions may too."""
+        return self.capacity if self._times else self.count + self.holes.count
 
     @property
     def last_update(self) -> float:
@@ -161,16 +164,35 @@ class HashIndex:
             return Placed(positions)
         evicted = max(0, self.count + len(new) - self._share) if self._share else 0
         if self._times and evicted:
-            self._evict(self._times, self._times.oldest(evicted), watcher)
+            self._remove(self._times.oldest(evicted), watcher)
         positions[new] = self._add(ids[new], self._last_update, watcher)
         return Placed(positions, new, evicted)
+
+    def delete(self, ids: Array, watcher: Watcher) -> int:
+        """Remove the rows and admission counts of distinct ids. Returns how many had a row."""
+        positions = self.find(ids)
+        if self._admission:
+            self._admission.forget(ids[positions < 0])
+        positions = positions[positions >= 0]
+        self._remove(positions, watcher)
+        return len(positions)
 
     def stored(self, start: int, stop: int) -> tuple[Array, Array]:
         if self._times:
             positions = start + np.flatnonzero(self._times.times[start:stop] != FREE)
         else:
-            positions = np.arange(min(start, self.count), min(stop, self.count), dtype=INT64)
+            positions = np.arange(min(start, self.end), min(stop, self.end), dtype=INT64)
+            if self.holes.count:
+                positions = positions[~self.holes.at(positions)]
         return self.ids_at(positions), positions
+
+    def in_use(self, positions: Array) -> Array:
+        used: Array
+        if self._times:
+            used = self._times.times[positions] != FREE
+        else:
+            used = (positions < self.end) & ~self.holes.at(positions)
+        return used
 
     def ids_at(self, positions: Array) -> Array:
         ids: Array = self._map.ids[positions]
@@ -184,7 +206,7 @@ class HashIndex:
         if not (self._times and self._spec.expire_after):
             return 0
         positions = self._times.oldest(MOST_EXPIRED, until=now - self._spec.expire_after)
-        self._evict(self._times, positions, watcher)
+        self._remove(positions, watcher)
         return len(positions)
 
     def update_times(self, positions: Array) -> Array:
@@ -211,7 +233,7 @@ class HashIndex:
         """
         assert self._times
         known = self.find(ids)
-        self._evict(self._times, known[known >= 0], watcher)
+        self._remove(known[known >= 0], watcher)
         if self._admission:
             self._admission.forget(ids)
         kept = np.ones(len(ids), bool)
@@ -220,7 +242,7 @@ class HashIndex:
             stored = self._times.oldest(evicted)
             both = np.concatenate([self.update_times(stored), times])
             oldest = np.argsort(both, kind="stable")[:evicted]
-            self._evict(self._times, stored[oldest[oldest < len(stored)]], watcher)
+            self._remove(stored[oldest[oldest < len(stored)]], watcher)
             kept[oldest[oldest >= len(stored)] - len(stored)] = False
         positions = np.full(len(ids), -1, INT64)
         positions[kept] = self._add(ids[kept], times[kept], watcher)
@@ -248,7 +270,13 @@ class HashIndex:
 
     def export_rows(self, positions: Array) -> dict[str, Array]:
         times = {"update_times": self._times.times[positions]} if self._times else {}
-        return {"ids": self._map.ids[positions], **times}
+        is_hole = self.holes.at(positions)
+        holes = {"holes": is_hole.view(UINT8)} if is_hole.any() else {}
+        return {
+            "ids": np.where(self.in_use(positions), self.ids_at(positions), 0),
+            **times,
+            **holes,
+        }
 
     def import_state(self, state: dict[str, Array]) -> None:
         self.grow(Capacity(state["capacity"].item()))
@@ -262,6 +290,8 @@ class HashIndex:
         self._map.ids[positions] = arrays["ids"]
         if self._times:
             self._times.set(positions, arrays["update_times"])
+        elif "holes" in arrays:
+            self.holes.add(positions[arrays["holes"] > 0])
 
     def finish_import(self) -> None:
         for start in range(0, self.capacity, _IMPORT_ROWS):
@@ -278,14 +308,20 @@ class HashIndex:
             watcher(positions)
             self._times.set(positions, times)
         else:
-            positions = np.arange(self.count, count, dtype=INT64)
+            # Once all holes are filled, the positions in use are again the first `count`.
+            refilled = self.holes.lowest(len(ids))
+            positions = np.concatenate([refilled, np.arange(self.end, count, dtype=INT64)])
             watcher(positions)
+            self.holes.fill(refilled)
         self._map.add(ids, positions)
         self.count = count
         return positions
 
-    def _evict(self, times: UpdateTimes, positions: Array, watcher: Watcher) -> None:
+    def _remove(self, positions: Array, watcher: Watcher) -> None:
         watcher(positions)
         self._map.remove(positions)
-        times.set(positions, FREE)
+        if self._times:
+            self._times.set(positions, FREE)
+        else:
+            self.holes.add(positions)
         self.count -= len(positions)

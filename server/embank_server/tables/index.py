@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from embank_kernels.dtypes import INT64, Array
+from embank_kernels.dtypes import BOOL, INT64, Array
 from embank_protos import placement
 
 # Called with positions before their rows or their bookkeeping change, so a snapshot can copy them.
@@ -68,6 +68,12 @@ class Index(Protocol):
     def stored(self, start: int, stop: int) -> tuple[Array, Array]:
         """The ids and positions of the rows whose positions are in this range."""
 
+    def in_use(self, positions: Array) -> Array:
+        """Whether each of these positions, which are below the capacity, holds a row."""
+
+    def ids_at(self, positions: Array) -> Array:
+        """For positions that are in use."""
+
     def is_due(self, now: float) -> bool:
         """Whether `expire` would evict a row."""
 
@@ -118,6 +124,9 @@ class DenseIndex:
     def stored(self, start: int, stop: int) -> tuple[Array, Array]:
         positions = np.arange(min(start, self.count), min(stop, self.count), dtype=INT64)
         return self.ids_at(positions), positions
+
+    def in_use(self, positions: Array) -> Array:
+        return np.ones(len(positions), BOOL)
 
     def ids_at(self, positions: Array) -> Array:
         return placement.ids_of(positions, self._shard, self._shards)

@@ -50,6 +50,7 @@ class Counts:
     pushes_repeated: int = 0
     pushes_stale: int = 0
     rows_evicted: int = 0
+    rows_deleted: int = 0
 
 
 class Table:
@@ -292,11 +293,20 @@ class Table:
         positions, new, evicted = self.index.place(ids, now, admit_all, self._before_change)
         self.record[Field.ROWS_EVICTED] += evicted
         if new is not None:
-            step = max(1, _FILL_BYTES // self.spec.row_bytes)
-            for start in range(0, len(new), step):
-                piece = new[start : start + step]
-                self.storage.write(positions[piece], self.storage.first_rows(ids[piece]))
+            self._fill(ids[new], positions[new])
         return positions
+
+    def delete(self, ids: Array) -> int:
+        """Remove distinct ids, and say how many had a row. With `rows`, they get first values."""
+        if isinstance(self.index, HashIndex):
+            count = self.index.delete(ids, self._before_change)
+        else:
+            positions = self.index.find(ids)
+            self._before_change(positions)
+            self._fill(ids, positions)
+            count = len(ids)
+        self.record[Field.ROWS_DELETED] += count
+        return count
 
     def expire(self, now: float) -> None:
         self.record[Field.ROWS_EVICTED] += self.index.expire(now, self._before_change)
@@ -309,9 +319,15 @@ class Table:
         return self.index.export_state()
 
     def export_rows(self, positions: Array) -> dict[str, Array]:
-        """A copy, on the host, of all that these positions hold, be they in use or free."""
+        """A copy, on the host, of all that these positions hold.
+
+        A free one gives zeros. Its memory still has its last row, which may have been deleted.
+        """
         _, values, slots = self.storage.read(positions, positions, exact=True, slots=True)
         assert values is not None
+        free = np.flatnonzero(~self.index.in_use(positions))
+        for array in (values, *slots.values()):
+            array[free] = 0
         named = {_SLOT_PREFIX + name: slot for name, slot in slots.items()}
         return {"values": values, **named, **self.index.export_rows(positions)}
 
@@ -328,6 +344,12 @@ class Table:
 
     def finish_import(self) -> None:
         self.index.finish_import()
+
+    def _fill(self, ids: Array, positions: Array) -> None:
+        step = max(1, _FILL_BYTES // self.spec.row_bytes)
+        for start in range(0, len(ids), step):
+            piece = slice(start, start + step)
+            self.storage.write(positions[piece], self.storage.first_rows(ids[piece]))
 
     def _spare_rows(self, rows: int) -> int:
         if not self.index.is_plain:

@@ -53,7 +53,7 @@ class Driven:
             self.register()
         request = pb.ChangeRequest(client=self.client, number=self.number + 1, **change)
         frame = (payload or PayloadWriter()).whole(request)
-        _, repeated = self.shard.change(*parse(pb.ChangeRequest, frame))
+        self.last_change, repeated = self.shard.change(*parse(pb.ChangeRequest, frame))
         self.number += 1
         return repeated
 
@@ -81,6 +81,15 @@ class Driven:
         encode_chunk(message.rows, payload, Chunk(ids, values, {}))
         self.send(payload, write=message)
 
+    def delete(self, id, ids):
+        """Returns the count that the shard answers with."""
+        message, payload = pb.Delete(table=id), PayloadWriter()
+        payload.add(message.ids, np.asarray(ids, np.int64))
+        self.send(payload, delete=message)
+        response = pb.ChangeResponse()
+        self.last_change.answer(response, lambda: None)
+        return response.deleted
+
     def drop(self, id):
         self.send(drop_table=pb.DropTable(table=id))
 
@@ -103,6 +112,7 @@ class Driven:
             "tables": tables,
             "dropped": list(state.dropped),
             "clients": list(state.clients.last.items()),
+            "counts": dict(state.clients.counts),
             "history": (state.history.mark, list(state.history.ends.items())),
         }
 
@@ -114,6 +124,7 @@ def _table_contents(table):
     served = table.storage.read(ids[order], positions[order], False, False)
     arrays = [exact.ids, exact.values, served.values, *exact.slots.values()]
     contents = {"info": table.info(), "scalars": table.scalars.tolist()}
+    contents["positions"] = positions[order].tolist()
     contents["rows"] = [array.tobytes() for array in arrays]
     if steps := table.steps:
         unstored = ("held", "progress", "cohort")

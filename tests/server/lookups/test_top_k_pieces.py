@@ -61,6 +61,22 @@ def test_an_id_that_is_evicted_and_comes_back_further_on_is_given_once(shard):
 
 
 @pytest.mark.parametrize("options", [{}, {"expire_after": 1e9}], ids=["plain", "evicting"])
+def test_an_id_that_is_deleted_and_comes_back_further_on_is_given_once(shard, options):
+    shard.create(1, rows=None, **options)
+    shard.write(1, [7], 9.0)
+    shard.write(1, np.arange(100, 99 + ROWS), 1.0)
+    shard.write(1, [900, 901], 20.0)
+
+    def move_it():
+        shard.delete(1, [7, 900, 901])
+        shard.write(1, [5000], 0.0)
+        shard.write(1, [7], 9.0)
+        assert shard.state.tables[1].index.find(np.array([7]))[0] > 500
+
+    assert scan(shard, 3, move_it) == ([7, 100, 101], [18, 2, 2])
+
+
+@pytest.mark.parametrize("options", [{}, {"expire_after": 1e9}], ids=["plain", "evicting"])
 def test_each_row_is_given_once_while_the_table_grows_and_trains(shard, options):
     shard.create(1, rows=None, **options)
     shard.write(1, np.arange(ROWS), 1.0)

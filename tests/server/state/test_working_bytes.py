@@ -95,6 +95,23 @@ def test_a_write(shard, entries, dim, options):
 
 
 @shapes
+@tables
+@pytest.mark.parametrize("held", [False, True], ids=["stored", "held"])
+def test_a_delete(shard, entries, dim, options, held):
+    create(shard, entries, dim, options, mode=Sync(2) if held else None)
+    if held:
+        shard.send(join_steps=pb.JoinSteps(table=1, rank=0, trainer=100))
+        push_of(shard, np.arange(entries), dim, step=0)()
+    else:
+        shard.write(1, np.arange(entries), 1.0)
+    shard.delete(1, [0])
+    check_counted(shard, lambda: shard.delete(1, [1]))
+    ids = np.arange(entries)
+    check_counted(shard, lambda: shard.delete(1, ids))
+    assert shard.read(1, [entries - 1]) == [0]
+
+
+@shapes
 @pytest.mark.parametrize("rows", [True, None])
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
 @pytest.mark.parametrize("ending", ["push", "leave"])

@@ -163,7 +163,8 @@ def _find_needs(k: Builder) -> None:
                 for entry in k.range(tables.bounds[span], tables.bounds[span + 1]):
                     missing.value += (positions[entry] < 0).to(INT64)
                 rows = record[Field.COUNT] + missing.value
-                is_left.value = rows > record[Field.ALLOCATED]
+                fills_holes = (missing.value > 0) & (record[Field.HOLES] > 0)
+                is_left.value = fills_holes | (rows > record[Field.ALLOCATED])
                 with k.when(~is_left.value):
                     size.value += _growth(record, rows) * record[Field.BYTES_A_ROW]
         new[span] = select(is_left.value, 0, missing.value)

@@ -1,0 +1,107 @@
+"""A set of positions, with one bit for each."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from embank_kernels.dtypes import INT32, INT64, Array
+from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.compile import kernel, linear_kernel
+from embank_kernels.jit.values import Value
+
+_SHIFT = 6
+_WORD_BITS = 1 << _SHIFT
+
+
+class Bits:
+    """Positions are contiguous int64 arrays. Making one compiles its kernels."""
+
+    def __init__(self) -> None:
+        self.words = np.zeros(1, INT64)
+        self._add = _add()
+        self._lowest = _lowest()
+        self._drain = _drain()
+
+    @property
+    def capacity(self) -> int:
+        return len(self.words) * _WORD_BITS
+
+    def cover(self, end: int) -> None:
+        """Make room for the positions below `end`. `words` may move."""
+        if end > self.capacity:
+            needed = -(-end // _WORD_BITS)
+            words = np.zeros(needed + needed // 8, INT64)
+            words[: len(self.words)] = self.words
+            self.words = words
+
+    def add(self, positions: Array) -> None:
+        """Negative positions are left out."""
+        self.cover(int(positions.max(initial=0)) + 1)
+        self._add(self.words, positions, len(positions))
+
+    def has(self, positions: Array) -> Array:
+        words = self.words.take(positions >> _SHIFT, mode="clip")
+        found: Array = (words >> (positions & _WORD_BITS - 1) & 1 > 0) & (positions < self.capacity)
+        return found
+
+    def lowest(self, count: int) -> Array:
+        """The `count` lowest positions, or all if there are fewer."""
+        positions = np.empty(count + _WORD_BITS, INT64)
+        found = self._lowest(self.words, len(self.words), positions, count)
+        return positions[: min(found, count)]
+
+    def discard_through(self, position: int) -> None:
+        """Take out this position and all lower ones."""
+        word, bit = divmod(position + 1, _WORD_BITS)
+        self.words[:word] = 0
+        self.words[word : word + 1] &= -1 << bit
+
+    def drain(self, stamps: Array, stamp: int) -> None:
+        """Empty the set, and write `stamp` at its positions in `stamps`, which is int32."""
+        self._drain(self.words, len(self.words), stamps, stamp)
+
+
+def add_positions(k: Builder, words: Pointer, positions: Pointer, count: Value) -> None:
+    """Within a kernel: as `Bits.add`, for words that cover the positions."""
+    for entry in k.range(count):
+        position = positions[entry]
+        with k.when(position >= 0):
+            words[position >> _SHIFT] |= k.constant(1, INT64) << (position & _WORD_BITS - 1)
+
+
+def _members(k: Builder, words: Pointer, number: Value) -> Iterator[Value]:
+    """Loop over the positions that one word holds."""
+    word = words[number]
+    with k.when(~word.equals(0)):
+        for bit in k.range(_WORD_BITS):
+            with k.when((word >> bit) & 1 > 0):
+                yield number * _WORD_BITS + bit
+
+
+@linear_kernel
+def _add(k: Builder) -> None:
+    add_positions(k, k.array(INT64), k.array(INT64), k.integer())
+
+
+@kernel
+def _lowest(k: Builder) -> None:
+    words, word_count = k.array(INT64), k.integer()
+    positions, wanted = k.array(INT64), k.integer()
+    found = k.variable(0)
+    for number in k.range(word_count):
+        for position in _members(k, words, number):
+            positions[found.value] = position
+            found.value += 1
+        with k.when(found.value >= wanted):
+            k.finish(found.value)
+    k.finish(found.value)
+
+
+@kernel
+def _drain(k: Builder) -> None:
+    words, word_count = k.array(INT64), k.integer()
+    stamps, stamp = k.array(INT32), k.integer()
+    for number in k.range(word_count):
+        for position in _members(k, words, number):
+            stamps[position] = stamp
+        words[number] = 0
