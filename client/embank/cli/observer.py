@@ -11,6 +11,8 @@ from typing import NamedTuple, Self
 from embank.cli.losses import Loss, apparent_losses
 from embank.cli.scrape import Scrape, scrape
 from embank.rpc.connection import Connection
+from embank.rpc.member import Member
+from embank.rpc.members import Members
 from embank.rpc.settings import read_settings
 from embank.rpc.shards import Cluster
 from embank.rpc.watchdog import Watchdog
@@ -53,7 +55,11 @@ class Observer:
         self.namespace = self._settings.namespace
         self._watchdog = Watchdog(timeout)
         self._connections = [
-            Connection(address, self._settings, self._watchdog)
+            Connection(
+                Members(
+                    Member(address, self._settings, self._watchdog), self._settings, self._watchdog
+                )
+            )
             for address in self._settings.addresses
         ]
         self._threads = ThreadPoolExecutor(len(self._connections))
@@ -64,8 +70,6 @@ class Observer:
     def __exit__(self, *_: object) -> None:
         self._threads.shutdown(wait=False)
         self._watchdog.stop()
-        for connection in self._connections:
-            connection.close()
 
     def first_look(self, metrics: bool) -> list[Observation]:
         """As `look`, but raises if no shard answers, or if all do and are not one whole cluster."""
@@ -100,12 +104,12 @@ class Observer:
         ]
 
     def _observe(self, connection: Connection, metrics: bool) -> Observation:
-        address = connection.address
+        address = connection.members.listed[0].address
         timeout = self._settings.timeout
         connection.seen = (0, 0)  # A shard that has come back empty is to be shown as it is.
         try:
             request = pb.DescribeRequest(all_tables=True)
-            described = connection.describe(request, time.monotonic() + timeout)
+            described = connection.describe_within(request, timeout)
         except Unavailable as error:
             fault = f"no answer in {timeout:g} s: it is down, or out of reach"
             if _STARTING in str(error):

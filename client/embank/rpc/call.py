@@ -7,13 +7,15 @@ the answer. At the deadline it cancels the stream, which wakes the caller. So th
 silence, and not the length of a call. A `Deadline` bounds that, by an alarm that also cancels.
 
 When a stream breaks, the request is sent again, through grpcio, which waits for a shard that is
-down and can tell why a stream failed. `outage.py` decides when to give up.
+down and can tell why a stream failed. `outage.py` decides when to give up. If the shard has
+a standby, `members.py` looks for the leader meanwhile, and each send goes to the one last found.
 
 Invariant: a request is resent unchanged, which is safe because lookups change nothing and changes
 are numbered. A stream is reused only after its whole answer has been read.
 """
 
 import contextlib
+import time
 import weakref
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ from embank.rpc.connection import Connection
 from embank.rpc.deadline import Deadline
 from embank.rpc.direct import DirectStream
 from embank.rpc.http2 import Broken
-from embank.rpc.outage import WRONG_SHARD, Outage
+from embank.rpc.outage import NOT_SERVING, WRONG_SHARD, Outage
 from embank.rpc.streams import Stream
 from embank.rpc.watchdog import Watched
 from embank_kernels.errors import about
@@ -43,6 +45,8 @@ class Method(NamedTuple):
 LOOKUP = Method(f"/{SERVICE}/LookupStream", pb.LookupResponse)
 CHANGE = Method(f"/{SERVICE}/ChangeStream", pb.ChangeResponse)
 SOFTMAX = Method(f"/{SERVICE}/SoftmaxStream", pb.SoftmaxResponse)
+# After these failures the shard holds the change.
+_WITH_A_MARK = (pb.REASON_STEP_TIMEOUT, pb.REASON_DROPPED_MEANWHILE, pb.REASON_MEMBER_MISSING)
 
 
 class Reply(NamedTuple):
@@ -59,7 +63,8 @@ class Call:
         request.call = connection.next_call()
         request.protocol = PROTOCOL
         request.seen.position, request.seen.epoch = connection.seen
-        request.to.CopyFrom(connection.addressee)
+        request.to.CopyFrom(connection.members.addressee)
+        self.member = connection.members.current
         self._connection = connection
         self._method = method
         self._request = request
@@ -90,15 +95,15 @@ class Call:
             watchdog.watched.add(watched)
             while True:
                 if deadline:
-                    watchdog.set_alarm(deadline, self._interrupt)
+                    watchdog.set_alarm(deadline, self.interrupt)
                 try:
                     return self._receive()
                 except Broken as failure:
                     self.cancel()
-                    outage = outage or Outage(
-                        connection.label, connection.timeout, connection.streams, watchdog
-                    )
-                    outage.pause_or_raise(failure, self._deadline, deadline)
+                    outage = outage or Outage(connection.label, connection.members)
+                    outage.pause_or_raise(failure, self.member, self._deadline, deadline)
+                if self.member is not connection.members.current:
+                    self._extend_deadline(connection.timeout)  # A new leader has answered.
                 self._send()
         finally:
             watchdog.watched.discard(watched)
@@ -111,6 +116,8 @@ class Call:
         stream, self._stream = self._stream, None
         if stream:
             stream.close()
+        if pending := self._connection.members.pending:
+            pending.pop(weakref.ref(self), None)
 
     def tick(self, now: float) -> None:
         """On the watchdog's thread: probe a silent call, and cancel it at its deadline."""
@@ -118,11 +125,11 @@ class Call:
             self._on_probe_answered(self._probe.get())
             self._probe = None
         if now >= self._deadline:
-            self._interrupt()
+            self.interrupt()
         elif now >= self._next_probe and not self._probe:
             self._probe = self._connection.probe(self._request.call)
 
-    def _interrupt(self) -> None:
+    def interrupt(self) -> None:
         """Break the stream, which wakes the caller."""
         if stream := self._stream:
             stream.cancel()
@@ -144,7 +151,11 @@ class Call:
         self._next_probe = watchdog.time + timeout / 5
 
     def _send(self) -> None:
-        self._stream = self._connection.streams.take(self._method.path, direct=not self.sends)
+        members = self._connection.members
+        self.member = members.current
+        self._stream = self.member.streams.take(self._method.path, direct=not self.sends)
+        if members.is_pair:
+            members.pending[weakref.ref(self)] = time.monotonic()
         self.sends += 1
         self._stream.send(self._payload.messages(self._request))
 
@@ -155,16 +166,16 @@ class Call:
         response, first = parse(self._method.response, stream.receive())
         payload = assemble(response, first, lambda: self._next_frame(stream))
         self._stream = None
-        connection.streams.keep(self._method.path, stream)
+        self.member.streams.keep(self._method.path, stream)
         if not response.HasField("failure"):
             connection.note(response.mark)
             return Reply(response, PayloadReader(payload))
         if response.failure.reason == pb.REASON_UNAVAILABLE:
-            raise Ended("UNAVAILABLE", response.failure.message)  # It cannot serve now.
+            raise Ended("UNAVAILABLE", response.failure.message, NOT_SERVING)
         if response.failure.reason == pb.REASON_WRONG_SHARD:
             raise Ended("UNAVAILABLE", response.failure.message, WRONG_SHARD)
-        if response.failure.reason in (pb.REASON_STEP_TIMEOUT, pb.REASON_DROPPED_MEANWHILE):
-            connection.note(response.mark)  # The shard holds the push.
+        if response.failure.reason in _WITH_A_MARK:
+            connection.note(response.mark)
         response.failure.message = connection.namespace.shorten_message(response.failure.message)
         raise about(connection.label, status.from_failure(response.failure))
 

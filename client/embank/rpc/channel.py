@@ -39,8 +39,14 @@ class Ended(Broken):
         self.details = details
         self.reason = reason
 
+    @property
+    def is_silence(self) -> bool:
+        """Whether this end gave the call up."""
+        return self.code in ("CANCELLED", "DEADLINE_EXCEEDED")
+
 
 Inbox = queue.SimpleQueue[bytes | Ended]
+_Deliver = Callable[[bytes | Ended], None]
 # Messages to send, True to receive one, or False at the end.
 _Orders = queue.SimpleQueue[Iterator[bytes] | bool]
 
@@ -58,9 +64,20 @@ class Channel:
     def ask(self, name: str, request: bytes, timeout: float, wait_for_ready: bool = False) -> Inbox:
         """Start a unary call. Its answer or its failure will come in the inbox."""
         inbox = Inbox()
-        start = functools.partial(self._start_unary, name, request, timeout, wait_for_ready, inbox)
-        self._watchdog.do(start)
+        self.ask_then(name, request, timeout, inbox.put, wait_for_ready)
         return inbox
+
+    def ask_then(
+        self,
+        name: str,
+        request: bytes,
+        timeout: float,
+        then: _Deliver,
+        wait_for_ready: bool = False,
+    ) -> None:
+        """As `ask`. `then` gets the outcome on one of gRPC's threads, and must not wait."""
+        start = functools.partial(self._start_unary, name, request, timeout, wait_for_ready, then)
+        self._watchdog.do(start)
 
     def receive(self, inbox: Inbox) -> bytes:
         """Wait for the next message, or raise `Ended`."""
@@ -107,12 +124,12 @@ class Channel:
         return self._grpc
 
     def _start_unary(
-        self, name: str, request: bytes, timeout: float, wait_for_ready: bool, inbox: Inbox
+        self, name: str, request: bytes, timeout: float, wait_for_ready: bool, then: _Deliver
     ) -> None:
         def deliver(rpc: Any) -> None:
-            inbox.put(rpc.result() if rpc.code() is grpc.StatusCode.OK else _ending_of(rpc))
+            then(rpc.result() if rpc.code() is grpc.StatusCode.OK else _ending_of(rpc))
 
-        with self._starting(inbox):
+        with self._starting(then):
             method = self._opened().unary_unary(f"/{SERVICE}/{name}")
             rpc = method.future(request, timeout, self._metadata, wait_for_ready=wait_for_ready)
             rpc.add_done_callback(deliver)  # This also keeps the call alive until it ends.
@@ -129,7 +146,7 @@ class Channel:
             orders.put(False)
 
         started: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        with self._starting(inbox):
+        with self._starting(inbox.put):
             method = self._opened().stream_stream(path, response_deserializer=deliver)
             requests = _follow_orders(orders, started.get)
             rpc = method(requests, wait_for_ready=True, metadata=self._metadata)
@@ -138,12 +155,12 @@ class Channel:
             rpc.add_done_callback(end)
 
     @contextlib.contextmanager
-    def _starting(self, inbox: Inbox) -> Iterator[None]:
+    def _starting(self, deliver: _Deliver) -> Iterator[None]:
         """A call that cannot start, as for want of a thread, fails like one that broke off."""
         try:
             yield
         except Exception as error:
-            inbox.put(Ended("UNAVAILABLE", f"this process could not start a call: {error!r}"))
+            deliver(Ended("UNAVAILABLE", f"this process could not start a call: {error!r}"))
 
     def _cancel_stream(self, orders: _Orders, wait: bool) -> None:
         if entry := self._streams.pop(orders, None):

@@ -1,81 +1,89 @@
-"""One shard: who it is, what it has been seen to hold, and the ways to reach it."""
+"""One shard: who it is, what it has been seen to hold, and the member that serves it."""
 
 import contextlib
+import functools
 import itertools
 import os
 import time
 import weakref
 
-from google.protobuf.message import DecodeError
-
-from embank.rpc.channel import Channel, Ended, Inbox
+from embank.rpc.channel import Ended, Inbox
 from embank.rpc.deadline import CURRENT, Deadline
-from embank.rpc.outage import RETRY_SECONDS, Outage
-from embank.rpc.settings import Settings
+from embank.rpc.member import Member, read_description
+from embank.rpc.members import Members, Pending
+from embank.rpc.outage import Outage
 from embank.rpc.streams import Streams
-from embank.rpc.tls import handshake_fault
-from embank.rpc.watchdog import Watchdog
-from embank_kernels.errors import InvalidArgument, Unauthenticated, Unavailable
-from embank_protos.limits import MAX_SHARDS
+from embank_kernels.errors import Unavailable
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.grpc_options import PROTOCOL
 
 
+class _Question:
+    """A unary call that has been sent."""
+
+    def __init__(self, member: Member, inbox: Inbox) -> None:
+        self.member = member
+        self.inbox = inbox
+
+    def interrupt(self) -> None:
+        self.inbox.put(Ended("CANCELLED"))
+
+
 class Connection:
-    def __init__(self, address: str, settings: Settings, watchdog: Watchdog) -> None:
-        self.address = address
-        self.timeout = settings.timeout
-        self.namespace = settings.namespace
-        self.watchdog = watchdog
-        # The cluster fills in these two once it knows the shard.
-        self.label = f"the shard at {address}"
-        self.addressee = pb.Addressee()
+    def __init__(self, members: Members) -> None:
+        self.members = members
+        self.timeout = members.settings.timeout
+        self.namespace = members.settings.namespace
+        self.watchdog = members.watchdog
+        self.name = ""  # Such as "shard 0 of 2". The cluster fills it in once it knows the shard.
         self.seen = (0, 0)  # The position and epoch of the shard's highest mark.
-        self._tls = settings.tls
-        self._channel = Channel(address, settings, watchdog)
-        self.streams = Streams(address, self._channel, settings, watchdog)
+        self._last_epoch = 0
         self._calls = itertools.count(int.from_bytes(os.urandom(7)))
-        watchdog.at_end(self.streams.close)
-        watchdog.watched.add(weakref.ref(self.streams))
 
-    def close(self) -> None:
-        """Stopping the watchdog does this too."""
-        self.watchdog.do(self.streams.close)
+    @property
+    def addresses(self) -> str:
+        return " and ".join(member.address for member in self.members.known)
 
-    def describe(self, request: pb.DescribeRequest, deadline: float) -> pb.DescribeResponse:
-        """`deadline` is on `time.monotonic`, and moves on by any pause of this process."""
-        return self.describe_within(request, deadline - time.monotonic())
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.addresses})" if self.name else f"the shard at {self.addresses}"
+
+    @property
+    def streams(self) -> Streams:
+        return self.members.current.streams
 
     def describe_within(self, request: pb.DescribeRequest, seconds: float) -> pb.DescribeResponse:
+        """`seconds` are on the watchdog's clock, which stands still while this process does."""
+        members = self.members
         request.protocol = PROTOCOL
         request.seen.position, request.seen.epoch = self.seen
-        request.to.CopyFrom(self.addressee)
+        request.to.CopyFrom(members.addressee)
         watchdog = self.watchdog
-        channel = self._channel
         deadline = watchdog.time + watchdog.period + seconds
-        outage = Outage(self.label, self.timeout, self.streams, watchdog)
+        outage = Outage(self.label, members)
         own = CURRENT.get()
-        # A shard that stops also breaks a handshake, so report a TLS fault only when it repeats.
-        fault = None
         while True:
             if watchdog.stopped:
                 raise Unavailable("the client is closed")
+            member = members.current
             timeout = max(deadline - watchdog.time, min(self.timeout, 1.0))
             try:
                 # The call does not use wait_for_ready, which would hide why connecting fails.
-                inbox = channel.ask("Describe", request.SerializeToString(), timeout)
-                data = self._receive(inbox, own)
+                inbox = member.channel.ask("Describe", request.SerializeToString(), timeout)
+                data = self._receive(_Question(member, inbox), own)
             except Ended as failure:
-                last = fault
-                fault = handshake_fault(self.address, self._tls, failure.details)
-                if fault and (fault == last or watchdog.time >= deadline - RETRY_SECONDS):
-                    raise Unauthenticated(f"{self.label}: {fault}") from None
-                outage.pause_or_raise(failure, deadline, own)
-                if not fault:
-                    self._wait_until_ready(min(1.0, deadline - watchdog.time), own)
+                # Diagnosing a paused member's handshake would hold up the search for its peer.
+                is_tls_at_fault = not members.is_pair and outage.check_handshake(
+                    failure, member, deadline
+                )
+                outage.pause_or_raise(failure, member, deadline, own)
+                if not is_tls_at_fault and member is members.current:
+                    self._wait_until_ready(member, min(1.0, deadline - watchdog.time), own)
             else:
-                response = self._description(data)
+                response = read_description(self.label, data)
                 self.note(response.mark)
+                if response.standing.peer:
+                    watchdog.do(functools.partial(members.hear, member, response.standing))
                 return response
 
     def next_call(self) -> int:
@@ -84,37 +92,33 @@ class Connection:
 
     def note(self, mark: pb.Mark) -> None:
         """Keep the highest mark. Requests repeat it, so that a shard that lost data can tell."""
+        epoch = mark.epoch
         if mark.position > self.seen[0]:
-            self.seen = (mark.position, mark.epoch)
+            self.seen = (mark.position, epoch)
+        if epoch != self._last_epoch:
+            if self._last_epoch:
+                self.members.refresh()
+            self._last_epoch = epoch
 
     def probe(self, call: int) -> Inbox:
         """Where the shard's `ProbeResponse` will come."""
         request = pb.ProbeRequest(call=call).SerializeToString()
-        return self._channel.ask("Probe", request, self.timeout)
+        return self.members.current.channel.ask("Probe", request, self.timeout)
 
-    def _description(self, data: bytes) -> pb.DescribeResponse:
-        try:
-            response = pb.DescribeResponse.FromString(data)
-        except DecodeError:
-            raise InvalidArgument(
-                f"{self.label}: its answer is not a valid DescribeResponse"
-            ) from None
-        if not response.shard < response.shards <= MAX_SHARDS:
-            raise InvalidArgument(
-                f"{self.label} says that it is shard {response.shard} of {response.shards}, "
-                f"but a cluster has 1 to {MAX_SHARDS} shards, numbered from 0"
-            )
-        return response
-
-    def _wait_until_ready(self, seconds: float, own: Deadline | None) -> None:
+    def _wait_until_ready(self, member: Member, seconds: float, own: Deadline | None) -> None:
         with contextlib.suppress(Ended):
-            self._receive(self._channel.ask("Probe", b"", seconds, wait_for_ready=True), own)
+            inbox = member.channel.ask("Probe", b"", seconds, wait_for_ready=True)
+            self._receive(_Question(member, inbox), own)
 
-    def _receive(self, inbox: Inbox, own: Deadline | None) -> bytes:
-        if own is None:
-            return self._channel.receive(inbox)
+    def _receive(self, question: _Question, own: Deadline | None) -> bytes:
+        pending: weakref.ref[Pending] = weakref.ref(question)
         try:
-            self.watchdog.set_alarm(own, lambda: inbox.put(Ended("CANCELLED")))
-            return self._channel.receive(inbox)
+            if self.members.is_pair:
+                self.members.pending[pending] = time.monotonic()
+            if own:
+                self.watchdog.set_alarm(own, question.interrupt)
+            return question.member.channel.receive(question.inbox)
         finally:
-            self.watchdog.alarms.pop(own, None)
+            self.members.pending.pop(pending, None)
+            if own:
+                self.watchdog.alarms.pop(own, None)

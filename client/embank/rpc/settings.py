@@ -25,6 +25,8 @@ class Settings:
     direct_streams: bool
     namespace: Namespace
     is_from_a_pickle: bool = False
+    # By address: where its shard's other member is. Connections fill it in, and pickles keep it.
+    peers: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
 
     @property
     def dead_peer_seconds(self) -> float:

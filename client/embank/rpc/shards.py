@@ -1,15 +1,19 @@
 """The shards as one whole: who they are, and calls to several at once."""
 
-import collections
 from collections.abc import Mapping
 from typing import Any
 
 from embank.rpc.call import Call, Method, Reply
 from embank.rpc.connection import Connection
 from embank.rpc.deadline import CURRENT
+from embank.rpc.member import Member, serves
+from embank.rpc.members import Members
+from embank.rpc.roll_call import Latecomer, RollCall
+from embank.rpc.roster import check_unmixed, check_whole
 from embank.rpc.settings import Settings
 from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Error, InvalidArgument, OutcomeUnknown, Unavailable
+from embank_protos.codecs.status import MemberMissing
 from embank_protos.limits import check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.grpc_options import PROTOCOL
@@ -17,6 +21,7 @@ from embank_protos.wire.payload import PayloadWriter
 
 Requests = Mapping[int, tuple[Any, PayloadWriter]]  # By shard.
 _SECONDS_AFTER_A_TIMEOUT = 0.5
+_ANSWERS = (OutcomeUnknown, MemberMissing)  # Each is an `Unavailable`, but no silence.
 
 
 class Cluster:
@@ -29,14 +34,11 @@ class Cluster:
         """In a forked child, `parent` tells which shard belongs at each address."""
         self.settings = settings
         self.watchdog = Watchdog(settings.timeout, owner=self)
+        self.connections: list[Connection] = []  # By shard.
+        self._latecomers: list[Latecomer] = []  # The watchdog's hold on them is weak.
         try:
-            self.connections = [
-                Connection(address, settings, self.watchdog) for address in settings.addresses
-            ]
-            if parent:
-                _inherit(self.connections, parent.connections)
-            found = self.describe()
-            self.connections = _in_order(self.connections, found)
+            found = self._inherit(parent) if parent else self._connect()
+            self._check_roster(found)
             for shard in found:
                 _check_protocol(self.connections[shard.shard], shard)
         except BaseException:
@@ -52,7 +54,9 @@ class Cluster:
         """From now on, a shard of a cluster with another name refuses this client's requests."""
         self.name = name
         for number, connection in enumerate(self.connections):
-            connection.addressee = pb.Addressee(shard=number, shards=self.size, cluster=name)
+            connection.members.addressee = pb.Addressee(
+                shard=number, shards=self.size, cluster=name
+            )
 
     def close(self) -> None:
         self.watchdog.stop()
@@ -71,6 +75,51 @@ class Cluster:
         shards = self._describe("", all_tables=True) if namespace.name else []
         names = {info.spec.name for shard in shards for info in shard.tables}
         return sum(namespace.short_name(name) is None for name in names)
+
+    def _connect(self) -> list[pb.DescribeResponse]:
+        """Returns the answer of each shard's leader, or replica."""
+        deadline = self.watchdog.time + self.settings.timeout
+        roll_call = RollCall(self.settings, self.watchdog)
+        pairs = list(zip(roll_call.connections, roll_call.answers, strict=True))
+        pairs.sort(key=lambda pair: pair[1].shard)
+        self.connections = [connection for connection, _ in pairs]
+        self._check_roster([answer for _, answer in pairs])
+        for connection, answer in pairs:
+            connection.name = f"shard {answer.shard} of {answer.shards}"
+            connection.members.addressee = pb.Addressee(shard=answer.shard, shards=answer.shards)
+        self._latecomers = [Latecomer(each, self.connections) for each in roll_call.latecomers]
+        found = []
+        for connection, answer in pairs:
+            if serves(answer.standing):
+                connection.note(answer.mark)
+                found.append(answer)
+            else:
+                seconds = deadline - self.watchdog.time
+                found.append(connection.describe_within(pb.DescribeRequest(), seconds))
+        return found
+
+    def _inherit(self, parent: "Cluster") -> list[pb.DescribeResponse]:
+        def member_at(address: str) -> Member:
+            return Member(address, self.settings, self.watchdog)
+
+        unplaced = set(self.settings.addresses)
+        for parents in parent.connections:
+            first = member_at(parents.members.listed[0].address)
+            connection = Connection(Members(first, self.settings, self.watchdog))
+            connection.name = parents.name
+            connection.members.inherit(parents.members)
+            self.connections.append(connection)
+            unplaced -= {member.address for member in connection.members.listed}
+        self._latecomers = [Latecomer(member_at(each), self.connections) for each in unplaced]
+        return self.describe()
+
+    def _check_roster(self, answers: list[pb.DescribeResponse]) -> None:
+        found = [
+            (connection.addresses, answer)
+            for connection, answer in zip(self.connections, answers, strict=True)
+        ]
+        check_unmixed(found)
+        check_whole(found)
 
     def _describe(self, name: str, all_tables: bool) -> list[pb.DescribeResponse]:
         deadline = self.watchdog.time + self.settings.timeout
@@ -115,19 +164,11 @@ class Cluster:
                     outcomes[shard] = call.reply(timeout)
                 except Error as error:
                     outcomes[shard] = error
-                    if isinstance(error, Unavailable) and not isinstance(error, OutcomeUnknown):
+                    if isinstance(error, Unavailable) and not isinstance(error, _ANSWERS):
                         timeout = min(timeout, _SECONDS_AFTER_A_TIMEOUT)
         finally:
             _cancel(calls)
         return outcomes
-
-
-def _inherit(connections: list[Connection], parents: list[Connection]) -> None:
-    by_address = {parent.address: parent for parent in parents}
-    for connection in connections:
-        parent = by_address[connection.address]
-        connection.label = parent.label
-        connection.addressee = parent.addressee
 
 
 def _check_protocol(connection: Connection, shard: pb.DescribeResponse) -> None:
@@ -141,37 +182,3 @@ def _check_protocol(connection: Connection, shard: pb.DescribeResponse) -> None:
 def _cancel(calls: Mapping[int, Call]) -> None:
     for call in calls.values():
         call.cancel()
-
-
-def _in_order(connections: list[Connection], found: list[pb.DescribeResponse]) -> list[Connection]:
-    """Sort the connections by shard, and refuse one that is foreign, doubled or missing."""
-    pairs = sorted(zip(connections, found, strict=True), key=lambda pair: pair[1].shard)
-    # The majority decides the cluster's size and name, so that the error blames the odd one out.
-    counts = collections.Counter(shard.shards for _, shard in pairs)
-    names = collections.Counter(shard.cluster for _, shard in pairs if shard.cluster)
-    size = max(counts, key=lambda count: (counts[count], count == len(pairs)))
-    name = max(names, key=names.__getitem__, default="")
-    members = [
-        connection.address
-        for connection, shard in pairs
-        if shard.shards == size and shard.cluster in ("", name)
-    ]
-    by_number: dict[int, Connection] = {}
-    for connection, shard in pairs:
-        connection.label = f"shard {shard.shard} of {shard.shards} ({connection.address})"
-        if connection.address not in members:
-            raise InvalidArgument(
-                f"{connection.label} is foreign: it belongs to another cluster "
-                f"than {', '.join(members) or 'the other addresses'}"
-            )
-        if shard.shard in by_number:
-            raise InvalidArgument(
-                f"shard {shard.shard} of {size} is listed twice, "
-                f"as {by_number[shard.shard].address} and as {connection.address}"
-            )
-        by_number[shard.shard] = connection
-    if missing := [f"shard {number}" for number in range(size) if number not in by_number]:
-        raise InvalidArgument(
-            f"the cluster has {size} shards, but the list is missing {', '.join(missing[:16])}"
-        )
-    return list(by_number.values())

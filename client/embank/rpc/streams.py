@@ -105,7 +105,7 @@ class Streams:
                 stream.close()
 
     def reconnect(self) -> None:
-        """Drop the connections, which lead to the wrong shard. New ones ask DNS again."""
+        """Drop the connections, as when they lead to the wrong shard. New ones ask DNS again."""
         self.close_idle()
         self._channel.reconnect()
 

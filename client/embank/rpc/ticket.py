@@ -49,6 +49,7 @@ class Ticket:
             "tls": asdict(settings.tls) if settings.tls else None,
             "direct_streams": settings.direct_streams,
             "namespace": settings.namespace.name,
+            "peers": settings.peers.copy(),
         }
 
 
@@ -72,5 +73,6 @@ def _unpickle(fields: dict[str, Any], token: str | None) -> Ticket:
         direct_streams=fields["direct_streams"],
         namespace=Namespace(fields["namespace"]),
         is_from_a_pickle=True,
+        peers=fields.get("peers", {}),
     )
     return Ticket(fields["key"], settings, fields["shards"], fields["cluster"])

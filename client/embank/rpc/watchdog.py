@@ -59,6 +59,11 @@ class Watchdog:
         if deadline.at < self._next_alarm:  # So most of a run of quick calls wake no thread.
             self._wake()
 
+    def tick_at_least_every(self, seconds: float) -> None:
+        if seconds < self.period:
+            self.period = seconds
+            self._wake()
+
     def at_end(self, close: Callable[[], None]) -> None:
         """`close` must not refer to the owner, or that is never collected."""
         self._closers.append(close)
