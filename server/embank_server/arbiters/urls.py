@@ -68,7 +68,7 @@ def _open_etcd(hosts: str, prefix: str, config: Config) -> Arbiter:
     from embank_server.arbiters.endpoint import Endpoint, tls_context
     from embank_server.arbiters.etcd import EtcdArbiter
 
-    if "://" in f"{hosts}/{prefix}":
+    if (config.arbiter or "").count("://") > 1:
         raise InvalidArgument(
             f"--arbiter is {config.arbiter!r}, but must be {_FORMS['etcd']}, "
             "with no scheme before a HOST; --arbiter-ca turns TLS on"
