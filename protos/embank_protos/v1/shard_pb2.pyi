@@ -48,6 +48,9 @@ class QueryKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     QUERY_KIND_SCAN: _ClassVar[QueryKind]
     QUERY_KIND_WAITING: _ClassVar[QueryKind]
     QUERY_KIND_TOP_K: _ClassVar[QueryKind]
+    QUERY_KIND_ROUND: _ClassVar[QueryKind]
+    QUERY_KIND_REMOVED: _ClassVar[QueryKind]
+    QUERY_KIND_CHANGED: _ClassVar[QueryKind]
 
 class Metric(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -86,6 +89,9 @@ QUERY_KIND_STATE: QueryKind
 QUERY_KIND_SCAN: QueryKind
 QUERY_KIND_WAITING: QueryKind
 QUERY_KIND_TOP_K: QueryKind
+QUERY_KIND_ROUND: QueryKind
+QUERY_KIND_REMOVED: QueryKind
+QUERY_KIND_CHANGED: QueryKind
 METRIC_UNSPECIFIED: Metric
 METRIC_DOT: Metric
 METRIC_COSINE: Metric
@@ -205,8 +211,18 @@ class ProbeResponse(_message.Message):
     working: bool
     def __init__(self, working: bool = ...) -> None: ...
 
+class Cursor(_message.Message):
+    __slots__ = ("tracker", "round", "removed")
+    TRACKER_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    tracker: int
+    round: int
+    removed: int
+    def __init__(self, tracker: _Optional[int] = ..., round: _Optional[int] = ..., removed: _Optional[int] = ...) -> None: ...
+
 class Query(_message.Message):
-    __slots__ = ("table", "kind", "bags", "weights", "queries", "start", "count", "with_state", "with_times", "metric")
+    __slots__ = ("table", "kind", "bags", "weights", "queries", "start", "count", "with_state", "with_times", "metric", "since")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     BAGS_FIELD_NUMBER: _ClassVar[int]
@@ -217,6 +233,7 @@ class Query(_message.Message):
     WITH_STATE_FIELD_NUMBER: _ClassVar[int]
     WITH_TIMES_FIELD_NUMBER: _ClassVar[int]
     METRIC_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
     table: int
     kind: QueryKind
     bags: _arrays_pb2.Bags
@@ -227,10 +244,11 @@ class Query(_message.Message):
     with_state: bool
     with_times: bool
     metric: Metric
-    def __init__(self, table: _Optional[int] = ..., kind: _Optional[_Union[QueryKind, str]] = ..., bags: _Optional[_Union[_arrays_pb2.Bags, _Mapping]] = ..., weights: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., queries: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., with_state: bool = ..., with_times: bool = ..., metric: _Optional[_Union[Metric, str]] = ...) -> None: ...
+    since: Cursor
+    def __init__(self, table: _Optional[int] = ..., kind: _Optional[_Union[QueryKind, str]] = ..., bags: _Optional[_Union[_arrays_pb2.Bags, _Mapping]] = ..., weights: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., queries: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., with_state: bool = ..., with_times: bool = ..., metric: _Optional[_Union[Metric, str]] = ..., since: _Optional[_Union[Cursor, _Mapping]] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("values", "winners", "log_sum_exp", "rows", "next", "updates", "clock", "update_times", "waiting", "ids", "counts")
+    __slots__ = ("values", "winners", "log_sum_exp", "rows", "next", "updates", "clock", "update_times", "waiting", "ids", "counts", "cursor", "tracked")
     VALUES_FIELD_NUMBER: _ClassVar[int]
     WINNERS_FIELD_NUMBER: _ClassVar[int]
     LOG_SUM_EXP_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +260,8 @@ class Result(_message.Message):
     WAITING_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    TRACKED_FIELD_NUMBER: _ClassVar[int]
     values: _arrays_pb2.Array
     winners: _arrays_pb2.Array
     log_sum_exp: _arrays_pb2.Array
@@ -253,7 +273,9 @@ class Result(_message.Message):
     waiting: _arrays_pb2.Waiting
     ids: _arrays_pb2.Array
     counts: _arrays_pb2.Array
-    def __init__(self, values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., winners: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., log_sum_exp: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ..., updates: _Optional[int] = ..., clock: _Optional[float] = ..., update_times: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., waiting: _Optional[_Union[_arrays_pb2.Waiting, _Mapping]] = ..., ids: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., counts: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ...) -> None: ...
+    cursor: Cursor
+    tracked: bool
+    def __init__(self, values: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., winners: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., log_sum_exp: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., rows: _Optional[_Union[_arrays_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ..., updates: _Optional[int] = ..., clock: _Optional[float] = ..., update_times: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., waiting: _Optional[_Union[_arrays_pb2.Waiting, _Mapping]] = ..., ids: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., counts: _Optional[_Union[_arrays_pb2.Array, _Mapping]] = ..., cursor: _Optional[_Union[Cursor, _Mapping]] = ..., tracked: bool = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("spans", "ids", "lengths", "weights")

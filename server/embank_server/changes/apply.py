@@ -70,7 +70,9 @@ class Pending:
         if tables.any_may_grow and self._needs.new.any():
             self._add_rows(device)
         skipped = self._run(self._active, positions, groups, self._terms)
-        counting.count_updates(tables.records, self._active, groups.first_groups, skipped)
+        counting.count_updates(
+            tables.records, self._active, groups.first_groups, skipped, positions
+        )
 
     def sample_after(self) -> None:
         for after in self._samples:

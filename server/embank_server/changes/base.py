@@ -29,6 +29,7 @@ class Change:
 
     A table may be dropped between `prepare` and `check`, so `check` fetches it again. A change to
     rows calls `make_room` in `check` and `Table.place` in `apply`, which tells a running snapshot.
+    One that writes rows itself also calls `Table.note_changed`, which tells the table's tracker.
     A change to one table's `steps` first calls `state.cohorts.separate`.
 
     `prepare` and `check` count large arrays with `state.memory.calls.take` before they make them,

@@ -70,6 +70,7 @@ class Restore(Change):
             table.record[Field.ROWS_EVICTED] += placed.evicted
             kept = np.flatnonzero(placed.positions >= 0) if placed.evicted else slice(None)
             table.storage.write(placed.positions[kept], chunk.take(kept))
+            table.note_changed(placed.positions)
         elif self._waiting:
             self._index.restore_waiting(self._waiting)
         table.writes += 1

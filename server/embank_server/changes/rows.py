@@ -53,6 +53,7 @@ class Write(Change):
     def apply(self, now: float) -> None:
         positions = self._table.place(self._chunk.ids, now, admit_all=True)
         self._table.storage.write(positions, self._chunk)
+        self._table.note_changed(positions)
         self._table.writes += 1
 
 

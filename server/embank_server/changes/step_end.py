@@ -212,6 +212,7 @@ class _InPieces:
             positions = table.index.find(groups.ids)
             samples = samples_of(tables, terms, groups, active) if piece == 0 else []
             skipped += tables.update(active, positions, groups, terms)
+            table.note_changed(positions)
             for after in samples:
                 after()
             rows[span] += np.count_nonzero(positions >= 0)

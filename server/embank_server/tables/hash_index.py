@@ -24,6 +24,7 @@ The `watcher` hears of every position before it changes, which lets a snapshot c
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -58,6 +59,7 @@ class HashIndex:
         self._map = hashmap.HashMap(most)
         self._times = UpdateTimes(most) if is_held and spec.evicts else None
         self.holes = Holes(record)  # It stays empty if there are times, which tell what is free.
+        self.on_removal: Callable[[Array], None] | None = None  # Hears of the ids of removed rows.
         self._last_update = 0.0
         pushes = spec.admit_after or 1
         self._admission = admission.Admission(pushes) if is_held and pushes > 1 else None
@@ -319,6 +321,8 @@ class HashIndex:
 
     def _remove(self, positions: Array, watcher: Watcher) -> None:
         watcher(positions)
+        if self.on_removal:
+            self.on_removal(self.ids_at(positions))
         self._map.remove(positions)
         if self._times:
             self._times.set(positions, FREE)

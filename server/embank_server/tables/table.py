@@ -28,6 +28,7 @@ from embank_server.tables.index import Capacity, DenseIndex, Index, Watcher
 from embank_server.tables.search_counts import SearchCounts
 from embank_server.tables.storage import Storage
 from embank_server.tables.sync_steps import SyncSteps
+from embank_server.tables.tracker import Tracker
 from embank_server.tables.update_stats import UpdateStats
 
 _FILL_BYTES = 1 << 20  # First values are made in pieces that stay in the cache.
@@ -99,6 +100,7 @@ class Table:
             else HashIndex(spec, part, parts, self.record)
         )
         self.watcher = None
+        self.tracker: Tracker | None = None
         self.record[Field.BYTES_A_ROW] = self.bytes_at(Capacity(1)) - self.bytes_at(Capacity(0))
         self.stats = UpdateStats(spec, self.record)
         self.searches = SearchCounts()
@@ -159,6 +161,21 @@ class Table:
         self._watcher = watcher
         self.record[Field.BY_HAND] = watcher is not None or not self.index.is_plain
 
+    def track(self, tracker: Tracker | None) -> None:
+        """Start or stop telling a tracker of changes. With changes kept out."""
+        if tracker:
+            tracker.cover(max(self.index.capacity, int(self.record[Field.ALLOCATED])))
+        else:
+            self.record[Field.CHANGED] = 0
+        self.tracker = tracker
+        if isinstance(self.index, HashIndex):
+            self.index.on_removal = tracker.note_removed if tracker else None
+
+    def note_changed(self, positions: Array) -> None:
+        """For rows that change without `counting.count_updates` marking them."""
+        if self.tracker:
+            self.tracker.note_changed(positions)
+
     @property
     def bytes(self) -> int:
         return self.bytes_at(self.index.room) + int(self.record[Field.HELD_BYTES])
@@ -188,6 +205,8 @@ class Table:
             if self._grows_by_copying:
                 stored = max(self.storage.rows, room.rows + spare_bytes // self.spec.row_bytes)
                 ready = min(ready, stored)
+        if self.tracker:
+            self.tracker.cover(ready)
         try:
             self.storage.grow(stored)
         finally:  # Some arrays may have moved before another was refused.
@@ -304,6 +323,7 @@ class Table:
             positions = self.index.find(ids)
             self._before_change(positions)
             self._fill(ids, positions)
+            self.note_changed(positions)
             count = len(ids)
         self.record[Field.ROWS_DELETED] += count
         return count

@@ -4,12 +4,15 @@ import operator
 
 import numpy as np
 
+from embank_kernels.cpu.bits import add_positions
 from embank_kernels.dtypes import BOOL, INT64, UINT8, Array
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import linear_kernel
 from embank_kernels.jit.functions import larger
 from embank_kernels.jit.values import Value
 from embank_kernels.records import STALENESS_BOUNDS, Field
+
+_NONE = np.empty(0, INT64)
 
 
 def read_fields(records: Array, field: Field, words: int = 1) -> Array:
@@ -110,21 +113,29 @@ def _due(k: Builder) -> None:
     k.finish(found.value)
 
 
-def count_updates(records: Array, active: Array, first_groups: Array, skipped: Array) -> None:
-    """Count an update of each `active` span, as if all its ids had rows."""
-    _count_updates()(len(records), records, active, first_groups, skipped)
+def count_updates(
+    records: Array, active: Array, first_groups: Array, skipped: Array, positions: Array = _NONE
+) -> None:
+    """Count an update of each `active` span, as if all its ids had rows.
+
+    The groups' `positions`, if they are given, are marked as changed in tracked tables.
+    """
+    spans = (len(records), records, active, first_groups, skipped)
+    _count_updates()(*spans, positions, len(positions))
 
 
 @linear_kernel
 def _count_updates(k: Builder) -> None:
     count, records, active = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
     first_groups, skipped = k.array(INT64), k.array(INT64)
+    positions, has_positions = k.array(INT64), k.integer() > 0
     for span in k.range(count):
         with k.when(active[span] > 0):
             record = k.pointer(records[span], INT64)
             record[Field.UPDATES] += 1
             record[Field.NEW_UPDATES] += 1
-            record[Field.ROWS_UPDATED] += (
-                first_groups[span + 1] - first_groups[span] - skipped[span]
-            )
+            first, groups = first_groups[span], first_groups[span + 1] - first_groups[span]
+            record[Field.ROWS_UPDATED] += groups - skipped[span]
             record[Field.ROWS_SKIPPED] += skipped[span]
+            with k.when(has_positions & ~record[Field.CHANGED].equals(0)):
+                add_positions(k, k.pointer(record[Field.CHANGED], INT64), positions + first, groups)
