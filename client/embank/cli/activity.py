@@ -50,7 +50,10 @@ class Activity:
         self.calls: dict[tuple[str, str], Buckets] = defaultdict(Buckets)  # By address and method.
         earlier = {shard.address: shard for shard in before}
         for shard in now:
-            self._add(earlier[shard.address], shard)
+            if shard.address in earlier:
+                self._add(earlier[shard.address], shard)
+            else:  # It has just been named by another process, and has no rates yet.
+                self._add(Observation(shard.address, -math.inf), shard)
 
     def _add(self, before: Observation, now: Observation) -> None:
         old = {
@@ -66,6 +69,8 @@ class Activity:
             rate = rise / (now.time - before.time)
             if name == "rpc_duration_seconds_bucket":
                 self.calls[now.address, labels["method"]].cumulative[float(labels["le"])] += rate
+            elif not now.speaks:
+                continue  # A follower applies the same updates to the same rows.
             elif name == "rprop_step_size_bucket":
                 self.tables[labels["table"]].step_sizes.cumulative[float(labels["le"])] += rate
             elif "table" in labels and name.endswith("_total"):

@@ -11,6 +11,7 @@ import typer
 from embank.cli.checkpoints import load, save
 from embank.cli.demo import demo
 from embank.cli.interchange import export, import_
+from embank.cli.promote import promote
 from embank.cli.status import status
 from embank.cli.tables import TAKES_KEYS, drop, get, nearest
 from embank.cli.top import top
@@ -23,6 +24,7 @@ app.command()(demo)
 app.command()(up)
 app.command()(status)
 app.command()(top)
+app.command()(promote)
 app.command()(save)
 app.command()(load)
 app.command("import")(import_)

@@ -12,7 +12,7 @@ Addresses = Annotated[
         envvar="EMBANK_ADDRESSES",
         metavar="HOST:PORT,...",
         show_default=False,
-        help="Every shard of the cluster, in any order.",
+        help="Every shard of the cluster, in any order. Of two members, either or both.",
     ),
 ]
 

@@ -15,6 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from embank.cli.activity import Activity, Buckets, TableActivity
+from embank.cli.health import Health, role_of, sync_text
 from embank.cli.observer import Observation, Observer
 from embank.cli.options import Addresses
 from embank_kernels.checks import as_finite
@@ -52,37 +53,52 @@ def _view(
     before: Sequence[Observation], now: Sequence[Observation], bars: str, where: str
 ) -> RenderableType:
     activity = Activity(before, now)
-    up = sum(shard.described is not None for shard in now)
-    title = f"embank top  {time.strftime('%H:%M:%S')}  {up} of {len(now)} shards up"
+    health = Health(now)
+    title = (
+        f"embank top  {time.strftime('%H:%M:%S')}  {health.serving} of {health.shards} shards up"
+    )
     if where:
         title += f", tables{where}"
     losses = [shard.loss_text() for shard in now if shard.lost]
     return Group(
-        Text(title, "bold" if up == len(now) and not losses else "bold red"),
-        *(Text(loss, "red") for loss in losses),
+        Text(title, "bold" if health.is_well and not losses else "bold red"),
+        *(Text(fault, "red") for fault in (*losses, *health.faults)),
+        *(Text(warning, "yellow") for warning in health.warnings),
         *(Text(f"{shard.address}: {shard.fault}", "red") for shard in now if shard.fault),
         Text(_LEGEND, "dim"),
         "",
-        _shards(now, activity),
+        _shards(now, activity, health.has_roles),
         "",
         _tables(activity, bars),
     )
 
 
-def _shards(shards: Sequence[Observation], activity: Activity) -> Table:
-    view = _grid("shard", "memory", "lookups/s", "lookup ms", "changes/s", "change ms")
+def _shards(shards: Sequence[Observation], activity: Activity, has_roles: bool) -> Table:
+    titles = ["role"] if has_roles else []
+    view = _grid("shard", *titles, "memory", "lookups/s", "lookup ms", "changes/s", "change ms")
     for shard in shards:
         address = shard.address
         described = shard.described
         if described is None:
-            view.add_row(f"? {address}", "down", style="red")
+            view.add_row(
+                f"{'?' if shard.shard is None else shard.shard} {address}", "down", style="red"
+            )
             continue
-        cells = [f"{described.memory_used_bytes / described.memory_limit_bytes:.0%}"]
+        cells = [_role(shard)] if has_roles else []
+        limit = described.memory_limit_bytes
+        cells.append(f"{described.memory_used_bytes / limit:.0%}" if limit else "-")
         for method in ("Lookup", "Change"):
             calls = activity.calls.get((address, method))
             cells += (_short(calls.total), _latency(calls)) if calls else ("-", "-")
         view.add_row(f"{described.shard} {address}", *cells, style="red" if shard.lost else None)
     return view
+
+
+def _role(shard: Observation) -> str:
+    """Two lines, so that the view fits in 80 columns."""
+    standing = shard.standing
+    term = f", term {standing.term}" if standing.peer else ""
+    return f"{role_of(standing)}{term}\n{sync_text(standing)}".removesuffix("\n-")
 
 
 def _tables(activity: Activity, bars: str) -> Table:

@@ -11,15 +11,17 @@ from typing import Annotated, NoReturn
 import typer
 
 from embank.local.process import ShardProcess
+from embank.local.roles import RoleWatcher
 from embank.local.shards import LocalShards
 from embank.local.supervisor import Supervisor
 from embank_kernels.errors import Unavailable
 
 _CHECK_SECONDS = 0.2
+_ROLES_SECONDS = 1.0
 
 
 def up(
-    shards: Annotated[int, typer.Option(min=1, metavar="N", help="Server processes.")] = 1,
+    shards: Annotated[int, typer.Option(min=1, metavar="N", help="How many shards.")] = 1,
     data_dir: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Keep the tables here, so that they outlast the cluster."),
@@ -29,29 +31,42 @@ def up(
         int | None,
         typer.Option(
             metavar="N",
-            help="Shard 0's port. The others follow, and metrics are 2400 above. "
-            "Without it, free ports are taken.",
+            help="Shard 0's port. The others follow, then any standbys, and metrics are "
+            "2400 above. Without it, free ports are taken.",
         ),
     ] = None,
+    standby: Annotated[
+        bool, typer.Option("--standby", help="Give each shard a standby, to see a failover.")
+    ] = False,
 ) -> None:
-    """Run a cluster on this machine until Ctrl-C. With --data-dir, restart shards that end."""
+    """Run a cluster on this machine until Ctrl-C.
+
+    With --data-dir or --standby, restart the processes that end.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         contextlib.suppress(KeyboardInterrupt),
-        contextlib.closing(LocalShards(shards, device, data_dir, port=port)) as cluster,
+        contextlib.closing(LocalShards(shards, device, data_dir, (), port, standby)) as cluster,
     ):
         processes = cluster.processes
-        for each in processes:
-            _say(f"shard {each.shard}: {each.address}, pid {each.pid}, {each.metrics_url}")
-        kept = "in memory only" if data_dir is None else f"kept in {data_dir}"
+        for place, each in enumerate(processes):
+            name = f"shard {each.shard}" if place < shards else f"shard {each.shard}'s standby"
+            _say(f"{name}: {each.address}, pid {each.pid}, {each.metrics_url}")
+        if standby:
+            _say(f"To see a failover, end shard 0's leader: kill -9 {processes[0].pid}")
+        kept = "in a temporary folder" if standby else "in memory only"
+        if data_dir is not None:
+            kept = f"kept in {data_dir}"
         _say(f"Tables are {kept}. Ctrl-C stops the cluster. In another terminal:")
         # This line is alone on standard output, for scripts to read.
         addresses = ",".join(process.address for process in processes)
         typer.echo(f"export EMBANK_ADDRESSES={shlex.quote(addresses)}")
-        if data_dir is None:
+        if standby:
+            _supervise(processes, [RoleWatcher(cluster.members(n), _say) for n in range(shards)])
+        elif data_dir is None:
             _watch(processes)
         else:
-            _supervise(processes)
+            _supervise(processes, [])
 
 
 def _watch(processes: Sequence[ShardProcess]) -> NoReturn:
@@ -62,11 +77,16 @@ def _watch(processes: Sequence[ShardProcess]) -> NoReturn:
         time.sleep(_CHECK_SECONDS)
 
 
-def _supervise(processes: Sequence[ShardProcess]) -> NoReturn:
+def _supervise(processes: Sequence[ShardProcess], watchers: Sequence[RoleWatcher]) -> NoReturn:
     supervisors = [Supervisor(process, _say) for process in processes]
+    next_look = 0.0
     while True:
         for supervisor in supervisors:
             supervisor.poll()
+        if time.monotonic() >= next_look:
+            for watcher in watchers:
+                watcher.poll()
+            next_look = time.monotonic() + _ROLES_SECONDS
         time.sleep(_CHECK_SECONDS)
 
 

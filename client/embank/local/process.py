@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import urllib.parse
@@ -22,8 +23,9 @@ _REPORT = re.compile(rb"^\{.*\n", re.MULTILINE)
 class ShardProcess:
     """Making one starts it. `address` and `metrics_url` are empty until it has first served."""
 
-    def __init__(self, shard: int, flags: Sequence[str]) -> None:
+    def __init__(self, shard: int, flags: Sequence[str], has_peer: bool = False) -> None:
         self.shard = shard
+        self.name = f"a member of shard {shard}" if has_peer else f"shard {shard}"
         self.address = ""
         self.metrics_url = ""
         self._flags = flags
@@ -58,14 +60,12 @@ class ShardProcess:
                 return False
             if not more:
                 code = self._process.wait()
-                raise Unavailable(
-                    f"shard {self.shard} ended with status {code}; its output says why"
-                )
+                raise Unavailable(f"{self.name} ended with status {code}; its output says why")
             self._printed += more
         output.close()
         report = json.loads(line[0])
         if "error" in report:
-            raise about(f"shard {self.shard}", status.from_code(report["code"], report["error"]))
+            raise about(self.name, status.from_code(report["code"], report["error"]))
         self.address = report["address"]
         self.metrics_url = report["metrics_url"]
         return True
@@ -73,10 +73,11 @@ class ShardProcess:
     def ending(self) -> str | None:
         """How it ended, or `None` while it runs."""
         code = self._process.poll()
-        return None if code is None else f"shard {self.shard} has ended with status {code}"
+        return None if code is None else f"{self.name} has ended with status {code}"
 
     def terminate(self) -> None:
         self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)  # It may have been paused, to see a failover.
 
     def wait(self) -> None:
         """Wait until it has ended, and kill it if that takes too long."""

@@ -54,7 +54,7 @@ class Supervisor:
             if self._phase is _Phase.STARTING and self._process.read_report(wait=False):
                 self._serving()
         except OSError as error:
-            self._failed(Unavailable(f"shard {self._process.shard} got no process: {error}"))
+            self._failed(Unavailable(f"{self._process.name} got no process: {error}"))
         except Error as error:
             self._failed(error)
 
@@ -63,7 +63,7 @@ class Supervisor:
         self._phase = _Phase.SERVING
         self._serving_since = time.monotonic()
         self._failed_starts = 0
-        self._say(f"shard {process.shard} is back: {process.address}, pid {process.pid}")
+        self._say(f"{process.name} is back: {process.address}, pid {process.pid}")
 
     def _failed(self, error: Error) -> None:
         self._failed_starts += 1

@@ -62,7 +62,10 @@ class Channel:
         self._streams: dict[_Orders, tuple[weakref.ref[ChannelStream], Any]] = {}
 
     def ask(self, name: str, request: bytes, timeout: float, wait_for_ready: bool = False) -> Inbox:
-        """Start a unary call. Its answer or its failure will come in the inbox."""
+        """Start a unary call. Its answer or its failure will come in the inbox.
+
+        `name` is that of a method of the shard's service, or else a whole path.
+        """
         inbox = Inbox()
         self.ask_then(name, request, timeout, inbox.put, wait_for_ready)
         return inbox
@@ -130,7 +133,7 @@ class Channel:
             then(rpc.result() if rpc.code() is grpc.StatusCode.OK else _ending_of(rpc))
 
         with self._starting(then):
-            method = self._opened().unary_unary(f"/{SERVICE}/{name}")
+            method = self._opened().unary_unary(name if "/" in name else f"/{SERVICE}/{name}")
             rpc = method.future(request, timeout, self._metadata, wait_for_ready=wait_for_ready)
             rpc.add_done_callback(deliver)  # This also keeps the call alive until it ends.
 

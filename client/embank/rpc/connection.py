@@ -12,7 +12,9 @@ from embank.rpc.deadline import CURRENT, Deadline
 from embank.rpc.member import Member, read_description
 from embank.rpc.members import Members, Pending
 from embank.rpc.outage import Outage
+from embank.rpc.settings import Settings
 from embank.rpc.streams import Streams
+from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Unavailable
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.grpc_options import PROTOCOL
@@ -39,6 +41,13 @@ class Connection:
         self.seen = (0, 0)  # The position and epoch of the shard's highest mark.
         self._last_epoch = 0
         self._calls = itertools.count(int.from_bytes(os.urandom(7)))
+
+    @classmethod
+    def to_process(cls, address: str, settings: Settings, watchdog: Watchdog) -> "Connection":
+        """One that stays with that process, for commands that ask about it and not its shard."""
+        members = Members(Member(address, settings, watchdog), settings, watchdog)
+        members.follows_the_leader = False
+        return cls(members)
 
     @property
     def addresses(self) -> str:

@@ -58,6 +58,7 @@ class Members:
         self.watchdog = watchdog
         self.current = first
         self.listed = [first]  # Those at the user's addresses.
+        self.follows_the_leader = True  # Or else calls stay with the first, whatever its role.
         self.is_pair = False
         self.term = 0
         self.addressee = pb.Addressee()  # The cluster fills it in once it knows the shard.
@@ -104,6 +105,8 @@ class Members:
     def hear(self, member: Member, standing: pb.Standing, asked_at: float = -math.inf) -> None:
         """Take in what a member has said of itself, and follow it if it leads."""
         member.record(standing)
+        if not self.follows_the_leader:
+            return
         self.term = max(self.term, standing.term)
         self._learn_peer(standing.peer)
         if not leads(standing) or standing.term < self.term:
