@@ -26,6 +26,21 @@ persistence:
   storageClass: ""
   fsync: false
 
+# A second member for each shard, which takes over if the first fails: see docs/standbys.md.
+standby:
+  enabled: false
+  arbiter: "" # etcd://HOST:PORT,.../PREFIX. Empty uses a Lease for each shard.
+  arbiterTls:
+    secret: "" # Reach etcd by TLS, and trust this Secret's ca.crt.
+    mutual: false # Show etcd the Secret's tls.crt and tls.key.
+  alone: continue # What a leader does with changes while it has no standby: continue or wait.
+  failoverAfter: 1.5 # Seconds.
+  # "required" gives every member a node of its own. "preferred" may put a shard's two on one.
+  antiAffinity: required
+
+replicas: 0 # Read-only copies of each shard.
+maxLag: 5 # A replica refuses lookups when it is so many seconds behind.
+
 auth:
   enabled: true
   # A Secret with the keys "token" and, if readToken, "read-token". Empty makes random ones.
@@ -33,7 +48,8 @@ auth:
   readToken: true
 
 tls:
-  # A Secret with the keys tls.crt and tls.key, for the name *.RELEASE.NAMESPACE.svc.
+  # A Secret with the keys tls.crt and tls.key, for the name *.RELEASE.NAMESPACE.svc. Standbys and
+  # replicas also need its ca.crt, to check the leader.
   secret: ""
   # Admit only clients whose certificate the Secret's ca.crt has signed.
   mutual: false
@@ -44,13 +60,15 @@ insecure: false
 logFormat: json
 extraArgs: []
 
-# The longest that a shard may take to recover, and to drain and take its last snapshot.
+# The longest that a pod may take to recover or copy its shard, and to drain and take its last
+# snapshot.
 recoverySeconds: 1800
 terminationGracePeriodSeconds: 120
 
 disruptionBudget:
   enabled: true
-  maxUnavailable: 1 # Training waits while any shard is away. 0 forbids evictions.
+  # Training waits while any shard is away. 0 forbids evictions. With standbys it is 0 or 1.
+  maxUnavailable: 1
 
 monitoring:
   serviceMonitor: false # This and the next need the Prometheus operator.

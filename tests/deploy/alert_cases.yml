@@ -241,3 +241,95 @@ tests:
         exp_samples:
           - {labels: '{instance="failing"}', value: 1}
           - {labels: '{instance="at its start"}', value: 1}
+
+  - name: a shard without a leader, but not a failover, or a shard without followers
+    interval: 1m
+    input_series:
+      - {series: 'embank_shards{job="embank", embank_cluster="waits", instance="a"}', values: 2x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="waits", instance="a"}', values: 1x9}
+      - {series: 'embank_term{job="embank", embank_cluster="waits", instance="a"}', values: 1x9}
+      - {series: 'embank_shards{job="embank", embank_cluster="waits", instance="b"}', values: 2x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="waits", instance="b"}', values: 0x9}
+      - {series: 'embank_term{job="embank", embank_cluster="waits", instance="b"}', values: 1x9}
+      - {series: 'embank_shards{job="embank", embank_cluster="gone", instance="replica"}', values: 1x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="gone", instance="replica"}', values: 0x9}
+      - {series: 'embank_shards{job="embank", embank_cluster="pending", instance="a"}', values: 2x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="pending", instance="a"}', values: 1x9}
+      - {series: 'embank_term{job="embank", embank_cluster="pending", instance="a"}', values: 1x9}
+      - {series: 'embank_shards{job="embank", embank_cluster="failover", instance="b"}', values: 1x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="failover", instance="b"}', values: 1 1 1 1 1 0 1x3}
+      - {series: 'embank_term{job="embank", embank_cluster="failover", instance="b"}', values: 1x9}
+      - {series: 'embank_shards{job="embank", embank_cluster="plain", instance="a"}', values: 2x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="plain", instance="a"}', values: 1x9}
+    promql_expr_test:
+      - expr: count by (embank_cluster) (ALERTS{alertname="EmbankNoLeader", alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{embank_cluster="waits"}', value: 1}
+          - {labels: '{embank_cluster="gone"}', value: 1}
+          - {labels: '{embank_cluster="pending"}', value: 1}
+
+  - name: a process that is down is a follower only while every shard has a leader
+    interval: 1m
+    input_series:
+      - {series: 'up{job="embank", embank_cluster="led", instance="leader"}', values: 1x9}
+      - {series: 'embank_shards{job="embank", embank_cluster="led", instance="leader"}', values: 1x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="led", instance="leader"}', values: 1x9}
+      - {series: 'up{job="embank", embank_cluster="led", instance="standby"}', values: 0x9}
+      - {series: 'up{job="embank", embank_cluster="plain", instance="first"}', values: 1x9}
+      - {series: 'embank_shards{job="embank", embank_cluster="plain", instance="first"}', values: 2x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="plain", instance="first"}', values: 1x9}
+      - {series: 'up{job="embank", embank_cluster="plain", instance="recovers"}', values: 1x9}
+      - {series: 'embank_shards{job="embank", embank_cluster="plain", instance="recovers"}', values: 2x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="plain", instance="recovers"}', values: 1x9}
+      - {series: 'embank_recovering{job="embank", embank_cluster="plain", instance="recovers"}', values: 1x9}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="EmbankFollowerDown", instance="standby"}', value: 1}
+          - {labels: '{alertname="EmbankShardDown", instance="recovers"}', value: 1}
+
+  - name: a lone leader once, a lagging replica and an arbiter out of reach, but not short spells
+    interval: 1m
+    input_series:
+      - {series: 'embank_leader{job="embank", embank_cluster="c", instance="alone"}', values: 1x9}
+      - {series: 'embank_standby_in_sync{job="embank", embank_cluster="c", instance="alone"}', values: 0x9}
+      - {series: 'embank_arbiter_up{job="embank", embank_cluster="c", instance="alone"}', values: 1x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="c", instance="copying"}', values: 0x9}
+      - {series: 'embank_standby_in_sync{job="embank", embank_cluster="c", instance="copying"}', values: 0x9}
+      - {series: 'embank_arbiter_up{job="embank", embank_cluster="c", instance="copying"}', values: 0x9}
+      - {series: 'embank_leader{job="embank", embank_cluster="c", instance="blip"}', values: 1x9}
+      - {series: 'embank_standby_in_sync{job="embank", embank_cluster="c", instance="blip"}', values: 1 1 1 1 0 0 1}
+      - {series: 'embank_arbiter_up{job="embank", embank_cluster="c", instance="blip"}', values: 1 1 1 1 0 0 1}
+      - {series: 'embank_replica_lag_seconds{job="embank", embank_cluster="c", instance="behind"}', values: 0+9x9}
+      - {series: 'embank_replica_lag_seconds{job="embank", embank_cluster="c", instance="empty"}', values: Inf Inf Inf Inf Inf Inf}
+      - {series: 'embank_replica_lag_seconds{job="embank", embank_cluster="c", instance="current"}', values: 0.2x9}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing", instance!=""})
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="EmbankLeaderAlone", instance="alone"}', value: 1}
+          - {labels: '{alertname="EmbankArbiterUnreachable", instance="copying"}', value: 1}
+          - {labels: '{alertname="EmbankReplicaLagging", instance="behind"}', value: 1}
+          - {labels: '{alertname="EmbankReplicaLagging", instance="empty"}', value: 1}
+
+  - name: idle, busy and stale followers do not count as shards
+    interval: 1m
+    input_series:
+      - {series: 'embank_leader{instance="leader"}', values: 1x20}
+      - {series: 'embank_ids_looked_up_total{instance="leader", table="t"}', values: 0+900000x20}
+      - {series: 'embank_sync_step_wait_seconds{instance="leader", table="t"}', values: 0x20}
+      - {series: 'embank_memory_used_bytes{instance="leader"}', values: 95x20}
+      - {series: 'embank_memory_limit_bytes{instance="leader"}', values: 100x20}
+      - {series: 'embank_leader{instance="standby"}', values: 0x20}
+      - {series: 'embank_ids_looked_up_total{instance="standby", table="t"}', values: 0x20}
+      - {series: 'embank_sync_step_wait_seconds{instance="standby", table="t"}', values: 0+60x20}
+      - {series: 'embank_memory_used_bytes{instance="standby"}', values: 95x20}
+      - {series: 'embank_memory_limit_bytes{instance="standby"}', values: 100x20}
+      - {series: 'embank_leader{instance="replica"}', values: 0x20}
+      - {series: 'embank_ids_looked_up_total{instance="replica", table="t"}', values: 0+9000000x20}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing", alertname!="EmbankShardMissing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="EmbankMemoryNearLimit", instance="leader"}', value: 1}]

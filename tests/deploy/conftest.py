@@ -1,3 +1,4 @@
-"""These tests share a cluster that they only watch."""
+"""These tests share a cluster that they only watch, and a kube-apiserver."""
 
+from tests.harness.arbiters import arbiters  # noqa: F401
 from tests.harness.watched_cluster import client, cluster  # noqa: F401

@@ -4,16 +4,24 @@ Two things stand in for what an engine provides: each container has a loopback a
 for 0.0.0.0, and a folder of its own for its mounts.
 """
 
+import contextlib
+import http.client
 import os
 import re
 import secrets
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.deploy.programs import DEPLOY, output, running
+from tests.harness.loopback import channel_to
+
+POD_INDEX = "metadata.labels['apps.kubernetes.io/pod-index']"
 
 
 def loopback_hosts(count):
@@ -42,6 +50,7 @@ class Container(NamedTuple):
 
         environment = {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
             "OMP_NUM_THREADS": "1",
             **{name: local(value) for name, value in self.variables.items()},
         }
@@ -78,8 +87,31 @@ def pod_container(workload, fields, data):
         re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], word)
         for word in container["command"] + container["args"]
     ]
+    if command[0] == "/bin/sh":
+        command = _executed_by(command, variables)
     mounts = {m["mountPath"]: volumes[m["name"]] for m in container.get("volumeMounts", ())}
     return Container(command, variables, mounts)
+
+
+def passes(probe, host):
+    """Whether the container at this address passes a Kubernetes probe."""
+    if request := probe.get("httpGet"):
+        with contextlib.closing(http.client.HTTPConnection(host, request["port"], 30)) as client:
+            client.request("GET", request["path"])
+            return client.getresponse().status == 200
+    with channel_to(f"{host}:{probe['grpc']['port']}") as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        answer = check.future(health_pb2.HealthCheckRequest(), timeout=5)
+        return not answer.exception() and answer.result().status == answer.result().SERVING
+
+
+def _executed_by(shell, variables):
+    """The `embank-server` command that this shell ends in, so that tests can replace its hosts."""
+    with tempfile.TemporaryDirectory() as folder:
+        (stub := Path(folder, "embank-server")).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+        stub.chmod(0o755)
+        text = subprocess.check_output(shell, env=variables | {"PATH": folder}, text=True)
+    return ["embank-server", *text.splitlines()]
 
 
 def _claims(workload):

@@ -1,18 +1,13 @@
 """The Helm chart, before `helm lint` and a real kube-apiserver."""
 
 import json
-import ssl
-import urllib.error
-import urllib.request
 
 import pytest
-import trustme
 import yaml
 
 from embank_server.config import parse_config
 from tests.deploy.containers import render_chart
-from tests.deploy.programs import DEPLOY, eventually, output, program, running
-from tests.harness.loopback import free_port
+from tests.deploy.programs import DEPLOY, eventually, output
 
 CHART = DEPLOY / "chart"
 MONITORING = [f"monitoring.{part}=true" for part in ("serviceMonitor", "rules", "dashboard")]
@@ -23,6 +18,12 @@ VARIANTS = {
         *("tls.secret=certificate", "tls.mutual=true", "persistence.storageClass=fast"),
         *("extraArgs={--max-clients=9}", "monitoring.labels.release=watch", *MONITORING),
     ],
+    "followers": ["standby.enabled=true", "replicas=2", "tls.secret=certificate", *MONITORING],
+    "etcd": [
+        *("standby.enabled=true", "standby.arbiter=etcd://etcd:2379/ads"),
+        *("standby.arbiterTls.secret=etcd", "standby.arbiterTls.mutual=true"),
+        "standby.antiAffinity=preferred",
+    ],
     "bare": [
         *("auth.enabled=false", "insecure=true"),
         *("persistence.enabled=false", "disruptionBudget.enabled=false"),
@@ -30,78 +31,17 @@ VARIANTS = {
 }
 
 
-class Kubernetes:
-    def __init__(self, url, ca, kubeconfig):
-        self._url, self._kubeconfig = url, kubeconfig
-        https = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=ca))
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), https)
-
-    def call(self, path, body=None):
-        headers = {"Authorization": "Bearer admin", "Content-Type": "application/json"}
-        data = body and json.dumps(body).encode()
-        request = urllib.request.Request(f"{self._url}/{path}", data, headers)
-        with self._opener.open(request, timeout=30) as response:
-            assert response.headers.get_all("Warning") is None
-            return response.read()
-
-    def create(self, thing, namespace=None, dry_run=False):
-        """Fails on an unknown field, and on any warning, those of pod security included."""
-        group = "api/v1" if thing["apiVersion"] == "v1" else f"apis/{thing['apiVersion']}"
-        within = f"namespaces/{namespace}/" if namespace else ""
-        options = "fieldValidation=Strict" + "&dryRun=All" * dry_run
-        try:
-            return json.loads(
-                self.call(f"{group}/{within}{thing['kind'].lower()}s?{options}", thing)
-            )
-        except urllib.error.HTTPError as error:
-            pytest.fail(error.read().decode())
-
-    def helm(self, *arguments):
-        return output("helm", f"--kubeconfig={self._kubeconfig}", "--namespace=ml", *arguments)
-
-
 @pytest.fixture(scope="module")
-def kubernetes(tmp_path_factory):
+def kubernetes(arbiters):
     """With the namespace `ml`, under the restricted pod security standard."""
-    folder, authority = tmp_path_factory.mktemp("kubernetes"), trustme.CA()
-    own, ca, kubeconfig = folder / "server.pem", folder / "ca.pem", folder / "kubeconfig"
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own)
-    authority.cert_pem.write_to_path(ca)
-    (folder / "tokens").write_text("admin,admin,1,system:masters\n")
-    store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-    port = free_port()
-    url = f"https://127.0.0.1:{port}"
-    config = {
-        "clusters": [{"name": "c", "cluster": {"server": url, "certificate-authority": str(ca)}}],
-        "users": [{"name": "u", "user": {"token": "admin"}}],
-        "contexts": [{"name": "test", "context": {"cluster": "c", "user": "u"}}],
-        "current-context": "test",
-    }
-    kubeconfig.write_text(yaml.safe_dump(config))
-    etcd = [
-        *(program("etcd"), f"--data-dir={folder}/etcd", f"--initial-cluster=default={peers}"),
-        *(f"--listen-client-urls={store}", f"--advertise-client-urls={store}"),
-        *(f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"),
-    ]
-    server = [
-        *(program("kube-apiserver"), f"--etcd-servers={store}", f"--secure-port={port}"),
-        *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"),
-        *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24"),
-        *(f"--tls-cert-file={own}", f"--tls-private-key-file={own}"),
-        *(f"--service-account-key-file={own}", f"--service-account-signing-key-file={own}"),
-        *(f"--service-account-issuer={url}", f"--token-auth-file={folder}/tokens"),
-        "--authorization-mode=RBAC",
-    ]
-    with running(etcd, folder / "etcd.log"), running(server, folder / "server.log"):
-        kubernetes = Kubernetes(url, ca, kubeconfig)
-        eventually(lambda: kubernetes.call("readyz"), f"kube-apiserver; see {folder}")
-        metadata = {"name": "ml", "labels": {"pod-security.kubernetes.io/warn": "restricted"}}
-        kubernetes.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
-        for kind in ("ServiceMonitor", "PrometheusRule"):
-            kubernetes.create(_definition(kind))
-            path = f"apis/monitoring.coreos.com/v1/{kind.lower()}s"
-            eventually(lambda path=path: kubernetes.call(path), kind)
-        yield kubernetes
+    kubernetes = arbiters("kubernetes")
+    metadata = {"name": "ml", "labels": {"pod-security.kubernetes.io/warn": "restricted"}}
+    kubernetes.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+    for kind in ("ServiceMonitor", "PrometheusRule"):
+        kubernetes.create(_definition(kind))
+        path = f"apis/monitoring.coreos.com/v1/{kind.lower()}s"
+        eventually(lambda path=path: kubernetes.call(path), kind)
+    return kubernetes
 
 
 def _definition(kind):
@@ -137,13 +77,13 @@ def test_an_upgrade_keeps_the_tokens_and_refuses_another_shard_count(kubernetes)
     def tokens():
         return json.loads(kubernetes.call("api/v1/namespaces/ml/secrets/live-tokens"))["data"]
 
-    kubernetes.helm("install", "live", CHART)
+    kubernetes.helm("ml", "install", "live", CHART)
     first = tokens()
     assert first["token"] != first["read-token"]
-    kubernetes.helm("upgrade", "live", CHART, "--set=threads=4")
+    kubernetes.helm("ml", "upgrade", "live", CHART, "--set=threads=4")
     assert tokens() == first
     with pytest.raises(RuntimeError, match="shards is 3, but the rows are spread over 2"):
-        kubernetes.helm("upgrade", "live", CHART, "--set=shards=3")
+        kubernetes.helm("ml", "upgrade", "live", CHART, "--set=shards=3")
 
 
 def test_options_reach_the_shard_and_the_monitors():
@@ -173,6 +113,14 @@ def test_options_reach_the_shard_and_the_monitors():
         ("tls.mutual=true", "needs tls.secret"),
         ("shards=0", "shards"),
         ("tls.secrets=misspelt", "secrets"),
+        ("standby.enabled=true,persistence.enabled=false", "need persistence.enabled"),
+        ("replicas=1,persistence.enabled=false", "need persistence.enabled"),
+        ("standby.enabled=true,disruptionBudget.maxUnavailable=2", "must be 0 or 1"),
+        ("standby.arbiter=file:///tmp/each-pod-has-its-own", "standby/arbiter"),
+        ("standby.arbiterTls.secret=etcd", "needs standby.arbiter"),
+        ("standby.arbiterTls.mutual=true", "needs standby.arbiterTls.secret"),
+        ("standby.failoverAfter=0.01", "failoverAfter"),
+        ("maxLag=soon", "maxLag"),
     ],
 )
 def test_values_that_are_unsafe_or_wrong_are_refused(setting, message):

@@ -11,17 +11,22 @@ import numpy as np
 import pytest
 import trustme
 import yaml
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import embank
 from embank.cli.scrape import scrape
 from embank_server.config import parse_config
 from embank_server.rpc.auth import check_exposure
-from tests.deploy.containers import Container, loopback_hosts, pod_container, render_chart
+from tests.deploy.containers import (
+    POD_INDEX,
+    Container,
+    loopback_hosts,
+    passes,
+    pod_container,
+    render_chart,
+)
 from tests.deploy.programs import DEPLOY, eventually, output
-from tests.harness.loopback import channel_to, free_port
+from tests.harness.loopback import free_port
 
-POD_INDEX = "metadata.labels['apps.kubernetes.io/pod-index']"
 JOB_INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
 
 
@@ -76,14 +81,8 @@ class Release:
 
     def passes_probes(self, shard):
         (container,) = self._workload["spec"]["template"]["spec"]["containers"]
-        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            target = f"{self.hosts[shard]}:{container[probe]['grpc']['port']}"
-            with channel_to(target) as channel:
-                check = health_pb2_grpc.HealthStub(channel).Check
-                answer = check.future(health_pb2.HealthCheckRequest(), timeout=5)
-                if answer.exception() or answer.result().status != answer.result().SERVING:
-                    return False
-        return True
+        probes = "startupProbe", "readinessProbe", "livenessProbe"
+        return all(passes(container[probe], self.hosts[shard]) for probe in probes)
 
 
 def test_the_charts_shards_train_under_mutual_tls_and_come_back_after_sigterm(tmp_path):

@@ -1,6 +1,5 @@
 """A real Prometheus on a training cluster: the dashboard's queries and the alerts' expressions."""
 
-import json
 import math
 import os
 import secrets
@@ -8,21 +7,25 @@ import subprocess
 import sys
 import time
 import urllib.parse
-import urllib.request
 from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 
 import embank
 from embank import optim
-from tests.deploy.programs import DEPLOY, eventually, output, program, running
-from tests.harness.loopback import free_port
+from tests.deploy.programs import output
+from tests.deploy.prometheus import (
+    DASHBOARD,
+    FOLLOWERS_ROW,
+    RULES,
+    dashboard_queries,
+    filled_in,
+    get,
+    scraping,
+)
 from tests.harness.needs import REPOSITORY, data_file
 
-ALERTS = DEPLOY / "chart" / "files" / "alerts.yml"
-RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
 FILES = {
     "movielens": ["movielens/ratings.csv"],
     "text_classifier": ["banking77/train.csv", "banking77/test.csv"],
@@ -33,56 +36,12 @@ import embank, training, {} as example
 example.RECIPES["defaults"] = training.Recipe(embank.optim.Rprop(), batch=256, epochs=10)
 example.main()
 """
-SCRAPE_SECONDS = 0.5
-
-
-def get(url):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(url, timeout=30) as response:
-        return response.read().decode()
-
-
-class Prometheus:
-    def __init__(self, address):
-        self._address = address
-
-    def ask(self, path, **parameters):
-        url = f"http://{self._address}/api/v1/{path}?{urllib.parse.urlencode(parameters)}"
-        return json.loads(get(url))["data"]
-
-    def values(self, query):
-        return [float(series["value"][1]) for series in self.ask("query", query=query)["result"]]
-
-    def catch_up(self):
-        """Wait until every shard has been scraped again, and return the time."""
-        query = f"count(timestamp(up) > {time.time()} and up == 1)"
-        eventually(lambda: self.values(query) == [2], "a scrape of both shards")
-        return time.time()
-
-    def tables_in(self, query, start, end):
-        """Those for which the query was true at any moment."""
-        found = self.ask("query_range", query=query, start=start, end=end, step=SCRAPE_SECONDS)
-        return {series["metric"]["table"] for series in found["result"]}
 
 
 @pytest.fixture(scope="module")
 def prometheus(cluster, tmp_path_factory):
-    """With the compose file's configuration, but for the targets and the interval."""
-    folder, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{free_port()}"
-    config = yaml.safe_load((DEPLOY / "compose" / "prometheus.yml").read_text())
-    config["global"]["scrape_interval"] = f"{SCRAPE_SECONDS * 1000:.0f}ms"
     targets = [urllib.parse.urlsplit(url).netloc for url in cluster.metrics_urls]
-    config["scrape_configs"][0]["static_configs"][0]["targets"] = targets
-    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
-    (folder / "alerts.yml").write_text(ALERTS.read_text())
-    command = [
-        program("prometheus"),
-        *(f"--config.file={folder}/prometheus.yml", f"--storage.tsdb.path={folder}/data"),
-        f"--web.listen-address={address}",
-    ]
-    with running(command, folder / "log"):
-        prometheus = Prometheus(address)
-        prometheus.catch_up()
+    with scraping(targets, tmp_path_factory.mktemp("prometheus")) as prometheus:
         yield prometheus
 
 
@@ -118,24 +77,22 @@ def test_every_query_of_the_dashboard_returns_data(cluster, client, prometheus):
                 trainer.push(bags.gradient(bags.values - 1))
             prometheus.catch_up()
 
-    dashboard = json.loads((ALERTS.parent / "dashboard.json").read_text())
-    queries = [t["expr"] for panel in dashboard["panels"] for t in panel.get("targets", ())]
+    rows = dashboard_queries()
+    del rows[FOLLOWERS_ROW]  # test_rollouts.py has followers to ask about.
+    queries = [query for row in rows.values() for panel in row.values() for query in panel]
     assert len(queries) > 30
-    for variable in dashboard["templating"]["list"][1:]:
+    for variable in DASHBOARD["templating"]["list"][1:]:
         series, label = variable["query"].removeprefix("label_values(")[:-1].rsplit(", ", 1)
         queries.append(f'count by ({label}) ({series}) and on ({label}) {{{label}!=""}}')
-    variables = {"$cluster": "compose", "$table": ".*", "$__rate_interval": "1m", "$__range": "5m"}
-    for query in queries:
-        for name, value in variables.items():
-            query = query.replace(name, value)
+    for query in map(filled_in, queries):
         assert any(map(math.isfinite, prometheus.values(query))), query
 
 
 def test_a_healthy_cluster_has_its_rules_loaded_and_no_shard_alert(prometheus):
     (group,) = prometheus.ask("rules")["groups"]
     assert [rule["name"] for rule in group["rules"]] == list(RULES)
-    for alert in ("EmbankShardDown", "EmbankShardMissing", "EmbankMemoryNearLimit"):
-        assert prometheus.values(RULES[alert]["expr"]) == []
+    for alert in ("ShardDown", "ShardMissing", "NoLeader", "FollowerDown", "MemoryNearLimit"):
+        assert prometheus.values(RULES[f"Embank{alert}"]["expr"]) == []
 
 
 @pytest.fixture

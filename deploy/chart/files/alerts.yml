@@ -1,10 +1,16 @@
 # For shards scraped as the job "embank". The label embank_cluster tells clusters apart.
+# Standbys and replicas repeat their leader's tables, so rules on those leave out embank_leader == 0.
 groups:
   - name: embank
     rules:
       # One alert for both states, so that a shard that keeps dying as it recovers stays in it.
       - alert: EmbankShardDown
-        expr: up{job="embank"} == 0 or embank_recovering{job="embank"} == 1
+        expr: |
+          (up{job="embank"} == 0 or embank_recovering{job="embank"} == 1)
+          unless on (embank_cluster) (
+            count by (embank_cluster) (embank_leader == 1 unless embank_recovering == 1)
+            >= max by (embank_cluster) (embank_shards)
+          )
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -27,6 +33,58 @@ groups:
           summary: Prometheus finds fewer shards than {{ or $labels.embank_cluster "the cluster" }} has, or none.
           action: Look for a pod that is pending, or a shard left out of the scrape configuration. If the cluster was removed on purpose, silence this for a day.
 
+      # It counts leaders, since a shard whose pods are both pending has no series. Without
+      # followers, the two alerts above say it all.
+      - alert: EmbankNoLeader
+        expr: |
+          max by (embank_cluster) (embank_shards) - (
+            count by (embank_cluster) (embank_shards unless embank_leader == 0 unless embank_recovering == 1)
+            or 0 * max by (embank_cluster) (embank_shards)
+          ) > 0
+          and on (embank_cluster) (embank_term or embank_leader == 0)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No member leads {{ $value }} of the shards of {{ or $labels.embank_cluster "the cluster" }}, and training waits.
+          action: Run embank status, and read the members' output, which says what they wait for. Bring back the arbiter or the missing member.
+
+      - alert: EmbankLeaderAlone
+        expr: embank_standby_in_sync == 0 and embank_leader == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Leader {{ $labels.instance }} has no standby in sync, so its shard has one copy and cannot fail over.
+          action: Start its other member, or let that finish copying. Restart nothing else meanwhile.
+
+      - alert: EmbankFollowerDown
+        expr: |
+          (up{job="embank"} == 0 or embank_recovering{job="embank"} == 1)
+          and on (embank_cluster) (
+            count by (embank_cluster) (embank_leader == 1 unless embank_recovering == 1)
+            >= max by (embank_cluster) (embank_shards)
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Standby or replica {{ $labels.instance }} {{ if $value }}is still recovering{{ else }}does not answer{{ end }}. Every shard has a leader.
+          action: Let a recovery finish. Otherwise read its output, and start it again.
+
+      - alert: EmbankReplicaLagging
+        expr: embank_replica_lag_seconds > 5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Replica {{ $labels.instance }} is over 5 s behind its leader, so with the default --max-lag it refuses lookups.
+          action: Let a first copy finish. Otherwise check that it reaches its leader, and has as many cores and as fast a disk.
+
+      - alert: EmbankArbiterUnreachable
+        expr: embank_arbiter_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Member {{ $labels.instance }} cannot use its arbiter, so its shard will wait if a member fails.
+          action: Read its output for the cause, and mend etcd, the API server or the Role. Restart no member meanwhile.
+
       # Between narrow bounds, as those of Rprop.minibatch, steps rest on a bound by design.
       - alert: EmbankRpropStepsCollapsed
         expr: |
@@ -34,6 +92,7 @@ groups:
             embank_rprop_steps_at_min_ratio
             and embank_rprop_max_step_size > 100 * embank_rprop_min_step_size
             and rate(embank_updates_total[5m]) > 0
+            unless ignoring (table) embank_leader == 0
           ) > 0.3
         for: 2m
         labels: {severity: warning}
@@ -76,14 +135,17 @@ groups:
           action: Read the trainer's error, which names the cause. Check the shards' memory and disks.
 
       - alert: EmbankSyncStepStalled
-        expr: max by (embank_cluster, table) (embank_sync_step_wait_seconds) > 300
+        expr: |
+          max by (embank_cluster, table) (
+            embank_sync_step_wait_seconds unless ignoring (table) embank_leader == 0
+          ) > 300
         labels: {severity: critical}
         annotations:
           summary: A step of {{ $labels.table }} has waited over five minutes for a trainer.
           action: Restart the trainer that has stopped, with the same rank. A rank that has finished must call leave() or close its client.
 
       - alert: EmbankMemoryNearLimit
-        expr: embank_memory_used_bytes / embank_memory_limit_bytes > 0.9
+        expr: embank_memory_used_bytes / embank_memory_limit_bytes > 0.9 unless embank_leader == 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -100,8 +162,10 @@ groups:
               + on (embank_cluster, table) group_left ()
               avg by (embank_cluster, table) (
                 rate(embank_ids_looked_up_total[5m]) unless embank_table_held == 0
+                unless ignoring (table) embank_leader == 0
               )
             )
+            unless embank_leader == 0
           ) > 1000
         for: 15m
         labels: {severity: warning}
