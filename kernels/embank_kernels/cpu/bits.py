@@ -7,10 +7,12 @@ import numpy as np
 from embank_kernels.dtypes import INT32, INT64, Array
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import kernel, linear_kernel
+from embank_kernels.jit.functions import smaller
 from embank_kernels.jit.values import Value
 
 _SHIFT = 6
 _WORD_BITS = 1 << _SHIFT
+_AHEAD = 32
 
 
 class Bits:
@@ -44,16 +46,16 @@ class Bits:
         found: Array = (words >> (positions & _WORD_BITS - 1) & 1 > 0) & (positions < self.capacity)
         return found
 
-    def lowest(self, count: int) -> Array:
-        """The `count` lowest positions, or all if there are fewer."""
+    def lowest(self, count: int, start: int = 0) -> Array:
+        """The `count` lowest positions, or all if there are fewer. None is below `start`."""
         positions = np.empty(count + _WORD_BITS, INT64)
-        found = self._lowest(self.words, len(self.words), positions, count)
+        found = self._lowest(self.words, start >> _SHIFT, len(self.words), positions, count)
         return positions[: min(found, count)]
 
-    def discard_through(self, position: int) -> None:
-        """Take out this position and all lower ones."""
-        word, bit = divmod(position + 1, _WORD_BITS)
-        self.words[:word] = 0
+    def discard_lowest(self, positions: Array) -> None:
+        """They are what `lowest` gives, and there is at least one."""
+        word, bit = divmod(int(positions[-1]) + 1, _WORD_BITS)
+        self.words[positions[0] >> _SHIFT : word] = 0
         self.words[word : word + 1] &= -1 << bit
 
     def drain(self, stamps: Array, stamp: int) -> None:
@@ -64,6 +66,7 @@ class Bits:
 def add_positions(k: Builder, words: Pointer, positions: Pointer, count: Value) -> None:
     """Within a kernel: as `Bits.add`, for words that cover the positions."""
     for entry in k.range(count):
+        words.prefetch(positions[smaller(entry + _AHEAD, count - 1)] >> _SHIFT)
         position = positions[entry]
         with k.when(position >= 0):
             words[position >> _SHIFT] |= k.constant(1, INT64) << (position & _WORD_BITS - 1)
@@ -85,10 +88,10 @@ def _add(k: Builder) -> None:
 
 @kernel
 def _lowest(k: Builder) -> None:
-    words, word_count = k.array(INT64), k.integer()
+    words, first_word, word_count = k.array(INT64), k.integer(), k.integer()
     positions, wanted = k.array(INT64), k.integer()
     found = k.variable(0)
-    for number in k.range(word_count):
+    for number in k.range(first_word, word_count):
         for position in _members(k, words, number):
             positions[found.value] = position
             found.value += 1

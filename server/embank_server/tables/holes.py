@@ -19,6 +19,7 @@ class Holes:
     def __init__(self, record: Array) -> None:
         self._record = record  # Kernels leave new rows to Python while there are holes.
         self._bits: Bits | None = None
+        self._start = 0  # No hole is below this, so filling many takes one pass in all.
         self._refills: weakref.WeakSet[Bits] = weakref.WeakSet()
 
     @property
@@ -31,17 +32,19 @@ class Holes:
 
     def lowest(self, most: int) -> Array:
         most = min(most, self.count)
-        return self._bits.lowest(most) if self._bits and most else np.empty(0, INT64)
+        return self._bits.lowest(most, self._start) if self._bits and most else np.empty(0, INT64)
 
     def add(self, positions: Array) -> None:
         self._bits = self._bits or Bits()
         self._bits.add(positions)
+        self._start = int(positions.min(initial=self._start))
         self._record[Field.HOLES] += len(positions)
 
     def fill(self, positions: Array) -> None:
         """They are what `lowest` has just given."""
         if self._bits and len(positions):
-            self._bits.discard_through(int(positions[-1]))
+            self._bits.discard_lowest(positions)
+            self._start = int(positions[-1])
             self._record[Field.HOLES] -= len(positions)
             for refills in self._refills:
                 refills.add(positions)
