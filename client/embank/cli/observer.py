@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 
 from embank.cli.losses import Loss, apparent_losses
 from embank.cli.scrape import Scrape, scrape
+from embank.rpc.channel import Ended
 from embank.rpc.connection import Connection
 from embank.rpc.member import leads, serves
 from embank.rpc.roster import are_of_one_shard, are_partners, check_whole
@@ -26,6 +27,7 @@ from embank_protos.v1 import shard_pb2 as pb
 _WILDCARDS = ("0.0.0.0", "[::]")
 _LOOPBACKS = ("127.0.0.1", "[::1]", "localhost")
 _STARTING = "the shard is starting"  # How a shard refuses calls until it has recovered.
+_HELD = "it is busy, or it leads and waits for its standby or the arbiter"
 # A table may be made during one look and dropped during the next, and seem lost in both.
 _FURTHER_LOOKS_AT_A_LOSS = 2
 _MOST_NAMES_SHOWN = 5
@@ -182,6 +184,8 @@ class Observer:
             fault = f"no answer in {timeout:g} s: it is down, or out of reach"
             if _STARTING in str(error):
                 fault = "it is starting, and serves once it has recovered"
+            elif _answers_probes(connection):
+                fault = f"no answer in {timeout:g} s, though it runs: {_HELD}"
             return Observation(address, time.monotonic(), fault=fault)
         except Error as error:
             if address not in self._named:
@@ -196,6 +200,15 @@ class Observer:
             return seen._replace(metrics=scraped.within(self.namespace))
         except Unavailable as error:
             return seen._replace(fault=f"{error}; see --metrics-listen")
+
+
+def _answers_probes(connection: Connection) -> bool:
+    channel = connection.members.current.channel
+    try:
+        channel.receive(channel.ask("Probe", b"", min(connection.timeout, 0.5)))
+    except Ended:
+        return False
+    return True
 
 
 def _leads(seen: Observation) -> bool:

@@ -153,7 +153,10 @@ class Call:
     def _send(self) -> None:
         members = self._connection.members
         self.member = members.current
-        self._stream = self.member.streams.take(self._method.path, direct=not self.sends)
+        # Waiting for a member that is down would put off the search for the other.
+        self._stream = self.member.streams.take(
+            self._method.path, direct=not self.sends, waits=not members.is_pair
+        )
         if members.is_pair:
             members.pending[weakref.ref(self)] = time.monotonic()
         self.sends += 1

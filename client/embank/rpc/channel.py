@@ -96,9 +96,11 @@ class Channel:
             return message
 
     def start_stream(
-        self, stream: "ChannelStream", path: str, orders: _Orders, inbox: Inbox
+        self, stream: "ChannelStream", path: str, orders: _Orders, inbox: Inbox, waits: bool
     ) -> None:
-        start = functools.partial(self._start_stream, weakref.ref(stream), path, orders, inbox)
+        start = functools.partial(
+            self._start_stream, weakref.ref(stream), path, orders, inbox, waits
+        )
         self._watchdog.do(start)
 
     def cancel_stream(self, orders: _Orders, wait: bool = False) -> None:
@@ -138,7 +140,12 @@ class Channel:
             rpc.add_done_callback(deliver)  # This also keeps the call alive until it ends.
 
     def _start_stream(
-        self, stream: "weakref.ref[ChannelStream]", path: str, orders: _Orders, inbox: Inbox
+        self,
+        stream: "weakref.ref[ChannelStream]",
+        path: str,
+        orders: _Orders,
+        inbox: Inbox,
+        waits: bool,
     ) -> None:
         def deliver(message: bytes) -> bool:
             inbox.put(message)
@@ -152,7 +159,7 @@ class Channel:
         with self._starting(inbox.put):
             method = self._opened().stream_stream(path, response_deserializer=deliver)
             requests = _follow_orders(orders, started.get)
-            rpc = method(requests, wait_for_ready=True, metadata=self._metadata)
+            rpc = method(requests, wait_for_ready=waits, metadata=self._metadata)
             self._streams[orders] = stream, rpc
             started.put(rpc)
             rpc.add_done_callback(end)
@@ -177,13 +184,13 @@ class Channel:
 
 
 class ChannelStream:
-    """A `Stream` on grpcio's channel. It waits for a shard that is down."""
+    """A `Stream` on grpcio's channel. If it `waits`, a shard that is down is no failure."""
 
-    def __init__(self, channel: Channel, path: str) -> None:
+    def __init__(self, channel: Channel, path: str, waits: bool) -> None:
         self._channel = channel
         self._orders = _Orders()
         self._inbox = Inbox()
-        channel.start_stream(self, path, self._orders, self._inbox)
+        channel.start_stream(self, path, self._orders, self._inbox, waits)
 
     def usable(self) -> bool:
         return self._inbox.empty()

@@ -86,7 +86,7 @@ class Connection:
                     failure, member, deadline
                 )
                 outage.pause_or_raise(failure, member, deadline, own)
-                if not is_tls_at_fault and member is members.current:
+                if not is_tls_at_fault and not members.is_pair:
                     self._wait_until_ready(member, min(1.0, deadline - watchdog.time), own)
             else:
                 response = read_description(self.label, data)

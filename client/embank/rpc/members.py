@@ -251,7 +251,7 @@ class Members:
 
     def _on_no_answer(self, member: Member, fault: str) -> None:
         member.record(None, fault)
-        if member is not self.current:
+        if member is not self.current or (self.is_pair and "failed to connect" in fault):
             # A new channel has no backoff to sit out, and resolves the address again.
             member.streams.reconnect()
 

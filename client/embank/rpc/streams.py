@@ -71,10 +71,11 @@ class Streams:
         self._lock = threading.Lock()  # Between `_open` and `close`.
         self._closed = False
 
-    def take(self, path: str, direct: bool) -> Stream:
+    def take(self, path: str, direct: bool, waits: bool = True) -> Stream:
         """An idle stream or a new one.
 
-        Without `direct` it is one of the channel's, which can tell why it fails.
+        Without `direct` it is one of the channel's, which can tell why it fails. A new one that
+        `waits` does so for a server that is down.
         """
         if self._watchdog.stopped:
             raise Unavailable("the client is closed")
@@ -82,7 +83,7 @@ class Streams:
         of_channel = _pop(self._of_channel[path])
         if stream and of_channel:
             of_channel.close()  # It holds one of the shard's threads.
-        return stream or of_channel or ChannelStream(self._channel, path)
+        return stream or of_channel or ChannelStream(self._channel, path, waits)
 
     def keep(self, path: str, stream: Stream) -> None:
         if isinstance(stream, DirectStream):
