@@ -82,9 +82,6 @@ class SectionChecks:
         for table in self._state.all_tables():
             if table.spec.rows is not None:
                 continue
-            assert isinstance(table.index, HashIndex)
-            if table.index.end > table.index.capacity:
-                raise InvalidArgument(f"{table.spec.label} has more rows and holes than positions")
             count = 0
             for start in range(0, table.index.capacity, _ROWS_AT_ONCE):
                 ids, positions = table.index.stored(start, start + _ROWS_AT_ONCE)
@@ -203,9 +200,12 @@ class SectionChecks:
 
     def _check_end(self, section: Section) -> None:
         for id, seen in self._seen.items():
+            table = self._state.tables[id]
+            label = table.spec.label
             if not seen.all():
-                label = self._state.tables[id].spec.label
                 raise InvalidArgument(f"it ends without position {seen.argmin()} of {label}")
+            if isinstance(table.index, HashIndex) and table.index.end > len(seen):
+                raise InvalidArgument(f"{label} has more rows and holes than {len(seen)} positions")
 
     def _table_of(self, section: Section) -> Table:
         id = _number(section, "table", _LARGEST_ID)

@@ -1,5 +1,7 @@
 """What a delete leaves in the log and in snapshots."""
 
+import concurrent.futures
+import contextlib
 import os
 
 import numpy as np
@@ -11,6 +13,7 @@ from embank_protos.codecs.modes import Sync
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk import frames, snapshot
 from tests.harness.processes import Shards
+from tests.server.disk.faults import FaultyShard
 from tests.server.disk.test_versions import versions
 
 ANY_ID = {
@@ -52,6 +55,24 @@ def test_a_resend_gets_the_same_count_also_after_a_restart_or_a_snapshot(start):
         assert third.read(1, [1, 2, 3]) == [5, 0, 1]
         third.push(1, [3])
         assert not third.state.clients.counts
+
+
+def test_a_delete_whose_answer_is_lost_in_a_crash_returns_its_count(tmp_path):
+    with (
+        contextlib.closing(FaultyShard([f"--data-dir={tmp_path}"])) as shard,
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        shard.start()
+        with embank.connect(shard.address) as client:
+            table = client.create_table("t", dim=2, optimizer=None)
+            table.write([1, 2, 3], np.ones((3, 2)))
+            assert shard.stop() == 0
+            shard.start("before the answer")
+            deleted = pool.submit(table.delete, [1, 2, 9])
+            shard.wait_for_fault()
+            shard.start()
+            assert deleted.result() == 2
+            assert table.contains([1, 2, 3]).tolist() == [False, False, True]
 
 
 def test_the_counts_of_forgotten_clients_go_too(start):

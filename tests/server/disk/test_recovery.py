@@ -220,8 +220,9 @@ class TestDamage:
 
 def test_a_later_format_is_refused_by_its_version(start, folder):
     folder.mkdir()
-    frames.FrameWriter(folder / "manifest", frames.Head(frames.MANIFEST, 1, 0, version=4)).close()
-    with pytest.raises(embank.InvalidArgument, match="manifest has format version 4"):
+    later = frames.LATEST_VERSION + 1
+    frames.FrameWriter(folder / "manifest", frames.Head(frames.MANIFEST, 1, 0, later)).close()
+    with pytest.raises(embank.InvalidArgument, match=f"manifest has format version {later}"):
         start()
 
 

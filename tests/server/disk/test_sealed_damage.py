@@ -116,6 +116,26 @@ def test_a_missing_repeated_or_foreign_section_stops_the_start(folder, edit, mes
     assert message in refusal(folder, SNAPSHOT, "snapshot", edit)
 
 
+@pytest.mark.parametrize(
+    ("kind", "table", "changes", "message"),
+    [
+        ("shard", None, {"counts": np.ones(2, np.uint64)}, "must be (any, 2) of uint64"),
+        ("rows", 1, {"rows.holes": np.ones(3, np.uint8)}, "must be (4) of uint8"),
+        ("rows", 1, {"rows.holes": np.ones(4, np.uint8)}, "more rows and holes than 4 positions"),
+        ("table", 1, {"index.count": np.array([1])}, "has 2 rows, but its count is 1"),
+    ],
+)
+def test_holes_that_make_no_sense_stop_the_start(start, folder, kind, table, changes, message):
+    with start() as shard:
+        shard.create(1, rows=None)
+        shard.write(1, [5, 6, 7, 8], 1.0)
+        shard.delete(1, [7])
+        assert shard.disk.snapshot()
+    files = {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "lock"}
+    stored = data_folders.Stored(files, {})
+    assert message in refusal(folder, stored, "snapshot", setting(kind, table, changes))
+
+
 @pytest.mark.parametrize("wrong", [{"offset": -16}, {"offset": 1}, {"shape": [2**40, 2]}])
 def test_an_array_outside_its_payload_stops_the_start(folder, wrong):
     def edit(frames):
