@@ -21,6 +21,7 @@ from embank_server.state.record import DiskCounts, Record
 _STAMP = struct.Struct("<QQd")  # epoch, position, time
 # Other changes are small, and a user needs them to connect and to drop tables on a full disk.
 _NEED_ROOM = ("push", "push_batch", "write", "restore", "create_table")
+_SMALL_DELETE_BYTES = 256 << 10  # A delete with no more payload counts as one of those.
 _SINCE_SECOND_VERSION = ("push_batch", "set_many_hyperparameters")
 _SINCE_FOURTH_VERSION = ("delete", "purge", "rename_table")
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -60,7 +61,8 @@ class DiskLog:
         kind = record.request.WhichOneof("change")
         if kind == "create_table":
             self._room.measure()
-        if kind in _NEED_ROOM or record.payload:
+        free_payload = _SMALL_DELETE_BYTES if kind == "delete" else 0
+        if kind in _NEED_ROOM or len(record.payload) > free_payload:
             self._room.require(size)
         start = self.file.size
         try:

@@ -13,6 +13,7 @@ _COUNTERS = {
     "rows_updated": "Rows changed, once for each update.",
     "rows_skipped": "Rows left as they were because their new values were not finite.",
     "rows_evicted": "Rows evicted by max_rows or expire_after.",
+    "rows_deleted": "Rows deleted, or put back to their first values in a table with rows.",
     "ids_looked_up": "Ids that lookups asked this shard for.",
     "pushes_rejected": "Pushes refused with an error.",
     "pushes_repeated": "Pushes that arrived again, and were not applied again.",

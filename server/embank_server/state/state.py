@@ -24,6 +24,7 @@ from embank_server.state.memory import Memory
 from embank_server.state.memory_rule import MemoryRule
 from embank_server.state.purges import Purges
 from embank_server.state.rwlock import ReadWriteLock
+from embank_server.state.trackers import Trackers
 from embank_server.state.turns import Turns
 from embank_server.tables.table import Table
 from embank_server.tables.table_list import TableList
@@ -54,6 +55,7 @@ class State:
         self._listed_spans = 0
         self._catalog_changed()
         self.memory = Memory(_memory_rule(config, device), self._bytes_in_tables)
+        self.trackers = Trackers(self.all_tables, self.lock.shared, self.memory)
         self.start_clock(0.0)
 
     def start_clock(self, served: float) -> None:

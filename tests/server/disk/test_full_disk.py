@@ -67,6 +67,16 @@ def test_a_client_can_still_register_and_drop_a_table(start, disk):
         assert list(shard.state.tables) == [1]
 
 
+def test_rows_can_still_be_deleted(start, disk):
+    with start() as first:
+        first.create(1, rows=None, dim=1024)
+        push_until_refused(first)
+        disk.size -= disk.free() - MEBIBYTE // 2  # Others have taken most of the margin.
+        assert first.delete(1, np.arange(1, 1 + 2**15)) == 255
+    with start() as second:
+        assert second.state.tables[1].index.count == 1
+
+
 def test_a_table_whose_snapshot_would_not_fit_is_refused(start, disk):
     with start() as shard:
         with pytest.raises(embank.ResourceExhausted, match="for its next snapshot"):
