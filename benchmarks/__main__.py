@@ -30,6 +30,7 @@ BENCHMARKS = (
     "interrupts",
     "deadlines",
     "nearest",
+    "changes",
     "importing",
 )
 

@@ -20,6 +20,7 @@ from embank.lookups.query import Lookup
 from embank.parameter import Parameter
 from embank.rpc.tls import TLS
 from embank.table import Table
+from embank.tables.changes import Changes
 from embank.tables.open_table import TableInfo
 from embank_kernels.errors import (
     AlreadyExists,
@@ -45,6 +46,7 @@ __all__ = [
     "Attention",
     "Bags",
     "Candidates",
+    "Changes",
     "Client",
     "Coo",
     "Csr",

@@ -15,6 +15,7 @@ from embank.lookups.round_trip import run_queries
 from embank.rpc.deadline import Deadline
 from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.tables import bulk
+from embank.tables.changes import Changes
 from embank.tables.handle import Handle
 from embank.tables.open_table import checked_chunk
 from embank.tables.top_k import top_k
@@ -345,6 +346,26 @@ class Table(Handle):
         most = as_count("batch_rows", batch_rows, 1)
         chunks = bulk.scan(self._table.session, self._table.ref, most, with_state=False)
         return ((ids.copy(), values.copy()) for ids, values, _ in chunks if values is not None)
+
+    def changes(self, since: str | None = None) -> Changes:
+        """Iterate over the rows that have changed since a cursor, to keep a copy current.
+
+        Apply the rows. Then drop all others if `.full`, and otherwise drop `.deleted`. Then keep
+        `.cursor` for the next call. Training may go on meanwhile: the next call has what this one
+        misses. A cursor can be used again, and the read token is enough.
+
+        Args:
+            since: The `cursor` of an earlier call. The answer is `full` for `None`, and for a
+                cursor that is too old, is another table's, or is from before a shard restarted.
+
+        Returns:
+            An iterator of `(ids, values)`, with `full`, and after its end `deleted` and `cursor`.
+
+        Raises:
+            InvalidArgument: `since` is not a cursor, or a shard is too old for this call.
+            NotFound: The table has been dropped. From the iterator, also if it is replaced midway.
+        """
+        return Changes(self._table, since)
 
     def export(
         self,

@@ -137,7 +137,7 @@ def _mutate_repeated(choices, field, items):
     if not items and field.message_type:
         mutate_message(choices, items.add())
     elif not items:
-        items.append(_scalar(choices, field, 0))
+        items.append(_scalar(choices, field, "" if field.type == field.TYPE_STRING else 0))
     elif kind == 7:
         del items[at]
     elif kind == 6:

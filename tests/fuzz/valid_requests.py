@@ -25,6 +25,8 @@ ROWS = 24
 TRAINER = 77
 SHORT_WAIT = 0.001  # The timeout of Sync steps, since only one request is sent at a time.
 OWN_IDS = np.flatnonzero(shards_of(np.arange(ROWS), SHARDS) == 0)
+_PAGED = (pb.QUERY_KIND_SCAN, pb.QUERY_KIND_WAITING)
+_TRACKING = (pb.QUERY_KIND_ROUND, pb.QUERY_KIND_REMOVED, pb.QUERY_KIND_CHANGED)
 _POOLED = (pb.QUERY_KIND_ROWS, pb.QUERY_KIND_SUM, pb.QUERY_KIND_MAX)
 
 
@@ -76,6 +78,7 @@ class Requests:
         self.specs = {first_id + n: spec for n, (spec, _) in enumerate(tables())}
         self.modes = {first_id + n: mode for n, (_, mode) in enumerate(tables())}
         self._loading = max(self.specs)
+        self.cursors = {}  # For some of the tables, one that the shard has given.
 
     def setup(self):
         """The changes that create the tables, give them rows, and join all ranks to their steps."""
@@ -90,7 +93,8 @@ class Requests:
 
     def any(self):
         with_arrays = (self.queries, self.batch, self.push, self.push_batch, self.write)
-        others = (self.softmax, self.create, self.restore, self.small_change, self.small_change)
+        others = (self.softmax, self.create, self.restore, self.delete, self.delete)
+        others += (self.small_change, self.small_change)
         return self._choices.pick((*with_arrays, *with_arrays, *others, self.question))()
 
     def question(self):
@@ -105,7 +109,9 @@ class Requests:
             spec = self.specs[id]
             kind = self._choices.pick(pb.QueryKind.values()[1:])
             query = call.request.queries.add(table=id, kind=kind)
-            if kind in (pb.QUERY_KIND_SCAN, pb.QUERY_KIND_WAITING):
+            if kind in _TRACKING and id in self.cursors:
+                query.since.CopyFrom(self.cursors[id])
+            if kind in _PAGED + _TRACKING:
                 query.start = self._choices.below(4)
                 query.count = 1 + self._choices.below(20)
                 query.with_state = self._choices.one_in(2)
@@ -165,6 +171,11 @@ class Requests:
 
     def write(self):
         return self._write(self._table(), self._ids(self._choices.below(6)))
+
+    def delete(self):
+        call = _change(delete=pb.Delete(table=self._choices.pick(list(self.specs))))
+        call.add(call.request.delete.ids, self._ids(self._choices.below(8)))
+        return call
 
     def restore(self):
         call = _change(restore=pb.Restore(table=self._loading))
@@ -228,6 +239,7 @@ class Requests:
             "set_mode": pb.SetMode(table=id, mode=encode_mode(self.modes[self._table()])),
             "set_hyperparameters": rate,
             "set_many_hyperparameters": pb.SetManyHyperparameters(tables=[rate]),
+            "purge": pb.Purge(forget=["127.0.0.1:1"] * choices.below(2)),
             "expire": pb.Expire(table=id),
             "join_steps": pb.JoinSteps(**member, wait=choices.one_in(2)),
             "leave": pb.Leave(**member),

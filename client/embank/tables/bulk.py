@@ -1,5 +1,6 @@
 """Rows read, written, deleted and scanned in pieces, so that no size is too large for a call."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -33,7 +34,8 @@ T = TypeVar("T")
 _PIECE_BYTES = 16 << 20
 _PIECE_ROWS = 1 << 18
 _DELETED_AT_ONCE = 1 << 14  # A shard whose disk is full still logs so many ids.
-_UNKNOWN_CHANGE = "no change that this shard knows"  # Older shards have no other way to say so.
+# Older shards have no other way to say that they lack a kind of change or of query.
+_UNKNOWN_KINDS = ("no change that this shard knows", "which this shard does not know")
 
 
 class Page(NamedTuple):
@@ -51,6 +53,16 @@ def following_loads(table: TableRef, call: Callable[[], T]) -> T:
         if not table.refresh():
             raise
     return call()
+
+
+@contextlib.contextmanager
+def explaining_old_shards(call: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgument as error:
+        if not any(text in str(error) for text in _UNKNOWN_KINDS):
+            raise
+        raise InvalidArgument(f"{error}; it is too old for {call}, so upgrade the shards") from None
 
 
 def rows_in_a_piece(session: Session, table: TableRef) -> int:
@@ -121,14 +133,8 @@ def delete(session: Session, table: TableRef, ids: Array) -> int:
             payload = PayloadWriter()
             payload.add(request.delete.ids, part.of_entries(piece))
             requests[part.shard] = request, payload
-        try:
-            responses = session.change(requests)
-        except InvalidArgument as error:
-            if _UNKNOWN_CHANGE not in str(error):
-                raise
-            advice = "it is too old for delete, so upgrade the shards"
-            raise InvalidArgument(f"{error}; {advice}") from None
-        return sum(response.deleted for response in responses.values())
+        with explaining_old_shards("delete"):
+            return sum(response.deleted for response in session.change(requests).values())
 
     table.check_alive()
     ids = distinct(ids)[0]  # In a table with `rows`, two pieces would both count an id.

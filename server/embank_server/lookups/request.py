@@ -1,4 +1,4 @@
-"""A lookup: all its parts checked first, and then all but top-k scans run against one state."""
+"""A lookup: all its parts checked first, and then all but the long ones run against one state."""
 
 from embank_kernels.cpu.batched import joining
 from embank_kernels.errors import Error, InvalidArgument, about
@@ -9,6 +9,7 @@ from embank_protos.wire.payload import PayloadReader, PayloadWriter
 from embank_server.lookups.pooled import PooledBatch, PooledQueries
 from embank_server.lookups.queries import Attention, Contains, Dot, Query, Scan, Slots, WaitingIds
 from embank_server.lookups.top_k import TopK
+from embank_server.lookups.tracked import ChangedRows, RemovedIds, Round
 from embank_server.state import working_bytes
 from embank_server.state.call_memory import Crowded
 from embank_server.state.state import State
@@ -23,6 +24,9 @@ KINDS: dict[int, type[Query]] = {
     pb.QUERY_KIND_SCAN: Scan,
     pb.QUERY_KIND_WAITING: WaitingIds,
     pb.QUERY_KIND_TOP_K: TopK,
+    pb.QUERY_KIND_ROUND: Round,
+    pb.QUERY_KIND_REMOVED: RemovedIds,
+    pb.QUERY_KIND_CHANGED: ChangedRows,
 }
 
 

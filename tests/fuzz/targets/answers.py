@@ -90,8 +90,23 @@ def _calls(client, addresses, folder):
             assert values.shape == (len(ids), _DIM)
         return []
 
+    def followed(table):
+        table.delete([8])
+        changes = table.changes(cursors[table])
+        for ids, values in changes:
+            assert values.shape == (len(ids), _DIM)
+        assert isinstance(changes.cursor, str)
+        return [changes.deleted[:0]]
+
     def looked_at(*_):
         return []
+
+    cursors = {}
+    for table in (dense, any_id, placed):
+        changes = table.changes()
+        list(changes)
+        cursors[table] = changes.cursor
+        table.write([8], np.ones((1, _DIM)))
 
     calls = [
         lambda: trained(features.lookup(np.stack([_IDS] * 3))),
@@ -111,6 +126,7 @@ def _calls(client, addresses, folder):
             lambda table=table: [table.read(_IDS), table.contains(_IDS)],
             lambda table=table: list(table.state(_IDS).values()),
             lambda table=table: scanned(table),
+            lambda table=table: followed(table),
             lambda table=table: looked_at(client.table(table.name).info()),
         ]
     return calls

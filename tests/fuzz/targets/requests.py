@@ -95,6 +95,10 @@ class _Target:
         requests = Requests(choices, _FIRST_ID + 1000 * self._tapes)
         for call in requests.setup():
             self._valid(self._numbered(call.request), call.payload)
+        for id in list(requests.specs)[:-1:2]:
+            query = pb.Query(table=id, kind=pb.QUERY_KIND_ROUND)
+            response, _ = self._valid(pb.LookupRequest(protocol=1, queries=[query]))
+            requests.cursors[id] = response.results[0].cursor
         contents = self._contents(older)
         for _ in range(_REQUESTS_A_TAPE):
             call = requests.any()

@@ -224,3 +224,20 @@ def test_top_k_equals_numpy(client, rows):
     table.write(ids, values)
     found = table.top_k(queries, 20, exclude=exclude)
     np.testing.assert_equal(found, best_by_sorting(queries, ids, values, 20, exclude=exclude))
+
+
+@pytest.mark.parametrize("options", [{"rows": ROWS}, {}, {"max_rows": 1000}], ids=str)
+def test_deleted_rows_start_again_and_changes_tells_of_them(client, options):
+    rule, zero = embank.optim.SGD(lr=1.0, momentum=0.5), embank.init.Constant(0)
+    name = "-".join(["deleting", *options])
+    table = client.create_table(name, dim=DIM, optimizer=rule, init=zero, **options)
+    table.push(np.arange(10), np.ones((10, DIM)))
+    changes = table.changes()
+    list(changes)
+    assert table.delete([1, 2, 3]) == 3
+    table.push([3, 4, 20], np.ones((3, DIM)))
+    changes = table.changes(changes.cursor)
+    given = {id: row[0] for ids, rows in changes for id, row in zip(ids, rows, strict=True)}
+    reset, deleted = ({1: 0, 2: 0}, []) if "rows" in options else ({}, [1, 2])
+    assert given == {3: -1, 4: -2.5, 20: -1, **reset}
+    assert changes.deleted.tolist() == deleted

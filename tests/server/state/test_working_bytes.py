@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from embank import optim
+from embank_protos.codecs.cursors import Cursor, encode_cursor
 from embank_protos.codecs.modes import Sync
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import parse
@@ -183,6 +184,27 @@ def test_a_top_k(shard, kind, rows, dim, queries, k, excluded):
     shard.write(1, np.arange(rows), 1.0)
     top_k(1)()
     check_counted(shard, top_k(queries))
+
+
+@shapes
+@tables
+def test_following_changes(shard, entries, dim, options):
+    def lookup(kind, since):
+        query = pb.Query(table=1, kind=kind, count=2**40, since=encode_cursor(since))
+        arrived = received(pb.LookupRequest(queries=[query]), PayloadWriter())
+        return lambda: PreparedLookup(shard.state, *arrived).run(
+            pb.LookupResponse(), PayloadWriter()
+        )
+
+    create(shard, entries, dim, options)
+    shard.write(1, np.arange(entries), 1.0)
+    cursor = shard.state.trackers.start_round(shard.state.tables[1])
+    shard.write(1, np.arange(entries), 2.0)
+    shard.delete(1, np.arange(0, entries, 4))
+    for kind in (pb.QUERY_KIND_ROUND, pb.QUERY_KIND_REMOVED, pb.QUERY_KIND_CHANGED):
+        for since in (cursor, Cursor()):
+            check_counted(shard, lookup(kind, since))
+    shard.state.clear()
 
 
 @pytest.mark.parametrize("form", ["coo", "csr", "dense rows"])

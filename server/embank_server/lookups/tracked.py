@@ -1,0 +1,85 @@
+"""The queries that follow a table's changes. See FOLLOWING CHANGES in shard.proto."""
+
+from embank_kernels.dtypes import INT64, Array
+from embank_protos.codecs.chunks import encode_chunk
+from embank_protos.codecs.cursors import decode_cursor, encode_cursor
+from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.wire.payload import PayloadWriter
+from embank_server.lookups.queries import Page, Query
+from embank_server.state.working_bytes import LOOKUP_ENTRY
+from embank_server.tables.tracker import SEARCHED_AT_ONCE
+
+_PAGE_BYTES = 4 << 20  # Copied under one hold of the lock.
+_MOST_IDS = 1 << 16
+_MOST_SEARCHED = 1 << 24  # Positions, in one call.
+_BYTES_A_SEARCHED = 10
+
+
+class Round(Query):
+    takes_the_lock = True
+
+    @property
+    def size(self) -> int:
+        return 0
+
+    def run(self, result: pb.Result, payload: PayloadWriter) -> None:
+        result.cursor.CopyFrom(encode_cursor(self.state.trackers.start_round(self.table)))
+        with self.state.lock.shared:
+            tracker = self.table.tracker
+            result.tracked = bool(tracker and tracker.knows(decode_cursor(self.message.since)))
+
+
+class RemovedIds(Page):
+    @property
+    def size(self) -> int:
+        return min(self.message.count, _MOST_IDS) * INT64.itemsize
+
+    def run(self, result: pb.Result, payload: PayloadWriter) -> None:
+        tracker, since = self.table.tracker, decode_cursor(self.message.since)
+        if tracker and tracker.knows(since):
+            result.tracked = True
+            payload.add(result.ids, tracker.removed(since, min(self.message.count, _MOST_IDS)))
+
+
+class ChangedRows(Page):
+    """It searches for the positions without the lock, and then reads what they hold by now."""
+
+    takes_the_lock = True
+
+    @property
+    def size(self) -> int:
+        return self._most_rows * self._row_bytes
+
+    @property
+    def working_bytes(self) -> int:
+        searched = min(SEARCHED_AT_ONCE, self.table.index.capacity)
+        return self._most_rows * LOOKUP_ENTRY + searched * _BYTES_A_SEARCHED
+
+    @property
+    def _row_bytes(self) -> int:
+        spec = self.table.spec
+        return spec.dim * spec.dtype.itemsize + INT64.itemsize
+
+    @property
+    def _most_rows(self) -> int:
+        fitting = min(_PAGE_BYTES // self._row_bytes, _MOST_IDS, self.table.index.capacity)
+        return max(1, min(self.message.count, fitting))
+
+    def run(self, result: pb.Result, payload: PayloadWriter) -> None:
+        state, table, start = self.state, self.table, self.message.start
+        tracker, since = table.tracker, decode_cursor(self.message.since)
+        changed: Array | None = None
+        if tracker and tracker.gave(since):
+            result.tracked = True
+            stop = start + _MOST_SEARCHED
+            changed, result.next = tracker.changed(since, start, stop, self._most_rows)
+        with state.lock.shared, state.device.call():
+            if changed is None:
+                stop = min(start + self._most_rows, table.index.capacity)
+                ids, positions = table.index.stored(min(start, stop), stop)
+                result.next = stop if stop < table.index.capacity else 0
+            else:
+                positions = changed[table.index.in_use(changed)]
+                ids = table.index.ids_at(positions)
+            chunk = table.storage.read(ids, positions, exact=False, slots=False)
+        encode_chunk(result.rows, payload, chunk)
