@@ -12,12 +12,16 @@ from embank_kernels.backends import open_device
 from embank_kernels.errors import Error
 from embank_protos.codecs import status
 from embank_protos.limits import size_text
+from embank_server.arbiters import open_arbiter
 from embank_server.config import Address, Config, metrics_address, parse_config
 from embank_server.disk.durability import Durability
 from embank_server.disk.recovery import Interrupted
 from embank_server.logging_setup import configure_events
+from embank_server.members.identity import Identity
+from embank_server.members.start import check_member_flags, role_for
 from embank_server.metrics.collector import Metrics
 from embank_server.process import allow_many_connections, allow_many_threads, keep_freed_buffers
+from embank_server.rpc.links import Links
 from embank_server.rpc.server import Server
 from embank_server.rpc.service import Service
 from embank_server.shard import Shard
@@ -54,11 +58,14 @@ def _run(config: Config) -> None:
     def stopping() -> bool:
         return bool(signals) or config.parent not in (None, os.getppid())
 
+    check_member_flags(config)
+    arbiter = open_arbiter(config) if config.arbiter else None
     shard = Shard(State(config, open_device(config.device, config.threads)))
     _warn_of_no_room(shard.state.memory.rule)
     Residue(shard.state.memory).start()
     metrics = Metrics(shard)
-    server = Server(config, Service(shard, metrics))
+    service = Service(shard, metrics)
+    server = Server(config, service)
     disk = None
     try:
         metrics.recovering = config.data_dir is not None
@@ -66,16 +73,24 @@ def _run(config: Config) -> None:
         if config.data_dir:
             disk = Durability(shard, config.data_dir, stopping)
             disk.start()
+            identity = Identity(shard, disk, server.address)
+            service.role = role_for(identity, Links(config).connect, arbiter)
+        metrics.watch(service.role.standing, service.role.counts)
         metrics.recovering = False
         server.accept()
+        service.role.start()
         _announce(config, server.address, shard.metrics_address)
         while not stopping():
             shard.expire_rows()
+            service.role.check_alive()
+            server.report_health()
             time.sleep(_CHORE_SECONDS)
+        service.role.step_aside()
     except Interrupted:
         _logger.info("recovery was stopped; the next start begins it again")
     finally:
         server.drain()
+        service.role.close()
         if disk:
             disk.close()
     _logger.info("shard %d has stopped", config.shard)

@@ -3,9 +3,10 @@
 import contextlib
 import logging
 import secrets
+from collections.abc import Callable
 from importlib import metadata
 
-from embank_kernels.errors import Error, Internal, ResourceExhausted
+from embank_kernels.errors import Error, Internal, ResourceExhausted, Unavailable
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_protos.wire.grpc_options import PROTOCOL
@@ -20,7 +21,7 @@ _logger = logging.getLogger(__name__)
 _NO_PAYLOAD = memoryview(b"")
 
 
-def _random_id() -> int:
+def random_id() -> int:
     return secrets.randbits(64) or 1
 
 
@@ -38,7 +39,17 @@ class Shard:
         self.disk_counts = DiskCounts()
         self.metrics_address = ""
         self.broken = False  # A change failed halfway, so the state is not what the log says.
-        self._epoch, self._version = _random_id(), _version()
+        self._epoch = random_id()  # 0 while it only follows another member.
+        self._version = _version()
+
+    def lead(self) -> None:
+        """Take changes, in a new epoch: those of an earlier one may have been discarded."""
+        self._epoch = random_id()
+
+    def stop_leading(self) -> None:
+        """When this returns, no change of a client is logged any more."""
+        with self.state.changing:
+            self._epoch = 0
 
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         state = self.state
@@ -51,26 +62,32 @@ class Shard:
         for info in infos if request.all_tables else ():
             for graph in ("nodes", "checks", "requirements") if info.spec.HasField("rule") else ():
                 info.spec.rule.ClearField(graph)
+        response = self.introduce()
+        response.tables.extend(infos)
+        response.load = load
+        return response
+
+    def introduce(self) -> pb.DescribeResponse:
+        """What it may tell in any role. It takes no lock."""
+        state = self.state
         return pb.DescribeResponse(
             shard=state.config.shard,
             shards=state.config.shards,
             cluster=state.cluster,
             device=state.device.name,
-            tables=infos,
             max_call_bytes=state.config.max_call_bytes,
             memory_limit_bytes=state.memory.limit,
             memory_used_bytes=state.memory.used,
             metrics_address=self.metrics_address,
             version=self._version,
             protocol=PROTOCOL,
-            load=load,
         )
 
     def change(self, request: pb.ChangeRequest, payload: memoryview) -> tuple[Change, bool]:
         """Apply a client's change unless it is a repeat. Returns it, and whether it was one."""
         change, numbered = change_for(self.state, request), not request.HasField("register")
         if not numbered:
-            request.client, request.number = _random_id(), 0
+            request.client, request.number = random_id(), 0
         try:
             applied = self._commit(change, payload, numbered)
         except Crowded:  # It will be run again.
@@ -99,8 +116,22 @@ class Shard:
                 self._check(change)
                 self._apply(change, record)
 
+    def follow(self, record: Record, logged: Callable[[], None]) -> None:
+        """Log and apply a change that the leader has logged. `logged` is called in between."""
+        change = change_for(self.state, record.request)
+        with contextlib.ExitStack() as cleanup:
+            change.prepare(record.payload, cleanup)
+            with self.state.changing:
+                self._check_not_broken()
+                self._check(change)
+                self.log.append(record)
+                logged()
+                self._apply(change, record)
+
     def expire_rows(self) -> None:
         """Evict what is due. It goes through the log, because recovery reads no clock."""
+        if not self._epoch:
+            return
         for table in (table for table in self.state.all_tables() if table.spec.expire_after):
             request = pb.ChangeRequest(expire=pb.Expire(table=table.id))
             now = self.state.now()
@@ -121,20 +152,21 @@ class Shard:
             return table.stage == table_pb2.STAGE_READY and table.index.is_due(now)
 
     def _commit(self, change: Change, payload: memoryview, numbered: bool) -> bool:
-        state, request = self.state, change.request
+        state, request, epoch = self.state, change.request, self._epoch
         if numbered and state.clients.is_repeat(request.client, request.number):
             return False
         with contextlib.ExitStack() as cleanup:
             change.prepare(payload, cleanup)
             with state.changing:
+                if not epoch or epoch != self._epoch:
+                    raise Unavailable("this member has stopped leading")
                 # The first copy of this call may have been applied while this one was prepared.
                 if numbered and state.clients.is_repeat(request.client, request.number):
                     return False
                 self._check_not_broken()
                 self._check(change)
-                record = Record(
-                    self._epoch, state.history.mark.position + 1, state.now(), request, payload
-                )
+                position = state.history.mark.position + 1
+                record = Record(epoch, position, state.now(), request, payload)
                 self.log.append(record)
                 self._apply(change, record)
         return True

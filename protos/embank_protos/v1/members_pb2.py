@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from embank_protos.v1 import shard_pb2 as embank__protos_dot_v1_dot_shard__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x65mbank_protos/v1/members.proto\x12\tembank.v1\x1a\x1c\x65mbank_protos/v1/shard.proto\"\x1f\n\x0ePromoteRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\"I\n\x0fPromoteResponse\x12%\n\x08standing\x18\x01 \x01(\x0b\x32\x13.embank.v1.Standing\x12\x0f\n\x07message\x18\x02 \x01(\t2Q\n\rMemberService\x12@\n\x07Promote\x12\x19.embank.v1.PromoteRequest\x1a\x1a.embank.v1.PromoteResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x65mbank_protos/v1/members.proto\x12\tembank.v1\x1a\x1c\x65mbank_protos/v1/shard.proto\"\x1f\n\x0ePromoteRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\"I\n\x0fPromoteResponse\x12%\n\x08standing\x18\x01 \x01(\x0b\x32\x13.embank.v1.Standing\x12\x0f\n\x07message\x18\x02 \x01(\t\"R\n\x06Member\x12\x0f\n\x07process\x18\x01 \x01(\x06\x12\x0e\n\x06\x66older\x18\x02 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x16\n\x0e\x66\x61ilover_after\x18\x04 \x01(\x01\"\x91\x01\n\nLeadership\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x0c\n\x04term\x18\x02 \x01(\x04\x12!\n\x06leader\x18\x03 \x01(\x0b\x32\x11.embank.v1.Member\x12\"\n\x07standby\x18\x04 \x01(\x0b\x32\x11.embank.v1.Member\x12\x1e\n\x05\x66loor\x18\x05 \x01(\x0b\x32\x0f.embank.v1.Mark\"\x0e\n\x0cGreetRequest\"\xc9\x01\n\x08Greeting\x12!\n\x06member\x18\x01 \x01(\x0b\x32\x11.embank.v1.Member\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x0e\n\x06shards\x18\x03 \x01(\r\x12\x0f\n\x07\x63luster\x18\x04 \x01(\t\x12\x0f\n\x07lineage\x18\x05 \x01(\x06\x12\x0c\n\x04term\x18\x06 \x01(\x04\x12\x1d\n\x04mark\x18\x07 \x01(\x0b\x32\x0f.embank.v1.Mark\x12\r\n\x05leads\x18\x08 \x01(\x08\x12\x0f\n\x07\x66ollows\x18\t \x01(\x08\x12\x0c\n\x04peer\x18\n \x01(\t\"0\n\rReplicaFolder\x12\x0e\n\x06\x66older\x18\x01 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"j\n\x0c\x41\x63quaintance\x12\x0f\n\x07lineage\x18\x01 \x01(\x06\x12\x0c\n\x04term\x18\x02 \x01(\x04\x12*\n\x08replicas\x18\x03 \x03(\x0b\x32\x18.embank.v1.ReplicaFolder\x12\x0f\n\x07is_copy\x18\x04 \x01(\x08\"t\n\x10HeartbeatRequest\x12#\n\x06leader\x18\x01 \x01(\x0b\x32\x13.embank.v1.Greeting\x12\x0f\n\x07standby\x18\x02 \x01(\x06\x12*\n\x08replicas\x18\x03 \x03(\x0b\x32\x18.embank.v1.ReplicaFolder\"l\n\x11HeartbeatResponse\x12%\n\x08greeting\x18\x01 \x01(\x0b\x32\x13.embank.v1.Greeting\x12\x14\n\x0c\x61\x63knowledged\x18\x02 \x01(\x08\x12\x0c\n\x04\x62usy\x18\x03 \x01(\x08\x12\x0c\n\x04note\x18\x04 \x01(\t\"|\n\tAbilities\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x1a\n\x12memory_limit_bytes\x18\x02 \x01(\x04\x12\x16\n\x0emax_call_bytes\x18\x03 \x01(\x04\x12\x13\n\x0bmax_clients\x18\x04 \x01(\x04\x12\x16\n\x0e\x66ormat_version\x18\x05 \x01(\r\"\xbc\x01\n\x0b\x46\x65\x65\x64Request\x12%\n\x08\x66ollower\x18\x01 \x01(\x0b\x32\x13.embank.v1.Greeting\x12\'\n\tabilities\x18\x02 \x01(\x0b\x32\x14.embank.v1.Abilities\x12\x10\n\x08may_copy\x18\x03 \x01(\x08\x12\x0e\n\x06logged\x18\x04 \x01(\x04\x12\x0e\n\x06purged\x18\x05 \x01(\x04\x12\x15\n\rpurge_failure\x18\x06 \x01(\t\x12\x14\n\x0cidle_seconds\x18\x07 \x01(\x01\"\xf3\x01\n\x0b\x46\x65\x65\x64Message\x12\x0f\n\x07padding\x18\x01 \x01(\x0c\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x14\n\x0cpayload_size\x18\x03 \x01(\x04\x12#\n\x06leader\x18\x04 \x01(\x0b\x32\x13.embank.v1.Greeting\x12\x18\n\x10snapshot_version\x18\x05 \x01(\r\x12\x0f\n\x07section\x18\x06 \x01(\x0c\x12\x0e\n\x06record\x18\x07 \x01(\x0c\x12\x15\n\rends_snapshot\x18\x08 \x01(\x08\x12\x12\n\nends_batch\x18\t \x01(\x08\x12\x12\n\nis_current\x18\n \x01(\x08\x12\r\n\x05\x63lock\x18\x0b \x01(\x01\x32\xe8\x03\n\rMemberService\x12@\n\x07Promote\x12\x19.embank.v1.PromoteRequest\x1a\x1a.embank.v1.PromoteResponse\x12\x35\n\x05Greet\x12\x17.embank.v1.GreetRequest\x1a\x13.embank.v1.Greeting\x12\x46\n\tHeartbeat\x12\x1b.embank.v1.HeartbeatRequest\x1a\x1c.embank.v1.HeartbeatResponse\x12<\n\x06\x46ollow\x12\x16.embank.v1.FeedRequest\x1a\x16.embank.v1.FeedMessage(\x01\x30\x01\x12?\n\tReplicate\x12\x16.embank.v1.FeedRequest\x1a\x16.embank.v1.FeedMessage(\x01\x30\x01\x12\x32\n\x08HandOver\x12\x11.embank.v1.Member\x1a\x13.embank.v1.Greeting\x12\x32\n\x08TakeOver\x12\x11.embank.v1.Member\x1a\x13.embank.v1.Greeting\x12/\n\x05Leave\x12\x11.embank.v1.Member\x1a\x13.embank.v1.Greetingb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROMOTEREQUEST']._serialized_end=106
   _globals['_PROMOTERESPONSE']._serialized_start=108
   _globals['_PROMOTERESPONSE']._serialized_end=181
-  _globals['_MEMBERSERVICE']._serialized_start=183
-  _globals['_MEMBERSERVICE']._serialized_end=264
+  _globals['_MEMBER']._serialized_start=183
+  _globals['_MEMBER']._serialized_end=265
+  _globals['_LEADERSHIP']._serialized_start=268
+  _globals['_LEADERSHIP']._serialized_end=413
+  _globals['_GREETREQUEST']._serialized_start=415
+  _globals['_GREETREQUEST']._serialized_end=429
+  _globals['_GREETING']._serialized_start=432
+  _globals['_GREETING']._serialized_end=633
+  _globals['_REPLICAFOLDER']._serialized_start=635
+  _globals['_REPLICAFOLDER']._serialized_end=683
+  _globals['_ACQUAINTANCE']._serialized_start=685
+  _globals['_ACQUAINTANCE']._serialized_end=791
+  _globals['_HEARTBEATREQUEST']._serialized_start=793
+  _globals['_HEARTBEATREQUEST']._serialized_end=909
+  _globals['_HEARTBEATRESPONSE']._serialized_start=911
+  _globals['_HEARTBEATRESPONSE']._serialized_end=1019
+  _globals['_ABILITIES']._serialized_start=1021
+  _globals['_ABILITIES']._serialized_end=1145
+  _globals['_FEEDREQUEST']._serialized_start=1148
+  _globals['_FEEDREQUEST']._serialized_end=1336
+  _globals['_FEEDMESSAGE']._serialized_start=1339
+  _globals['_FEEDMESSAGE']._serialized_end=1582
+  _globals['_MEMBERSERVICE']._serialized_start=1585
+  _globals['_MEMBERSERVICE']._serialized_end=2073
 # @@protoc_insertion_point(module_scope)

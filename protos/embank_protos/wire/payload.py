@@ -58,6 +58,14 @@ class PayloadWriter:
         self.add(pb.Array(), data)
         return start
 
+    @classmethod
+    def of(cls, payload: memoryview) -> "PayloadWriter":
+        """For bytes that are a whole payload already. They are not padded."""
+        writer = cls()
+        writer._parts = [payload]
+        writer.size = len(payload)
+        return writer
+
     def messages(self, message: Envelope, announced: bool = True) -> list[Buffers]:
         """The serialized messages that carry `message` and this payload on a stream.
 

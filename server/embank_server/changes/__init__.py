@@ -6,7 +6,7 @@ takes them all through the same phases, live and in recovery.
 
 from embank_kernels.errors import InvalidArgument
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.changes import delete, members, push, rename, restore, rows, tables
+from embank_server.changes import delete, members, purge, push, rename, restore, rows, tables
 from embank_server.changes.base import Change
 from embank_server.state.state import State
 
@@ -24,6 +24,7 @@ _KINDS: dict[str | None, type[Change]] = {
     "set_mode": tables.SetMode,
     "set_hyperparameters": tables.SetHyperparameters,
     "set_many_hyperparameters": tables.SetHyperparameters,
+    "purge": purge.Purge,
     "register": members.Register,
     "join_steps": members.JoinSteps,
     "leave": members.Leave,

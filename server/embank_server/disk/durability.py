@@ -5,18 +5,23 @@ import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from embank_kernels.errors import Unavailable
+from embank_protos.codecs.status import MemberMissing
+from embank_protos.folders import sync_folder
 from embank_protos.limits import size_text
 from embank_server.disk.folder import Folder
-from embank_server.disk.frames import FIRST_VERSION, FrameWriter
+from embank_server.disk.frames import FIRST_VERSION, HEAD_BYTES, Frame, FrameWriter
 from embank_server.disk.free_space import FreeSpace
-from embank_server.disk.log import DiskLog
+from embank_server.disk.log import Bookmark, DiskLog
 from embank_server.disk.recovery import Recovery
+from embank_server.disk.sections import END, capture, write_section
 from embank_server.disk.snapshot import Abandoned, Snapshot
+from embank_server.disk.tails import Tails
 from embank_server.shard import Shard
+from embank_server.state.state import State
 
 _LEAST_LOG_BYTES = 64 << 20
 _LOG_TO_SNAPSHOT = 2  # So snapshots add at most half to what the log writes.
@@ -33,13 +38,38 @@ class Durability:
     def __init__(self, shard: Shard, path: Path, stopping: Callable[[], bool]) -> None:
         self._shard, self._state, self._counts = shard, shard.state, shard.disk_counts
         self._closing = threading.Event()
+        self._stopping = stopping
+        self._writing = threading.Lock()  # Held while a snapshot is taken or received.
+        self._is_copy_due = False  # A snapshot of the old state is then of no use.
+        self._failure = (0, "")  # The purge that was due when a snapshot last failed, and why.
         self._thread = threading.Thread(target=self._watch, name="embank-snapshot", daemon=True)
         config = shard.state.config
         with _usable(path), contextlib.ExitStack() as on_failure:
             self._folder = Folder(path, config.shard, config.shards)
             on_failure.callback(self._folder.close)
-            self._recover(stopping)
+            self._recover()
             on_failure.pop_all()
+        self._state.purges.waits.append(self._wait_for_purge)
+
+    @property
+    def folder(self) -> Folder:
+        return self._folder
+
+    @property
+    def logged(self) -> int:
+        """The position of the last record, which may not have been applied yet."""
+        return self._log.position
+
+    @property
+    def is_sound(self) -> bool:
+        """After either fault the state and the log may disagree, and the log is right."""
+        return not (self._shard.broken or self._log.refusal)
+
+    @property
+    def purge_failure(self) -> str:
+        """Why the last purge has not been carried out, if its snapshot has failed."""
+        due, failure = self._failure
+        return failure if due == self._state.purges.due > self._snapshot_position else ""
 
     def start(self) -> None:
         """Take snapshots in the background from now on."""
@@ -63,13 +93,15 @@ class Durability:
         self._folder.close()
 
     def snapshot(self) -> bool:
-        """Take one now, from one thread at a time. A failure is reported, and loses nothing."""
-        started = time.monotonic()
+        """Take one now. A failure is reported, and loses nothing."""
+        started, due = time.monotonic(), self._state.purges.due
         try:
-            self._take_snapshot()
+            with self._writing:
+                self._take_snapshot()
         except Abandoned:
             return False
         except Exception as error:
+            self._failure = (due, str(error))
             self._counts.snapshot_failures += 1
             _logger.error(
                 "a snapshot failed, so the log in %s is kept: %s",
@@ -84,19 +116,73 @@ class Durability:
         _logger.info("took a snapshot of %s in %.2f s", size_text(self._snapshot_bytes), seconds)
         return True
 
-    def _recover(self, stopping: Callable[[], bool]) -> None:
+    def replace(self, sections: Iterable[Frame], version: int) -> None:
+        """Put another member's snapshot in the place of all data, once it is whole and synced.
+
+        No change may be made meanwhile. An error from `sections`, or an `OSError`, leaves the data
+        as it was, unless the shard is then `broken`.
+        """
+        folder = self._folder
+        self._is_copy_due = True
+        with self._writing:
+            self._is_copy_due = False
+            with self._snapshot_file(folder.manifest.log_numbers.stop) as file:
+                file.raise_version(version)
+                for frame in sections:
+                    file.append(frame.fields, [frame.payload])
+                if file.size == HEAD_BYTES:  # The other has no snapshot, and begins with nothing.
+                    for section in (*capture(State(self._state.config, self._state.device)), END):
+                        write_section(file, section)
+                folder.add_log().close()
+                self._shard.broken = True  # Until the state is what the folder holds.
+                with self.tails.listing:
+                    folder.adopt_snapshot(file)
+            self._load_copy()
+
+    def purged(self) -> int:
+        """The position up to which every purge has been carried out."""
+        position = self._state.history.mark.position
+        return position if self._state.purges.due <= self._files_begin else self._files_begin
+
+    def name_cluster(self, name: str) -> None:
+        """Keep the name from --cluster, which is in no record."""
+        if name and not self._folder.manifest.cluster:
+            with self._writing:
+                self._folder.update(dataclasses.replace(self._folder.manifest, cluster=name))
+            self._state.cluster = self._state.cluster or name
+
+    def _load_copy(self) -> None:
+        state = self._state
+        with state.changing, state.lock.exclusive:
+            self._counts.is_loading_copy = True
+            state.clear()
+            recovery = Recovery(self._shard, self._folder, self._stopping)
+            recovery.run()
+            self._log.switch(recovery.resume_log()).close()
+            self._go_on_from(recovery)
+        self._counts.is_loading_copy = False
+        self._shard.broken = False
+        self.tails.remove_unneeded()
+
+    def _go_on_from(self, recovery: Recovery) -> None:
+        position = self._state.history.mark.position
+        self._snapshot_bytes = recovery.snapshot_bytes
+        self._snapshot_position = position - recovery.records
+        self._files_begin = self._snapshot_position  # No file has a record from up to here.
+        self._counts.log_bytes = recovery.log_bytes
+        self._log.begin(Bookmark(self._snapshot_position, self._folder.manifest.snapshot), position)
+
+    def _recover(self) -> None:
         state, folder, started = self._state, self._folder, time.monotonic()
-        recovery = Recovery(self._shard, folder, stopping)
+        recovery = Recovery(self._shard, folder, self._stopping)
         recovery.run()
         folder.remove_unlisted()
-        if state.config.cluster and not folder.manifest.cluster:
-            folder.update(dataclasses.replace(folder.manifest, cluster=state.config.cluster))
+        self.name_cluster(state.config.cluster)
         self._room = FreeSpace(folder, state)
         self._log = DiskLog(recovery.resume_log(), self._room, self._counts, state.config.fsync)
         self._shard.log = self._log
-        self._snapshot_bytes = recovery.snapshot_bytes
-        self._snapshot_position = state.history.mark.position - recovery.records
-        self._counts.log_bytes = recovery.log_bytes
+        self.tails = Tails(folder, self._log)
+        self._go_on_from(recovery)
         self._counts.recovery_seconds = time.monotonic() - started
         _logger.info(
             "recovered %d tables from %s in %.2f s, with %d changes from the log",
@@ -104,17 +190,46 @@ class Durability:
         )
 
     def _watch(self) -> None:
-        pause = _POLL_SECONDS
-        while not self._closing.wait(pause):
+        pause = retry_at = 0.0
+        while not self._closing.wait(_POLL_SECONDS):
+            if self.tails.kept:
+                self._tidy()
+            has_new_purge = self._state.purges.due > max(self._snapshot_position, self._failure[0])
+            if time.monotonic() < retry_at and not has_new_purge:
+                continue
             if self._is_due() and not self.snapshot():
                 pause = min(max(2 * pause, _FIRST_RETRY_SECONDS), _LAST_RETRY_SECONDS)
+                retry_at = time.monotonic() + pause
             else:
-                pause = _POLL_SECONDS
+                pause = 0.0
+
+    def _tidy(self) -> None:
+        with self._writing, contextlib.suppress(OSError):  # The next snapshot will report it.
+            self.tails.tidy(self._room.spare_bytes())
+            self._note_removals()
+
+    def _note_removals(self) -> None:
+        if not self.tails.kept:
+            sync_folder(self._folder.path)  # Or a power cut could bring purged files back.
+            self._files_begin = self._snapshot_position
+
+    def _wait_for_purge(
+        self, position: int, _: Sequence[str], still_wanted: Callable[[], None]
+    ) -> None:
+        while self.purged() < position:
+            if failure := self.purge_failure:
+                raise MemberMissing(f"the snapshot that a purge needs has failed: {failure}")
+            if not self.is_sound:
+                raise MemberMissing("the shard takes no snapshot until it is restarted")
+            time.sleep(_POLL_SECONDS)
+            still_wanted()
 
     def _is_due(self) -> bool:
         log_bytes, room = self._counts.log_bytes, self._room
         if not log_bytes or self._shard.broken:
             return False
+        if self._state.purges.due > self._snapshot_position:
+            return True
         try:
             spare = room.spare_bytes()
         except OSError:  # The attempt will report it.
@@ -138,24 +253,28 @@ class Durability:
         # The files are made first, so that under the lock there is nothing to wait for.
         idle_log = folder.add_log()
         try:
-            with self._snapshot_file() as file, contextlib.ExitStack() as turn:
+            with self._snapshot_file(idle_log.head.number) as file, contextlib.ExitStack() as turn:
                 turn.enter_context(state.changing)
                 with state.lock.exclusive, state.device.call():
                     self._check_wanted()
                     snapshot = Snapshot(state, file)
-                    idle_log, self._log.file = self._log.file, idle_log
-                    position, replaced = state.history.mark.position, self._counts.log_bytes
+                    idle_log = self._log.switch(idle_log)
+                    start, replaced = self._log.start, self._counts.log_bytes
                 snapshot.write(self._check_wanted, let_changes_in=turn.close)
-                folder.adopt_snapshot(file)
+                with self.tails.listing:
+                    folder.adopt_snapshot(file)
+                    self._log.forget_before(start)
         finally:
             idle_log.close()
-        self._snapshot_position, self._snapshot_bytes = position, file.size
+        self._snapshot_position, self._snapshot_bytes = start.position, file.size
         with state.changing:
             self._counts.log_bytes -= replaced
+        self.tails.remove_unneeded()
+        self._note_removals()
 
     @contextlib.contextmanager
-    def _snapshot_file(self) -> Iterator[FrameWriter]:
-        file = self._room.snapshot = self._folder.start_snapshot()
+    def _snapshot_file(self, number: int) -> Iterator[FrameWriter]:
+        file = self._room.snapshot = self._folder.start_snapshot(number)
         try:
             yield file
         finally:
@@ -164,8 +283,7 @@ class Durability:
             self._room.snapshot = None
 
     def _check_wanted(self) -> None:
-        # After either fault, the state and the log may disagree, and it is the log that is right.
-        if self._closing.is_set() or self._shard.broken or self._log.refusal:
+        if self._closing.is_set() or self._is_copy_due or not self.is_sound:
             raise Abandoned
 
 

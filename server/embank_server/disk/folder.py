@@ -6,7 +6,8 @@ these steps:
 
 1. `add_log` creates the next log and lists it. The shard switches to it at the snapshot's moment.
 2. `start_snapshot` opens a `.partial` file, which is written while changes go to the new log.
-3. `adopt_snapshot` syncs and renames it, lists it with the new log alone, and removes older files.
+3. `adopt_snapshot` syncs and renames it, and lists it with the new log alone.
+4. `remove_unlisted` removes the older files.
 
 Invariant: a file is on the disk before the manifest lists it, and is removed only after the
 manifest has stopped listing it. A crash at any step so leaves a complete history, and at worst some
@@ -20,6 +21,7 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from embank_kernels.checks import as_integer
@@ -73,13 +75,13 @@ class Folder:
 
     def read(self, kind: bytes, number: int) -> FrameReader:
         reader = FrameReader(self.file(kind, number), kind)
-        if (reader.head.folder, reader.head.number) != (self._id, number):
+        if (reader.head.folder, reader.head.number) != (self.id, number):
             raise damaged(reader.path, "it comes from another data folder, or had another name")
         return reader
 
     def add_log(self) -> FrameWriter:
         number = self.manifest.log_numbers.stop
-        log = FrameWriter(self.file(frames.LOG, number), Head(frames.LOG, self._id, number))
+        log = FrameWriter(self.file(frames.LOG, number), Head(frames.LOG, self.id, number))
         try:
             log.sync()
             sync_folder(self.path)
@@ -89,32 +91,46 @@ class Folder:
             raise
         return log
 
-    def start_snapshot(self) -> FrameWriter:
-        """A file for the state just before the last log."""
-        number = self.manifest.log_numbers[-1]
+    def start_snapshot(self, number: int) -> FrameWriter:
+        """A file for the state just before the log with this number."""
         path = self.file(frames.SNAPSHOT, number).with_suffix(_PARTIAL)
-        return FrameWriter(path, Head(frames.SNAPSHOT, self._id, number))
+        return FrameWriter(path, Head(frames.SNAPSHOT, self.id, number))
 
     def adopt_snapshot(self, snapshot: FrameWriter) -> None:
         """Put a complete snapshot in the place of the former one and of all logs but the last."""
         self._publish(snapshot)
         last = self.manifest.log_numbers[-1]
         self.update(dataclasses.replace(self.manifest, snapshot=last, logs=1))
-        self.remove_unlisted()
 
     def update(self, manifest: Manifest) -> None:
-        path = self._manifest_path.with_suffix(_PARTIAL)
-        file = FrameWriter(path, Head(frames.MANIFEST, self._id, 0))
+        text = json.dumps(dataclasses.asdict(manifest)).encode()
+        self.write_small(self._manifest_path.name, frames.MANIFEST, text)
+        self.manifest = manifest
+
+    def write_small(self, name: str, kind: bytes, text: bytes) -> None:
+        """Replace a file of one frame, atomically. One thread at a time for each name."""
+        file = FrameWriter((self.path / name).with_suffix(_PARTIAL), Head(kind, self.id, 0))
         try:
-            file.append(json.dumps(dataclasses.asdict(manifest)).encode())
+            file.append(text)
             self._publish(file)
         finally:
             file.close()
-        self.manifest = manifest
 
-    def remove_unlisted(self) -> None:
-        for path in self._unlisted():
-            path.unlink()
+    def read_small(self, name: str, kind: bytes) -> bytes | None:
+        """What `write_small` wrote, or None if it never did in this folder."""
+        if not (self.path / name).exists():
+            return None
+        reader = FrameReader(self.path / name, kind)
+        text = _only_frame(reader)
+        return text if reader.head.folder == self.id else None
+
+    def remove_unlisted(self, needed: Collection[Path] = ()) -> list[Path]:
+        """Returns those that are kept, since they are `needed`."""
+        unlisted = self._unlisted()
+        for path in unlisted:
+            if path not in needed:
+                path.unlink()
+        return [path for path in unlisted if path in needed]
 
     def _publish(self, file: FrameWriter) -> None:
         file.sync()
@@ -142,15 +158,13 @@ class Folder:
         if not self._manifest_path.exists():
             if any(_DATA_FILE.fullmatch(path.name) for path in self.path.iterdir()):
                 raise DataLoss(f"{self._manifest_path} is missing, but the shard's data needs it")
-            self._id = secrets.randbits(64)
+            self.id = secrets.randbits(64)
             self.update(Manifest(shard, shards))
             return
         reader = FrameReader(self._manifest_path, frames.MANIFEST)
-        found = list(reader)
-        if len(found) != 1 or reader.torn:
-            raise damaged(reader.path, "it has the wrong length")
-        self._id = reader.head.folder
-        self.manifest = _decode_manifest(reader.path, found[0].fields)
+        text = _only_frame(reader)
+        self.id = reader.head.folder
+        self.manifest = _decode_manifest(reader.path, text)
         if (self.manifest.shard, self.manifest.shards) != (shard, shards):
             raise InvalidArgument(
                 f"the data folder {self.path} belongs to shard {self.manifest.shard} of "
@@ -161,6 +175,13 @@ class Folder:
         # A crash in `add_log` may leave an unlisted log, but never one that has records.
         if following.exists() and following.stat().st_size > frames.HEAD_BYTES:
             raise damaged(reader.path, f"it is older than {following.name}")
+
+
+def _only_frame(reader: FrameReader) -> bytes:
+    found = list(reader)
+    if len(found) != 1 or reader.torn:
+        raise damaged(reader.path, "it has the wrong length")
+    return found[0].fields
 
 
 def _decode_manifest(path: Path, fields: bytes) -> Manifest:

@@ -3,12 +3,15 @@
 import errno
 import logging
 import struct
+from collections.abc import Callable
+from typing import NamedTuple
 
 from embank_kernels.errors import Error, Internal, ResourceExhausted
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk.frames import (
     FIRST_VERSION,
     FOURTH_VERSION,
+    HEAD_BYTES,
     HEADER_BYTES,
     SECOND_VERSION,
     THIRD_VERSION,
@@ -25,13 +28,33 @@ _SMALL_DELETE_BYTES = 256 << 10  # A delete with no more payload counts as one o
 _SINCE_SECOND_VERSION = ("push_batch", "set_many_hyperparameters")
 _SINCE_FOURTH_VERSION = ("delete", "purge", "rename_table")
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_BOOKMARK_BYTES = 16 << 20
 _logger = logging.getLogger(__name__)
+
+
+class Bookmark(NamedTuple):
+    """Where the record after `position` is, unless it went to a later log."""
+
+    position: int
+    log: int
+    offset: int = HEAD_BYTES
 
 
 def decode_record(frame: Frame) -> Record:
     epoch, position, time = _STAMP.unpack_from(frame.fields)
     request = pb.ChangeRequest.FromString(frame.fields[_STAMP.size :])
     return Record(epoch, position, time, request, frame.payload)
+
+
+def position_of(frame: Frame) -> int:
+    position: int = _STAMP.unpack_from(frame.fields)[1]
+    return position
+
+
+def version_of(frame: Frame) -> int:
+    """The lowest format version that knows this record."""
+    request = decode_record(frame).request
+    return _version_for(request.WhichOneof("change"), request)
 
 
 def _version_for(kind: str | None, request: pb.ChangeRequest) -> int:
@@ -51,6 +74,26 @@ class DiskLog:
         self.file = file
         self.refusal: str | None = None  # Why no record can be kept any more.
         self._room, self._counts, self._fsync = room, counts, fsync
+        self.listeners: tuple[Callable[[], None], ...] = ()  # They hear of each record.
+        self.begin(Bookmark(0, file.head.number), 0)
+
+    def begin(self, first: Bookmark, position: int) -> None:
+        """Say where the listed logs begin, and the position of their last record."""
+        self.position = position
+        self.bookmarks = [first]  # In order.
+        self._add_bookmark()
+        self.start = self.bookmarks[-1]  # Of what this process has written to `file`.
+
+    def switch(self, file: FrameWriter) -> FrameWriter:
+        """Go on in a new log, and return the last."""
+        last, self.file = self.file, file
+        self._add_bookmark()
+        self.start = self.bookmarks[-1]
+        return last
+
+    def forget_before(self, start: Bookmark) -> None:
+        """A snapshot has replaced what comes before."""
+        del self.bookmarks[: self.bookmarks.index(start)]
 
     def append(self, record: Record) -> None:
         if self.refusal:
@@ -74,6 +117,15 @@ class DiskLog:
             raise self._take_back(start, error) from None
         self._counts.log_bytes += size
         self._counts.log_bytes_written += size
+        self.position = record.position
+        if self.file.size >= self._next_bookmark:
+            self._add_bookmark()
+        for listener in self.listeners:
+            listener()
+
+    def _add_bookmark(self) -> None:
+        self.bookmarks.append(Bookmark(self.position, self.file.head.number, self.file.size))
+        self._next_bookmark = self.file.size + _BOOKMARK_BYTES
 
     def _take_back(self, start: int, error: OSError) -> Error:
         """Remove what was written of a record, which the next one must not follow."""

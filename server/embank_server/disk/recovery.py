@@ -106,7 +106,7 @@ class Recovery:
     def _replay(self, log: FrameReader) -> None:
         for frame in log:
             with _blaming(log, frame):
-                record = _checked_record(frame)
+                record = checked_record(frame)
             due = self._state.history.mark.position + 1
             if record.position != due:
                 raise damaged(
@@ -148,7 +148,7 @@ def _blaming(file: FrameReader, frame: Frame) -> Iterator[None]:
         raise damaged(file.path, f"the frame at byte {start} is wrong: {error}") from None
 
 
-def _checked_record(frame: Frame) -> Record:
+def checked_record(frame: Frame) -> Record:
     """Its request is checked as it is replayed."""
     try:
         record = decode_record(frame)

@@ -9,10 +9,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.openmetrics.exposition import generate_latest as generate_openmetrics
 from prometheus_client.registry import Collector
 
+from embank_protos.v1 import shard_pb2 as pb
 from embank_server.config import Address
 from embank_server.metrics.endpoint import Endpoint
+from embank_server.metrics.members import member_metrics
 from embank_server.metrics.per_table import table_metrics
 from embank_server.shard import Shard
+from embank_server.state.standing import MemberCounts
 from embank_server.tables.histogram import Histogram
 
 _BUCKETS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
@@ -40,12 +43,17 @@ class Metrics(Collector):
         self._shard = shard
         self.load: Callable[[], Load] = Load
         self.recovering = False
+        self._member: tuple[Callable[[], pb.Standing], MemberCounts] | None = None
         # Series that start at 0, so that a rate counts their first calls.
         self._calls = {(method, "OK"): _Calls() for method in _METHODS}
         self._observing = threading.Lock()  # Serialises writers. A scrape does not take it.
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
+
+    def watch(self, standing: Callable[[], pb.Standing], counts: MemberCounts) -> None:
+        """Report the process's place among those of its shard, which is known after recovery."""
+        self._member = standing, counts
 
     def observe_call(
         self, method: str, code: str, seconds: float, received: int, sent: int
@@ -65,7 +73,8 @@ class Metrics(Collector):
     def render(self, openmetrics: bool) -> Iterator[bytes]:
         """The text of one scrape, in pieces."""
         # Replay counts old updates again, and those counts are forgotten when it ends.
-        tables = [] if self.recovering else table_metrics(self._shard.state)
+        is_loading = self.recovering or self._shard.disk_counts.is_loading_copy
+        tables = [] if is_loading else table_metrics(self._shard.state)
         rest = (generate_openmetrics if openmetrics else generate_latest)(self._registry)
         for family in tables:
             yield from (piece.encode() for piece in family.text(openmetrics))
@@ -76,6 +85,9 @@ class Metrics(Collector):
         yield from self._call_metrics()
         yield from self._shard_metrics()
         yield from self._disk_metrics()
+        if self._member:
+            standing, counts = self._member
+            yield from member_metrics(self._shard.state.config, standing(), counts)
 
     def _call_metrics(self) -> Iterator[Metric]:
         durations = HistogramMetricFamily(

@@ -20,6 +20,8 @@ from embank_server.config import Config
 
 _HEALTH = "/grpc.health.v1.Health/"
 _READS = ("Describe", "Probe", "Lookup", "LookupStream", "Softmax", "SoftmaxStream")
+MEMBER_SERVICE = "embank.v1.MemberService"
+_MEMBER_READS = (f"/{MEMBER_SERVICE}/Greet", f"/{MEMBER_SERVICE}/Replicate")
 _REFLECTION = "/grpc.reflection."
 _logger = logging.getLogger(__name__)
 
@@ -73,6 +75,33 @@ def server_credentials(config: Config) -> grpc.ServerCredentials | None:
     return grpc.ssl_server_credentials([pair], ca, require_client_auth=ca is not None)
 
 
+def peer_credentials(config: Config) -> grpc.ChannelCredentials | None:
+    """A member that serves TLS expects it of the others, and shows them its own certificate."""
+    if not (config.tls_cert or config.peer_ca):
+        return None
+    flag, path = "--peer-ca", config.peer_ca
+    if path is None:
+        flag, path = "--tls-client-ca", config.tls_client_ca
+    ca = _read(flag, path) if path else None
+    try:
+        if path:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+    except ssl.SSLError as error:
+        raise InvalidArgument(f"{flag} must be a PEM file ({error.reason or error})") from None
+    if not (config.tls_cert and config.tls_key):
+        return grpc.ssl_channel_credentials(ca)
+    key, cert = _read("--tls-key", config.tls_key), _read("--tls-cert", config.tls_cert)
+    return grpc.ssl_channel_credentials(ca, key, cert)
+
+
+def peer_token(config: Config) -> str | None:
+    """What it shows to other members. A replica needs only the one that may read."""
+    flag, path = "--token-file", config.token_file
+    if config.replica_of and config.read_token_file:
+        flag, path = "--read-token-file", config.read_token_file
+    return check_token(f"the token in {flag}", _read(flag, path)) if path else None
+
+
 class Tokens(grpc.ServerInterceptor):
     """Checks each call, and each stream as it opens. Unknown methods need the writer's token."""
 
@@ -111,7 +140,9 @@ class Tokens(grpc.ServerInterceptor):
         if not (is_writer or is_reader):
             return Unauthenticated("the token is wrong")
         reads = method.removeprefix(f"/{SERVICE}/") in _READS or method.startswith(_REFLECTION)
-        return None if is_writer or reads else PermissionDenied("this token may only read")
+        if is_writer or reads or method in _MEMBER_READS:
+            return None
+        return PermissionDenied("this token may only read")
 
 
 def _digest(token: str) -> bytes:

@@ -10,10 +10,11 @@ import grpc
 from embank_kernels.errors import Unavailable
 from embank_protos.wire.grpc_options import SERVER_OPTIONS, SERVICE
 from embank_server.config import Address, Config
-from embank_server.rpc.auth import Tokens, check_exposure, server_credentials
+from embank_server.rpc.auth import MEMBER_SERVICE, Tokens, check_exposure, server_credentials
+from embank_server.rpc.member_service import MOST_REPLICA_FEEDS, MemberService
 from embank_server.rpc.service import MAX_OPEN_CALLS, Service
 
-_SPARE_THREADS = 64
+_SPARE_THREADS = 64 + MOST_REPLICA_FEEDS
 _HEALTH_THREADS = 4
 _DRAIN_SECONDS = 15.0
 _logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class Server:
         self._service = service
         server = grpc.server(
             ThreadPoolExecutor(MAX_OPEN_CALLS + _SPARE_THREADS, "embank-call"),
-            [service.handlers()],
+            [service.handlers(), MemberService(service).handlers()],
             [Tokens(config, service.count_refusal)] if config.token_file else None,
             SERVER_OPTIONS,
         )
@@ -38,13 +39,18 @@ class Server:
             self._servers.append(grpc.server(threads, options=SERVER_OPTIONS))
             _bind(self._servers[1], config.health_listen, None)
         self._health = self._add_standard_services()
+        self._status = ""
         self._set_health("NOT_SERVING")
         for server in self._servers:
             server.start()
 
     def accept(self) -> None:
         self._service.refusal = None
-        self._set_health("SERVING")
+        self.report_health()
+
+    def report_health(self) -> None:
+        """A member's changes with its role."""
+        self._set_health("SERVING" if self._service.role.is_ready() else "NOT_SERVING")
 
     def drain(self) -> None:
         """Refuse new calls, answer those in progress, and stop."""
@@ -58,7 +64,8 @@ class Server:
             server.stop(grace=0.05).wait()
 
     def _set_health(self, status: str) -> None:
-        if self._health:
+        if self._health and status != self._status:
+            self._status = status
             for name in ("", SERVICE):  # The empty name stands for the whole server.
                 self._health.set(name, status)
 
@@ -72,7 +79,7 @@ class Server:
         servicer = health.HealthServicer()
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
-        names = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        names = (SERVICE, MEMBER_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self._servers[0])
         return servicer
 

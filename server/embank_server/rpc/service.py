@@ -1,16 +1,14 @@
 """The handlers of `embank.v1.ShardService`. A call and its streaming form share one."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import grpc
-from google.protobuf.message import DecodeError
 
-from embank_kernels.errors import Error, Internal, InvalidArgument, ResourceExhausted, Unavailable
+from embank_kernels.errors import Error, ResourceExhausted, Unavailable
 from embank_protos.codecs import status
 from embank_protos.limits import MAX_MESSAGE_BYTES, check_call_bytes, size_text
 from embank_protos.v1 import shard_pb2 as pb
@@ -19,7 +17,10 @@ from embank_protos.wire.grpc_options import SERVICE
 from embank_protos.wire.payload import PayloadWriter
 from embank_server.lookups.request import PreparedLookup
 from embank_server.lookups.sparse_softmax import serve_softmax
+from embank_server.members.gate import Gate
+from embank_server.members.role import Role
 from embank_server.metrics.collector import Load, Metrics
+from embank_server.rpc.failures import abort, as_error, plain_handler
 from embank_server.rpc.frames import read_outline, read_payload, skip
 from embank_server.shard import Shard
 from embank_server.state.call_memory import Crowded
@@ -30,7 +31,8 @@ from embank_server.state.group_cache import Lookahead
 MAX_OPEN_CALLS = 4096
 
 _NO_PAYLOAD = memoryview(b"")
-_logger = logging.getLogger(__name__)
+_NO_MARK = pb.Mark()
+_MOST_SECONDS_AT_THE_GATE = 0.5  # For a Describe that takes any answer.
 
 
 class _Call:
@@ -55,6 +57,7 @@ class Service:
     def __init__(self, shard: Shard, metrics: Metrics) -> None:
         self._shard, self._state, self._metrics = shard, shard.state, metrics
         self.refusal: str | None = "the shard is starting"  # Why no call is accepted now.
+        self.role = Role()  # It is replaced before calls are accepted.
         self._calls = shard.state.memory.calls
         self.working: dict[_Call, int] = {}  # Calls not yet answered, with their numbers for Probe.
         self._open_calls = threading.Semaphore(MAX_OPEN_CALLS)
@@ -62,8 +65,8 @@ class Service:
 
     def handlers(self) -> grpc.GenericRpcHandler:
         handlers: dict[str, Any] = {
-            "Describe": _plain(self._describe, pb.DescribeRequest),
-            "Probe": _plain(self._probe, pb.ProbeRequest),
+            "Describe": plain_handler(self._describe, pb.DescribeRequest),
+            "Probe": plain_handler(self._probe, pb.ProbeRequest),
         }
         for method in (
             _Method("Lookup", pb.LookupRequest, pb.LookupResponse, self._lookup),
@@ -87,15 +90,47 @@ class Service:
         start, code = time.perf_counter(), "OK"
         try:
             self.check_accepting()
-            self._state.check_caller(request.to, request.seen)
-            response = self._shard.describe(request)
-            response.mark.epoch, response.mark.position = self._state.history.mark
+            self._state.check_caller(request.to, _NO_MARK)
+            try:
+                response = self._whole_description(request, context)
+            except Unavailable as error:
+                if not request.any_role:
+                    raise
+                response = self._shard.introduce()
+                response.standing.CopyFrom(self.role.standing())
+                response.standing.serves = False
+                if response.standing.role == pb.ROLE_LEADER:
+                    response.standing.note = response.standing.note or str(error)
             return response.SerializeToString()
         except Error as error:
             code = status.code_of(error)
-            _abort(context, error)
+            abort(context, error)
         finally:
             self._metrics.observe_call("Describe", code, time.perf_counter() - start, 0, 0)
+
+    def _whole_description(
+        self, request: pb.DescribeRequest, context: grpc.ServicerContext
+    ) -> pb.DescribeResponse:
+        deadline = time.monotonic() + _MOST_SECONDS_AT_THE_GATE
+
+        def still_wanted() -> None:
+            self._check_wanted(context)
+            if request.any_role and time.monotonic() > deadline:
+                raise Unavailable("it waits for its standby")
+
+        gate = self.role.admit(request.seen, is_change=False) if self.role.is_gated else None
+        standing = self.role.standing()
+        try:
+            self._state.history.check(request.seen)
+            response = self._shard.describe(request)
+        finally:  # A refusal waits too.
+            mark = self._state.history.mark
+            if gate:
+                gate.wait(mark.position, False, still_wanted)
+        response.mark.epoch, response.mark.position = mark
+        response.standing.CopyFrom(standing)
+        response.standing.serves = True
+        return response
 
     def _probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> bytes:
         working = request.call in list(self.working.values())
@@ -141,11 +176,11 @@ class Service:
                 try:
                     response, error, _ = self._serve(method, frame, iter(()), call)
                     if error:
-                        _abort(context, error)
+                        abort(context, error)
                     if call.output.size + response.ByteSize() > MAX_MESSAGE_BYTES - 64:
                         limit = size_text(MAX_MESSAGE_BYTES)
                         advice = f"the answer is over the limit of {limit}; use {method.name}Stream"
-                        _abort(context, ResourceExhausted(advice))
+                        abort(context, ResourceExhausted(advice))
                     return call.output.whole(response)
                 finally:
                     self._finish(call)
@@ -184,12 +219,15 @@ class Service:
     ) -> tuple[Any, Error | None, int]:
         """The response, the error if any, and the bytes of the payload that were left unread."""
         start, error, response, size, unread = time.perf_counter(), None, method.response(), 0, 0
+        gate, is_held = None, False
         try:
             request, first = parse(method.request, frame)
             size = max(request.payload_size, len(first))
             unread = size - len(first)
             self.working[call] = request.call
             self.check_accepting()
+            if self.role.is_gated:
+                gate, is_held = self._enter(request, call.claim)
             self._state.check_caller(request.to, request.seen)
             call.payload = first
             if request.payload_size or size > self._state.config.max_call_bytes:
@@ -203,15 +241,37 @@ class Service:
         except grpc.RpcError:
             raise
         except Exception as failure:
-            error, response, call.output = _as_error(failure), method.response(), PayloadWriter()
+            error, response, call.output = as_error(failure), method.response(), PayloadWriter()
             self._calls.release(call.claim)
         call.payload = _NO_PAYLOAD
         self._calls.release_request(call.claim)
-        response.mark.epoch, response.mark.position = self._state.history.mark
+        mark = self._state.history.mark
+        if gate:
+            try:
+                gate.wait(mark.position, is_held, call.claim.still_wanted)
+            except Unavailable as refusal:
+                error, response, call.output = as_error(refusal), method.response(), PayloadWriter()
+        response.mark.epoch, response.mark.position = mark
         code = status.code_of(error) if error else "OK"
         seconds = time.perf_counter() - start
         self._metrics.observe_call(method.name, code, seconds, size, call.output.size)
         return response, error, unread
+
+    def _enter(self, request: Any, claim: Claim) -> tuple[Gate, bool]:
+        """The gate for its answer, and whether `--alone wait` holds it."""
+        self._state.check_caller(request.to, _NO_MARK)
+        is_change = isinstance(request, pb.ChangeRequest)
+        gate = self.role.admit(request.seen, is_change)
+        is_held = is_change and not request.HasField("register")  # Clients may still connect.
+        if is_held and gate.hold:
+            gate.wait(0, True, claim.still_wanted)
+        return gate, is_held
+
+    def _check_wanted(self, context: grpc.ServicerContext) -> None:
+        self.check_accepting()
+        self.role.check_serving()
+        if not context.is_active():
+            raise Unavailable("the caller has gone")
 
     def _admit(self, request: Any, size: int, unread: int, claim: Claim) -> bool:
         """Wait until the request may arrive, or refuse it. False for a repeat that no longer fits.
@@ -235,43 +295,11 @@ class Service:
 
     @contextlib.contextmanager
     def _thread(self, context: grpc.ServicerContext) -> Iterator[Claim]:
-        def still_wanted() -> None:
-            self.check_accepting()
-            if not context.is_active():
-                raise Unavailable("the caller has gone")
-
         if not self._open_calls.acquire(blocking=False):
-            _abort(context, Unavailable(f"the shard has {MAX_OPEN_CALLS} calls and streams open"))
+            abort(context, Unavailable(f"the shard has {MAX_OPEN_CALLS} calls and streams open"))
         try:
-            claim = Claim(still_wanted, context.cancel)
+            claim = Claim(lambda: self._check_wanted(context), context.cancel)
             with self._calls.serving(claim):
                 yield claim
         finally:
             self._open_calls.release()
-
-
-def _plain(handler: Callable[..., bytes], request: Any) -> Any:
-    def parsing(frame: bytes, context: grpc.ServicerContext) -> bytes:
-        # As gRPC's deserializer, this would answer INTERNAL and log a traceback.
-        try:
-            message = request.FromString(frame)
-        except DecodeError:
-            _abort(context, InvalidArgument(f"the message is not a valid {request.__name__}"))
-        return handler(message, context)
-
-    return grpc.unary_unary_rpc_method_handler(parsing)
-
-
-def _as_error(failure: Exception) -> Error:
-    if isinstance(failure, Error):
-        return failure.with_traceback(None)
-    if isinstance(failure, MemoryError):
-        return ResourceExhausted("the shard has no memory left for this call")
-    _logger.error("a call failed", exc_info=failure)
-    return Internal(f"{type(failure).__name__}: {failure}")
-
-
-def _abort(context: grpc.ServicerContext, error: Error) -> NoReturn:
-    failure = status.to_failure(error)
-    context.set_trailing_metadata(((status.REASON_TRAILER, pb.Reason.Name(failure.reason)),))
-    context.abort(grpc.StatusCode[status.code_of(error)], failure.message)

@@ -1,6 +1,6 @@
 """Which changes a shard's data includes, so that clients notice when it has lost some.
 
-A change's position is its number in the shard's history, from 1. Each start of the process draws a
+A change's position is its number in the shard's history, from 1. Each start of leading draws a
 random epoch, and the pair (epoch, position) is a mark. Every answer carries the shard's latest
 mark, and every request repeats the highest that its client has seen.
 
@@ -40,6 +40,17 @@ class Epochs:
         self.mark = Mark(epoch, position)
         if len(self.ends) > _MOST_EPOCHS:
             del self.ends[next(iter(self.ends))]
+
+    def mark_at(self, position: int) -> pb.Mark:
+        """Of that change, or of the last if it has not been applied. Safe without the lock."""
+        epoch, last = self.mark
+        position = min(position, last)
+        ends = list(self.ends.items())
+        epoch = next((earlier for earlier, end in ends if end >= position), epoch)
+        return pb.Mark(epoch=epoch, position=position)
+
+    def includes(self, mark: pb.Mark) -> bool:
+        return mark.position <= self.ends.get(mark.epoch, 0)
 
     def check(self, seen: pb.Mark) -> None:
         """Raise `DataLoss` unless the data includes the change that a client has seen."""

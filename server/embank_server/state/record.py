@@ -27,6 +27,7 @@ class DiskCounts:
     last_snapshot_time: float = 0.0  # Unix time of its end
     last_snapshot_seconds: float = 0.0
     recovery_seconds: float = 0.0
+    is_loading_copy: bool = False  # Its tables are then half there.
 
 
 class Log(Protocol):

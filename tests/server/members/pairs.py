@@ -1,0 +1,197 @@
+"""The members of one shard as real processes, with a link between them that a test can cut."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import grpc
+
+import embank
+from embank.cli.scrape import scrape
+from embank_protos.v1 import members_pb2
+from embank_protos.v1 import shard_pb2 as pb
+from tests.harness.loopback import channel_to, free_port
+from tests.server.members.wires import Wire
+
+FAILOVER_AFTER = 1.0
+SERVER = (sys.executable, "-m", "embank_server")
+
+
+def eventually(condition, what, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"never: {what() if callable(what) else what}"
+        time.sleep(0.02)
+    return found
+
+
+class Member:
+    """Keeps its port and its folder between lives. Its events go to a file beside the folder."""
+
+    def __init__(self, folder, flags=(), env=None):
+        self.folder = folder
+        self.address = f"127.0.0.1:{free_port()}"
+        self.flags = list(flags)
+        self.env = env or {}
+        self.command = SERVER
+        self.process = None
+        self._events = folder.with_suffix(".events")
+
+    def launch(self):
+        flags = [f"--listen={self.address}", "--metrics-listen=127.0.0.1:0", "--threads=1"]
+        flags += [f"--data-dir={self.folder}", f"--parent={os.getpid()}", *map(str, self.flags)]
+        with self._events.open("a") as events:
+            self.process = subprocess.Popen(
+                [*self.command, *flags],
+                stdout=subprocess.PIPE,
+                stderr=events,
+                text=True,
+                env={**os.environ, **self.env},
+            )
+
+    def wait(self):
+        with self.process.stdout as output:
+            report = json.loads(output.readline() or '{"error": "it ended in silence"}')
+        if "error" in report:
+            raise RuntimeError(report["error"])
+        self.metrics_url = report["metrics_url"]
+        return self
+
+    def start(self):
+        self.launch()
+        return self.wait()
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def lose(self):
+        """As when its machine is gone."""
+        self.kill()
+        shutil.rmtree(self.folder)
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def events(self):
+        return self._events.read_text()
+
+    def metric(self, name):
+        return scrape(self.metrics_url).total(name)
+
+    def call(self, method, request, kind, timeout=30):
+        with channel_to(self.address) as channel:
+            call = channel.unary_unary(f"/embank.v1.{method}")
+            return kind.FromString(call(request.SerializeToString(), timeout))
+
+    def describe(self):
+        request = pb.DescribeRequest(any_role=True)
+        return self.call("ShardService/Describe", request, pb.DescribeResponse)
+
+    def standing(self):
+        try:
+            return self.describe().standing
+        except grpc.RpcError:
+            return pb.Standing()
+
+    def position(self):
+        greeting = self.call(
+            "MemberService/Greet", members_pb2.GreetRequest(), members_pb2.Greeting
+        )
+        return greeting.mark.position
+
+    def promote(self, force=False):
+        request = members_pb2.PromoteRequest(force=force)
+        return self.call("MemberService/Promote", request, members_pb2.PromoteResponse)
+
+    def leads(self):
+        standing = self.standing()
+        return standing.role == pb.ROLE_LEADER and standing.serves
+
+    def wait_until_leading(self):
+        eventually(self.leads, self.events)
+
+    def wait_for_note(self, text):
+        eventually(lambda: text in self.standing().note, self.standing)
+
+
+class Pair:
+    """Two members. `wires[member]` is its way to its peer, and `to_arbiter[member]` to that."""
+
+    def __init__(self, folder, place=None, flags=(), wired=False):
+        self.folder = folder
+        self.place = place
+        self.members = [Member(folder / name) for name in ("a", "b")]
+        self.replicas = []
+        self.wires = {}
+        self.to_arbiter = {}
+        self._clients = []
+        for member, peer in (self.members, self.members[::-1]):
+            address, port = peer.address, None
+            if wired:
+                self.wires[member] = Wire(address)
+                address = self.wires[member].address
+            if wired and place and (target := getattr(place.server, "address", None)):
+                self.to_arbiter[member] = Wire(target)
+                port = self.to_arbiter[member].port
+            member.flags = [f"--peer={address}", f"--failover-after={FAILOVER_AFTER}", *flags]
+            if place:
+                member.flags += place.flags(port)
+                member.env = place.environment(port)
+
+    def start(self):
+        for member in self.members:
+            member.launch()
+        for member in self.members:
+            member.wait()
+        return self
+
+    def settled(self):
+        """The leader and the standby, once they are in sync."""
+
+        def in_sync():
+            standings = [member.standing() for member in self.members]
+            leaders = [one.role == pb.ROLE_LEADER and one.serves for one in standings]
+            if sum(leaders) == 1 and all(one.in_sync for one in standings):
+                return self.members if leaders[0] else self.members[::-1]
+            return None
+
+        return eventually(in_sync, self.events)
+
+    def connect(self, members=None, **options):
+        addresses = [member.address for member in members or self.members]
+        self._clients.append(embank.connect(addresses, **{"timeout": 60, **options}))
+        return self._clients[-1]
+
+    def add_replica(self, *flags):
+        addresses = ",".join(member.address for member in self.members)
+        folder = self.folder / f"replica{len(self.replicas)}"
+        self.replicas.append(Member(folder, [f"--replica-of={addresses}", *flags]))
+        return self.replicas[-1].start()
+
+    def record(self):
+        return json.loads(self.place.read() or "{}")
+
+    def events(self):
+        everyone = [*self.members, *self.replicas]
+        return "".join(f"\n== {one.address}\n{one.events()}" for one in everyone if one.process)
+
+    def close(self):
+        for member in (*self.members, *self.replicas):
+            member.kill()
+        for wire in (*self.wires.values(), *self.to_arbiter.values()):
+            wire.close()
+        for client in self._clients:
+            client.close()
