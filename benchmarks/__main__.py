@@ -31,6 +31,7 @@ BENCHMARKS = (
     "deadlines",
     "nearest",
     "changes",
+    "renaming",
     "importing",
 )
 

@@ -320,6 +320,28 @@ class Client:
         """
         self._catalog.drop(name)
 
+    def rename_table(self, old: str, new: str, *, replace: bool = False) -> None:
+        """Give a table or a parameter another name, at once for any number of rows.
+
+        It keeps its rows, optimizer state, seed, update mode and shards. Handles of `old` get
+        `NotFound` from then on. This client's pending pushes go first. If the call is cut short,
+        no table is lost: call it again, or open either name, to finish it.
+
+        Args:
+            old: Its name.
+            new: Its new name.
+            replace: Whether to take the place of a table named `new`, which is dropped. Its open
+                handles go on with the other rows, and no lookup fails, waits or mixes the two.
+                Pushes that were made for it get `NotFound`.
+
+        Raises:
+            NotFound: Nothing is named `old`, or a load of either name was cut short.
+            AlreadyExists: `new` is taken, and `replace` is False.
+            InvalidArgument: A name is malformed, the names are equal, or the two tables differ in
+                `dim` or `dtype`, or two parameters in shape.
+        """
+        self._catalog.rename(old, new, as_flag("replace", replace))
+
     def purge(self, *, forget: str | Iterable[str] = ()) -> None:
         """Wait until no file of any shard, standby or replica holds what has been deleted.
 

@@ -140,6 +140,20 @@ class TableSpec:
                     f"{given}, but shards={self.shards} asks for {wanted} of the {shards} shards"
                 )
 
+    def check_may_replace(self, other: "TableSpec") -> None:
+        """Refuse to take the other's name, unless its open handles could go on with these rows."""
+        if self._form != other._form:
+            raise InvalidArgument(
+                f"{self.label} has {self._form}, so it cannot replace {other.label}, which has "
+                f"{other._form}; drop that first, and open its handles again"
+            )
+
+    @property
+    def _form(self) -> str:
+        if self.parameter_shape is None:
+            return f"dim {self.dim} and dtype {self.dtype}"
+        return f"shape {self.parameter_shape} and dtype {self.dtype}"
+
     def load_of_part(self, parts: int, part_bytes: int) -> int:
         """What one part of a table with a placement adds to its shard's load."""
         expected = min((self.most_rows or 0) * self.row_bytes // parts, _MOST_EXPECTED_BYTES)

@@ -13,6 +13,7 @@ from embank_protos.wire.grpc_options import PROTOCOL
 from embank_server.changes import change_for
 from embank_server.changes.base import Change
 from embank_server.state.call_memory import Crowded
+from embank_server.state.descriptions import described_tables
 from embank_server.state.record import DiskCounts, Log, NoLog, Record
 from embank_server.state.state import State
 from embank_server.tables.table import Table
@@ -54,10 +55,7 @@ class Shard:
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         state = self.state
         with state.lock.shared:
-            tables = state.all_tables() if request.all_tables else [state.named(request.name)]
-            if not request.all_tables and tables[0]:
-                tables[0].check_protocol(request.protocol)
-            infos = [table.info() for table in tables if table]
+            infos = described_tables(state, request)
             load = 0 if request.name else self._load()
         for info in infos if request.all_tables else ():
             for graph in ("nodes", "checks", "requirements") if info.spec.HasField("rule") else ():

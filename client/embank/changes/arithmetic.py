@@ -58,7 +58,7 @@ def clamped(gradient: TableGradient, low: float, high: float) -> TableGradient:
     """The summed rows, each element within the bounds."""
     with np.errstate(all="ignore"):
         ids, rows = gradient.rows()
-        return TableGradient(gradient.table, (row_term(ids, rows.clip(low, high)),), gradient.seen)
+        return gradient._replace(terms=(row_term(ids, rows.clip(low, high)),), source=None)
 
 
 def scaled(gradient: TableGradient, factor: float) -> TableGradient:

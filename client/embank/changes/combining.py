@@ -37,11 +37,12 @@ def combined(
 
 
 def current(lists: TableLists, batch: BatchGradient) -> BatchGradient:
-    """For the tables as they are now, which a load may have replaced."""
+    """For the tables as they are now, which a load may have replaced. After a rename it raises."""
     tables = lists.of(batch.tables.refs)
     if tables is batch.tables:
         return batch
     for span, row in enumerate(batch.tables.formats.rows):
+        tables.refs[span].check_not_replaced(batch.tables.ids[span])
         _check_suits(tables, span, row)
     return batch._replace(tables=tables, route=None)
 
@@ -59,6 +60,8 @@ def _batch_of(lists: TableLists, gradients: list[TableGradient]) -> BatchGradien
     terms = [term for gradient in gradients for term in gradient.terms]
     tables = lists.of(tuple([gradient.table for gradient in owners]))
     for span, (term, spec) in enumerate(zip(terms, tables.specs, strict=True)):
+        if (made_for := owners[span].made_for) and made_for != tables.ids[span]:
+            tables.refs[span].check_not_replaced(made_for)
         if term.values.shape[1] != spec.dim or term.values.dtype != spec.compute_type:
             _check_suits(tables, span, RowFormat(term.values.dtype, term.values.shape[1]))
             raise about(tables.label(span), InvalidArgument("a load replaced it during the push"))

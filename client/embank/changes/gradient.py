@@ -25,6 +25,9 @@ class TableGradient(NamedTuple):
     terms: tuple[Term, ...]
     seen: Mapping[int, int]  # By shard: its count of updates at the oldest lookup, for staleness.
     source: tuple[Route, int] | None = None  # The lookup and the span that the only term is of.
+    made_for: int = (
+        0  # The table's id at the time. 0 suits any, as a gradient with no entries does.
+    )
 
     def plus(self, other: "TableGradient") -> "TableGradient":
         if other.table.lineage != self.table.lineage:
@@ -38,14 +41,17 @@ class TableGradient(NamedTuple):
         seen = dict(self.seen)
         for shard, count in other.seen.items():
             seen[shard] = min(count, seen.get(shard, count))
-        return TableGradient(self.table, self.terms + other.terms, seen)
+        made_for = self.made_for or other.made_for
+        if other.made_for not in (0, made_for) and self.table.was_replaced(other.made_for):
+            made_for = other.made_for  # So that the push is refused.
+        return TableGradient(self.table, self.terms + other.terms, seen, made_for=made_for)
 
     @explains_out_of_memory
     def rows(self) -> tuple[Array, Array]:
         return sorted_rows(HOST, join(self.terms))
 
     def coalesce(self) -> "TableGradient":
-        return TableGradient(self.table, (row_term(*self.rows()),), self.seen)
+        return self._replace(terms=(row_term(*self.rows()),), source=None)
 
 
 class BatchGradient(NamedTuple):
@@ -62,7 +68,10 @@ class BatchGradient(NamedTuple):
         tables = self.tables
         return [
             TableGradient(
-                ref, (term_of(self.terms, tables.formats, span),), seen_by_table(self.seen, span)
+                ref,
+                (term_of(self.terms, tables.formats, span),),
+                seen_by_table(self.seen, span),
+                made_for=tables.ids[span],
             )
             for span, ref in enumerate(tables.refs)
         ]

@@ -1,4 +1,4 @@
-"""`embank get`, `embank nearest` and `embank drop`."""
+"""`embank get`, `embank nearest`, `embank rename` and `embank drop`."""
 
 from typing import Annotated, cast
 
@@ -10,6 +10,7 @@ from embank.cli.keys import Keys
 from embank.cli.options import Addresses, TableName, Timeout
 from embank.tables.handle import open_table_of
 from embank_kernels.dtypes import FLOAT32, FLOAT64, INT64, Array
+from embank_kernels.errors import AlreadyExists
 from embank_kernels.nearest import Metric
 from embank_kernels.spellings import read_choice
 from embank_protos.codecs.top_k import METRICS
@@ -79,6 +80,26 @@ def nearest(
     for id, score in zip(ids, scores, strict=True):
         if id != -1 or np.isfinite(score):
             typer.echo(f"{names.shown_id(id)}\t{score:.6g}")
+
+
+def rename(
+    old: Annotated[str, typer.Argument(metavar="OLD", show_default=False, help="Its name.")],
+    new: Annotated[str, typer.Argument(metavar="NEW", show_default=False, help="Its new name.")],
+    addresses: Addresses,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Take the place of NEW, while its readers go on.")
+    ] = False,
+    timeout: Timeout = 60,
+) -> None:
+    """Give a table or a parameter another name. Run it again to finish one that was cut short."""
+    with embank.connect(addresses, timeout=timeout) as client:
+        try:
+            client.rename_table(old, new, replace=replace)
+        except AlreadyExists as error:
+            raise AlreadyExists(
+                str(error).replace("replace is False", "--replace is not given")
+            ) from None
+    typer.echo(f'renamed "{old}" to "{new}"')
 
 
 def drop(table: TableName, addresses: Addresses, timeout: Timeout = 60) -> None:

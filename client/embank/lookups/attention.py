@@ -20,7 +20,6 @@ from embank.sharding.split import Part, Split
 from embank.tables.handle import Handle
 from embank.tables.open_table import OpenTable
 from embank_kernels.backends import HOST
-from embank_kernels.bags import as_batch
 from embank_kernels.checks import as_finite, as_flag, as_floats
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import Error, about
@@ -42,7 +41,7 @@ class _Scored(SingleQuery):
         spec = table.spec
         try:
             self._scale = as_finite("scale", scale)
-            batch = as_batch(HOST, ids, offsets, spec.rows, padding_idx, copy=True)
+            batch = table.checked_bags(ids, offsets, padding_idx)
             queries = as_floats("query", query, spec.compute_type, (batch.bags, spec.dim))
         except Error as error:
             raise about(spec.label, error) from None
@@ -51,10 +50,11 @@ class _Scored(SingleQuery):
         self.scaled = self._times_scale(queries)
         self.split = Split(table.ref, batch.ids, batch.offsets)
 
-    def query_gradient(self, of_scores: Array) -> Array:
+    def query_gradient(self, of_scores: Array, table_id: int) -> Array:
         table = self.table
         weighted = ShardQuery(self.split, pb.QUERY_KIND_SUM, of_scores)
         (answers,) = ask(table.session.cluster, [weighted])
+        table.ref.check_not_replaced(table_id)
         shape = (self.batch.bags, table.spec.dim)
         return self._times_scale(bag_sums(answers, shape, self.scaled.dtype))
 
@@ -105,12 +105,12 @@ class PreparedAttention(_Scored):
     def shard_query(self) -> ShardQuery:
         return ShardQuery(self.split, pb.QUERY_KIND_ATTENTION, queries=self.scaled)
 
-    def finish(self, answers: list[ShardResult]) -> Lookup:
+    def finish(self, answers: list[ShardResult], table_id: int) -> Lookup:
         spec = self.table.spec
         shape = (self.batch.bags, spec.dim)
         parts_of = _weighted_parts if len(answers) > 1 else bag_values
         values = add_bags(parts_of(answers, shape, spec.compute_type), shape, spec.compute_type)
-        return _Attended(self, HOST.cast(values, spec.dtype), seen_updates(answers))
+        return _Attended(self, HOST.cast(values, spec.dtype), seen_updates(answers), table_id)
 
 
 def _weighted_parts(
@@ -133,8 +133,10 @@ def _weighted_parts(
 
 
 class _Attended(Lookup):
-    def __init__(self, query: PreparedAttention, values: Array, seen: dict[int, int]) -> None:
-        super().__init__(query.table, values, seen)
+    def __init__(
+        self, query: PreparedAttention, values: Array, seen: dict[int, int], table_id: int
+    ) -> None:
+        super().__init__(query.table, values, seen, table_id)
         self._query = query
 
     @explains_out_of_memory
@@ -143,11 +145,12 @@ class _Attended(Lookup):
         grad = self._checked(grad_output)
         weights, of_scores = self._backward(grad)
         terms = (query.term(grad, weights), query.term(query.scaled, of_scores))
-        return Gradient(TableGradient(self._table.ref, terms, self._seen))
+        return Gradient(TableGradient(self._table.ref, terms, self._seen, made_for=self._table_id))
 
     @explains_out_of_memory
     def input_gradient(self, grad_output: ArrayLike) -> Array:
-        return self._query.query_gradient(self._backward(self._checked(grad_output))[1])
+        _, of_scores = self._backward(self._checked(grad_output))
+        return self._query.query_gradient(of_scores, self._table_id)
 
     def _backward(self, grad: Array) -> tuple[Array, Array]:
         """Each entry's weight, and the gradient of its score."""
@@ -222,19 +225,21 @@ class PreparedCandidates(_Scored):
     def shard_query(self) -> ShardQuery:
         return ShardQuery(self.split, pb.QUERY_KIND_DOT, queries=self.scaled)
 
-    def finish(self, answers: list[ShardResult]) -> Lookup:
+    def finish(self, answers: list[ShardResult], table_id: int) -> Lookup:
         scores = entry_values(answers, self.batch.ids.shape, self.scaled.dtype)
         if self._bias is not None:
             with np.errstate(over="ignore", invalid="ignore"):
                 scores += self._bias.reshape(-1)
         y, _ = HOST.softmax(scores[:, None], self.batch.offsets, log=self.log)
-        return _Normalised(self, y, seen_updates(answers))
+        return _Normalised(self, y, seen_updates(answers), table_id)
 
 
 class _Normalised(Lookup):
-    def __init__(self, query: PreparedCandidates, y: Array, seen: dict[int, int]) -> None:
+    def __init__(
+        self, query: PreparedCandidates, y: Array, seen: dict[int, int], table_id: int
+    ) -> None:
         values = HOST.cast(y.copy(), query.table.spec.dtype).reshape(query.batch.shape)
-        super().__init__(query.table, values, seen)
+        super().__init__(query.table, values, seen, table_id)
         self._query = query
         self._y = y
 
@@ -242,11 +247,13 @@ class _Normalised(Lookup):
     def gradient(self, grad_output: ArrayLike) -> Gradient:
         query = self._query
         term = query.term(query.scaled, self._of_scores(grad_output))
-        return Gradient(TableGradient(self._table.ref, (term,), self._seen))
+        return Gradient(
+            TableGradient(self._table.ref, (term,), self._seen, made_for=self._table_id)
+        )
 
     @explains_out_of_memory
     def input_gradient(self, grad_output: ArrayLike) -> Array:
-        return self._query.query_gradient(self._of_scores(grad_output))
+        return self._query.query_gradient(self._of_scores(grad_output), self._table_id)
 
     def _of_scores(self, grad_output: ArrayLike) -> Array:
         dy = self._checked(grad_output).reshape(-1, 1)

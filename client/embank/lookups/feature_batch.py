@@ -11,7 +11,7 @@ from embank_kernels.bags import MOST_ENTRIES
 from embank_kernels.checks import as_array, as_floats, as_ids, first_where
 from embank_kernels.cpu.batched.features import collect
 from embank_kernels.dtypes import UINT64, Array
-from embank_kernels.errors import Error, InvalidArgument, about
+from embank_kernels.errors import InvalidArgument, about
 from embank_kernels.offsets import running_totals
 from embank_kernels.types import Spans
 
@@ -27,6 +27,10 @@ class FeatureBatch(NamedTuple):
         """Whether each entry is of a feature that sums."""
         bounds = self.spans.offsets[np.arange(len(plan.features) + 1) * self.size]
         return plan.takes_weights.repeat(np.diff(bounds))
+
+
+class OutdatedPlan(Exception):
+    """An id is outside a table as the plan has it, but that table has been replaced."""
 
 
 def as_feature_batch(
@@ -96,7 +100,7 @@ def _as_written(ids: ArrayLike, signed: Array) -> Array:
     return signed.view(UINT64) if as_array("ids", ids).dtype == UINT64 else signed
 
 
-def _fault(plan: FeaturePlan, ids: Array, lengths: Array | None, size: int) -> Error:
+def _fault(plan: FeaturePlan, ids: Array, lengths: Array | None, size: int) -> Exception:
     """What the kernel found wrong."""
     if lengths is not None:
         if (negative := lengths < 0).any():
@@ -105,11 +109,14 @@ def _fault(plan: FeaturePlan, ids: Array, lengths: Array | None, size: int) -> E
             return about(feature.label, InvalidArgument(message))
         if (total := lengths.sum(dtype=object)) != len(ids):
             return InvalidArgument(f"lengths add up to {total}, but there are {len(ids)} ids")
-    rows = np.array([feature.table.spec.rows or 0 for feature in plan.features])
+    rows = plan.order.rows[plan.order.numbers.argsort()]
     limits = rows.repeat(np.diff(_bounds(ids.size, len(rows), lengths))).reshape(ids.shape)
     outside = (limits > 0) & ((ids < 0) | (ids >= limits))
-    feature = plan.features[_feature_of(outside, lengths, size)]
-    last = (feature.table.spec.rows or 0) - 1
+    number = _feature_of(outside, lengths, size)
+    feature = plan.features[number]
+    if feature.table.has_other_rows_than(int(rows[number])):
+        return OutdatedPlan()
+    last = rows[number] - 1
     message = f"{first_where('ids', ids, outside)}, but the table has rows 0 to {last}"
     return about(feature.label, InvalidArgument(message))
 

@@ -78,8 +78,10 @@ class FeaturePlan:
         self._strides = np.full(len(features), self.width * self.dtype.itemsize, INT64)
 
     def tables_now(self, session: Session) -> TableList:
-        """Refuses if a load has made a table unlike what a batch was checked against."""
+        """Refuses if a load or a rename has made a table unlike what a batch was made for."""
         tables = session.table_lists.of(self.tables.refs)
+        for ref, id in zip(tables.refs, self.tables.ids, strict=True):
+            ref.check_not_replaced(id)
         for old, new in zip(self.tables.specs, tables.specs, strict=True):
             if (old.dim, old.rows, old.dtype) != (new.dim, new.rows, new.dtype):
                 raise NotFound(

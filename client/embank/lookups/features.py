@@ -10,7 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embank.changes.gradient import BatchGradient, FeatureGradient
-from embank.lookups.feature_batch import FeatureBatch, as_feature_batch, copied_arguments
+from embank.lookups.feature_batch import (
+    FeatureBatch,
+    OutdatedPlan,
+    as_feature_batch,
+    copied_arguments,
+)
 from embank.lookups.feature_plan import Feature, FeaturePlan
 from embank.lookups.pooling import PoolingMode
 from embank.lookups.query import checked_table
@@ -21,7 +26,7 @@ from embank.sharding.batch_query import BatchQuery
 from embank.sharding.out_of_memory import explains_out_of_memory, out_of_memory
 from embank.sharding.route import Route
 from embank.sharding.scatter_gather import LookupRequests, again_after_a_load
-from embank.sharding.table_ref import TableRef
+from embank.sharding.table_ref import Replaced, TableRef
 from embank.tables.handle import Handle
 from embank_kernels.bags import check_mode
 from embank_kernels.checks import as_floats
@@ -33,6 +38,7 @@ from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.types import Terms
 
 T = TypeVar("T")
+_Arguments = tuple[ArrayLike, ArrayLike | None, ArrayLike | None]  # Those of `Features.lookup`.
 
 
 class Features:
@@ -126,9 +132,9 @@ class Features:
         """
         if timeout is not None:
             return Deadline.after(timeout).run(lambda: self.lookup(ids, lengths, weights))
-        plan = self._current_plan()
+        arguments = ids, lengths, weights
         try:
-            return self._run(plan, as_feature_batch(plan, ids, lengths, weights))
+            return self._run(*self._checked(arguments), arguments)
         except MemoryError as error:
             raise out_of_memory(error) from None
 
@@ -158,9 +164,9 @@ class Features:
             InvalidArgument: As in `lookup`.
         """
         deadline = None if timeout is None else Deadline.after(timeout)
-        plan = self._current_plan()
-        batch = as_feature_batch(plan, ids, lengths, weights)
-        run = explains_out_of_memory(lambda: self._run(plan, batch))
+        copies = copied_arguments(ids, lengths, weights)
+        plan, batch = self._checked(copies)
+        run = explains_out_of_memory(lambda: self._run(plan, batch, copies))
         return self._session.in_background(run, deadline)
 
     async def lookup_aio(
@@ -198,8 +204,23 @@ class Features:
             plan = self._plan = FeaturePlan(self._session, self._features)
         return plan
 
-    def _run(self, plan: FeaturePlan, batch: FeatureBatch) -> "FeatureLookup":
-        query = _ask(self._session, plan, batch, as_rows=False)
+    def _checked(self, arguments: _Arguments) -> tuple[FeaturePlan, FeatureBatch]:
+        plan = self._plan
+        if plan.generation is not TableRef.generation:
+            plan = self._current_plan()
+        try:
+            return plan, as_feature_batch(plan, *arguments)
+        except OutdatedPlan:
+            self._plan = FeaturePlan(self._session, self._features)
+        return self._checked(arguments)
+
+    def _run(
+        self, plan: FeaturePlan, batch: FeatureBatch, arguments: _Arguments
+    ) -> "FeatureLookup":
+        try:
+            query = _ask(self._session, plan, batch, as_rows=False)
+        except Replaced:  # The other table may differ in what a plan goes by, such as being frozen.
+            return self.lookup(*arguments)
         shape = (batch.size, plan.width)
         is_one_block = len(plan.features) == 1
         values = query.new_output(shape, plan.dtype, is_one_block)
@@ -338,7 +359,7 @@ class FeatureLookup:
 
         Raises:
             InvalidArgument: The lookup had no weights, or `grad_output` has a wrong shape.
-            NotFound: A table has been dropped.
+            NotFound: A table has been dropped, or a rename has replaced it.
         """
         if self._backward.batch.weights is None:
             raise InvalidArgument("this lookup has no weights to differentiate")

@@ -12,7 +12,7 @@ from embank.sharding.split import Split
 from embank.tables.handle import Handle, open_table_of
 from embank.tables.open_table import OpenTable
 from embank_kernels.backends import HOST
-from embank_kernels.bags import as_batch, check_mode, entry_weights
+from embank_kernels.bags import check_mode, entry_weights
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.gradient import pooling_term, row_term
@@ -78,7 +78,7 @@ class PreparedBags(SpanQuery):
         spec = table.spec
         try:
             check_mode(mode, per_sample_weights is not None)
-            batch = as_batch(HOST, ids, offsets, spec.rows, padding_idx, include_last_offset, True)
+            batch = table.checked_bags(ids, offsets, padding_idx, include_last_offset)
             self.weights = entry_weights(HOST, batch, per_sample_weights, spec.compute_type)
         except Error as error:
             raise about(spec.label, error) from None
@@ -95,7 +95,8 @@ class PreparedBags(SpanQuery):
 
 class _Pooled(Lookup):
     def __init__(self, query: PreparedBags, result: SpanResult) -> None:
-        super().__init__(query.table, HOST.cast(result.values, query.table.spec.dtype), result.seen)
+        values = HOST.cast(result.values, query.table.spec.dtype)
+        super().__init__(query.table, values, result.seen, result.table_id)
         self._query = query
         self._winners = result.winners
         self._source = result.source
@@ -106,7 +107,8 @@ class _Pooled(Lookup):
             term = pooling_term(query.batch, grad, query.mode, query.weights, self._winners)
         except MemoryError as error:
             raise out_of_memory(error) from None
-        return Gradient(TableGradient(self._table.ref, (term,), self._seen, self._source))
+        table = self._table.ref
+        return Gradient(TableGradient(table, (term,), self._seen, self._source, self._table_id))
 
     @explains_out_of_memory
     def input_gradient(self, grad_output: ArrayLike) -> Array:
@@ -115,6 +117,7 @@ class _Pooled(Lookup):
             return super().input_gradient(grad_output)
         split = Split(self._table.ref, query.ids, query.offsets)
         (products,) = self._table.dots(split, self._checked(grad_output))
+        self._table.ref.check_not_replaced(self._table_id)
         return query.batch.per_id(products)
 
 
@@ -168,10 +171,12 @@ class PreparedRows(SpanQuery):
 class _Gathered(Lookup):
     def __init__(self, query: PreparedRows, result: SpanResult) -> None:
         query.table.ref.check_suits(query.spec.dim, query.spec.compute_type)
-        super().__init__(query.table, result.values.reshape(query.shape), result.seen)
+        values = result.values.reshape(query.shape)
+        super().__init__(query.table, values, result.seen, result.table_id)
         self._ids = query.ids
         self._source = result.source
 
     def gradient(self, grad_output: ArrayLike) -> Gradient:
         term = row_term(self._ids, self._checked(grad_output).reshape(-1, self._spec.dim))
-        return Gradient(TableGradient(self._table.ref, (term,), self._seen, self._source))
+        table = self._table.ref
+        return Gradient(TableGradient(table, (term,), self._seen, self._source, self._table_id))

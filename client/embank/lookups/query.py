@@ -28,8 +28,11 @@ class Lookup(abc.ABC):
         values: The result, in the table's type. The caller owns the array.
     """
 
-    def __init__(self, table: OpenTable, values: Array, seen: dict[int, int]) -> None:
+    def __init__(
+        self, table: OpenTable, values: Array, seen: dict[int, int], table_id: int
+    ) -> None:
         self.values = values
+        self._table_id = table_id  # Of the table that answered.
         self._table = table
         self._shape = values.shape
         self._seen = seen
@@ -68,7 +71,7 @@ class Lookup(abc.ABC):
 
         Raises:
             InvalidArgument: The lookup has neither input, or `grad_output` has a wrong shape.
-            NotFound: The table has been dropped.
+            NotFound: The table has been dropped, or a rename has replaced it.
         """
         raise InvalidArgument("this lookup has no per_sample_weights or query to differentiate")
 
@@ -89,6 +92,7 @@ class SpanResult(NamedTuple):
     winners: Array | None
     seen: dict[int, int]
     source: tuple[Route, int]
+    table_id: int
 
 
 class PreparedQuery:
@@ -118,7 +122,7 @@ class SingleQuery(PreparedQuery):
         """What to ask the shards."""
 
     @abc.abstractmethod
-    def finish(self, answers: list[ShardResult]) -> Lookup:
+    def finish(self, answers: list[ShardResult], table_id: int) -> Lookup:
         """The result, from one answer for each part of `shard_query()`."""
 
 

@@ -39,6 +39,8 @@ def run_queries(session: Session, queries: Sequence[PreparedQuery]) -> list[Look
         requests, batch = LookupRequests(), _batch_of(session, spanning) if spanning else None
         if batch:
             batch.add_to(requests)
+        # Read before the requests read them, so that a rename in between errs towards refusing.
+        table_ids = iter([query.table.ref.id for query in single] if single else ())
         parts = add_queries(requests, [query.shard_query() for query in single])
         replies = session.cluster.call(LOOKUP, requests)
         if batch:
@@ -46,7 +48,9 @@ def run_queries(session: Session, queries: Sequence[PreparedQuery]) -> list[Look
         span_results = _span_results(batch, spanning) if batch else iter(())
         answers = iter(results_of(parts, replies) if single else ())
         return [
-            query.finish(next(span_results if isinstance(query, SpanQuery) else answers))  # type: ignore[attr-defined]
+            query.finish(next(span_results))
+            if isinstance(query, SpanQuery)
+            else query.finish(next(answers), next(table_ids))  # type: ignore[attr-defined]
             for query in queries
         ]
 
@@ -80,4 +84,5 @@ def _span_results(batch: BatchQuery, queries: list[SpanQuery]) -> Iterator[SpanR
     all_winners = batch.finish(outputs, None)
     for span, (values, at) in enumerate(zip(arrays, batch.layout.places[1].tolist(), strict=True)):
         winners = None if at < 0 else all_winners[at : at + values.size].reshape(values.shape)
-        yield SpanResult(values, winners, seen_by_table(batch.seen, span), (route, span))
+        seen = seen_by_table(batch.seen, span)
+        yield SpanResult(values, winners, seen, (route, span), route.tables.ids[span])

@@ -9,7 +9,7 @@ import numpy as np
 from embank.rpc.call import LOOKUP, Reply
 from embank.rpc.shards import Cluster
 from embank.sharding.split import Part, Split
-from embank.sharding.table_ref import TableRef
+from embank.sharding.table_ref import Replaced, TableRef, refresh_stale
 from embank_kernels.backends import HOST
 from embank_kernels.cpu.addresses import address_of
 from embank_kernels.cpu.rows import Source, add_rows
@@ -70,14 +70,18 @@ def checked_results(shard: int, reply: Reply, queries: int) -> Sequence[pb.Resul
 
 
 def again_after_a_load(tables: Iterable[TableRef], lookup: Callable[[], T]) -> T:
-    """Make a lookup, and once more if a load has replaced a table by one that suits it."""
-    try:
-        return lookup()
-    except NotFound:
-        suits = [table.refresh() for table in set(tables)]
-        if not all(suits):
+    """Make a lookup, and again whenever a load or a rename has given a table a suitable heir."""
+    tried = None
+    while True:
+        try:
+            return lookup()
+        except Replaced:
             raise
-    return lookup()
+        except NotFound:
+            tables = list(tables)
+            if not refresh_stale(tables) or (ids := [table.id for table in tables]) == tried:
+                raise
+            tried = ids
 
 
 def ask(cluster: Cluster, queries: Sequence[ShardQuery]) -> list[list[ShardResult]]:

@@ -1,18 +1,29 @@
 """What a client knows of a table."""
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Set
 
+from embank.rpc.deadline import CURRENT, Deadline
 from embank_kernels.dtypes import DType
-from embank_kernels.errors import InvalidArgument, NotFound
+from embank_kernels.errors import Error, InvalidArgument, NotFound
 from embank_protos.codecs.modes import decode_mode, encode_mode
 from embank_protos.codecs.specs import decode_spec, encode_spec
 from embank_protos.v1 import table_pb2 as pb
+
+_SECONDS_TO_LOOK_AGAIN = 1.0
+
+
+class Replaced(NotFound):
+    """A call was made for a table that a rename has since replaced."""
 
 
 class TableRef:
     """A table's id, spec and mode, shared by all of a client's handles to it.
 
-    A load replaces a table by one with a new id and the same lineage. `refresh` follows it.
+    A load or a rename replaces a table by one with a new id and the same lineage. `refresh` follows
+    it. After a load it counts as the same table. After a rename it is another, so whatever outlasts
+    a lookup keeps the id that it was made for, and `check_not_replaced` refuses it.
     """
 
     # Replaced whenever any table's id, mode or existence changes, as far as this process knows.
@@ -20,9 +31,16 @@ class TableRef:
     generation = object()
 
     def __init__(
-        self, info: pb.TableInfo, shard_count: int, find: Callable[[str], pb.TableInfo | None]
+        self,
+        info: pb.TableInfo,
+        shard_count: int,
+        find: Callable[[str], pb.TableInfo | None],
+        ready_ids: Callable[[], Set[int]] = frozenset,
     ) -> None:
+        """`ready_ids` gives the ids of all tables that are known to need no `find`."""
         self.id = info.id
+        self.ready_ids = ready_ids
+        self._own_ids = frozenset([info.id])  # Those that it has had since the last rename.
         self._every_shard = tuple(range(shard_count))
         self.shards = tuple(info.placement) or self._every_shard  # Those that hold its rows.
         self.lineage = info.lineage
@@ -43,7 +61,18 @@ class TableRef:
 
     def check_alive(self) -> None:
         if self.dropped:
-            raise NotFound(f"{self.spec.label} has been dropped")
+            raise NotFound(f"{self.spec.label} has been dropped or renamed")
+
+    def was_replaced(self, id: int) -> bool:
+        """Whether a rename has put another table in the place of the one that had this id."""
+        return id not in self._own_ids
+
+    def check_not_replaced(self, id: int) -> None:
+        if self.was_replaced(id):
+            raise Replaced(
+                f"this was made for the {self.spec.label} that a rename has since replaced; "
+                "look its rows up again"
+            )
 
     def check_suits(self, dim: int, compute_type: DType) -> None:
         """Refuse a lookup or a gradient from before a load that changed the width or the type."""
@@ -61,6 +90,7 @@ class TableRef:
         if (info.id, mode, False) == (self.id, self.mode, self.dropped):
             return
         if info.id != self.id:
+            self._own_ids = frozenset([info.id, *(() if info.renamed_from else self._own_ids)])
             self.spec = decode_spec(info.spec)
             self.shards = tuple(info.placement) or self._every_shard
             self.id = info.id
@@ -74,9 +104,34 @@ class TableRef:
 
     def refresh(self) -> bool:
         """Ask the shards again. Returns whether a call built for the old table suits the new."""
+        old_id = self.id
         old = self.spec
         info = self._find(self.spec.name)
         if info is None or info.lineage != self.lineage:
-            raise NotFound(f"{old.label} has been dropped") from None
+            raise NotFound(f"{old.label} has been dropped or renamed") from None
         self.update(info)
-        return (old.dim, old.rows, old.dtype) == (self.spec.dim, self.spec.rows, self.spec.dtype)
+        # A rename may change `rows` under a reader. The shards check its ids against the new ones.
+        rows_suit = old.rows == self.spec.rows or self.was_replaced(old_id)
+        return rows_suit and (old.dim, old.dtype) == (self.spec.dim, self.spec.dtype)
+
+    def has_other_rows_than(self, rows: int | None) -> bool:
+        """For ids that were refused: whether the table has been replaced by one of another size.
+
+        It asks the shards briefly, and gives no error of its own, so that the refusal stands.
+        """
+        if rows is not None and self.spec.rows == rows and not self.dropped:
+            deadline = CURRENT.get()
+            if deadline is None or deadline.at > time.monotonic() + _SECONDS_TO_LOOK_AGAIN:
+                deadline = Deadline.after(_SECONDS_TO_LOOK_AGAIN)
+            with contextlib.suppress(Error):
+                deadline.run(self.refresh)
+        return self.spec.rows != rows
+
+
+def refresh_stale(tables: Iterable[TableRef]) -> bool:
+    """As `TableRef.refresh`. Of several tables, it first finds those that need it, in one call."""
+    stale = list(dict.fromkeys(tables))
+    if len(stale) > 1:
+        ready = stale[0].ready_ids()
+        stale = [table for table in stale if table.id not in ready]
+    return all([table.refresh() for table in stale])  # noqa: C419

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from embank_protos.v1 import arrays_pb2
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
+P = ParamSpec("P")
 T = TypeVar("T")
 # A shard whose tables are full still has memory for a piece within both bounds.
 _PIECE_BYTES = 16 << 20
@@ -65,11 +66,33 @@ def explaining_old_shards(call: str) -> Iterator[None]:
         raise InvalidArgument(f"{error}; it is too old for {call}, so upgrade the shards") from None
 
 
+def _on_one_table(
+    call: Callable[Concatenate[Session, TableRef, P], T],
+) -> Callable[Concatenate[Session, TableRef, P], T]:
+    """Start an idempotent call again if a rename replaces the table between its pieces."""
+
+    @functools.wraps(call)
+    def whole(session: Session, table: TableRef, /, *arguments: P.args, **options: P.kwargs) -> T:
+        while True:
+            table_id = table.id
+            try:
+                result = call(session, table, *arguments, **options)
+            except (NotFound, InvalidArgument):
+                if not table.was_replaced(table_id):
+                    raise
+            else:
+                if not table.was_replaced(table_id):
+                    return result
+
+    return whole
+
+
 def rows_in_a_piece(session: Session, table: TableRef) -> int:
     size = min(_PIECE_BYTES, session.cluster.max_call_bytes // 2)
     return max(1, min(_PIECE_ROWS, size // (table.spec.row_bytes + INT64.itemsize)))
 
 
+@_on_one_table
 def read_values(session: Session, table: TableRef, ids: Array) -> Array:
     spec = table.spec
     values = np.empty((len(ids), spec.dim), spec.dtype)
@@ -78,6 +101,7 @@ def read_values(session: Session, table: TableRef, ids: Array) -> Array:
     return values
 
 
+@_on_one_table
 def read_state(session: Session, table: TableRef, ids: Array) -> dict[str, Array]:
     state = {
         name: np.empty((len(ids), *column.shape), column.dtype)
@@ -94,6 +118,7 @@ def read_state(session: Session, table: TableRef, ids: Array) -> dict[str, Array
     return state
 
 
+@_on_one_table
 def contains(session: Session, table: TableRef, ids: Array) -> Array:
     found = np.empty(len(ids), bool)
     for piece, answers in _ask_in_pieces(session, table, pb.QUERY_KIND_CONTAINS, ids):
@@ -101,6 +126,7 @@ def contains(session: Session, table: TableRef, ids: Array) -> Array:
     return found
 
 
+@_on_one_table
 def write(session: Session, table: TableRef, chunk: Chunk) -> None:
     """The chunk has been checked. Each piece is atomic on each shard."""
 
@@ -122,12 +148,16 @@ def write(session: Session, table: TableRef, chunk: Chunk) -> None:
         following_loads(table, lambda: send(piece))  # noqa: B023
 
 
+@_on_one_table
 def delete(session: Session, table: TableRef, ids: Array) -> int:
     """The ids have been checked. Each piece is atomic on each shard."""
+
+    first_id = table.id
 
     def send(piece: Array) -> int:
         requests = {}
         table_id = table.id  # Read before its shards, so that a load in between gives NotFound.
+        table.check_not_replaced(first_id)  # Or the next attempt would not count these rows.
         for part in Split(table, piece).parts():
             request = pb.ChangeRequest(delete=pb.Delete(table=table_id))
             payload = PayloadWriter()

@@ -1,4 +1,4 @@
-"""Creating, finding, replacing and dropping tables, with no coordinator but shard 0.
+"""Creating, finding, replacing, renaming and dropping tables, with no coordinator but shard 0.
 
 Shard 0 decides which table has a name, and its stage there is the stage of the whole table.
 
@@ -8,26 +8,28 @@ Shard 0 decides which table has a name, and its stage there is the stage of the 
 - Drop: mark it DROPPING on shard 0, drop it on the others, and last on shard 0.
 - Replace, for a load: put a placeholder under the name on shard 0, drop the old table, and create
   the new one with the old lineage, which open handles follow.
+- Rename: record it on shard 0, and then go through the steps in `renaming`.
 
 `modes` keeps the update mode the same on all shards.
 
 Invariant: shard 0 is the first to have a name and the last to lose it, and a table that is READY
 there exists on every shard, if only as an empty entry. A shard that lacks it has lost data.
 
-Every step is idempotent, so any client finishes a CREATING or DROPPING table that it meets. A
-FILLING or LOADING one needs rows that only its writer has. Others wait while its count of writes
+Every step is idempotent, so any client finishes a creation, a rename or a drop that it meets. A
+FILLING or LOADING table needs rows that only its writer has. Others wait while its count of writes
 grows, and take the writer for dead when that stalls. table.proto specifies the same order.
 """
 
 import contextlib
+import dataclasses
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from embank.rpc.deadline import sleep_before_retry
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
-from embank.tables import modes
-from embank.tables.integrity import describe_table, warn_of_losses, whole_table
+from embank.tables import modes, renaming
+from embank.tables.integrity import describe_table, ready_everywhere, warn_of_losses, whole_table
 from embank.tables.placer import Placement, Placer
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import FLOAT32
@@ -35,6 +37,7 @@ from embank_kernels.errors import (
     AlreadyExists,
     DataLoss,
     Error,
+    InvalidArgument,
     NotFound,
     PermissionDenied,
     Unavailable,
@@ -42,7 +45,7 @@ from embank_kernels.errors import (
 from embank_kernels.init import Constant
 from embank_protos.codecs.modes import Mode, encode_mode
 from embank_protos.codecs.specs import decode_spec, differences, encode_spec
-from embank_protos.spec import TableSpec, check_name
+from embank_protos.spec import TableSpec, check_name, default_seed
 from embank_protos.v1 import shard_pb2
 from embank_protos.v1 import table_pb2 as pb
 
@@ -61,7 +64,7 @@ class Catalog:
     def open(self, name: str) -> TableRef:
         check_name(name)
         if (info := self.find(name)) is None:
-            raise NotFound(f'there is no table or parameter "{name}"{self._namespace.where}')
+            raise self._missing(name)
         return self._bind(info)
 
     def find(self, name: str) -> pb.TableInfo | None:
@@ -105,7 +108,7 @@ class Catalog:
 
         With `mode=None` it keeps the old table's. If `fill` raises, the new table stays unusable.
         """
-        olds = [info for info in self.describe(spec.name) if info]
+        olds = [info for info in self.after_any_rename(spec.name) if info]
         lineage, replaces = (olds[0].lineage, olds[0].id) if olds else (0, 0)
         kept = olds[0].mode if olds and olds[0].HasField("mode") else None
 
@@ -139,14 +142,54 @@ class Catalog:
 
     def drop(self, name: str) -> None:
         check_name(name)
-        if not (ids := {info.id for info in self.describe(name) if info}):
-            raise NotFound(f'there is no table or parameter "{name}"{self._namespace.where}')
+        self.after_any_rename(name)
+        # With any that a rename replaced, and that shard 0 no longer knows of.
+        shards = self._session.cluster.describe(name)
+        if not (ids := {info.id for shard in shards for info in shard.tables}):
+            raise self._missing(name)
         for id in ids:
             self._drop(id)
-        for ref in list(self._session.table_refs.values()):
-            if ref.spec.name == name:
-                ref.mark_dropped()
-                del self._session.table_refs[ref.lineage]
+        for ref in self._refs_named(name):
+            self._forget(ref)
+
+    def rename(self, old: str, new: str, replace: bool) -> None:
+        """If this very rename was cut short, finishing it counts as success."""
+        check_name(old)
+        check_name(new)
+        if old == new:
+            raise InvalidArgument(f'both names are "{old}", but the new one must differ')
+        names = self._namespace.full_name(old), self._namespace.full_name(new)
+        handles_of_old = self._refs_named(old)
+        is_begun = False
+        while True:
+            if first := self.describe(new)[0]:
+                is_begun |= (first.rename.old_name, first.rename.new_name) == names
+            target = self.find(new)
+            source = self.find(old)
+            if source is None and is_begun:
+                break
+            if source is None:
+                raise self._missing(old)
+            if target:
+                _check_replaceable(target, source, replace)
+            rename = pb.Rename(
+                table=source.id,
+                old_name=names[0],
+                new_id=secrets.randbits(64) or 1,
+                new_name=names[1],
+                replaces=target.id if target else 0,
+            )
+            try:
+                renaming.begin(self._session, rename)
+            except (NotFound, AlreadyExists):  # Another client came first, so look again.
+                continue
+            renaming.finish(self._session, rename)
+            break
+        for ref in handles_of_old:
+            self._forget(ref)
+        for ref in self._refs_named(new):
+            with contextlib.suppress(NotFound):  # It is of an earlier table of that name.
+                ref.refresh()
 
     def names(self, parameters: bool) -> list[str]:
         shards = self._session.cluster.describe(all_tables=True)
@@ -157,6 +200,12 @@ class Catalog:
     def describe(self, name: str) -> list[pb.TableInfo | None]:
         """What each shard has under that name."""
         return describe_table(self._session, name)
+
+    def after_any_rename(self, name: str) -> list[pb.TableInfo | None]:
+        """As `describe`, once it has finished a rename from or to that name."""
+        while (first := (infos := self.describe(name))[0]) and first.HasField("rename"):
+            renaming.finish(self._session, first.rename)
+        return infos
 
     def whole(self, name: str) -> list[pb.TableInfo | None]:
         """As `describe`, refusing a table that a shard has lost, and settling its mode."""
@@ -177,6 +226,19 @@ class Catalog:
             except PermissionDenied:  # A reader cannot push, so no mode bears on it.
                 return infos
 
+    def _missing(self, name: str) -> NotFound:
+        return NotFound(f'there is no table or parameter "{name}"{self._namespace.where}')
+
+    def _refs_named(self, name: str) -> list[TableRef]:
+        return [ref for ref in list(self._session.table_refs.values()) if ref.spec.name == name]
+
+    def _forget(self, ref: TableRef) -> None:
+        ref.mark_dropped()
+        self._session.table_refs.pop(ref.lineage, None)
+
+    def _ready_ids(self) -> Set[int]:
+        return ready_everywhere(self._session).keys()
+
     def _successor(self, name: str) -> pb.TableInfo | None:
         """As `find`, but it sends no change: a push calls this with the queue's lock held."""
         info = self._settled(name, may_change=False)
@@ -191,8 +253,8 @@ class Catalog:
     def _settled(self, name: str, may_change: bool = True) -> pb.TableInfo | None:
         """Shard 0's table, once any writer has finished or stalled.
 
-        With `may_change`, it finishes a drop or a change of mode that is under way. Without, it
-        waits for the change of mode, and raises if that stalls.
+        With `may_change`, it finishes a drop, a rename or a change of mode that is under way.
+        Without, it waits for the change of mode, and raises if that stalls.
         """
         patience = min(_STALL_SECONDS, self._session.settings.timeout / 2)
         clock = self._session.cluster.watchdog  # It leaves out pauses of this process.
@@ -204,6 +266,12 @@ class Catalog:
             if first and first.stage == pb.STAGE_DROPPING and may_change:
                 self._drop(first.id)
                 continue
+            if first and first.HasField("rename") and may_change:
+                with contextlib.suppress(PermissionDenied):  # A reader leaves it to a writer.
+                    renaming.finish(self._session, first.rename)
+                    continue
+            if first and first.stage == pb.STAGE_RENAMING:
+                return None
             ready = _if_ready(infos)
             modes_differ = ready and not may_change and modes.dissenters(ready)
             if first is None or not (modes_differ or first.stage in _STAGES_WITH_A_WRITER):
@@ -316,9 +384,8 @@ class Catalog:
         """The same, as it is or else as `info` has it. No shard is asked."""
         table_refs = self._session.table_refs
         if (ref := table_refs.get(info.lineage)) is None:
-            ref = table_refs.setdefault(
-                info.lineage, TableRef(info, self._session.shards, self._successor)
-            )
+            ref = TableRef(info, self._session.shards, self._successor, self._ready_ids)
+            ref = table_refs.setdefault(info.lineage, ref)
         return ref
 
 
@@ -328,12 +395,27 @@ def _if_ready(infos: list[pb.TableInfo | None]) -> list[pb.TableInfo]:
     return [info for info in infos if info and is_ready]
 
 
+def differences_from(info: pb.TableInfo, spec: TableSpec) -> list[str]:
+    """How a table differs from one that is asked for. A renamed one has kept its default seed."""
+    existing = decode_spec(info.spec)
+    if info.renamed_from and spec.seed == default_seed(spec.name):
+        spec = dataclasses.replace(spec, seed=existing.seed)
+    return differences(existing, spec)
+
+
 def _check_equal(info: pb.TableInfo, spec: TableSpec, exist_ok: bool) -> None:
     existing = decode_spec(info.spec)
-    if found := differences(existing, spec):
+    if found := differences_from(info, spec):
         raise AlreadyExists(f"{existing.label} already exists, and {'; '.join(found)}")
     if not exist_ok:
         raise AlreadyExists(f"{existing.label} already exists, and exist_ok is False")
+
+
+def _check_replaceable(target: pb.TableInfo, source: pb.TableInfo, replace: bool) -> None:
+    existing = decode_spec(target.spec)
+    if not replace:
+        raise AlreadyExists(f"{existing.label} already exists, and replace is False")
+    decode_spec(source.spec).check_may_replace(existing)
 
 
 def _incomplete(info: pb.TableInfo) -> NotFound:

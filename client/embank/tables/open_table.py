@@ -16,6 +16,7 @@ from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.hyperparameters import change_hyperparameters
 from embank_kernels.backends import HOST
+from embank_kernels.bags import Batch, as_batch
 from embank_kernels.checks import as_array, as_floats, as_ids, check_ids
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
@@ -104,8 +105,26 @@ class OpenTable:
             survey = HOST.survey(checked.reshape(-1), even_offsets(0, 1))
             check_ids(checked, survey.lowest, survey.highest, rows)
         except Error as error:
+            if self.ref.has_other_rows_than(rows):
+                return self.checked_ids(ids, copy)
             raise about(self.spec.label, error) from None
         return checked
+
+    def checked_bags(
+        self,
+        ids: ArrayLike,
+        offsets: ArrayLike | None,
+        padding_idx: int | None,
+        include_last_offset: bool = False,
+    ) -> Batch:
+        """A copy. Its errors do not name the table."""
+        while True:
+            rows = self.ref.spec.rows
+            try:
+                return as_batch(HOST, ids, offsets, rows, padding_idx, include_last_offset, True)
+            except InvalidArgument:
+                if not self.ref.has_other_rows_than(rows):
+                    raise
 
     def row_gradient(
         self, ids: Array, name: str, values: ArrayLike, shape: tuple[int, ...]
@@ -114,7 +133,8 @@ class OpenTable:
             rows = as_floats(name, values, self.spec.compute_type, shape, copy=True)
         except Error as error:
             raise about(self.spec.label, error) from None
-        return TableGradient(self.ref, (row_term(ids, rows.reshape(-1, self.spec.dim)),), {})
+        term = row_term(ids, rows.reshape(-1, self.spec.dim))
+        return TableGradient(self.ref, (term,), {}, made_for=self.ref.id)
 
     def push(self, gradient: TableGradient) -> None:
         self.session.queue.push(self.session.prepare_push([gradient]))

@@ -65,11 +65,16 @@ def top_k(
 ) -> tuple[Array, Array]:
     """See `Table.top_k`."""
     table.ref.check_alive()
+    spec = table.spec
+    if isinstance(exclude, Iterator):
+        exclude = list(exclude)
     try:
         vectors = as_array("queries", queries)
-        search = _checked(table.spec, vectors, k, metric, exclude)
+        search = _checked(spec, vectors, k, metric, exclude)
     except Error as error:
-        raise about(table.spec.label, error) from None
+        if exclude is not None and table.ref.has_other_rows_than(spec.rows):
+            return top_k(table, queries, k, metric, exclude)
+        raise about(spec.label, error) from None
     ids, scores = again_after_a_load([table.ref], lambda: _run(table, search))
     return (ids[0], scores[0]) if vectors.shape == (table.spec.dim,) else (ids, scores)
 

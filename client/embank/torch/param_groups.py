@@ -16,6 +16,7 @@ from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables.catalog import Catalog
 from embank.tables.hyperparameters import change_hyperparameters
+from embank.tables.integrity import ready_everywhere
 from embank.torch.ranks import launched_size
 from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.optim.rule import Hyperparameter, Rule
@@ -126,11 +127,7 @@ def _describe(session: Session, tables: list[TableRef]) -> list[pb.TableInfo]:
     """One round trip, and a further one for each table that is being loaded, or is lost."""
     ready: dict[int, pb.TableInfo] = {}
     if len(tables) > 1:
-        first, *others = session.cluster.describe(all_tables=True)
-        everywhere = {info.id for info in first.tables if info.stage == pb.STAGE_READY}
-        for shard in others:
-            everywhere &= {info.id for info in shard.tables}
-        ready = {info.lineage: info for info in first.tables if info.id in everywhere}
+        ready = {info.lineage: info for info in ready_everywhere(session).values()}
     infos = []
     for table in tables:
         info = ready.get(table.lineage) or Catalog(session).find(table.spec.name)

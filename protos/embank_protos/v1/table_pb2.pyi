@@ -16,12 +16,16 @@ class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STAGE_LOADING: _ClassVar[Stage]
     STAGE_READY: _ClassVar[Stage]
     STAGE_DROPPING: _ClassVar[Stage]
+    STAGE_RENAMING: _ClassVar[Stage]
+    STAGE_REPLACED: _ClassVar[Stage]
 STAGE_UNSPECIFIED: Stage
 STAGE_CREATING: Stage
 STAGE_FILLING: Stage
 STAGE_LOADING: Stage
 STAGE_READY: Stage
 STAGE_DROPPING: Stage
+STAGE_RENAMING: Stage
+STAGE_REPLACED: Stage
 
 class Init(_message.Message):
     __slots__ = ("normal", "uniform", "constant")
@@ -110,7 +114,7 @@ class UpdateMode(_message.Message):
     def __init__(self, asynchronous: _Optional[_Union[UpdateMode.Async, _Mapping]] = ..., synchronous: _Optional[_Union[UpdateMode.Sync, _Mapping]] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("id", "lineage", "spec", "stage", "mode", "hyperparameters", "rows", "bytes", "updates", "writes", "placement")
+    __slots__ = ("id", "lineage", "spec", "stage", "mode", "hyperparameters", "rows", "bytes", "updates", "writes", "placement", "renamed_from", "rename")
     ID_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +126,8 @@ class TableInfo(_message.Message):
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     WRITES_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    RENAMED_FROM_FIELD_NUMBER: _ClassVar[int]
+    RENAME_FIELD_NUMBER: _ClassVar[int]
     id: int
     lineage: int
     spec: TableSpec
@@ -133,10 +139,38 @@ class TableInfo(_message.Message):
     updates: int
     writes: int
     placement: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., stage: _Optional[_Union[Stage, str]] = ..., mode: _Optional[_Union[UpdateMode, _Mapping]] = ..., hyperparameters: _Optional[_Iterable[_Union[_rule_pb2.Hyperparameter, _Mapping]]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., updates: _Optional[int] = ..., writes: _Optional[int] = ..., placement: _Optional[_Iterable[int]] = ...) -> None: ...
+    renamed_from: int
+    rename: Rename
+    def __init__(self, id: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., stage: _Optional[_Union[Stage, str]] = ..., mode: _Optional[_Union[UpdateMode, _Mapping]] = ..., hyperparameters: _Optional[_Iterable[_Union[_rule_pb2.Hyperparameter, _Mapping]]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., updates: _Optional[int] = ..., writes: _Optional[int] = ..., placement: _Optional[_Iterable[int]] = ..., renamed_from: _Optional[int] = ..., rename: _Optional[_Union[Rename, _Mapping]] = ...) -> None: ...
+
+class Rename(_message.Message):
+    __slots__ = ("table", "old_name", "new_id", "new_name", "replaces")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    OLD_NAME_FIELD_NUMBER: _ClassVar[int]
+    NEW_ID_FIELD_NUMBER: _ClassVar[int]
+    NEW_NAME_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
+    table: int
+    old_name: str
+    new_id: int
+    new_name: str
+    replaces: int
+    def __init__(self, table: _Optional[int] = ..., old_name: _Optional[str] = ..., new_id: _Optional[int] = ..., new_name: _Optional[str] = ..., replaces: _Optional[int] = ...) -> None: ...
 
 class RenameTable(_message.Message):
-    __slots__ = ("table",)
-    TABLE_FIELD_NUMBER: _ClassVar[int]
-    table: int
-    def __init__(self, table: _Optional[int] = ...) -> None: ...
+    __slots__ = ("step", "rename")
+    class Step(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        STEP_UNSPECIFIED: _ClassVar[RenameTable.Step]
+        STEP_ASK: _ClassVar[RenameTable.Step]
+        STEP_BEGIN: _ClassVar[RenameTable.Step]
+        STEP_SWITCH: _ClassVar[RenameTable.Step]
+    STEP_UNSPECIFIED: RenameTable.Step
+    STEP_ASK: RenameTable.Step
+    STEP_BEGIN: RenameTable.Step
+    STEP_SWITCH: RenameTable.Step
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    RENAME_FIELD_NUMBER: _ClassVar[int]
+    step: RenameTable.Step
+    rename: Rename
+    def __init__(self, step: _Optional[_Union[RenameTable.Step, str]] = ..., rename: _Optional[_Union[Rename, _Mapping]] = ...) -> None: ...

@@ -27,8 +27,9 @@ class Change:
     3. `apply` alone takes the exclusive lock, which keeps lookups out. `applied` ends the turn.
     4. `answer` runs under no lock, and may wait.
 
-    A table may be dropped between `prepare` and `check`, so `check` fetches it again. A change to
-    rows calls `make_room` in `check` and `Table.place` in `apply`, which tells a running snapshot.
+    A table may be dropped or renamed between `prepare` and `check`, so `check` fetches it again,
+    by the id in the request. A change to rows calls `make_room` in `check` and `Table.place` in
+    `apply`, which tells a running snapshot.
     One that writes rows itself also calls `Table.note_changed`, which tells the table's tracker.
     A change to one table's `steps` first calls `state.cohorts.separate`.
 

@@ -42,7 +42,7 @@ class Delete(Change):
         Bits()  # Compiles what `apply` may need, while lookups go on.
 
     def check(self) -> None:
-        table = self.state.table(self._table.id, WRITABLE)
+        table = self.state.table(self.request.delete.table, WRITABLE)
         self._is_held_back = False  # Whether a Sync step holds a gradient for any of the ids.
         if not (table.steps and table.steps.held and len(self._ids)):
             return

@@ -46,7 +46,7 @@ class Write(Change):
         self._chunk = chunk.take(last_of_each(chunk.ids))
 
     def check(self) -> None:
-        table = self.state.table(self._table.id, WRITABLE)
+        table = self.state.table(self.request.write.table, WRITABLE)
         needs = [(table, [self._chunk.ids])]
         make_room(self.state.memory, needs, admit_all=True, exclusive=self.state.lock.exclusive)
 

@@ -21,6 +21,7 @@ from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_server.changes.base import Change, StillWanted
+from embank_server.changes.rename import free_in_background
 from embank_server.changes.step_end import finish_steps, make_room_for_steps
 from embank_server.tables.table import Table
 
@@ -39,7 +40,8 @@ class CreateTable(Change):
                 "a new table needs an id, and the stage CREATING, FILLING or LOADING"
             )
         spec.check_placement(message.placement, state.config.shards)
-        # Creators take turns, so that many trainers asking for one table allocate it once.
+        # Creators take turns, so that many trainers asking for one table allocate it once. Renames
+        # take the same turns, so no name gets another table between `prepare` and `apply`.
         cleanup.enter_context(state.creating)
         self._table = None
         if (old := state.named(spec.name)) and old.id != message.replaces:
@@ -50,6 +52,8 @@ class CreateTable(Change):
                 )
             return
         self._check_id()
+        if any(spec.name in (rename.old_name, rename.new_name) for rename in state.renames()):
+            raise NotFound(f'a rename has reserved the name "{spec.name}"; try again')
         if len(state.tables) >= MAX_TABLES and not old:
             raise ResourceExhausted(f"there are {MAX_TABLES} tables, which is the limit")
         lineage = message.lineage or message.table
@@ -125,16 +129,26 @@ class SetStage(Change):
         if stage not in (table_pb2.STAGE_READY, table_pb2.STAGE_DROPPING):
             raise InvalidArgument(f"stage is {stage}, but must be READY or DROPPING")
         allowed = (*_FIRST_STAGES, stage) if stage == table_pb2.STAGE_READY else None
-        self._table = self.state.table(self.request.set_stage.table, allowed)
+        id = self.request.set_stage.table
+        for rename in self.state.renames() if stage == table_pb2.STAGE_DROPPING else ():
+            if id in (rename.table, rename.new_id, rename.replaces):
+                raise InvalidArgument(
+                    f'table "{rename.old_name}" is being renamed to "{rename.new_name}", so '
+                    "neither can be dropped yet; try again, with a client that can rename"
+                )
+        self._table = self.state.table(id, allowed)
 
     def apply(self, now: float) -> None:
-        self.state.set_stage(self._table, self.request.set_stage.stage)
+        if self._table.stage != table_pb2.STAGE_REPLACED:  # Or it would have its name back.
+            self.state.set_stage(self._table, self.request.set_stage.stage)
 
 
 class DropTable(Change):
     def apply(self, now: float) -> None:
         if table := self.state.tables.get(self.request.drop_table.table):
             _logger.info("dropped %s", table.spec.label)
+            if table.stage == table_pb2.STAGE_REPLACED:
+                free_in_background(table)
         self.state.drop(self.request.drop_table.table)
 
 

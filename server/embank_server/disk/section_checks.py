@@ -113,7 +113,8 @@ class SectionChecks:
         except DecodeError:
             raise InvalidArgument("info is not a valid TableInfo") from None
         spec = decode_spec(info.spec)
-        if info.id in self._seen or spec.name in self._names:
+        has_name = info.stage != pb.STAGE_REPLACED
+        if info.id in self._seen or (has_name and spec.name in self._names):
             raise InvalidArgument(f"{spec.label} has the name or the id of an earlier table")
         spec.check_placement(info.placement, self._state.config.shards)
         try:
@@ -125,7 +126,8 @@ class SectionChecks:
         self._unclaimed_bytes -= capacity * spec.dim * spec.exact_type.itemsize
         if self._unclaimed_bytes < 0:
             raise InvalidArgument(f"it breaks off before all {capacity} rows of {spec.label}")
-        self._names.add(spec.name)
+        if has_name:
+            self._names.add(spec.name)
         self._seen[info.id] = np.zeros(capacity, BOOL)
 
     def _check_index(self, section: Section, info: pb.TableInfo, spec: TableSpec) -> int:
@@ -243,7 +245,11 @@ def _check_layout(frame: Frame) -> None:
 
 
 def _check_info(info: pb.TableInfo, spec: TableSpec) -> None:
-    as_integer("stage", info.stage, pb.STAGE_CREATING, pb.STAGE_DROPPING)
+    as_integer("stage", info.stage, pb.STAGE_CREATING, pb.STAGE_REPLACED)
+    if info.HasField("rename") != (info.stage in (pb.STAGE_RENAMING, pb.STAGE_REPLACED)):
+        raise InvalidArgument("it must have a rename exactly if it is RENAMING or REPLACED")
+    if info.stage == pb.STAGE_RENAMING and info.rename.table != info.id:
+        raise InvalidArgument("its rename is of another table")
     as_integer("updates", info.updates, 0, _MOST_COUNTED)
     as_integer("writes", info.writes, 0, _MOST_COUNTED)
     if spec.rule:

@@ -70,7 +70,7 @@ def version_for(state: State) -> int:
     The counts of deletes need none: a release that ignores them has no delete to answer.
     """
     tables = state.all_tables()
-    if any(table.record[Field.HOLES] for table in tables):
+    if any(table.record[Field.HOLES] or table.rename for table in tables):
         return FOURTH_VERSION
     return SECOND_VERSION if any(table.spec.shards for table in tables) else FIRST_VERSION
 
@@ -92,13 +92,16 @@ def capture(state: State) -> list[Section]:
     return sections
 
 
-def capture_rows(table: Table, positions: Array) -> Section:
-    """`positions` are ascending and distinct, and there is at least one."""
+def capture_rows(table: Table, id: int, positions: Array) -> Section:
+    """`positions` are ascending and distinct, and there is at least one.
+
+    `id` is the table's at the snapshot's moment. A rename may have given it another since.
+    """
     arrays = {f"rows.{name}": array for name, array in table.export_rows(positions).items()}
     start, count = int(positions[0]), len(positions)
     if positions[-1] - start >= count:  # They have gaps, so `start` and `count` do not give them.
         arrays["positions"] = positions
-    return Section("rows", {"table": table.id, "start": start, "count": count}, arrays)
+    return Section("rows", {"table": id, "start": start, "count": count}, arrays)
 
 
 def _capture_table(table: Table) -> list[Section]:
@@ -150,6 +153,8 @@ def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array
         info.id, info.lineage, decode_spec(info.spec), config.shard, config.shards, info.placement
     )
     table.stage = info.stage
+    table.rename = info.rename if info.HasField("rename") else None
+    table.renamed_from = info.renamed_from
     table.updates = info.updates
     table.writes = info.writes
     if info.HasField("mode"):

@@ -54,6 +54,7 @@ class _Copy:
 
     def __init__(self, table: Table) -> None:
         self.table = table
+        self.id = table.id
         self.capacity = table.index.capacity
         self.piece_rows = max(1, _PIECE_BYTES // (table.spec.row_bytes + _BOOKKEEPING_BYTES))
         self.cursor = 0  # It has all rows before this one,
@@ -129,7 +130,7 @@ class Snapshot:
                 self._raise_failure()
                 self._check_no_large_drop()
                 positions = copy.claim_piece()
-                section = capture_rows(copy.table, positions) if len(positions) else None
+                section = capture_rows(copy.table, copy.id, positions) if len(positions) else None
             self._catch_up()
             if section:
                 self._append(section)
@@ -144,7 +145,8 @@ class Snapshot:
         try:
             positions = copy.claim(distinct(np.ascontiguousarray(positions, INT64))[0])
             for start in range(0, len(positions), copy.piece_rows):
-                section = capture_rows(copy.table, positions[start : start + copy.piece_rows])
+                piece = positions[start : start + copy.piece_rows]
+                section = capture_rows(copy.table, copy.id, piece)
                 if not self._set_aside(section):
                     self._append(section)
         except Exception as failure:

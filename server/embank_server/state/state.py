@@ -32,7 +32,7 @@ from embank_server.tables.table_list import TableList
 _MOST_DROPPED = 65_536
 _MOST_LISTED_SPANS = 1 << 18  # Over all the lists of tables that are remembered.
 _SPANS_A_LIST = 32  # What a list itself costs, in spans.
-_READY = (pb.STAGE_READY,)
+_SERVED = (pb.STAGE_READY, pb.STAGE_REPLACED)
 
 
 class State:
@@ -85,21 +85,37 @@ class State:
         return list(self.tables.values())
 
     def named(self, name: str) -> Table | None:
-        return next((table for table in self.all_tables() if table.spec.name == name), None)
+        """The table that has this name. A replaced one no longer does."""
+        named = (table for table in self.all_tables() if table.spec.name == name)
+        return next((table for table in named if table.stage != pb.STAGE_REPLACED), None)
 
-    def table(self, id: int, stages: Collection[int] | None = _READY) -> Table:
+    def renames(self) -> list[pb.Rename]:
+        """Those that have begun on this shard, and are yet to switch."""
+        renaming = (table for table in self.all_tables() if table.stage == pb.STAGE_RENAMING)
+        return [rename for table in renaming if (rename := table.rename)]
+
+    def table(self, id: int, stages: Collection[int] | None = _SERVED) -> Table:
         """The table with this id, if it is at one of the stages. `None` stands for any."""
         table = self.tables.get(id)
         if table is None:
-            was = "has been dropped" if id in self.dropped else f"with id {id} does not exist"
+            was = (
+                "has been dropped or renamed"
+                if id in self.dropped
+                else f"with id {id} does not exist"
+            )
             raise NotFound(f"the table {was}")
         if stages is not None and table.stage not in stages:
+            if table.stage == pb.STAGE_REPLACED:
+                raise NotFound(
+                    f"{table.spec.label} takes no changes: a rename is replacing it. If the rename "
+                    "was cut short, opening the table by its name finishes it"
+                )
             stage = pb.Stage.Name(table.stage).removeprefix("STAGE_").lower()
             raise NotFound(f"{table.spec.label} cannot be used: it is still {stage}")
         return table
 
     def table_list(self, key: bytes) -> TableList:
-        """The ready tables with these ids, from `key_of`. Safe without the lock."""
+        """The served tables with these ids, from `key_of`. Safe without the lock."""
         lists = self._lists  # If a table goes meanwhile, a new list lands in a discarded cache.
         if (known := lists.get(key)) is None:
             known = TableList([*map(self.table, np.frombuffer(key, UINT64).tolist())], self.device)
@@ -111,8 +127,11 @@ class State:
         return known
 
     def check_ready(self, key: bytes) -> None:
-        """Raise `NotFound` unless all the tables with these ids can be used."""
-        self.table_list(key)
+        """Raise `NotFound` unless all the tables with these ids take pushes."""
+        tables = self.table_list(key)
+        if self._any_replaced:
+            for table in tables.tables:
+                self.table(table.id, (pb.STAGE_READY,))
 
     def add(self, table: Table) -> None:
         self.tables[table.id] = table
@@ -156,6 +175,7 @@ class State:
         tables = self.all_tables()
         addresses = np.array([table.record_address for table in tables], INT64)
         self._records = addresses, [table.record for table in tables]
+        self._any_replaced = any(table.stage == pb.STAGE_REPLACED for table in tables)
 
     def _bytes_in_tables(self) -> int:
         addresses, _alive = self._records

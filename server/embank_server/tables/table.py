@@ -1,7 +1,7 @@
 """One shard's part of a table. The caller holds the shard's lock and brackets the device."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -85,6 +85,8 @@ class Table:
         self.record[[Field.ROWS, Field.PART, Field.MAX_STALENESS]] = spec.rows or 0, part, -1
 
         self.stage = pb.STAGE_CREATING
+        self.rename: pb.Rename | None = None  # This and the next are as in `TableInfo`.
+        self.renamed_from = 0
         self.mode: Mode = Async()
         self._mode_chosen = False  # Trainers warn of a mode that is only the default.
         self.steps: SyncSteps | None = None  # Set while the mode is Sync. A cohort shares it.
@@ -236,7 +238,16 @@ class Table:
             updates=self.updates,
             writes=self.writes,
             placement=self.placement,
+            renamed_from=self.renamed_from,
+            rename=self.rename,
         )
+
+    def take_name(self, name: str, id: int, lineage: int) -> None:
+        """Its id changes in place, so whatever outlasts a hold of the lock keeps its own copy."""
+        self.renamed_from = self.id
+        self.id, self.lineage = id, lineage
+        self.spec = replace(self.spec, name=name)
+        self._encoded_spec = encode_spec(self.spec)
 
     def set_hyperparameters(self, values: dict[str, Hyperparameter]) -> None:
         assert self.spec.rule

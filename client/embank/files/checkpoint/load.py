@@ -113,7 +113,7 @@ def _replace_tables(
 
 def _warn_if_unlike(session: Session, saved: TableSpec, overrides: Overrides) -> None:
     """Whoever created the table that has the name chose its arguments, and may count on them."""
-    old = next(filter(None, Catalog(session).describe(saved.name)), None)
+    old = next(filter(None, Catalog(session).after_any_rename(saved.name)), None)
     if old is None or old.stage != table_pb2.STAGE_READY:
         return
     created = decode_spec(old.spec)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future
 
 from embank.files.atomic import PathLike, as_path
@@ -46,7 +46,7 @@ def save(
     extra = None if extra is None else bytes(extra)
     session.queue.flush()
     with drafting(folder) as draft:
-        found = list(_find(session, names))
+        found = _find_all(session) if names is None else _find(session, names)
         total = sum(rows * saved_row_bytes(decode_spec(info.spec)) for info, rows in found)
         meter = Meter(progress, "saving", total)
         saved = [_save_table(session, info, draft, meter) for info, _ in found]
@@ -54,18 +54,37 @@ def save(
         draft.publish(Manifest(saved, None if extra is None else draft.add("extra", extra)))
 
 
-def _find(session: Session, names: list[str] | None) -> Iterator[tuple[pb.TableInfo, int]]:
+def _find(session: Session, names: list[str]) -> list[tuple[pb.TableInfo, int]]:
     """Each table with its number of rows. One that is incomplete or lost raises."""
+    rows = _rows_by_name(session)
+    found = []
+    for name in names:
+        if (info := Catalog(session).find(name)) is None:
+            where = session.settings.namespace.where
+            raise NotFound(f'there is no table or parameter "{name}" to save{where}')
+        found.append((info, rows.get(name, 0)))
+    return found
+
+
+def _find_all(session: Session) -> list[tuple[pb.TableInfo, int]]:
+    """As `_find`. If a name has gone since it was listed, its table may now have another."""
+    listed: dict[str, int] = {}
+    while True:
+        rows = _rows_by_name(session)
+        found = [
+            (info, rows[name]) for name in sorted(rows) if (info := Catalog(session).find(name))
+        ]
+        if len(found) == len(rows) or rows.keys() == listed.keys():
+            return found
+        listed = rows
+
+
+def _rows_by_name(session: Session) -> dict[str, int]:
     rows: dict[str, int] = {}
     for shard in session.cluster.describe(all_tables=True):  # Even one that shard 0 has lost.
         for part in shard.tables:
             rows[part.spec.name] = rows.get(part.spec.name, 0) + part.rows
-    for name in sorted(rows) if names is None else names:
-        if info := Catalog(session).find(name):
-            yield info, rows.get(name, 0)
-        elif names is not None:
-            where = session.settings.namespace.where
-            raise NotFound(f'there is no table or parameter "{name}" to save{where}')
+    return rows
 
 
 def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter) -> SavedTable:

@@ -65,7 +65,9 @@ def export(
             )
             _write(file, suffix, {WEIGHT: weight}, words, None)
         if table.id != id_at_start:
-            raise Unavailable(f"{spec.label} was replaced by a load meanwhile; export it again")
+            raise Unavailable(
+                f"{spec.label} was replaced by a load or a rename meanwhile; export it again"
+            )
         meter.finish()
 
 

@@ -18,15 +18,15 @@ from torch import Tensor
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
-from embank.tables.catalog import Catalog, Fill
+from embank.tables.catalog import Catalog, Fill, differences_from
 from embank.tables.open_table import checked_chunk
 from embank.tables.placer import Placer
 from embank.torch.conversion.rows import pieces_of
 from embank_kernels.dtypes import INT64
 from embank_kernels.errors import AlreadyExists, Error, NotFound, Unavailable
 from embank_protos.codecs.modes import Mode, Sync, decode_mode
-from embank_protos.codecs.specs import decode_spec, differences
 from embank_protos.spec import TableSpec
+from embank_protos.v1 import table_pb2 as pb
 
 IfExists = Literal["error", "keep", "overwrite"]
 _POLL_SECONDS = 0.1
@@ -75,7 +75,7 @@ def _check_name(catalog: Catalog, spec: TableSpec, if_exists: IfExists) -> bool:
         return False
     if if_exists == "error":
         raise _taken(spec)
-    _check_equal(decode_spec(info.spec), spec)
+    _check_equal(info, spec)
     return True
 
 
@@ -128,13 +128,13 @@ def _is_made(catalog: Catalog, spec: TableSpec, mode: Mode, if_exists: IfExists)
         return False
     if info is None:
         return False
-    existing, has_mode = decode_spec(info.spec), decode_mode(info.mode) == mode
+    has_mode = decode_mode(info.mode) == mode
     if if_exists == "keep":
-        _check_equal(existing, spec)
+        _check_equal(info, spec)
         return has_mode
     is_trained = any(own and own.updates for own in catalog.describe(spec.name))
     is_earlier = isinstance(mode, Sync) and is_trained
-    is_new = has_mode and not is_earlier and not differences(existing, spec)
+    is_new = has_mode and not is_earlier and not differences_from(info, spec)
     if if_exists == "error" and not is_new:
         raise _taken(spec)
     return is_new
@@ -147,8 +147,8 @@ def _taken(spec: TableSpec) -> AlreadyExists:
     )
 
 
-def _check_equal(existing: TableSpec, spec: TableSpec) -> None:
-    if found := differences(existing, spec):
+def _check_equal(info: pb.TableInfo, spec: TableSpec) -> None:
+    if found := differences_from(info, spec):
         raise AlreadyExists(
             f"{spec.label} cannot be kept, because {'; '.join(found)}. Pass "
             'if_exists="overwrite" to start again, or give this run a name of its own'

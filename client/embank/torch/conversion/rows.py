@@ -1,10 +1,10 @@
 """A converted table in a model's state dict: its rows, or a reference to them.
 
 A reference is JSON in a tensor of bytes, so that every way of saving a state dict takes it. Loading
-one writes nothing, and checks that the table is as it was. If it is the same table, its counts of
-changes must be equal. If `client.load` has replaced it, it must have had no update since, and a
-sample of rows must be equal. The sample has rows of the last step, in which an older checkpoint
-differs.
+one writes nothing, and checks that the table is as it was. If it is the same table, also under a
+new name, its counts of changes must be equal. If `client.load` has replaced it, it must have had no
+update since, and a sample of rows must be equal. The sample has rows of the last step, in which an
+older checkpoint differs.
 """
 
 import json
@@ -121,6 +121,7 @@ def _history(table: OpenTable) -> dict[str, int]:
     infos = [info for info in Catalog(table.session).whole(table.spec.name) if info]
     return {
         "id": infos[0].id,
+        "renamed_from": infos[0].renamed_from,
         "updates": sum(info.updates for info in infos),
         "writes": sum(info.writes for info in infos),
     }
@@ -140,7 +141,7 @@ def _check_reference(stand_in: StandIn, key: str, reference: dict[str, Any]) -> 
     table = stand_in.open_table
     table.session.queue.flush()
     now = _history(table)
-    if now["id"] == reference["id"]:
+    if reference["id"] in (now["id"], now["renamed_from"]):
         is_unchanged = all(now[count] == reference[count] for count in ("updates", "writes"))
     else:
         is_unchanged = not now["updates"]

@@ -155,6 +155,18 @@ def large(client, **options):
         return convert(model, client, optimizer=ADAGRAD, state_dict_limit=1000, **options)
 
 
+def test_a_reference_follows_its_table_to_a_new_name(client):
+    model = large(client)
+    train(model)
+    saved = through_a_file(model.state_dict())
+    client.rename_table("model/0", "served/0")
+    served = large(client, name="served", if_exists="keep")
+    served.load_state_dict(saved)
+    train(served)
+    with pytest.raises(RuntimeError, match="is a reference"):
+        served.load_state_dict(saved)
+
+
 def test_a_reference_is_checked_when_it_is_loaded(client, tmp_path):
     model = large(client)
     optimizer = train(model)

@@ -1,0 +1,39 @@
+"""The steps of a rename, in the order that RENAMING in table.proto gives.
+
+Shard 0 records the rename first, and is the last to switch and to drop the replaced table. So what
+it says of a name holds for the whole cluster: the table that is READY there is served by every
+shard. Each step is idempotent, and any client that finds the record on shard 0 may `finish`.
+"""
+
+from embank.session import Session
+from embank_kernels.errors import InvalidArgument
+from embank_protos.v1 import shard_pb2
+from embank_protos.v1 import table_pb2 as pb
+
+_UNKNOWN_CHANGE = "no change that this shard knows"  # Older shards have no other way to say so.
+
+
+def begin(session: Session, rename: pb.Rename) -> None:
+    """Raises `NotFound` or `AlreadyExists` if another client has changed either name meanwhile."""
+    try:
+        _send(session, pb.RenameTable.STEP_ASK, rename, range(1, session.shards))
+        _send(session, pb.RenameTable.STEP_BEGIN, rename, range(1))
+    except InvalidArgument as error:
+        if _UNKNOWN_CHANGE not in str(error):
+            raise
+        raise InvalidArgument(f"{error}; it is too old to rename, so upgrade the shards") from None
+
+
+def finish(session: Session, rename: pb.Rename) -> None:
+    others = range(1, session.shards)
+    _send(session, pb.RenameTable.STEP_SWITCH, rename, others)
+    _send(session, pb.RenameTable.STEP_SWITCH, rename, range(1))
+    if rename.replaces:
+        drop = shard_pb2.ChangeRequest(drop_table=shard_pb2.DropTable(table=rename.replaces))
+        session.change_each(drop, others)
+        session.change_each(drop, [0])
+
+
+def _send(session: Session, step: pb.RenameTable.Step, rename: pb.Rename, shards: range) -> None:
+    change = pb.RenameTable(step=step, rename=rename)
+    session.change_each(shard_pb2.ChangeRequest(rename_table=change), shards)
