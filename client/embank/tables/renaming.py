@@ -6,22 +6,16 @@ shard. Each step is idempotent, and any client that finds the record on shard 0 
 """
 
 from embank.session import Session
-from embank_kernels.errors import InvalidArgument
+from embank.tables import bulk
 from embank_protos.v1 import shard_pb2
 from embank_protos.v1 import table_pb2 as pb
-
-_UNKNOWN_CHANGE = "no change that this shard knows"  # Older shards have no other way to say so.
 
 
 def begin(session: Session, rename: pb.Rename) -> None:
     """Raises `NotFound` or `AlreadyExists` if another client has changed either name meanwhile."""
-    try:
+    with bulk.explaining_old_shards("rename_table"):
         _send(session, pb.RenameTable.STEP_ASK, rename, range(1, session.shards))
         _send(session, pb.RenameTable.STEP_BEGIN, rename, range(1))
-    except InvalidArgument as error:
-        if _UNKNOWN_CHANGE not in str(error):
-            raise
-        raise InvalidArgument(f"{error}; it is too old to rename, so upgrade the shards") from None
 
 
 def finish(session: Session, rename: pb.Rename) -> None:

@@ -15,6 +15,9 @@ import embank.torch
 from embank import optim
 from embank.client import session_of
 from embank.init import Constant
+from embank.tables import integrity, renaming
+from embank.tables.handle import open_table_of
+from embank_protos.v1 import shard_pb2 as pb
 from tests.deploy.programs import eventually
 from tests.harness.held_renames import (
     ALL_DROPPED,
@@ -181,6 +184,21 @@ def test_following_a_rename_takes_as_many_calls_for_any_number_of_features(
         )
         assert features.lookup(np.zeros((20, 1), int))["t7"].tolist() == [[2, 2]]
         assert len(calls) == 2
+
+
+def test_a_reader_waits_for_replicas_that_show_the_steps_out_of_order(shards, writer, monkeypatch):
+    """Here a shard plays a replica that is ahead of the others."""
+    session = session_of(writer)
+    replaced = open_table_of(create(writer, "served", 1)).ref.id
+    create(writer, "trained", 2)
+    rename_and_die(writer, "trained", "served", FIRST_SWITCHED)
+    session.change_each(pb.ChangeRequest(drop_table=pb.DropTable(table=replaced)), [1])
+    rename = session.cluster.describe("trained")[0].tables[0].rename
+    monkeypatch.setattr(
+        integrity, "sleep_before_retry", lambda *_: renaming.finish(session, rename)
+    )
+    with connect_reader(shards) as reader:
+        assert value_of(lambda: reader.table("served").read(IDS)) == 2
 
 
 @pytest.mark.parametrize("end", ["kill", "stop"])  # The log has it, or a snapshot.

@@ -1,6 +1,9 @@
 """A shard's data folder holds a rename at each of its steps."""
 
 import contextlib
+import queue
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -65,6 +68,19 @@ def test_a_snapshot_that_a_rename_overtakes_holds_its_own_moment(start, monkeypa
         before = first.contents()
     with start() as second:
         assert second.contents() == before
+
+
+def test_neither_the_drop_nor_the_last_lookup_frees_a_replaced_table(start):
+    freed_by = queue.Queue()
+    with start() as shard:
+        fill(shard)
+        in_a_lookup = shard.state.tables[DENSE]
+        weakref.finalize(in_a_lookup.storage, lambda: freed_by.put(threading.current_thread()))
+        for step in STEPS:
+            shard.send(**step)
+        assert freed_by.empty()
+        del in_a_lookup
+        assert freed_by.get(timeout=60) is not threading.current_thread()
 
 
 @pytest.mark.parametrize("kind", ["write", "delete"])
