@@ -1,7 +1,7 @@
 """Strings as ids. table.proto specifies the hash, which can never change."""
 
 import reprlib
-from collections.abc import Iterable, Iterator, KeysView, ValuesView
+from collections.abc import Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,9 @@ def hash_ids(keys: str | Iterable[str] | ArrayLike) -> Array:
 def _as_objects(keys: Any) -> Array:
     if isinstance(keys, Iterator | KeysView | ValuesView):
         keys = list(keys)
-    elif getattr(keys, "null_count", 0) and hasattr(keys, "to_pylist"):
+    elif hasattr(type(keys), "as_py"):  # NumPy would read an Arrow scalar's bytes as integers.
+        keys = keys.as_py()
+    elif hasattr(type(keys), "to_pylist") and getattr(keys, "null_count", None):
         keys = keys.to_pylist()  # Converting an Arrow dictionary to NumPy may fill in its nulls.
     try:
         return np.asanyarray(keys, dtype=object)
@@ -70,6 +72,8 @@ def _fault_of(key: object) -> str | None:
         return "a string; an integer is an id as it is"
     if isinstance(key, list | tuple | np.ndarray):
         return "a string; hash rows of unequal length as one flat list"
+    if isinstance(key, Mapping):
+        return "a string, or strings; pass its keys() or its values()"
     if isinstance(key, set | frozenset):
         return "a string, or strings in an order; sort it"
     return "a string; drop or fill in missing values first"

@@ -81,3 +81,15 @@ def test_arrow_strings_are_taken_and_missing_ones_named():
 def test_what_is_not_a_string_is_named(keys, message):
     with pytest.raises(embank.InvalidArgument, match=message):
         embank.hash_ids(keys)
+
+
+def test_an_element_of_an_arrow_array_is_its_string():
+    pa = pytest.importorskip("pyarrow")
+    assert embank.hash_ids(pa.array(["a", "user:42"])[1]) == -6935009037822888790
+
+
+def test_a_column_may_have_any_name_and_a_mapping_is_explained():
+    pd = pytest.importorskip("pandas")
+    assert embank.hash_ids(pd.DataFrame({"null_count": ["a"]})) == [[-1817709641818812897]]
+    with pytest.raises(embank.InvalidArgument, match=r"pass its keys\(\)"):
+        embank.hash_ids({"a": 1})

@@ -1,14 +1,17 @@
 """A table's best rows for each query: every shard gives its own best, and those are merged."""
 
+import itertools
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from embank.rpc.call import LOOKUP, Reply
 from embank.sharding.scatter_gather import LookupRequests, again_after_a_load, checked_results
+from embank.sharding.table_ref import TableRef
+from embank.tables import bulk
 from embank.tables.open_table import OpenTable
 from embank_kernels.checks import (
     as_array,
@@ -31,7 +34,6 @@ _PADDING = -1
 _MOST_K = 2**40
 _CALL_BYTES = 4 << 20  # A shard whose tables are full still has memory for such a call.
 _BYTES_AN_EXCLUSION = 16
-_UNKNOWN_KIND = "which this shard does not know"  # Older shards have no other way to say so.
 
 
 class _Search(NamedTuple):
@@ -65,21 +67,17 @@ def top_k(
 ) -> tuple[Array, Array]:
     """See `Table.top_k`."""
     table.ref.check_alive()
-    spec = table.spec
-    if isinstance(exclude, Iterator):
-        exclude = list(exclude)
     try:
         vectors = as_array("queries", queries)
-        search = _checked(spec, vectors, k, metric, exclude)
+        search = _checked(table.ref, vectors, k, metric, exclude)
     except Error as error:
-        if exclude is not None and table.ref.has_other_rows_than(spec.rows):
-            return top_k(table, queries, k, metric, exclude)
-        raise about(spec.label, error) from None
+        raise about(table.spec.label, error) from None
     ids, scores = again_after_a_load([table.ref], lambda: _run(table, search))
     return (ids[0], scores[0]) if vectors.shape == (table.spec.dim,) else (ids, scores)
 
 
-def _checked(spec: TableSpec, queries: Array, k: int, metric: Metric, exclude: object) -> _Search:
+def _checked(table: TableRef, queries: Array, k: int, metric: Metric, exclude: object) -> _Search:
+    spec = table.spec
     if not isinstance(metric, str) or metric not in METRICS:
         raise InvalidArgument(f'metric is {metric!r}, but must be "dot", "cosine" or "l2"')
     if queries.shape == (spec.dim,):
@@ -94,13 +92,14 @@ def _checked(spec: TableSpec, queries: Array, k: int, metric: Metric, exclude: o
     check_finite("queries", queries)
     excluded = np.empty(0, INT64)
     offsets = np.zeros(len(queries) + 1, INT64)
-    if exclude is not None and (bags := _exclusions(spec, exclude, len(queries))):
+    if exclude is not None and (bags := _exclusions(table, exclude, len(queries))):
         excluded = np.concatenate(bags)
         offsets[1:] = np.cumsum([len(bag) for bag in bags])
     return _Search(queries, as_count("k", k, 1, _MOST_K), metric, excluded, offsets)
 
 
-def _exclusions(spec: TableSpec, exclude: object, queries: int) -> list[Array]:
+def _exclusions(table: TableRef, exclude: object, queries: int) -> list[Array]:
+    exclude = _as_lines(exclude)
     is_scalar = getattr(exclude, "ndim", None) == 0
     if is_scalar or not isinstance(exclude, Iterable) or isinstance(exclude, str | Set | Mapping):
         raise InvalidArgument(
@@ -112,12 +111,36 @@ def _exclusions(spec: TableSpec, exclude: object, queries: int) -> list[Array]:
             f"exclude has length {len(given)}, but must have a sequence of ids for each of the "
             f"{queries} queries"
         )
-    return [_excluded_ids(spec, f"exclude[{number}]", ids) for number, ids in enumerate(given)]
+    return [_excluded_ids(table, f"exclude[{number}]", ids) for number, ids in enumerate(given)]
 
 
-def _excluded_ids(spec: TableSpec, name: str, given: object) -> Array:
+def _as_lines(exclude: Any) -> object:
+    """The forms that other libraries have for lines of unequal length, as lists of lines."""
+    if isinstance(exclude, np.ma.MaskedArray) and exclude.ndim == 2:
+        return list(exclude)
+    if hasattr(exclude, "tocsr") and exclude.ndim == 2:  # SciPy's, with a column for each id.
+        marked = (exclude != 0).tocsr()
+        return [marked.indices[start:stop] for start, stop in itertools.pairwise(marked.indptr)]
+    if hasattr(exclude, "to_pylist"):
+        return exclude.to_pylist()
+    return exclude.unbind() if getattr(exclude, "is_nested", False) is True else exclude
+
+
+def _excluded_ids(table: TableRef, name: str, given: object) -> Array:
+    if isinstance(given, np.ma.MaskedArray) and given.ndim == 1:
+        given = given.compressed()
     if isinstance(given, Set | Iterator):
         given = list(given)
+    while True:
+        spec = table.spec
+        try:
+            return _ids_in(spec, name, given)
+        except InvalidArgument:
+            if not table.has_other_rows_than(spec.rows):
+                raise
+
+
+def _ids_in(spec: TableSpec, name: str, given: object) -> Array:
     ids = as_ids(name, given, any_id=spec.rows is None)
     if ids.ndim != 1:
         raise InvalidArgument(
@@ -176,12 +199,8 @@ def _ask(
         bags = shorten(search.excluded[own], np.searchsorted(own, search.offsets))
         encode_bags(query.bags, payload, bags)
         payload.add(query.queries, search.queries)
-    try:
+    with bulk.explaining_old_shards("top_k"):
         replies = table.session.cluster.call(LOOKUP, requests)
-    except InvalidArgument as error:
-        if _UNKNOWN_KIND not in str(error):
-            raise
-        raise InvalidArgument(f"{error}; it is too old for top_k, so upgrade the shards") from None
     return [_ranking(shard, replies[shard], search) for shard in holders]
 
 
