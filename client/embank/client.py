@@ -581,7 +581,8 @@ class Client:
         settles it: `--ids K` is `ids="K"` here, and `--no-text` is `text=False`.
 
         Args:
-            name: The table's name. One that exists keeps its other rows and its optimizer state.
+            name: The table's name. One that exists keeps its other rows and its optimizer state,
+                but a file of `embank export --since` also deletes the rows that are gone.
             path: A Hugging Face folder, or a safetensors, NumPy, PyTorch, word2vec, GloVe, fastText
                 .vec, CSV, TSV or Parquet file, on this machine's disk. Text may be gzipped.
             key: The tensor or the columns that hold the rows. Columns are separated by commas, and

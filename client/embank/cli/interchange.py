@@ -8,8 +8,13 @@ import embank
 from embank.cli.bars import progress_bars
 from embank.cli.options import Addresses, TableName, Timeout
 from embank.client import session_of
+from embank.files.interchange.exporting import export_changes
 from embank.files.interchange.importing import import_rows
 from embank.files.interchange.options import Options
+from embank.tables.cursors import parse_cursor
+from embank.tables.handle import open_table_of
+from embank_kernels.errors import InvalidArgument
+from embank_kernels.spellings import unquoted
 
 _IMPORTED = (
     "A Hugging Face folder, or a safetensors, NumPy, PyTorch, word2vec, GloVe, fastText .vec, CSV, "
@@ -61,8 +66,14 @@ def import_(
     """Fill a table with a file's rows, or make a frozen table of them."""
     options = Options(key=key, ids=ids, text=text, header=header, trim=trim, encoding=encoding)
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
-        rows, origin = import_rows(session_of(client), table, file, options, progress, vocab_out)
-    typer.echo(f'imported {rows:,} rows into table "{table}" from {origin}')
+        done = import_rows(session_of(client), table, file, options, progress, vocab_out)
+    if done.deleted is None:
+        typer.echo(f'imported {done.rows:,} rows into table "{table}" from {done.origin}')
+    else:
+        typer.echo(
+            f'applied a file of changes to table "{table}": '
+            f"wrote {done.rows:,} rows, and deleted {done.deleted:,}"
+        )
 
 
 def export(
@@ -78,8 +89,49 @@ def export(
         typer.Option("--vocab", metavar="FILE", help="Words, one a line, to write for the ids."),
     ] = None,
     timeout: Timeout = 60,
+    since: Annotated[
+        str | None,
+        typer.Option(
+            "--since",
+            metavar="CURSOR|none",
+            help="Only what changed since an earlier export's cursor. none gives the first.",
+        ),
+    ] = None,
 ) -> None:
     """Write a table's rows to a file, for serving."""
+    if since is not None:
+        if vocab is not None:
+            raise InvalidArgument("--since writes ids, and no words; leave --vocab out")
+        _export_since(table, file, addresses, dtype, timeout, _read_cursor(since))
+        return
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
         client.table(table).export(file, dtype=dtype, vocab=vocab, progress=progress)
     typer.echo(f'exported table "{table}" to {file}')
+
+
+def _export_since(
+    table: str, file: str, addresses: str, dtype: str | None, timeout: float, since: str | None
+) -> None:
+    """The cursor alone goes to standard output, for a script to keep."""
+    with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
+        opened = open_table_of(client.table(table))
+        rows, catchup = export_changes(opened, file, since, dtype, progress)
+    what = f"{rows:,} changed rows and {len(catchup.deleted):,} deleted ids"
+    if catchup.full:
+        what = f"all {rows:,} rows"
+    typer.echo(f'exported {what} of table "{table}" to {file}', err=True)
+    typer.echo(catchup.cursor)
+
+
+def _read_cursor(text: str) -> str | None:
+    cursor = unquoted(text)
+    if cursor.lower() in ("", "none"):
+        return None
+    try:
+        parse_cursor("--since", cursor)
+    except InvalidArgument:
+        raise InvalidArgument(
+            f"--since is {text[:40]!r}, but must be the whole cursor that an earlier export "
+            "printed and stored in its file, or none for a first export"
+        ) from None
+    return cursor

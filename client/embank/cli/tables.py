@@ -1,4 +1,4 @@
-"""`embank get`, `embank nearest`, `embank rename` and `embank drop`."""
+"""The commands on one table: `get`, `nearest`, `delete`, `rename` and `drop`."""
 
 from typing import Annotated, cast
 
@@ -10,7 +10,7 @@ from embank.cli.keys import Keys
 from embank.cli.options import Addresses, TableName, Timeout
 from embank.tables.handle import open_table_of
 from embank_kernels.dtypes import FLOAT32, FLOAT64, INT64, Array
-from embank_kernels.errors import AlreadyExists
+from embank_kernels.errors import AlreadyExists, Error, InvalidArgument, about
 from embank_kernels.nearest import Metric
 from embank_kernels.spellings import read_choice
 from embank_protos.codecs.top_k import METRICS
@@ -18,6 +18,10 @@ from embank_protos.codecs.top_k import METRICS
 # Half of all hashed ids are negative, and must not be taken for options.
 TAKES_KEYS = {"ignore_unknown_options": True}
 
+_Keys = Annotated[
+    list[str],
+    typer.Argument(metavar="KEY...", show_default=False, help="Ids, or words with --text."),
+]
 _Text = Annotated[bool, typer.Option("--text", help="A KEY is a word, and not an id.")]
 _Vocab = Annotated[
     str | None,
@@ -27,10 +31,7 @@ _Vocab = Annotated[
 
 def get(
     table: TableName,
-    keys: Annotated[
-        list[str],
-        typer.Argument(metavar="KEY...", show_default=False, help="Ids, or words with --text."),
-    ],
+    keys: _Keys,
     addresses: Addresses,
     state: Annotated[bool, typer.Option("--state", help="Show the optimizer's slots too.")] = False,
     text: _Text = False,
@@ -80,6 +81,39 @@ def nearest(
     for id, score in zip(ids, scores, strict=True):
         if id != -1 or np.isfinite(score):
             typer.echo(f"{names.shown_id(id)}\t{score:.6g}")
+
+
+def delete(
+    table: TableName,
+    keys: _Keys,
+    addresses: Addresses,
+    text: _Text = False,
+    purge: Annotated[
+        bool, typer.Option("--purge", help="Then clear the rows out of the shards' files too.")
+    ] = False,
+    vocab: Annotated[
+        str | None,
+        typer.Option("--vocab", metavar="FILE", help="The words of a table with rows, one a line."),
+    ] = None,
+    timeout: Timeout = 60,
+) -> None:
+    """Remove rows, with their optimizer state. A key without a row is no error."""
+    with embank.connect(addresses, timeout=timeout) as client:
+        opened = client.table(table)
+        ids = Keys(open_table_of(opened).spec, text, vocab).ids_of(keys)
+        for key, id in zip(keys, ids, strict=True):
+            if key.startswith("--"):  # A mistyped --purge must not pass for a word.
+                raise InvalidArgument(
+                    f"there is no option {key!r}; to delete that word, give its id, {id}"
+                )
+        count = opened.delete(ids)
+        typer.echo(f'deleted {count:,} of {len(np.unique(ids)):,} rows from table "{table}"')
+        if purge:
+            try:
+                client.purge()
+            except Error as error:
+                raise about("the rows are deleted, but not purged; run this again", error) from None
+            typer.echo("purged the shards' files")
 
 
 def rename(

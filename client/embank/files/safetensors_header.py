@@ -35,9 +35,11 @@ class Tensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def encode_header(tensors: Mapping[str, Tensor]) -> bytes:
+def encode_header(
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
+) -> bytes:
     """The tensors' bytes follow it in this order. Put the widest types first, to align them all."""
-    fields = {}
+    fields: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     start = 0
     for name, tensor in tensors.items():
         span = [start, start + tensor.bytes]

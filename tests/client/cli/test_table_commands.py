@@ -1,4 +1,4 @@
-"""`embank get`, `embank nearest` and `embank drop`."""
+"""`embank get`, `embank nearest`, `embank delete` and `embank drop`."""
 
 import numpy as np
 import pytest
@@ -81,3 +81,31 @@ def test_drop_removes_one_table(client, run):
     assert client.tables() == ["other"]
     (line,) = run("drop", "words")
     assert "no table" in line
+
+
+@pytest.mark.parametrize("rows", [4, None])
+def test_delete_removes_the_rows_of_words(client, run, vocab, rows):
+    table = words_in(client, rows)
+    ids = np.arange(4) if rows else embank.hash_ids(WORDS)
+    deleted = run("delete", "words", "king", "-1", "king", "--text", "--vocab", vocab)
+    assert deleted == ['deleted 2 of 2 rows from table "words"']
+    is_kept = np.isclose(table.read(ids), VECTORS).all(axis=1)
+    assert is_kept.tolist() == [False, True, True, False]
+
+
+def test_delete_counts_the_ids_that_had_a_row_and_purges(client, run):
+    table = words_in(client, None)
+    table.write([-5], [[1, 1]])
+    assert run("delete", "words", -5, 6, "--purge") == [
+        'deleted 1 of 2 rows from table "words"',
+        "purged the shards' files",
+    ]
+    assert table.info().rows == 4
+
+
+def test_a_mistyped_flag_deletes_nothing(client, run):
+    table = words_in(client, None)
+    for arguments in (["--text", "king", "--purg"], [embank.hash_ids("king"), "--purg"]):
+        (line,) = run("delete", "words", *arguments)
+        assert "option" in line
+    assert table.info().rows == 4

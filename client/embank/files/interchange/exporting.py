@@ -1,10 +1,10 @@
-"""`table.export`: the served rows in one file, which appears whole or not at all."""
+"""A table's served rows, or its changes, in one file, which appears whole or not at all."""
 
 import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from embank.files.atomic import PathLike, as_path, file_errors, raw_bytes, replacing
 from embank.files.interchange.keys import Meaning
-from embank.files.interchange.source import Piece
+from embank.files.interchange.source import Catchup, Piece
 from embank.files.interchange.vocabulary import Vocabulary
 from embank.files.interchange.writers import ARRAY_SUFFIXES, IDS, WEIGHT, Stream, write_arrays
 from embank.files.progress import Meter, Progress
@@ -21,12 +21,16 @@ from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
+from embank.tables.changes import Changes
+from embank.tables.open_table import OpenTable
 from embank_kernels.dtypes import BFLOAT16, FLOAT32, INT64, Array, DType, float_type
 from embank_kernels.errors import InvalidArgument, Unavailable
 from embank_protos.spec import TableSpec
+from embank_protos.v1 import table_pb2 as pb
 
 _TEXT_SUFFIXES = (".txt", ".vec", ".txt.gz", ".vec.gz")
 _SUFFIXES = (*ARRAY_SUFFIXES, ".parquet", *_TEXT_SUFFIXES)
+_SUFFIXES_OF_CHANGES = (".safetensors", ".npz", ".parquet")
 
 
 def export(
@@ -53,11 +57,24 @@ def export(
         raise InvalidArgument(f"the file is {target}, but words go only to .txt, .vec or .parquet")
     words = None if vocab is None else Vocabulary(vocab, spec)
     wanted = _type_to_write(spec, suffix, dtype)
-    rows = sum(info.rows for info in Catalog(session).describe(spec.name) if info)
+    infos = Catalog(session).describe(spec.name)
+    rows = sum(info.rows for info in infos if info)
     meter = Meter(progress, "exporting", rows * spec.dim * wanted.itemsize)
     with file_errors("write", target), replacing(target) as file:
         if spec.rows is None:
-            with _spooled(session, table, wanted, target.parent, meter, words) as arrays:
+            chunks = bulk.scan(session, table, sys.maxsize, with_state=False)
+            pages = ((ids, values) for ids, values, _ in chunks if values is not None)
+
+            def may_repeat() -> bool:
+                """A row that was removed and stored anew may be met twice. Deletes are `writes`."""
+                return spec.evicts or _writes(Catalog(session).describe(spec.name)) != _writes(
+                    infos
+                )
+
+            step = bulk.rows_in_a_piece(session, table)
+            with _spooled(
+                spec, pages, may_repeat, step, wanted, target.parent, meter, words
+            ) as arrays:
                 _write(file, suffix, arrays, words, progress)
         else:
             weight = Stream(
@@ -69,6 +86,40 @@ def export(
                 f"{spec.label} was replaced by a load or a rename meanwhile; export it again"
             )
         meter.finish()
+
+
+def export_changes(
+    table: OpenTable, path: PathLike, since: str | None, dtype: Any, progress: Progress | None
+) -> tuple[int, Catchup]:
+    """Returns the number of rows, and what else the file holds."""
+    # Here, so that programs which export no changes never load the readers.
+    from embank.files.interchange.changes_files import write_changes
+
+    target = as_path(path)
+    suffix = _suffix_of(target)
+    if suffix not in _SUFFIXES_OF_CHANGES:
+        raise InvalidArgument(
+            f"the file is {target}, but {suffix} has no place for the deleted ids and the cursor; "
+            "with --since, use .safetensors, .npz or .parquet"
+        )
+    changes = Changes(table, since)
+    wanted = _type_to_write(table.spec, suffix, dtype)
+    step = bulk.rows_in_a_piece(table.session, table.ref)
+    expected = table.info().rows * table.spec.dim * wanted.itemsize if changes.full else 0
+    meter = Meter(progress, "exporting", expected)
+    with (
+        file_errors("write", target),
+        replacing(target) as file,
+        _spooled(table.spec, changes, lambda: True, step, wanted, target.parent, meter) as arrays,
+    ):
+        catchup = Catchup(changes.full, changes.deleted, changes.cursor)
+        write_changes(file, suffix, arrays, catchup)
+    meter.finish()
+    return arrays[IDS].tensor.shape[0], catchup
+
+
+def _writes(infos: list[pb.TableInfo | None]) -> int:
+    return sum(info.writes for info in infos if info)
 
 
 def _suffix_of(path: Path) -> str:
@@ -136,25 +187,27 @@ def _in_order(session: Session, table: TableRef, dtype: DType, meter: Meter) -> 
 
 @contextlib.contextmanager
 def _spooled(
-    session: Session,
-    table: TableRef,
+    spec: TableSpec,
+    pages: Iterable[tuple[Array, Array]],
+    may_repeat: Callable[[], bool],
+    step: int,
     dtype: DType,
     folder: Path,
     meter: Meter,
-    words: Vocabulary | None,
+    words: Vocabulary | None = None,
 ) -> Iterator[dict[str, Stream]]:
-    """Scan into temporary files: a header needs the number of rows, known only after the scan."""
-    spec = table.spec
-    step = bulk.rows_in_a_piece(session, table)
+    """Through temporary files: a header needs the number of rows, which is known only at the end.
+
+    `may_repeat` is asked then. The streams have pieces of at most `step` rows.
+    """
     rows = 0
     with tempfile.TemporaryFile(dir=folder) as ids, tempfile.TemporaryFile(dir=folder) as values:
-        for chunk in bulk.scan(session, table, sys.maxsize, with_state=False):
-            assert chunk.values is not None
-            ids.write(raw_bytes(chunk.ids))
-            meter.advance(values.write(raw_bytes(_cast(spec, chunk.ids, chunk.values, dtype))))
-            rows += len(chunk.ids)
+        for own_ids, own_values in pages:
+            ids.write(raw_bytes(own_ids))
+            meter.advance(values.write(raw_bytes(_cast(spec, own_ids, own_values, dtype))))
+            rows += len(own_ids)
         keep = np.broadcast_to(True, rows)
-        if spec.max_rows or spec.expire_after:  # A row evicted and stored anew may be met twice.
+        if may_repeat():
             ids.seek(0)
             keep = _last_of_each(np.frombuffer(ids.read(), INT64))
         spools = {IDS: (ids, Tensor(INT64, ())), WEIGHT: (values, Tensor(dtype, (spec.dim,)))}

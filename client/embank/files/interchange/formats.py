@@ -5,7 +5,7 @@ import os
 import stat
 from pathlib import Path
 
-from embank.files.interchange import parquet
+from embank.files.interchange import changes_files, parquet
 from embank.files.interchange.options import Options
 from embank.files.interchange.source import Source, read_errors
 from embank.files.interchange.tensors import choosing, model_folders, opening
@@ -48,9 +48,11 @@ def open_source(
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
         if path.suffix.lower() == ".parquet" or head.startswith(parquet.MAGIC):
-            return parquet.read_parquet(path, options, files)
+            changes = changes_files.read_parquet(path, options, files)
+            return changes or parquet.read_parquet(path, options, files)
         if (arrays := opening.open_arrays(path, files)) is not None:
-            return choosing.choose(arrays, options)
+            changes = changes_files.read_arrays(path, arrays, options)
+            return changes or choosing.choose(arrays, options)
         for magic, what in _OTHER_FORMATS.items():
             if head.startswith(magic):
                 raise InvalidArgument(f"it is {what}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -21,7 +22,7 @@ from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.open_table import checked_chunk
 from embank_kernels.checks import check_ids
-from embank_kernels.dtypes import FLOAT16, FLOAT64, FLOATS, INT64, DType
+from embank_kernels.dtypes import FLOAT16, FLOAT64, FLOATS, INT64, Array, DType
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.init import Normal
 from embank_kernels.spellings import read_path
@@ -36,6 +37,7 @@ _PIECE_ROWS = 1 << 17  # Each may have a word, which takes more memory than a na
 class Imported(NamedTuple):
     rows: int
     origin: str  # Where the values and the ids came from.
+    deleted: int | None = None  # The rows that a file of changes has removed.
 
 
 def import_rows(
@@ -46,7 +48,7 @@ def import_rows(
     progress: Progress | None = None,
     vocab_out: PathLike | None = None,
 ) -> Imported:
-    """Set the rows of a table, or make a frozen one."""
+    """Set the rows of a table, or make a frozen one. A file of changes also deletes rows."""
     # Here, so that programs which import no file never load the readers.
     from embank.files.interchange.formats import open_source
 
@@ -64,17 +66,42 @@ def import_rows(
             raise about(str(file), error) from None
         size = source.weight.bytes
         checking = _chunks(file, source, spec, Meter(progress, "checking", size), vocab)
-        _check_rows(session, table, spec, checking)
+        gone = np.empty(0, INT64)
+        if table and source.catchup:
+            gone = _to_delete(session, table, file, source)
+        _check_rows(session, table, spec, checking, gone)
 
         def fill(table: TableRef) -> None:
             for chunk in _chunks(file, source, spec, Meter(progress, "importing", size), None):
                 bulk.write(session, table, chunk)
 
         if table:
+            bulk.delete(session, table, gone)  # First, so that the rows have room.
             fill(table)
         else:
             catalog.create(spec, None, False, fill)
-    return Imported(source.weight.shape[0], _origin(source))
+    return Imported(source.weight.shape[0], _origin(source), len(gone) if source.catchup else None)
+
+
+def _to_delete(session: Session, table: TableRef, path: Path, source: Source) -> Array:
+    """The distinct, stored ids that a file of changes says are gone."""
+    assert source.catchup
+    if not source.catchup.full:
+        deleted = np.unique(source.catchup.deleted)
+        try:
+            check_ids(deleted, deleted.min(initial=0), deleted.max(initial=0), table.spec.rows)
+        except InvalidArgument as error:
+            raise about(f"{path}, of the deleted ids", error) from None
+        stored: Array = deleted[bulk.contains(session, table, deleted)]
+        return stored
+    # Copies, since a view of the ids would keep each piece's values in memory.
+    given = _chunks(path, source, table.spec, Meter(None, "", 0), None)
+    held = bulk.scan(session, table, sys.maxsize, with_state=False)
+    kept, had = (
+        np.concatenate([np.empty(0, INT64), *(chunk.ids.copy() for chunk in chunks)])
+        for chunks in (given, held)
+    )
+    return np.setdiff1d(had, kept)
 
 
 def _existing_table(session: Session, name: str) -> TableRef | None:
@@ -111,6 +138,11 @@ def _table_type(stored: DType) -> DType:
 
 def _frozen_spec(name: str, source: Source) -> TableSpec:
     """As `create_table` would make it, so that a trainer's call of that opens it."""
+    if source.catchup and not source.catchup.full:
+        raise InvalidArgument(
+            f'it holds only the changes since a cursor, but there is no table "{name}" to apply '
+            "them to; first import a file of `embank export --since none`, and each one after it"
+        )
     rows, dim = source.weight.shape
     return TableSpec(
         name=name,
@@ -140,8 +172,9 @@ def _check_source(source: Source, spec: TableSpec, saves_words: bool) -> None:
 
 
 def _check_rows(
-    session: Session, table: TableRef | None, spec: TableSpec, chunks: Iterator[Chunk]
+    session: Session, table: TableRef | None, spec: TableSpec, chunks: Iterator[Chunk], gone: Array
 ) -> None:
+    """New rows take the room of those that are `gone`."""
     holders = table.shards if table else range(session.shards)
     new = np.zeros(len(holders), INT64)
     for ids, _, _ in chunks:
@@ -150,6 +183,8 @@ def _check_rows(
         elif spec.rows is None:
             unknown = ids[~bulk.contains(session, table, ids)]
             new += fit_check.rows_by_part(unknown, len(holders))
+    if len(gone) and spec.rows is None:
+        new = np.maximum(new - fit_check.rows_by_part(gone, len(holders)), 0)
     shards = session.cluster.describe(spec.name)
     more = fit_check.by_shard(fit_check.bytes_by_part(spec, new), holders, len(shards))
     if table:

@@ -28,14 +28,14 @@ _BUFFER_BYTES = 1 << 16  # For each column. Without a buffer, a whole row group 
 
 def read_parquet(path: Path, options: Options, files: contextlib.ExitStack) -> Source:
     options.refuse("a Parquet file", "header", "trim", "encoding")
-    with _errors(path):
+    with errors(path):
         return _Reader(path, files).source(options)
 
 
 def write_parquet(
     file: IO[bytes], weight: Tensor, meaning: Meaning, pieces: Iterable[Piece]
 ) -> None:
-    arrow = _library("pyarrow")
+    arrow = library("pyarrow")
     dim = weight.shape[1]
     fields = [arrow.field(WEIGHT, arrow.list_(arrow.from_numpy_dtype(weight.dtype), dim))]
     if meaning is Meaning.WORDS:
@@ -43,10 +43,7 @@ def write_parquet(
     elif meaning is Meaning.INTEGERS:
         fields.insert(0, arrow.field(IDS, arrow.int64()))
     schema = arrow.schema(fields)
-    writer = _library("pyarrow.parquet").ParquetWriter(
-        file, schema, use_dictionary=False, write_page_checksum=True
-    )
-    with writer:
+    with open_writer(file, schema) as writer:
         for keys, values in pieces:
             arrays = [arrow.FixedSizeListArray.from_arrays(arrow.array(values.reshape(-1)), dim)]
             if meaning is not Meaning.COUNTED:
@@ -54,14 +51,29 @@ def write_parquet(
             writer.write_batch(arrow.record_batch(arrays, schema=schema))
 
 
-def _library(module: str) -> Any:
+def open_writer(file: IO[bytes], schema: Any) -> Any:
+    return library("pyarrow.parquet").ParquetWriter(
+        file, schema, use_dictionary=False, write_page_checksum=True
+    )
+
+
+def open_file(path: Path, files: contextlib.ExitStack) -> Any:
+    return library("pyarrow.parquet").ParquetFile(
+        files.enter_context(path.open("rb")),
+        buffer_size=_BUFFER_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+    )
+
+
+def library(module: str) -> Any:
     return import_extra(module, "parquet", "Parquet")
 
 
 @contextlib.contextmanager
-def _errors(path: Path) -> Iterator[None]:
+def errors(path: Path) -> Iterator[None]:
     with read_errors(path, "Parquet file"):
-        arrow = _library("pyarrow")
+        arrow = library("pyarrow")
         try:
             yield
         except (arrow.ArrowException, OSError, OverflowError) as error:
@@ -73,13 +85,8 @@ def _errors(path: Path) -> Iterator[None]:
 class _Reader:
     def __init__(self, path: Path, files: contextlib.ExitStack) -> None:
         self._path = path
-        self._arrow = _library("pyarrow")
-        self._file = _library("pyarrow.parquet").ParquetFile(
-            files.enter_context(path.open("rb")),
-            buffer_size=_BUFFER_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
+        self._arrow = library("pyarrow")
+        self._file = open_file(path, files)
         self._rows: int = self._file.metadata.num_rows
         schema = self._file.schema_arrow
         self._stored: list[str] = schema.names
@@ -100,7 +107,7 @@ class _Reader:
 
         def pieces(step: int) -> Iterator[Piece]:
             start = 0
-            with _errors(self._path):
+            with errors(self._path):
                 for arrays in self._batches(values if keys is None else [*values, keys], step):
                     own_keys = None if keys is None else self._keys(keys, arrays.pop(), start)
                     yield Piece(own_keys, self._values(values, arrays, weight, start))
@@ -211,7 +218,7 @@ class _Reader:
     def _keys(self, place: int, array: Any, start: int) -> Keys:
         self._check_present(place, array, start)
         if _is_list(array.type):
-            _check_lengths(array, 1, start, "ids")
+            check_lengths(array, 1, start, "ids")
             return self._keys(place, array.flatten(), start)
         if self._is_number(array.type):
             numbers: Array = array.to_numpy(zero_copy_only=False)
@@ -229,7 +236,7 @@ class _Reader:
                 return np.stack(columns, axis=1, dtype=weight.dtype, casting="unsafe")
         if _is_string(arrays[0].type):
             return _parse_vectors(arrays[0].to_pylist(), weight, start)
-        _check_lengths(arrays[0], dim, start, "values")
+        check_lengths(arrays[0], dim, start, "values")
         flat: Array = arrays[0].flatten().to_numpy(zero_copy_only=False)  # A null becomes NaN.
         return flat.reshape(-1, dim)
 
@@ -247,7 +254,7 @@ class _Reader:
 
 
 def _is_float(type: Any) -> bool:
-    return bool(_library("pyarrow").types.is_floating(type))
+    return bool(library("pyarrow").types.is_floating(type))
 
 
 def _is_string(type: Any) -> bool:
@@ -258,7 +265,7 @@ def _is_list(type: Any) -> bool:
     return "list" in str(type).partition("<")[0]
 
 
-def _check_lengths(lists: Any, length: int, start: int, items: str) -> None:
+def check_lengths(lists: Any, length: int, start: int, items: str) -> None:
     lengths = lists.value_lengths().to_numpy(zero_copy_only=False)
     if (wrong := lengths != length).any():
         row = int(wrong.argmax())

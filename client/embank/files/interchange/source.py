@@ -39,6 +39,14 @@ class Piece(NamedTuple):
     values: Array
 
 
+class Catchup(NamedTuple):
+    """What a file of changes holds beside its rows. Each is as in `Table.changes`."""
+
+    full: bool
+    deleted: Array
+    cursor: str
+
+
 @dataclass(frozen=True)
 class Source:
     """A file's rows, which can be read any number of times."""
@@ -49,6 +57,7 @@ class Source:
     has_words: bool  # They may be there for the vocabulary alone, when rows are counted.
     values_from: str  # Such as `the tensor 'weight'`.
     keys_from: str = ""
+    catchup: Catchup | None = None  # Of a file of changes.
 
 
 @contextlib.contextmanager

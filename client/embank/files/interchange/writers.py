@@ -20,9 +20,15 @@ class Stream(NamedTuple):
     pieces: Iterable[Array]  # Its rows, in order.
 
 
-def write_arrays(file: IO[bytes], suffix: str, arrays: Mapping[str, Stream]) -> None:
+def write_arrays(
+    file: IO[bytes],
+    suffix: str,
+    arrays: Mapping[str, Stream],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Only .safetensors has `metadata`."""
     if suffix == ".safetensors":
-        file.write(encode_header({name: array.tensor for name, array in arrays.items()}))
+        file.write(encode_header({name: array.tensor for name, array in arrays.items()}, metadata))
         for array in arrays.values():
             file.writelines(map(raw_bytes, array.pieces))
     elif suffix == ".npy":
