@@ -93,7 +93,7 @@ class Requests:
 
     def any(self):
         with_arrays = (self.queries, self.batch, self.push, self.push_batch, self.write)
-        others = (self.softmax, self.create, self.restore, self.delete, self.delete)
+        others = (self.softmax, self.create, self.restore, self.delete, self.delete, self.rename)
         others += (self.small_change, self.small_change)
         return self._choices.pick((*with_arrays, *with_arrays, *others, self.question))()
 
@@ -223,6 +223,21 @@ class Requests:
         else:
             call.request.create_table.spec.name += "/new"
         return call
+
+    def rename(self):
+        """Any step of one of a few renames, so that a tape often has the steps of one in order."""
+        old, replaced = self._choices.pick(((0, None), (4, 0), (5, 6)))
+        rename = table_pb2.Rename(
+            table=self._first_id + old,
+            old_name=self._name(self.specs[self._first_id + old]),
+            new_id=self._first_id + 60 + old,
+            new_name=f"renamed/{self._first_id}",
+        )
+        if replaced is not None:
+            rename.replaces = self._first_id + replaced
+            rename.new_name = self._name(self.specs[rename.replaces])
+        step = self._choices.pick(table_pb2.RenameTable.Step.values()[1:])
+        return _change(rename_table=table_pb2.RenameTable(step=step, rename=rename))
 
     def small_change(self):
         choices = self._choices

@@ -142,6 +142,20 @@ def test_a_cursor_of_another_or_a_replaced_table_gives_every_row(client, tmp_pat
     assert answer(table, cursor) == (True, {1: 1}, [])
 
 
+def test_after_a_rename_over_it_a_table_gives_every_row_of_the_other(client):
+    served, fresh = (client.create_table(name, **COUNTING) for name in ("served", "fresh"))
+    add(served, [1])
+    add(fresh, [2])
+    cursor = now(served)
+    now(fresh)
+    client.rename_table("fresh", "served", replace=True)
+    assert answer(served, cursor) == (True, {2: 1}, [])
+    cursor = now(served)
+    add(served, [3])
+    served.delete([2])
+    assert answer(served, cursor) == (False, {3: 1}, [2])
+
+
 def test_what_is_not_a_cursor_is_refused(client):
     table = client.create_table("t", **COUNTING)
     cursor = now(table)
