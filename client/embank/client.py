@@ -347,18 +347,20 @@ class Client:
 
         That is the values and gradients of deleted rows and dropped tables, in the whole cluster,
         whatever the namespace. Checkpoints and exported files are beyond its reach. This client's
-        pending pushes go first.
+        pending pushes go first, and a drop or a rename that was cut short is finished.
 
         Args:
             forget: The addresses of replicas that are gone for good, and are no longer waited for.
 
         Raises:
             InvalidArgument: An address is malformed.
-            Unavailable: A standby or a replica is out of reach, and the message names it. Purge
-                again when it is back.
+            Unavailable: A standby or a replica is out of reach, or a member cannot write its
+                snapshot. The message names it. Purge again when that is mended.
         """
         gone = [str(address) for address in read_addresses("forget", forget)]
-        self._session.change_each(pb.ChangeRequest(purge=pb.Purge(forget=gone)))
+        self._catalog.finish_removals()
+        with bulk.explaining_old_shards("purge"):
+            self._session.change_each(pb.ChangeRequest(purge=pb.Purge(forget=gone)))
 
     def lookup(self, *queries: Query, timeout: float | None = None) -> list[Lookup]:
         """Make many lookups in one round trip.

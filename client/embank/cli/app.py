@@ -13,7 +13,7 @@ from embank.cli.demo import demo
 from embank.cli.interchange import export, import_
 from embank.cli.promote import promote
 from embank.cli.status import status
-from embank.cli.tables import TAKES_KEYS, delete, drop, get, nearest, rename
+from embank.cli.tables import TAKES_KEYS, delete, drop, get, nearest, purge, rename
 from embank.cli.top import top
 from embank.cli.up import up
 from embank_kernels.errors import Error
@@ -32,6 +32,7 @@ app.command()(export)
 app.command(context_settings=TAKES_KEYS)(get)
 app.command(context_settings=TAKES_KEYS)(nearest)
 app.command(context_settings=TAKES_KEYS)(delete)
+app.command()(purge)
 app.command()(rename)
 app.command()(drop)
 

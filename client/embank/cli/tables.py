@@ -1,4 +1,4 @@
-"""The commands on one table: `get`, `nearest`, `delete`, `rename` and `drop`."""
+"""The commands on one table: `get`, `nearest`, `delete`, `rename` and `drop`; and `purge`."""
 
 from typing import Annotated, cast
 
@@ -17,6 +17,7 @@ from embank_protos.codecs.top_k import METRICS
 
 # Half of all hashed ids are negative, and must not be taken for options.
 TAKES_KEYS = {"ignore_unknown_options": True}
+_PURGED = "purged the shards' files"
 
 _Keys = Annotated[
     list[str],
@@ -88,7 +89,7 @@ def delete(
     keys: _Keys,
     addresses: Addresses,
     text: _Text = False,
-    purge: Annotated[
+    then_purge: Annotated[
         bool, typer.Option("--purge", help="Then clear the rows out of the shards' files too.")
     ] = False,
     vocab: Annotated[
@@ -108,12 +109,26 @@ def delete(
                 )
         count = opened.delete(ids)
         typer.echo(f'deleted {count:,} of {len(np.unique(ids)):,} rows from table "{table}"')
-        if purge:
+        if then_purge:
             try:
                 client.purge()
             except Error as error:
-                raise about("the rows are deleted, but not purged; run this again", error) from None
-            typer.echo("purged the shards' files")
+                raise about("the rows are deleted, but still need `embank purge`", error) from None
+            typer.echo(_PURGED)
+
+
+def purge(
+    addresses: Addresses,
+    forget: Annotated[
+        list[str] | None,
+        typer.Option("--forget", metavar="HOST:PORT,...", help="Replicas that are gone for good."),
+    ] = None,
+    timeout: Timeout = 60,
+) -> None:
+    """Clear deleted rows and dropped tables out of the shards' files, in every namespace."""
+    with embank.connect(addresses, timeout=timeout) as client:
+        client.purge(forget=forget or ())
+    typer.echo(_PURGED)
 
 
 def rename(

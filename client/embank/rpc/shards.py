@@ -69,10 +69,14 @@ class Cluster:
             namespace.narrow(shard)
         return shards
 
+    def describe_all_namespaces(self) -> list[pb.DescribeResponse]:
+        """Every shard's answer, with all its tables and by their full names."""
+        return self._describe("", all_tables=True)
+
     def count_other_tables(self) -> int:
         """How many tables are outside the namespace. They count against the same limit."""
         namespace = self.settings.namespace
-        shards = self._describe("", all_tables=True) if namespace.name else []
+        shards = self.describe_all_namespaces() if namespace.name else []
         names = {info.spec.name for shard in shards for info in shard.tables}
         return sum(namespace.short_name(name) is None for name in names)
 

@@ -191,6 +191,14 @@ class Catalog:
             with contextlib.suppress(NotFound):  # It is of an earlier table of that name.
                 ref.refresh()
 
+    def finish_removals(self) -> None:
+        """Finish the drops and renames of every namespace. One that was cut short leaves rows."""
+        for info in self._session.cluster.describe_all_namespaces()[0].tables:
+            if info.HasField("rename"):
+                renaming.finish(self._session, info.rename)
+            elif info.stage == pb.STAGE_DROPPING:
+                self._drop(info.id)
+
     def names(self, parameters: bool) -> list[str]:
         shards = self._session.cluster.describe(all_tables=True)
         warn_of_losses(self._session, shards)

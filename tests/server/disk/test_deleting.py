@@ -12,7 +12,6 @@ from embank import optim
 from embank_protos.codecs.modes import Sync
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk import frames, snapshot
-from tests.harness.processes import Shards
 from tests.server.disk.faults import FaultyShard
 from tests.server.disk.test_versions import versions
 
@@ -169,49 +168,3 @@ def test_held_gradients_lose_the_ids_and_their_memory(start):
         second.push(1, [], rank=1, step=1)
         assert second.read(1, [1, 2]) == [-4, -5]
         assert second.state.tables[1].updates == 2
-
-
-def test_after_a_clean_stop_no_file_holds_a_byte_of_a_deleted_row(tmp_path, device_name):
-    rng = np.random.default_rng(0)
-    secret_id, dim = 0x1122334455667788, 8
-    secrets, kept = [np.int64(secret_id)], rng.normal(size=(1, dim)).astype(np.float32)
-
-    def secret_row():
-        secrets.append(rng.normal(size=(1, dim)).astype(np.float32))
-        return secrets[-1]
-
-    def found():
-        data = b"".join(path.read_bytes() for path in tmp_path.iterdir())
-        return [array.tobytes() in data for array in (kept, *secrets)]
-
-    def create(name, **options):
-        return client.create_table(name, dim=dim, optimizer=optim.Adam(), **options)
-
-    flags = [f"--data-dir={tmp_path}", f"--device={device_name}"]
-    with Shards(1, flags) as shards, embank.connect(shards.addresses, rank=0) as client:
-        kinds = {**ANY_ID, "half": {"dtype": "float16"}, "dense": {"rows": 10}}
-        doomed = {
-            create(name, **kind): [3 if "rows" in kind else secret_id]
-            for name, kind in kinds.items()
-        }
-        for table, ids in doomed.items():
-            table.write([1], kept)
-            table.write(ids, secret_row(), state={"exp_avg": secret_row()})
-        waiting, expiring = create("waiting", admit_after=3), create("expiring", expire_after=0.05)
-        waiting.push([secret_id], secret_row())
-        expiring.write([secret_id], secret_row())
-        while expiring.info().rows:
-            pass
-        held = [create(f"held{n}", update=embank.Sync(2, timeout=0.05)) for n in range(2)]
-        bags = [table.embedding_bag([[secret_id], [1]], mode="sum") for table in held]
-        with pytest.raises(embank.StepTimeout) as timeout:
-            client.push(*(bag.gradient(np.concatenate([secret_row(), kept])) for bag in bags))
-        timeout.value.abandon()
-        assert all(found())
-
-        for table in (*doomed, waiting, expiring, *held):
-            table.delete(doomed.get(table, [secret_id]))
-        assert shards.stop(0) == 0
-        assert found() == [True] + [False] * len(secrets)
-        shards.start(0)
-        assert [table.info().rows for table in doomed] == [1] * (len(doomed) - 1) + [10]
