@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import grpc
 
@@ -18,7 +19,7 @@ from tests.harness.loopback import channel_to, free_port
 from tests.server.members.wires import Wire
 
 FAILOVER_AFTER = 1.0
-SERVER = (sys.executable, "-m", "embank_server")
+_SERVER = (sys.executable, str(Path(__file__).with_name("faulty_server.py")))
 
 
 def eventually(condition, what, seconds=60):
@@ -37,20 +38,21 @@ class Member:
         self.address = f"127.0.0.1:{free_port()}"
         self.flags = list(flags)
         self.env = env or {}
-        self.command = SERVER
         self.process = None
         self._events = folder.with_suffix(".events")
+        self._faults = folder.with_suffix(".faults")
+        self._faults.mkdir()
 
     def launch(self):
         flags = [f"--listen={self.address}", "--metrics-listen=127.0.0.1:0", "--threads=1"]
         flags += [f"--data-dir={self.folder}", f"--parent={os.getpid()}", *map(str, self.flags)]
         with self._events.open("a") as events:
             self.process = subprocess.Popen(
-                [*self.command, *flags],
+                [*_SERVER, *flags],
                 stdout=subprocess.PIPE,
                 stderr=events,
                 text=True,
-                env={**os.environ, **self.env},
+                env={**os.environ, **self.env, "FAULTS": str(self._faults)},
             )
 
     def wait(self):
@@ -84,6 +86,15 @@ class Member:
 
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
+
+    def fault(self, name):
+        """The file that switches on a fault of `faulty_server.py`, or by which one reports."""
+        return self._faults / name
+
+    def wait_for_held_swap(self):
+        """The version and the text of a swap that has timed out, and has not been made."""
+        eventually(self.fault("held").exists, self.events)
+        return json.loads(self.fault("held").read_text())
 
     def events(self):
         return self._events.read_text()
@@ -183,6 +194,11 @@ class Pair:
 
     def record(self):
         return json.loads(self.place.read() or "{}")
+
+    def recorded(self, role):
+        """The member that the record names as "leader" or "standby", or None."""
+        address = self.record().get(role, {}).get("address")
+        return next((member for member in self.members if member.address == address), None)
 
     def events(self):
         everyone = [*self.members, *self.replicas]
