@@ -187,7 +187,7 @@ class Candidate:
             self._peer_failure = str(error)
             self.is_peer_single = isinstance(error, NoMembers)
             return None
-        self.is_peer_single = not peer.peer
+        self.is_peer_single = peer.leads and not peer.peer
         return peer
 
     def _with_peer_failure(self, reason: str, peer: pb.Greeting | None) -> str:

@@ -86,6 +86,9 @@ class Replica(Role):
             self._catch_up()
         return gate
 
+    def greeting(self) -> pb.Greeting:
+        return self._identity.greeting(follows=True)
+
     def _has_no_members(self) -> InvalidArgument:
         return InvalidArgument("that is a replica, which nothing can follow")
 

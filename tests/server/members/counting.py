@@ -4,8 +4,6 @@ import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.server.members.pairs import eventually
 
@@ -77,8 +75,3 @@ class Counter:
         for future in futures:
             future.result()
         self.assert_exact()
-
-
-def assert_same_bits(first, second):
-    assert first.dtype == second.dtype
-    np.testing.assert_array_equal(first.view(np.uint8), second.view(np.uint8))

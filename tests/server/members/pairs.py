@@ -118,10 +118,11 @@ class Member:
             return pb.Standing()
 
     def position(self):
-        greeting = self.call(
-            "MemberService/Greet", members_pb2.GreetRequest(), members_pb2.Greeting
-        )
-        return greeting.mark.position
+        """Of the last change that it has applied, answered or not."""
+        return self.greeting().mark.position
+
+    def greeting(self):
+        return self.call("MemberService/Greet", members_pb2.GreetRequest(), members_pb2.Greeting)
 
     def promote(self, force=False):
         request = members_pb2.PromoteRequest(force=force)

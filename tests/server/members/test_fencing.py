@@ -1,4 +1,4 @@
-"""The gate, the lease and swaps that land late. Three tests run again with their guard taken out."""
+"""The gate, the lease and swaps that land late. Three tests run again without their guard."""
 
 import json
 import time
