@@ -22,7 +22,7 @@ from embank.rpc.connection import Connection
 from embank.rpc.member import Member, read_description, standing_request
 from embank.rpc.members import SILENCE_SECONDS, Members
 from embank.rpc.outage import RETRY_SECONDS, Outage
-from embank.rpc.roster import are_of_one_shard, are_partners
+from embank.rpc.roster import are_of_one_shard, are_partners, is_replica
 from embank.rpc.settings import Settings
 from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import Error, InvalidArgument, Unavailable
@@ -217,7 +217,7 @@ class Latecomer:
         with contextlib.suppress(InvalidArgument, IndexError):
             answer = read_description(member.address, data)
             members = self._connections[answer.shard].members
-            if answer.standing.peer and are_of_one_shard(members.addressee, answer):
+            if not is_replica(answer) and are_of_one_shard(members.addressee, answer):
                 members.add_listed(member)
                 members.hear(member, answer.standing)
                 return

@@ -14,8 +14,11 @@ def are_of_one_shard(one: pb.Addressee | pb.DescribeResponse, other: pb.Describe
 
 def are_partners(one: pb.DescribeResponse, other: pb.DescribeResponse) -> bool:
     """Whether they are the two members of one shard, and not one process under two addresses."""
-    if not (one.standing.peer and other.standing.peer and are_of_one_shard(one, other)):
+    if is_replica(one) or is_replica(other) or not are_of_one_shard(one, other):
         return False
+    if not (one.standing.peer and other.standing.peer):
+        # A shard that gains a standby learns of it only when it is started again.
+        return pb.ROLE_STANDBY in (one.standing.role, other.standing.role)
     return (
         one.standing.peer != other.standing.peer
         or one.standing.role != other.standing.role
@@ -42,7 +45,7 @@ def check_whole(found: Sequence[tuple[str, pb.DescribeResponse]]) -> None:
                 f"another cluster than {', '.join(own) or 'the other addresses'}"
             )
         if shard.shard in by_number:
-            advice = "; list one replica of each shard" if _is_replica(shard) else ""
+            advice = "; list one replica of each shard" if is_replica(shard) else ""
             raise InvalidArgument(
                 f"shard {shard.shard} of {size} is listed twice, "
                 f"as {by_number[shard.shard]} and as {address}{advice}"
@@ -56,8 +59,8 @@ def check_whole(found: Sequence[tuple[str, pb.DescribeResponse]]) -> None:
 
 def check_unmixed(found: Sequence[tuple[str, pb.DescribeResponse]]) -> None:
     """A push through a list with some replicas would be applied on some shards only."""
-    replicas = [address for address, shard in found if _is_replica(shard)]
-    others = [address for address, shard in found if not _is_replica(shard)]
+    replicas = [address for address, shard in found if is_replica(shard)]
+    others = [address for address, shard in found if not is_replica(shard)]
     if replicas and others:
         raise InvalidArgument(
             f"{replicas[0]} is a replica, but {others[0]} is not; list either one replica of each "
@@ -65,5 +68,5 @@ def check_unmixed(found: Sequence[tuple[str, pb.DescribeResponse]]) -> None:
         )
 
 
-def _is_replica(shard: pb.DescribeResponse) -> bool:
+def is_replica(shard: pb.DescribeResponse) -> bool:
     return shard.standing.role == pb.ROLE_REPLICA
