@@ -22,6 +22,7 @@ BENCHMARKS = (
     "memory",
     "overload",
     "disk",
+    "standby",
     "scaling",
     "shards",
     "trainers",

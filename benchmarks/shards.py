@@ -4,9 +4,7 @@ CPU time is that of a shard's whole process, from the kernel's CPU clock for it,
 """
 
 import contextlib
-import ctypes
 import dataclasses
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +18,15 @@ from benchmarks.embank_steps import (
     features_step,
     local_shards,
 )
-from benchmarks.timing import PACE, Figure, Result, repeat_for, take_turns, times_as_long
+from benchmarks.timing import (
+    PACE,
+    Figure,
+    Result,
+    cpu_seconds,
+    repeat_for,
+    take_turns,
+    times_as_long,
+)
 from benchmarks.workloads import BATCHES, CROWD, WIDE, AnyWorkload, AsOneTable
 from embank.cli.scrape import scrape
 
@@ -105,15 +111,8 @@ def _bytes_of_eight_wide(count: int) -> tuple[float, int]:
 
 
 def _cpu_seconds(cluster: embank.LocalCluster) -> float:
-    """The mean over the shards. /proc and the metrics would round it to 10 ms."""
-    return statistics.mean(time.clock_gettime(_cpu_clock(pid)) for pid in cluster.pids)
-
-
-def _cpu_clock(pid: int) -> int:
-    clock = ctypes.c_int()
-    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
-        raise OSError(error, os.strerror(error))
-    return clock.value
+    """The mean over the shards."""
+    return statistics.mean(map(cpu_seconds, cluster.pids))
 
 
 def _bytes_moved(cluster: embank.LocalCluster) -> float:

@@ -1,5 +1,7 @@
 """Timing in turns, and the results that benchmarks report."""
 
+import ctypes
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -127,6 +129,14 @@ def repeat_for(seconds: float, call: Callable[[int], object], first: int = 0) ->
         staged.run(given)
         times.append((time.perf_counter() - start) * 1e3)
     return times
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of a whole process. /proc and the metrics would round it to 10 ms."""
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
 
 
 def _timed(call: Callable[[int], object]) -> Callable[[float], float]:
