@@ -8,7 +8,7 @@ from embank_protos.v1 import members_pb2 as pb
 from embank_server.members import clock, election
 from embank_server.members.election import Decision, Move
 from embank_server.members.follower import Follower
-from embank_server.members.identity import Identity
+from embank_server.members.identity import CopiedFolder, Identity
 from embank_server.members.link import Link, NoMembers
 from embank_server.members.promise import Promise
 from embank_server.members.register import READ_SECONDS, Reading, Register
@@ -40,6 +40,7 @@ class Candidate:
         # The version that a swap of unknown outcome was made on. It may yet land.
         self._unsettled: str | None = None
         self._peer_failure = ""
+        self._has_a_twin = False  # When the peer last answered, it had this member's folder id.
         self.follower: Follower | None = None
         self.is_peer_single = False  # It serves the shard, and is yet to be given --peer.
 
@@ -115,6 +116,8 @@ class Candidate:
         decision = election.decide(view)
         if self.is_peer_single and not is_due:
             decision = Decision(Move.WAIT, f"{self._link.address} runs without --peer, and leads")
+        if self._has_a_twin:
+            decision = Decision(Move.WAIT, "its folder or its peer's is a copy of the other")
         if self._unsettled is not None:  # Only a swap settles it, and it was free to make one.
             decision = Decision(Move.LEAD, "its swap has been tried again")
         if decision.move is Move.FOLLOW:
@@ -186,7 +189,9 @@ class Candidate:
         except Error as error:
             self._peer_failure = str(error)
             self.is_peer_single = isinstance(error, NoMembers)
+            self._has_a_twin = self._has_a_twin or isinstance(error, CopiedFolder)
             return None
+        self._has_a_twin = False
         self.is_peer_single = peer.leads and not peer.peer
         return peer
 

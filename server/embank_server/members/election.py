@@ -59,6 +59,13 @@ def decide(view: View) -> Decision:
             f"the record names {_names(record)}, and this member's folder may lack changes that "
             "were answered. If that data is lost for good, see `embank promote --force`",
         )
+    recorded = record.leader if me.member.folder == record.leader.folder else record.standby
+    if peer is None and recorded.address == me.peer:
+        return Decision(
+            Move.WAIT,
+            f"the record has its folder at {me.peer}, so this may be a copy that lacks changes. "
+            "If it was moved here, see `embank promote --force`",
+        )
     if not view.includes(record.floor):
         return Decision(
             Move.WAIT,

@@ -16,6 +16,10 @@ from embank_server.state.standing import MemberCounts
 _LEAST_MEMORY_SHARE = 0.98
 
 
+class CopiedFolder(InvalidArgument):
+    """Two processes have one folder id, so the record cannot tell which of them it names."""
+
+
 class Identity:
     """What all parts of a member share."""
 
@@ -82,7 +86,7 @@ class Identity:
         if other.member.process == self.member.process:
             raise InvalidArgument(f"{name} was given its own address as that of another member")
         if other.member.folder == self.member.folder:
-            raise InvalidArgument(
+            raise CopiedFolder(
                 f"the data folders of {name} and {self.member.address} are copies of one; start "
                 "the follower on an empty folder, and it makes its own copy"
             )

@@ -156,11 +156,25 @@ def test_a_folder_that_went_on_without_its_peer_is_not_overwritten(start_pair):
     counter.assert_exact()
 
 
-def test_a_copied_folder_is_refused(start_pair):
+@pytest.mark.parametrize("was_dropped", [False, True])
+def test_a_copy_of_the_leaders_folder_never_leads(start_pair, was_dropped):
     pair, leader, standby = start_pair()
+    counter = Counter(pair)
     standby.lose()
+    if was_dropped:
+        counter.push()
     shutil.copytree(leader.folder, standby.folder)
     standby.flags.append("--failover-after=0.2")
     standby.start().wait_for_note("are copies of one")
     time.sleep(LONG_ENOUGH)
     assert pair.recorded("leader") is leader
+    counter.push()
+
+    leader.kill()
+    standby.kill()
+    standby.start().wait_for_note("this may be a copy")
+    time.sleep(LONG_ENOUGH)
+    assert not standby.leads()
+    standby.lose()
+    pair.start().settled()
+    counter.assert_exact()
