@@ -18,6 +18,7 @@ from embank_kernels.errors import Unavailable
 
 _CHECK_SECONDS = 0.2
 _ROLES_SECONDS = 1.0
+_MEMBER_PAUSE_SECONDS = 2.0  # A leader that came back at once could lead again, with no failover.
 
 
 def up(
@@ -78,7 +79,8 @@ def _watch(processes: Sequence[ShardProcess]) -> NoReturn:
 
 
 def _supervise(processes: Sequence[ShardProcess], watchers: Sequence[RoleWatcher]) -> NoReturn:
-    supervisors = [Supervisor(process, _say) for process in processes]
+    least_pause = _MEMBER_PAUSE_SECONDS if watchers else 0.0
+    supervisors = [Supervisor(process, _say, least_pause) for process in processes]
     next_look = 0.0
     while True:
         for supervisor in supervisors:

@@ -1,8 +1,8 @@
 """Starting a shard again when it ends, on its addresses and its data folder.
 
-The first restart is immediate. The pause before each further one doubles, until the shard has
-served for a while. A shard that serves in between is never given up, since trainers make progress.
-One that fails several starts in a row is, and so is one whose fault waiting cannot mend.
+The first restart waits `least_pause`. The pause before each further one doubles, until the shard
+has served for a while. A shard that serves in between is never given up, since trainers make
+progress. One that fails several starts in a row is, and so is one whose fault waiting cannot mend.
 """
 
 import enum
@@ -28,9 +28,12 @@ class _Phase(enum.Enum):
 class Supervisor:
     """Of one shard that serves. `say` gets a line for the operator at each event."""
 
-    def __init__(self, process: ShardProcess, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, process: ShardProcess, say: Callable[[str], None], least_pause: float = 0.0
+    ) -> None:
         self._process = process
         self._say = say
+        self._least_pause = least_pause
         self._phase = _Phase.SERVING
         self._serving_since = time.monotonic()
         self._next_pause = 0.0
@@ -75,7 +78,7 @@ class Supervisor:
         self._pause(str(error))
 
     def _pause(self, cause: str) -> None:
-        pause = self._next_pause
+        pause = max(self._next_pause, self._least_pause)
         self._next_pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
         self._phase = _Phase.PAUSING
         self._start_at = time.monotonic() + pause

@@ -96,7 +96,7 @@ def _between_the_recorded(view: View, record: pb.Leadership) -> Decision:
     was_leader = me.member.folder == record.leader.folder
     other = record.standby if was_leader else record.leader
     if peer and peer.member.folder == other.folder:
-        is_ahead = (me.mark.position, was_leader) > (peer.mark.position, not was_leader)
+        is_ahead = _recorded_rank(me, record) > _recorded_rank(peer, record)
         if is_ahead and not (peer.leads or peer.follows):
             return Decision(Move.LEAD, "neither member led, and it is no further behind")
         return Decision(Move.WAIT, "it leaves the lead to its peer")
@@ -106,6 +106,12 @@ def _between_the_recorded(view: View, record: pb.Leadership) -> Decision:
         reason = f"it was in sync with {other.address}, which has not come back"
         return Decision(Move.LEAD, reason, rests_on_silence=True)
     return Decision(Move.WAIT, f"it waits for word from {other.address}")
+
+
+def _recorded_rank(member: pb.Greeting, record: pb.Leadership) -> tuple[int, bool, bool]:
+    """A tie goes to a standby that has kept running, since its kernels and caches are warm."""
+    was_leader = member.member.folder == record.leader.folder
+    return member.mark.position, is_recorded_standby(member, record), was_leader
 
 
 def _rank(member: pb.Greeting) -> tuple[bool, int, int, int]:

@@ -156,7 +156,10 @@ class Paired(Feeding):
                 self._link.ask("HandOver", self._identity.member, _PLEA_SECONDS)
             except Unavailable as error:
                 if not force:
-                    raise Unavailable(f"{peer} did not hand over: {error}") from None
+                    raise Unavailable(
+                        f"{peer} did not hand over: {error}. If you have stopped it, and it stays "
+                        "stopped, give --force"
+                    ) from None
             else:
                 return f"{peer} has handed over. Nothing was lost."
         if not force:

@@ -90,6 +90,16 @@ def test_a_member_that_restarts_empty_is_not_promoted(start_pair, empty):
     counter.assert_exact()
 
 
+def test_a_running_standby_goes_before_a_leader_that_is_back_at_once(start_pair):
+    pair, leader, standby = start_pair(flags=["--failover-after=600"])
+    counter = Counter(pair)
+    leader.kill()
+    leader.start()
+    assert pair.settled() == [standby, leader]
+    assert leader.metric("embank_full_copies_total") == 0
+    counter.assert_exact()
+
+
 def test_a_lone_leader_resumes(start_pair):
     pair, leader, standby = start_pair()
     counter = Counter(pair)

@@ -8,6 +8,7 @@ import pytest
 
 import embank
 from embank import optim
+from embank_protos.v1 import table_pb2
 from embank_server.disk import frames
 from embank_server.disk.sections import decode_section
 from tests.server.members.pairs import eventually
@@ -51,6 +52,11 @@ class Work:
         self._held.result(60)
         self._held = None
 
+    def leave(self):
+        self.end_the_step()
+        for rank in self._ranks:
+            rank.close()
+
     def _rows(self):
         ids = self._rng.integers(0, 300, self._rng.integers(1, 30))
         return ids, self._rng.normal(size=(len(ids), DIM)).astype(np.float32)
@@ -82,7 +88,11 @@ def snapshot_of(member):
     for frame in frames.FrameReader(path, frames.SNAPSHOT):
         kind, values, arrays = decode_section(frame)
         values.pop("time", None)
-        sections.append((kind, values, {name: one.tobytes() for name, one in arrays.items()}))
+        contents = {name: array.tobytes() for name, array in arrays.items()}
+        if "info" in contents:  # Protobuf writes the entries of a map in any order.
+            contents["info"] = table_pb2.TableInfo.FromString(contents["info"])
+            contents["info"].ClearField("bytes")  # A copy has less spare room.
+        sections.append((kind, values, contents))
     return sections
 
 
@@ -116,6 +126,6 @@ def test_the_members_are_bit_equal_after_random_work(start_pair, seed):
         client.purge()
     sections = snapshot_of(leader)
     assert {"held", "rows", "steps"} <= {kind for kind, _, _ in sections}
-    assert snapshot_of(standby) == sections
-    assert snapshot_of(replica) == sections
-    work.end_the_step()
+    copies = [snapshot_of(standby), snapshot_of(replica)]
+    work.leave()
+    assert copies == [sections, sections]
