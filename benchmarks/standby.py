@@ -164,7 +164,7 @@ class _Trainers:
 @contextlib.contextmanager
 def _counting(addresses: Sequence[str]) -> Iterator[_Trainers]:
     trainers = _Trainers()
-    counter = {"dim": 16, "optimizer": embank.optim.SGD(1.0), "init": embank.init.Zeros()}
+    counter = {"dim": 16, "optimizer": embank.optim.SGD(1.0), "init": embank.init.Constant(0)}
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(embank.connect(addresses)) for _ in range(_TRAINERS)]
         tables = [client.create_table("counter", **counter) for client in clients]

@@ -61,7 +61,7 @@ def test_promote_hands_over_and_top_follows(pairs):
     assert f"leader, term {term + 1}" in " ".join(line_of(view, f"0 {standby.address}"))
 
 
-def test_status_tells_of_no_leader_and_after_a_forced_promotion_of_one_copy(pairs):
+def test_status_tells_of_no_leader(pairs):
     leader, standby = pairs.roles()
     with killed(leader):
         result = invoke(pairs.addresses, "status", "--timeout=2")
@@ -69,15 +69,26 @@ def test_status_tells_of_no_leader_and_after_a_forced_promotion_of_one_copy(pair
         assert line_of(result.stdout, f"0      {leader.address}")[2:] == ["down"]
         assert "shard 0 has no leader: " in result.stdout
         assert "no tables" not in result.stdout
+        with pytest.raises(embank.Error, match="--force"):
+            invoke([], "promote", standby.address)
 
+
+def test_status_tells_of_one_copy_after_a_forced_promotion():
+    with LocalPairs(failover_after=1) as pairs, embank.connect(pairs.addresses) as client:
+        table = client.create_table("t", **COUNTER)
+        leader, standby = pairs.roles()
+        with killed(standby):
+            table.push(IDS, ONES)
+            leader.terminate()
+            leader.wait()
         with pytest.raises(embank.Error, match="--force"):
             invoke([], "promote", standby.address)
         assert invoke([], "promote", standby.address, "--force").exit_code == 0
         code, found = report(pairs.addresses, timeout=2)
-        assert (code, found["faults"]) == (0, [])
-        [warning] = found["warnings"]
-        assert warning.startswith(f"shard 0 has one copy: {standby.address} leads")
-        assert [table["rows"] for table in found["tables"]] == [12]
+    assert (code, found["faults"]) == (0, [])
+    [warning] = found["warnings"]
+    assert warning.startswith(f"shard 0 has one copy: {standby.address} leads")
+    assert [table["rows"] for table in found["tables"]] == [12]
 
 
 def test_status_shows_a_replica_with_its_lag_and_when_it_is_gone(pairs, tmp_path):
