@@ -5,6 +5,10 @@ They wrap the product, which has no hooks.
 hold-swaps     Swaps time out unsent. The first is written to `held`, for the test to make later.
 slow-disk      Appending to the log waits, as on a stalled disk.
 hard-change    The next change takes three seconds of computing.
+slow-copy      A full copy waits after each section.
+slow-load      A full copy waits once its snapshot has taken the place of the old files.
+short-disk     The disk has 32 MiB to spare.
+old-format     It claims to read no format after version 3.
 no-gate        Answers do not wait for the standby's log.
 no-lease       A leader's lease never runs out.
 no-fence       A member acknowledges heartbeats though its take-over may yet land.
@@ -17,8 +21,12 @@ from pathlib import Path
 
 from embank_kernels.errors import Unavailable
 from embank_server import __main__ as server
+from embank_server.disk.durability import Durability
+from embank_server.disk.free_space import FreeSpace
 from embank_server.disk.log import DiskLog
+from embank_server.members.follower import Follower
 from embank_server.members.gate import Gate
+from embank_server.members.identity import Identity
 from embank_server.members.promise import Promise
 from embank_server.shard import Shard
 
@@ -27,6 +35,12 @@ FAULTS = Path(os.environ["FAULTS"])
 
 def is_on(fault):
     return (FAULTS / fault).exists()
+
+
+def stall(fault):
+    while is_on(fault):
+        (FAULTS / "stalled").touch()
+        time.sleep(0.2)
 
 
 class HoldingArbiter:
@@ -59,10 +73,34 @@ def _(original, config):
 
 @patch(DiskLog, "append")
 def _(original, log, record):
-    while is_on("slow-disk"):
-        (FAULTS / "stalled").touch()
-        time.sleep(0.2)
+    stall("slow-disk")
     original(log, record)
+
+
+@patch(Follower, "_sections")
+def _(original, follower):
+    for section in original(follower):
+        yield section
+        stall("slow-copy")
+
+
+@patch(Durability, "_load_copy")
+def _(original, disk):
+    stall("slow-load")
+    original(disk)
+
+
+@patch(FreeSpace, "spare_bytes")
+def _(original, room):
+    return 32 << 20 if is_on("short-disk") else original(room)
+
+
+@patch(Identity, "abilities")
+def _(original, identity):
+    abilities = original(identity)
+    if is_on("old-format"):
+        abilities.format_version = 3
+    return abilities
 
 
 @patch(Shard, "follow")
