@@ -5,6 +5,7 @@ and otherwise a file. `--turns` is the number of faults, and `--seconds` the len
 """
 
 import contextlib
+import io
 import os
 import shutil
 import signal
@@ -49,27 +50,40 @@ def cost(*names: str) -> Iterator[Result]:
             alone = stack.enter_context(local_shards(1, _NO_SNAPSHOTS, data_dir=folder))
             leader, standby = stack.enter_context(_pair(_NO_SNAPSHOTS))
             client = stack.enter_context(embank.connect(leader.address))
-            cpu: dict[str, list[float]] = {"alone": [], "paired": []}
+            lone_cpu = _Cpu(alone.cluster.pids[0])
+            leader_cpu = _Cpu(leader.pid)
+            standby_cpu = _Cpu(standby.pid)
+            workload = WORKLOADS[name]
             turns = {
-                side: _turn(checked_step(own, WORKLOADS[name], "Rprop"), pid, cpu[side])
-                for side, own, pid in (
-                    ("alone", alone.client, alone.cluster.pids[0]),
-                    ("paired", client, leader.pid),
-                )
+                "alone": _turn(checked_step(alone.client, workload, "Rprop"), lone_cpu),
+                "paired": _turn(checked_step(client, workload, "Rprop"), leader_cpu, standby_cpu),
             }
             times = take_turns(turns, turns=15, seconds=0.2)
             if _count((leader, standby), "embank_standby_drops_total"):
                 raise RuntimeError("the standby was dropped")
         yield _added(f"a standby, added to a step, {name}", times["paired"], times["alone"])
-        paired, lone = (Timing(cpu[side][1:]) for side in ("paired", "alone"))
-        yield _added(f"a standby, added to the leader's CPU time, {name}", paired, lone)
+        work = f"a standby, added to the leader's CPU time, {name}"
+        yield _added(work, leader_cpu.timing(), lone_cpu.timing())
+        yield Figure(f"the standby's own CPU time, {name}", standby_cpu.timing().median, "ms")
 
 
-def _turn(step: Step, pid: int, cpu_ms: list[float]) -> Callable[[float], float]:
+class _Cpu:
+    """A process's milliseconds for a step, in each turn."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.turns: list[float] = []
+
+    def timing(self) -> Timing:
+        return Timing(self.turns[1:])  # The first turn warms up.
+
+
+def _turn(step: Step, *processes: _Cpu) -> Callable[[float], float]:
     def turn(seconds: float) -> float:
-        start = cpu_seconds(pid)
+        starts = [cpu_seconds(process.pid) for process in processes]
         times = repeat_for(seconds, step)
-        cpu_ms.append((cpu_seconds(pid) - start) / len(times) * 1e3)
+        for process, start in zip(processes, starts, strict=True):
+            process.turns.append((cpu_seconds(process.pid) - start) / len(times) * 1e3)
         return statistics.median(times)
 
     return turn
@@ -97,7 +111,8 @@ def hand_over() -> Iterator[Result]:
 
     def ask(turn: int, leader: ShardProcess, standby: ShardProcess) -> bool:
         if turn % 2:
-            promote(standby.address)
+            with contextlib.redirect_stdout(io.StringIO()):
+                promote(standby.address)
             return False
         leader.terminate()
         return True
