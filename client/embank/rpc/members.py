@@ -68,9 +68,7 @@ class Members:
         self._alarm = Deadline(math.inf, math.inf)
         self._trouble_began = -math.inf
         self._failed_at = -math.inf
-        self._led_at = (
-            -math.inf
-        )  # When the last question was sent that `current` answered as leader.
+        self._led_at = -math.inf  # When `current` was last asked, and answered as the leader.
 
     @property
     def known(self) -> list[Member]:

@@ -65,8 +65,10 @@ class Bits:
 
 def add_positions(k: Builder, words: Pointer, positions: Pointer, count: Value) -> None:
     """Within a kernel: as `Bits.add`, for words that cover the positions."""
+    for entry in k.range(smaller(count, _AHEAD)):
+        words.prefetch(positions[entry] >> _SHIFT, to_l1=True)
     for entry in k.range(count):
-        words.prefetch(positions[smaller(entry + _AHEAD, count - 1)] >> _SHIFT)
+        words.prefetch(positions[smaller(entry + _AHEAD, count - 1)] >> _SHIFT, to_l1=True)
         position = positions[entry]
         with k.when(position >= 0):
             words[position >> _SHIFT] |= k.constant(1, INT64) << (position & _WORD_BITS - 1)

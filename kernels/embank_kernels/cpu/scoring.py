@@ -33,7 +33,7 @@ _VECTORS = 2  # Registers across a panel.
 _GROUP = 6  # Queries at a time. Their sums take 12 of the 16 registers that AVX2 has.
 _SHUFFLE_BYTES = 16  # Shuffles are fast only within such a part of a register.
 _UNROLLED = 4
-_BYTES_AHEAD = 4 << 10
+_BYTES_AHEAD = 8 << 10
 _WORK_A_THREAD = 3 << 27  # About 2.5 ms.
 _MOST_THREADS_COUNTED = 2  # More may be busy, or be waiting for memory.
 
@@ -141,7 +141,8 @@ class _Panel:
         for part, total in enumerate(squares):  # Fewer rows at a time come faster from memory.
             rows = range(part * self.lanes, (part + 1) * self.lanes)
             for first, width in self._k.blocks(dim, side):
-                source.prefetch(first * self.lanes + (rows.start * dim + ahead), width * self.lanes)
+                later = first * self.lanes + (rows.start * dim + ahead)
+                source.prefetch(later, width * self.lanes, to_l1=True)
                 columns = _transposed([source.load(first + row * dim, side) for row in rows])
                 for offset, column in enumerate(columns[:width]):
                     total.value = intrinsic("fmuladd", column, column, total.value)

@@ -122,17 +122,18 @@ class Pointer:
             f"call {function}({stored.typed}, ptr {address}, i32 1, {mask.typed})"
         )
 
-    def prefetch(self, index: Number, count: int = 1) -> None:
+    def prefetch(self, index: Number, count: int = 1, to_l1: bool = False) -> None:
         """Start to bring `count` elements into the cache. Any address is safe.
 
-        The target is the L2 cache, which can have more misses outstanding than L1.
+        The L2 cache can have more misses outstanding, which suits scattered rows. L1 suits a scan.
         """
+        locality = 3 if to_l1 else 2
         self.code.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
         start = self + index
         for offset in range(0, count, CACHE_LINE // self.dtype.itemsize):
             address = (start + offset).name
             self.code.lines.append(
-                f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)"
+                f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 {locality}, i32 1)"
             )
 
     def add_atomically(self, index: Number, amount: Value) -> Value:
