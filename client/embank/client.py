@@ -490,6 +490,8 @@ class Client:
         *,
         tables: Iterable[str | Table | Parameter] | None = None,
         extra: bytes | None = None,
+        track: bool = False,
+        since: PathLike | None = None,
         progress: Progress | None = None,
     ) -> None:
         """Write a checkpoint of tables and parameters, with their optimizer state.
@@ -503,16 +505,23 @@ class Client:
             path: A folder on this machine's disk. It is created if it is missing.
             tables: The tables and parameters to save, or their names. `None` saves all.
             extra: Bytes to keep with the checkpoint, such as the dense model. `load` returns them.
+            track: Whether the shards note what changes from now on, so that this checkpoint can be
+                the `since` of a later one.
+            since: The folder of a checkpoint that was saved with `track` or `since`. Only the rows
+                that have changed since are written, and `load` reads the others from there. A
+                shard that no longer knows what has changed gives all its rows, with a warning.
             progress: Called as `progress(activity, done, total)` with counts of bytes.
 
         Raises:
-            NotFound: A name in `tables` does not exist, or a table is half loaded.
-            DataLoss: A shard has lost a table.
+            NotFound: A name in `tables` does not exist, a table is half loaded, or `since` has no
+                checkpoint.
+            DataLoss: A shard has lost a table, or `since` lacks a file or an ancestor.
             ResourceExhausted: The disk is full.
             PermissionDenied: The folder cannot be written.
-            InvalidArgument: `path` is not a local folder, or an argument has a wrong type.
+            InvalidArgument: `path` is not a local folder, or an argument has a wrong type. `since`
+                was not tracked, or `path` is `since` or one of its ancestors.
         """
-        save(self._session, path, tables, extra, progress)
+        save(self._session, path, tables, extra, as_flag("track", track), since, progress)
 
     def load(
         self,
@@ -551,7 +560,7 @@ class Client:
         Raises:
             NotFound: The folder has no checkpoint, or the checkpoint lacks a name in `tables` or
                 `rename`. With `rows_only`, a table does not exist.
-            DataLoss: A file is missing, cut short or altered.
+            DataLoss: A file, or a delta's parent, is missing, cut short or altered.
             ResourceExhausted: A shard would pass its memory limit or its share of `max_rows`.
             InvalidArgument: The checkpoint is of a newer format, or a table's `max_rows` is below
                 the number of shards that would hold it. With `rows_only`, the rows do not suit.

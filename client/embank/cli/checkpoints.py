@@ -23,7 +23,17 @@ _Tables = Annotated[
 
 
 def save(
-    folder: _Folder, addresses: Addresses, tables: _Tables = None, timeout: Timeout = 60
+    folder: _Folder,
+    addresses: Addresses,
+    tables: _Tables = None,
+    timeout: Timeout = 60,
+    track: Annotated[
+        bool, typer.Option("--track", help="Let a later save name this one in --since.")
+    ] = False,
+    since: Annotated[
+        str | None,
+        typer.Option(metavar="PARENT", help="Write only what has changed since that checkpoint."),
+    ] = None,
 ) -> None:
     """Write a checkpoint of tables and parameters, with their optimizer state."""
     path = as_path(folder)
@@ -37,7 +47,7 @@ def save(
                 f"the cluster has no tables{where}, so saving would only erase the checkpoint in "
                 f"{folder}; to restore that, use embank load"
             )
-        client.save(path, tables=tables or None, progress=progress)
+        client.save(path, tables=tables or None, track=track, since=since, progress=progress)
     typer.echo(f"saved to {folder}")
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -199,19 +199,36 @@ def scanned_chunk(
     return chunk
 
 
-def pages(session: Session, table: TableRef, query: pb.Query, most_rows: int) -> Iterator[Page]:
-    """The answers to a query that takes `start` and `count`, to the end of each shard in turn."""
+def ask_each(session: Session, queries: Mapping[int, pb.Query]) -> list[Page]:
+    """Put one query without arrays to each of these shards, all at once."""
+    requests = {
+        shard: (pb.LookupRequest(queries=[query]), PayloadWriter())
+        for shard, query in queries.items()
+    }
+    replies = session.cluster.call(LOOKUP, requests)
+    return [
+        Page(shard, checked_results(shard, replies[shard], 1)[0], replies[shard].payload)
+        for shard in queries
+    ]
+
+
+def pages(
+    session: Session, table: TableRef, query: pb.Query, most_rows: int, shards: Sequence[int] = ()
+) -> Iterator[Page]:
+    """The answers to a query that takes `start` and `count`, to the end of each shard in turn.
+
+    It asks `shards`, or else all that hold the table.
+    """
     count = min(most_rows, rows_in_a_piece(session, table))
 
     def fetch(table_id: int, shard: int, start: int) -> Page:
-        request = pb.LookupRequest(queries=[query])
-        request.queries[0].MergeFrom(pb.Query(table=table_id, start=start, count=count))
-        reply = session.cluster.call(LOOKUP, {shard: (request, PayloadWriter())})[shard]
-        return Page(shard, checked_results(shard, reply, 1)[0], reply.payload)
+        whole = pb.Query(table=table_id, start=start, count=count)
+        whole.MergeFrom(query)
+        return ask_each(session, {shard: whole})[0]
 
-    def begin() -> tuple[int, tuple[int, ...], Page]:
+    def begin() -> tuple[int, Sequence[int], Page]:
         table_id = table.id
-        holders = table.shards
+        holders = shards or table.shards
         return table_id, holders, fetch(table_id, holders[0], 0)
 
     # Only the first call may follow a load: one scan never mixes two tables.

@@ -13,8 +13,6 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from embank.rpc.call import LOOKUP
-from embank.sharding.scatter_gather import checked_results
 from embank.tables import bulk
 from embank.tables.cursors import TableCursor, parse_cursor
 from embank.tables.open_table import OpenTable
@@ -22,7 +20,6 @@ from embank_kernels.dtypes import BOOL, INT64, Array
 from embank_kernels.errors import InvalidArgument, about
 from embank_protos.codecs.cursors import Cursor, decode_cursor, encode_cursor
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.wire.payload import PayloadWriter
 
 
 class Changes(Iterator[tuple[Array, Array]]):
@@ -137,15 +134,7 @@ class Changes(Iterator[tuple[Array, Array]]):
         return pb.Query(table=self._id, kind=kind, since=cursor, start=start, count=count)
 
     def _ask(self, queries: Mapping[int, pb.Query]) -> list[bulk.Page]:
-        requests = {
-            shard: (pb.LookupRequest(queries=[query]), PayloadWriter())
-            for shard, query in queries.items()
-        }
-        replies = self._table.session.cluster.call(LOOKUP, requests)
-        return [
-            bulk.Page(shard, checked_results(shard, replies[shard], 1)[0], replies[shard].payload)
-            for shard in queries
-        ]
+        return bulk.ask_each(self._table.session, queries)
 
     def _check_ended(self, name: str) -> None:
         if self._pending:

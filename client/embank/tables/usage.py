@@ -8,9 +8,7 @@ shards, and do not depend on how long the rows take to move.
 import sys
 from collections.abc import Iterator
 
-from embank.rpc.call import LOOKUP
 from embank.session import Session
-from embank.sharding.scatter_gather import checked_results
 from embank.sharding.split import Part, Split
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
@@ -26,22 +24,15 @@ class UsageReader:
         self._session = session
         self._table = table
         query = pb.Query(table=table.id, kind=pb.QUERY_KIND_SCAN, count=1, with_times=True)
-        requests = {
-            shard: (pb.LookupRequest(queries=[query]), PayloadWriter()) for shard in table.shards
-        }
-        replies = bulk.following_loads(table, lambda: session.cluster.call(LOOKUP, requests))
-        self._clocks = {
-            shard: checked_results(shard, reply, 1)[0].clock for shard, reply in replies.items()
-        }
+        queries = dict.fromkeys(table.shards, query)
+        pages = bulk.following_loads(table, lambda: bulk.ask_each(session, queries))
+        self.clocks = {page.shard: page.result.clock for page in pages}
 
-    def aged_rows(self) -> Iterator[tuple[Chunk, Array]]:
-        """Whole rows and their ages. A row that was updated meanwhile has a negative age."""
-        query = pb.Query(kind=pb.QUERY_KIND_SCAN, with_state=True, with_times=True)
-        for shard, result, payload in bulk.pages(self._session, self._table, query, sys.maxsize):
-            chunk = bulk.scanned_chunk(result.rows, payload, self._table.spec, with_state=True)
-            times = payload.take("update_times", result.update_times, (FLOAT64,), chunk.ids.shape)
-            if len(times):
-                yield chunk, self._clocks[shard] - times
+    def ages(self, page: bulk.Page, rows: int) -> Array:
+        """Of the rows of a page `with_times`. One that was updated meanwhile has a negative age."""
+        times = page.payload.take("update_times", page.result.update_times, (FLOAT64,), (rows,))
+        ages: Array = self.clocks[page.shard] - times
+        return ages
 
     def waiting(self) -> Iterator[Waiting]:
         query = pb.Query(kind=pb.QUERY_KIND_WAITING)

@@ -148,6 +148,18 @@ class Page(Query):
         if not message.count:
             raise InvalidArgument("count is 0, but a scan must cover at least one place")
 
+    def _answer_rows(
+        self, result: pb.Result, payload: PayloadWriter, ids: Array, positions: Array
+    ) -> None:
+        """Under the shared lock: these stored rows, with what else the query asks for."""
+        table, message = self.table, self.message
+        chunk = table.storage.read(ids, positions, message.with_state, message.with_state)
+        encode_chunk(result.rows, payload, chunk)
+        if message.with_times:
+            result.clock = self.state.now()
+            if isinstance(table.index, HashIndex) and table.spec.evicts and table.is_held:
+                payload.add(result.update_times, table.index.update_times(positions))
+
 
 class Scan(Page):
     @property
@@ -164,13 +176,8 @@ class Scan(Page):
         table, message = self.table, self.message
         stop = min(message.start + message.count, table.index.capacity)
         ids, positions = table.index.stored(min(message.start, stop), stop)
-        chunk = table.storage.read(ids, positions, message.with_state, message.with_state)
-        encode_chunk(result.rows, payload, chunk)
+        self._answer_rows(result, payload, ids, positions)
         result.next = stop if stop < table.index.capacity else 0
-        if message.with_times:
-            result.clock = self.state.now()
-            if isinstance(table.index, HashIndex) and table.spec.evicts and table.is_held:
-                payload.add(result.update_times, table.index.update_times(positions))
 
 
 class WaitingIds(Page):

@@ -1,7 +1,6 @@
 """The queries that follow a table's changes. See FOLLOWING CHANGES in shard.proto."""
 
-from embank_kernels.dtypes import INT64, Array
-from embank_protos.codecs.chunks import encode_chunk
+from embank_kernels.dtypes import FLOAT64, INT64, Array
 from embank_protos.codecs.cursors import decode_cursor, encode_cursor
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
@@ -58,7 +57,9 @@ class ChangedRows(Page):
     @property
     def _row_bytes(self) -> int:
         spec = self.table.spec
-        return spec.dim * spec.dtype.itemsize + INT64.itemsize
+        row_bytes = spec.row_bytes if self.message.with_state else spec.dim * spec.dtype.itemsize
+        time_bytes = FLOAT64.itemsize if self.message.with_times else 0
+        return row_bytes + INT64.itemsize + time_bytes
 
     @property
     def _most_rows(self) -> int:
@@ -81,5 +82,4 @@ class ChangedRows(Page):
             else:
                 positions = changed[table.index.in_use(changed)]
                 ids = table.index.ids_at(positions)
-            chunk = table.storage.read(ids, positions, exact=False, slots=False)
-        encode_chunk(result.rows, payload, chunk)
+            self._answer_rows(result, payload, ids, positions)

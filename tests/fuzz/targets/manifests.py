@@ -29,7 +29,7 @@ def sealed(text):
 
 
 def _listed_files(value):
-    if isinstance(value, dict) and "xxh3_64" in value:
+    if isinstance(value, dict) and "bytes" in value:
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
@@ -61,7 +61,9 @@ def _with_repaired_damage(choices, stored):
 @contextlib.contextmanager
 def fuzzer(scratch, outcomes):
     folder = scratch / "checkpoint"
-    samples = [files(path) for path in sorted(_STORED.glob("version_*")) if path.is_dir()]
+    newest = [*_STORED.glob(f"version_*/{_MANIFEST}"), *_STORED.glob(f"*/delta/{_MANIFEST}")]
+    samples = [files(manifest.parent) for manifest in sorted(newest)]
+    shutil.copytree(_STORED / "version_4" / "parent", scratch / "parent", dirs_exist_ok=True)
     held = None  # What the cluster holds.
 
     def run(choices):

@@ -1,7 +1,7 @@
 """The safetensors files of a checkpoint.
 
 A chunk of rows has `ids`, `weight`, `slot.NAME` for each slot, and `age` if the table has ages. A
-file of the ids that wait for admission has `ids` and `pushes`.
+file of the ids that wait for admission has `ids` and `pushes`, and one of removed ids has `ids`.
 """
 
 import io
@@ -66,6 +66,17 @@ def decode_waiting_file(data: bytes, spec: TableSpec) -> Waiting:
     waiting = Waiting(arrays["ids"], arrays["pushes"])
     check_waiting(waiting, spec)
     return waiting
+
+
+def encode_removed_file(ids: Array) -> list[bytes | memoryview]:
+    return _encode({"ids": ids})
+
+
+def decode_removed_file(data: bytes, spec: TableSpec) -> Array:
+    """Raises `ValueError` unless these are ids that such a table can have lost."""
+    if spec.rows is not None:
+        raise ValueError(f"it has removed ids, but {spec.label} has `rows`")
+    return _decode(data, {"ids": _IDS})["ids"]
 
 
 def _encode(named: dict[str, Array]) -> list[bytes | memoryview]:

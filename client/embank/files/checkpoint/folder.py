@@ -54,6 +54,10 @@ class Draft:
                 file.write(part)
         return SavedFile(name, sum(map(len, parts)), digest.hexdigest())
 
+    def take_back(self, files: list[SavedFile]) -> None:
+        """Remove files that the manifest will not list after all."""
+        self._remove([file.name for file in files])
+
     def publish(self, manifest: Manifest) -> None:
         staged = self._folder / self.add("manifest", encode_manifest(manifest)).name
         sync_folder(self._folder)
@@ -106,13 +110,19 @@ def opened(folder: Path) -> Iterator[Manifest]:
         yield decode_manifest(path.read_bytes(), path)
 
 
-def read_file(folder: Path, saved: SavedFile) -> bytes:
+def check_size(folder: Path, saved: SavedFile) -> None:
     path = folder / saved.name
     with file_errors("read", path):
         if not path.is_file():
             raise DataLoss(f"{path} is missing, but the checkpoint's manifest lists it")
         if (size := path.stat().st_size) != saved.bytes:
             raise damaged(path, f"it has {size} bytes, but was saved with {saved.bytes}")
+
+
+def read_file(folder: Path, saved: SavedFile) -> bytes:
+    check_size(folder, saved)
+    path = folder / saved.name
+    with file_errors("read", path):
         data = path.read_bytes()
     if checksum(data) != saved.xxh3_64:
         raise damaged(path, "its checksum does not match")

@@ -10,7 +10,8 @@ import numpy as np
 
 from embank.files import fit_check
 from embank.files.atomic import PathLike, as_path
-from embank.files.checkpoint.folder import MANIFEST, opened, read_file
+from embank.files.checkpoint.chain import opened_chain
+from embank.files.checkpoint.folder import MANIFEST, read_file
 from embank.files.checkpoint.manifest import Manifest, SavedTable, damaged
 from embank.files.checkpoint.overrides import Overrides
 from embank.files.checkpoint.reading import file_bytes, saved_rows, saved_waiting
@@ -70,7 +71,7 @@ def load(
 ) -> bytes | None:
     folder = as_path(path)
     names = None if tables is None else chosen_names(session, tables)
-    with opened(folder) as manifest:
+    with opened_chain(folder) as (manifest, _):
         chosen = overrides.apply(_choose(folder, manifest, names, overrides.rename))
         for table in chosen:  # Refuse a name that is too long here, before anything changes.
             session.settings.namespace.full_name(table.spec.name)

@@ -7,7 +7,7 @@ import numpy as np
 
 from embank.files import fit_check
 from embank.files.checkpoint.manifest import SavedTable
-from embank.files.checkpoint.reading import saved_rows
+from embank.files.checkpoint.reading import row_file_bytes, saved_rows
 from embank.files.progress import Meter, Progress
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
@@ -35,7 +35,7 @@ def load_rows(
 ) -> None:
     """One pass checks the files and the shards' room, and a second writes."""
     pairs = [(saved, _target(session, saved.spec)) for saved in tables]
-    total = sum(file.bytes for saved in tables for file in saved.chunks)
+    total = sum(map(row_file_bytes, tables))
     meter = Meter(progress, "checking", total)
     shards = session.cluster.describe()
     more = np.zeros(session.shards, INT64)

@@ -1,33 +1,23 @@
 """`client.save`: rows stream from the shards into new files, a chunk at a time."""
 
 import contextlib
-import functools
-import sys
-from collections.abc import Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
-from embank.files.atomic import PathLike, as_path
-from embank.files.checkpoint.chunks import (
-    check_chunk,
-    encode_chunk_file,
-    encode_waiting_file,
-    saved_row_bytes,
-)
-from embank.files.checkpoint.folder import Draft, drafting
-from embank.files.checkpoint.manifest import Manifest, SavedFile, SavedTable
+from embank.files.atomic import PathLike, as_path, file_errors
+from embank.files.checkpoint.chain import MOST_CHECKPOINTS, Chain, as_parent, opened_chain
+from embank.files.checkpoint.chunks import saved_row_bytes
+from embank.files.checkpoint.folder import check_size, drafting
+from embank.files.checkpoint.manifest import Layer, Manifest, SavedTable
 from embank.files.checkpoint.selection import chosen_names
+from embank.files.checkpoint.writing import TableWriter
 from embank.files.progress import Meter, Progress
-from embank.rpc.workers import Workers
 from embank.session import Session
-from embank.sharding.table_ref import TableRef
-from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import Handle
-from embank.tables.usage import UsageReader
-from embank_kernels.dtypes import Array
-from embank_kernels.errors import InvalidArgument, NotFound, about
-from embank_protos.codecs.chunks import Chunk
-from embank_protos.codecs.rules import decode_hyperparameters
+from embank.tables.warning import warn
+from embank_kernels.errors import InvalidArgument, NotFound
+from embank_kernels.spellings import read_path
 from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import table_pb2 as pb
 
@@ -37,6 +27,8 @@ def save(
     path: PathLike,
     tables: Iterable[str | Handle] | None,
     extra: bytes | None,
+    track: bool,
+    since: PathLike | None,
     progress: Progress | None,
 ) -> None:
     folder = as_path(path)
@@ -45,13 +37,74 @@ def save(
         raise InvalidArgument(f"extra is {type(extra).__name__}, but must be bytes or None")
     extra = None if extra is None else bytes(extra)
     session.queue.flush()
-    with drafting(folder) as draft:
+    with _opened_since(since, folder) as chain, drafting(folder) as draft:
+        parents = chain.manifest.tables if chain else []
         found = _find_all(session) if names is None else _find(session, names)
         total = sum(rows * saved_row_bytes(decode_spec(info.spec)) for info, rows in found)
         meter = Meter(progress, "saving", total)
-        saved = [_save_table(session, info, draft, meter) for info, _ in found]
+        saved = []
+        lost = []
+        for info, _ in found:
+            writer = TableWriter(session, info, draft, meter)
+            table = writer.write(track or since is not None, parents)
+            saved.append(table)
+            if writer.whole_shards and (table.delta or _was_saved(info, parents)):
+                lost.append(f"{table.spec.label} on shards {writer.whole_shards}")
         meter.finish()
-        draft.publish(Manifest(saved, None if extra is None else draft.add("extra", extra)))
+        parent = as_parent(chain, folder) if chain and any(t.delta for t in saved) else None
+        draft.publish(Manifest(saved, None if extra is None else draft.add("extra", extra), parent))
+    if lost:
+        warn(
+            f"{folder} has every row of {', '.join(lost)}, since what changed there after {since} "
+            "is not known. A shard forgets that when it restarts or fails over, when the table is "
+            "replaced, after 48 hours, and when it lacks the memory or has removed too many rows"
+        )
+
+
+@contextlib.contextmanager
+def _opened_since(since: PathLike | None, folder: Path) -> Iterator[Chain | None]:
+    """The chain that a delta in `folder` is to go on, or `None` for a full save."""
+    if since is None:
+        yield None
+        return
+    parent = read_path("since", since)
+    with opened_chain(parent) as chain:
+        with file_errors("save to", folder):
+            is_ancestor = folder.exists() and any(map(folder.samefile, chain.folders))
+        if is_ancestor:
+            raise InvalidArgument(
+                f"a save since {parent} builds on the checkpoint in {folder}, and so cannot "
+                "replace it; save to another folder"
+            )
+        for table in chain.manifest.tables:
+            _check_parent(parent, table)
+        is_too_long = len(chain.folders) >= MOST_CHECKPOINTS
+        if is_too_long:
+            warn(
+                f"{folder} gets every row, since {parent} ends a chain of {MOST_CHECKPOINTS} "
+                "checkpoints, which is the longest that there may be"
+            )
+        yield None if is_too_long else chain
+
+
+def _check_parent(folder: Path, table: SavedTable) -> None:
+    if table.tracking is None:
+        raise InvalidArgument(
+            f"since is {folder}, which was saved without track=True (--track), so the shards do "
+            "not know what has changed; save in full with it first"
+        )
+    for place, layer in (Layer(folder, table), *table.bases):
+        for file in layer.row_files:
+            check_size(place, file)
+
+
+def _was_saved(info: pb.TableInfo, parents: list[SavedTable]) -> bool:
+    """Whether the parent has this table, or the one that it has replaced."""
+    return any(
+        parent.spec.name == info.spec.name
+        or (parent.tracking and parent.tracking.cursor.table == info.renamed_from)
+        for parent in parents
+    )
 
 
 def _find(session: Session, names: list[str]) -> list[tuple[pb.TableInfo, int]]:
@@ -85,45 +138,3 @@ def _rows_by_name(session: Session) -> dict[str, int]:
         for part in shard.tables:
             rows[part.spec.name] = rows.get(part.spec.name, 0) + part.rows
     return rows
-
-
-def _save_table(session: Session, info: pb.TableInfo, draft: Draft, meter: Meter) -> SavedTable:
-    # It never follows a load, so the rows match this spec.
-    table = TableRef(info, session.shards, lambda _: None)
-    spec = table.spec
-    usage = UsageReader(session, table) if spec.evicts or spec.counts_pushes else None
-    # The counts go first, so that an id which is admitted meanwhile is found among the rows.
-    waiting = [
-        draft.add("safetensors", *encode_waiting_file(ids))
-        for ids in (usage.waiting() if usage and spec.counts_pushes else ())
-    ]
-    rows: Iterable[tuple[Chunk, Array | None]]
-    if usage and spec.evicts:
-        rows = usage.aged_rows()
-    else:
-        rows = ((chunk, None) for chunk in bulk.scan(session, table, sys.maxsize, with_state=True))
-    files: list[Future[SavedFile]] = []
-    has_ages = False
-    disk = Workers("embank-save", threads=1, places=1)  # Writes a chunk while the next one comes.
-    with contextlib.ExitStack() as stack:
-        stack.callback(disk.wait)
-        stack.callback(disk.stop)
-        for chunk, ages in rows:
-            try:
-                check_chunk(chunk, spec)
-            except InvalidArgument as error:
-                raise about(f"{spec.label} could not be loaded again", error) from None
-            if files:
-                files[-1].result()
-            parts = encode_chunk_file(chunk, ages)
-            files.append(disk.submit(functools.partial(draft.add, "safetensors", *parts)))
-            has_ages = ages is not None
-            meter.advance(len(chunk.ids) * saved_row_bytes(spec))
-    return SavedTable(
-        spec,
-        decode_hyperparameters(info.hyperparameters),
-        table.mode if info.mode.WhichOneof("kind") else None,
-        [file.result() for file in files],
-        has_ages,
-        waiting,
-    )
