@@ -1,5 +1,6 @@
 """What follows each event, against rows that count their pushes."""
 
+import itertools
 import time
 
 import grpc
@@ -12,6 +13,7 @@ from tests.server.members.counting import Counter, count_of
 from tests.server.members.pairs import FAILOVER_AFTER, eventually
 
 NETWORKED = ("etcd", "kubernetes")
+CUTS = list(itertools.product(["heartbeats", "feed", "both"], ["requests", "answers", "both"]))
 LONG_ENOUGH = 2.5 * FAILOVER_AFTER  # For a member to have acted, if it were going to.
 
 
@@ -39,10 +41,12 @@ def test_pushes_outlive_the_leaders_machine_twice(start_pair, arbiter):
     assert first.standing().term == 3
 
 
-@pytest.mark.parametrize("direction", ["requests", "answers", "both"])
-@pytest.mark.parametrize("link", ["heartbeats", "feed", "both"])
-def test_a_cut_link_costs_the_standby_and_no_push(start_pair, link, direction):
-    pair, leader, standby = start_pair(wired=True)
+@pytest.mark.parametrize(
+    ("link", "direction", "arbiter"),
+    [(*cut, arbiter) for cut, arbiter in zip(CUTS, itertools.cycle(NETWORKED))],
+)
+def test_a_cut_link_costs_the_standby_and_no_push(start_pair, link, direction, arbiter):
+    pair, leader, standby = start_pair(arbiter, wired=True)
     counter = Counter(pair)
     callers = {"heartbeats": [leader], "feed": [standby], "both": [leader, standby]}[link]
     wires = [pair.wires[caller] for caller in callers]
@@ -74,6 +78,28 @@ def test_a_leader_that_is_cut_off_from_both_is_replaced(start_pair, arbiter):
             wire.heal()
         assert pair.settled() == [new, old]
     assert pair.recorded("leader") is new
+
+
+@pytest.mark.parametrize(
+    ("arbiter", "direction"), [("etcd", "requests"), ("kubernetes", "answers")]
+)
+def test_a_standby_that_is_cut_off_from_the_arbiter_leads_once_that_heals(
+    start_pair, arbiter, direction
+):
+    pair, leader, standby = start_pair(arbiter, wired=True, flags=["--failover-after=1.5"])
+    counter = Counter(pair)
+    with counter.training() as wait_for_more:
+        pair.settled()
+        for wire in pair.to_arbiter.values():
+            wire.cut(direction)
+        for member in pair.members:
+            eventually(lambda member=member: member.metric("embank_arbiter_up") == 0, "cut off")
+        wait_for_more()
+        leader.lose()
+        time.sleep(LONG_ENOUGH)
+        assert_refuses(standby)
+        pair.to_arbiter[standby].heal()
+    assert pair.recorded("leader") is standby
 
 
 def test_a_standby_that_is_down_is_dropped_and_comes_back_from_its_mark(start_pair):

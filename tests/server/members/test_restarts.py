@@ -73,9 +73,10 @@ def test_a_folder_that_the_record_does_not_name_never_leads(start_pair):
     counter.assert_exact()
 
 
+@pytest.mark.parametrize("arbiter", ["etcd", "kubernetes"])
 @pytest.mark.parametrize("empty", [0, 1], ids=["leader", "standby"])
-def test_a_member_that_restarts_empty_is_not_promoted(start_pair, empty):
-    pair, *members = start_pair()
+def test_a_member_that_restarts_empty_is_not_promoted(start_pair, empty, arbiter):
+    pair, *members = start_pair(arbiter)
     counter = Counter(pair)
     emptied, other = members[empty], members[1 - empty]
     pair.settled()
