@@ -55,6 +55,7 @@ class Field(enum.IntEnum):
     # Not 0 if Python must place the ids of each update: for admission, eviction or a watcher.
     BY_HAND = _take()
     CHANGED = _take()  # the words of a `Bits` in which updates mark their positions, or 0
+    CHANGED_WORDS = _take()  # how many there are
     BYTES = _take()  # of rows, slots and index
     HELD_BYTES = _take()  # of gradients that wait for their Sync step
 

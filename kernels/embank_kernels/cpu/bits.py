@@ -63,12 +63,13 @@ class Bits:
         self._drain(self.words, len(self.words), stamps, stamp)
 
 
-def add_positions(k: Builder, words: Pointer, positions: Pointer, count: Value) -> None:
+def add_positions(
+    k: Builder, words: Pointer, positions: Pointer, count: Value, prefetch: bool = True
+) -> None:
     """Within a kernel: as `Bits.add`, for words that cover the positions."""
-    for entry in k.range(smaller(count, _AHEAD)):
-        words.prefetch(positions[entry] >> _SHIFT, to_l1=True)
     for entry in k.range(count):
-        words.prefetch(positions[smaller(entry + _AHEAD, count - 1)] >> _SHIFT, to_l1=True)
+        if prefetch:
+            words.prefetch(positions[smaller(entry + _AHEAD, count - 1)] >> _SHIFT)
         position = positions[entry]
         with k.when(position >= 0):
             words[position >> _SHIFT] |= k.constant(1, INT64) << (position & _WORD_BITS - 1)

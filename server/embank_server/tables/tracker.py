@@ -90,6 +90,7 @@ class Tracker:
         self._end = max(self._end, end)
         self._open.cover(self._end)
         self._record[Field.CHANGED] = address_of(self._open.words)
+        self._record[Field.CHANGED_WORDS] = len(self._open.words)
 
     def note_changed(self, positions: Array) -> None:
         """Within a change. Negative positions are left out."""

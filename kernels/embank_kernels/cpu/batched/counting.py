@@ -6,13 +6,14 @@ import numpy as np
 
 from embank_kernels.cpu.bits import add_positions
 from embank_kernels.dtypes import BOOL, INT64, UINT8, Array
-from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.builder import CACHE_LINE, Builder, Pointer
 from embank_kernels.jit.compile import linear_kernel
 from embank_kernels.jit.functions import larger
 from embank_kernels.jit.values import Value
 from embank_kernels.records import STALENESS_BOUNDS, Field
 
 _NONE = np.empty(0, INT64)
+_WORDS_A_LINE = CACHE_LINE // INT64.itemsize
 
 
 def read_fields(records: Array, field: Field, words: int = 1) -> Array:
@@ -138,4 +139,30 @@ def _count_updates(k: Builder) -> None:
             record[Field.ROWS_UPDATED] += groups - skipped[span]
             record[Field.ROWS_SKIPPED] += skipped[span]
             with k.when(has_positions & ~record[Field.CHANGED].equals(0)):
-                add_positions(k, k.pointer(record[Field.CHANGED], INT64), positions + first, groups)
+                with k.when(span.equals(0)):
+                    _prefetch_marks(k, record, groups)
+                with k.when(span + 1 < count):
+                    next_groups = first_groups[span + 2] - first_groups[span + 1]
+                    _prefetch_marks(k, k.pointer(records[span + 1], INT64), next_groups)
+                _mark(k, record, positions + first, groups)
+
+
+def _mark(k: Builder, record: Pointer, positions: Pointer, groups: Value) -> None:
+    words = k.pointer(record[Field.CHANGED], INT64)
+    is_prefetched = _marks_densely(record, groups)
+    with k.when(is_prefetched):
+        add_positions(k, words, positions, groups, prefetch=False)
+    with k.when(~is_prefetched):
+        add_positions(k, words, positions, groups)
+
+
+def _marks_densely(record: Pointer, groups: Value) -> Value:
+    """Whether so many rows touch most cache lines of the table's bits."""
+    return record[Field.CHANGED_WORDS] <= groups * _WORDS_A_LINE
+
+
+def _prefetch_marks(k: Builder, record: Pointer, groups: Value) -> None:
+    """A small table's bits come faster from memory in order than row by row."""
+    with k.when(_marks_densely(record, groups) & ~record[Field.CHANGED].equals(0)):
+        for word in k.range(0, record[Field.CHANGED_WORDS], _WORDS_A_LINE):
+            k.pointer(record[Field.CHANGED], INT64).prefetch(word)
