@@ -69,6 +69,10 @@ class Kubelet:
         self._kubernetes.helm(self.namespace, "upgrade", "embank", DEPLOY / "chart", *flags)
         self.settle()
 
+    def account_of_members(self):
+        members = json.loads(self._kubernetes.call(f"{self._workloads}/embank"))
+        return members["spec"]["template"]["spec"].get("serviceAccountName", "default")
+
     def patch_members(self, patch):
         self._kubernetes.call(f"{self._workloads}/embank", patch, "PATCH")
 

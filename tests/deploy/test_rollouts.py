@@ -85,6 +85,7 @@ def test_a_running_release_gains_standbys_is_upgraded_and_loses_them(kubelet):
     kubelet.settle()
     kubelet.patch_members({"metadata": {"annotations": {"embank/arbiter": None}}})
     kubelet.roll_out("standby.enabled=false")
+    assert kubelet.account_of_members() == "default"  # The release's own has been deleted.
     with connect(kubelet) as client:
         np.testing.assert_array_equal(client.table("counter").read(IDS), rows)
 

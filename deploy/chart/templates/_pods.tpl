@@ -27,9 +27,8 @@ The pods and volumes of a StatefulSet. It takes the chart's context, with a "rol
       # Or a Service could set a variable that begins with EMBANK_, and those are flags.
       enableServiceLinks: false
       automountServiceAccountToken: {{ $hasLease }}
-      {{- if $hasLease }}
-      serviceAccountName: {{ $name }}
-      {{- end }}
+      {{- /* Always named: Kubernetes keeps the old account if an upgrade leaves the field out. */}}
+      serviceAccountName: {{ if $hasLease }}{{ $name }}{{ else }}default{{ end }}
       terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds }}
       securityContext:
         runAsNonRoot: true
