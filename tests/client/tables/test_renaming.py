@@ -421,13 +421,13 @@ def test_a_save_whose_table_is_replaced_fails_and_keeps_the_former_checkpoint(
     create(client, "new", 2)
     client.save(tmp_path)
     create(client, "old", 1)
-    scan = bulk.scan
+    pages = bulk.pages
 
     def rename_first(*arguments, **options):
         other.rename_table("old", "new", replace=True)
-        return scan(*arguments, **options)
+        return pages(*arguments, **options)
 
-    monkeypatch.setattr(bulk, "scan", rename_first)
+    monkeypatch.setattr(bulk, "pages", rename_first)
     with pytest.raises(embank.NotFound, match="renamed"):
         client.save(tmp_path)
     client.drop_table("new")

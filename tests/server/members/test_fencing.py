@@ -43,7 +43,9 @@ def resume_a_leader_that_has_been_replaced(pair, old, new):
     old.pause()
     for wire in (*pair.wires.values(), pair.to_arbiter[old]):
         wire.cut()
-    counter.push(3)
+    new.wait_until_leading()
+    # A push that the old one found in its socket would hold its gate shut, whatever its lease.
+    counter.push(3, pair.connect([new]).table("counter"))
     assert pair.recorded("leader") is new
     old.resume()
     try:

@@ -112,8 +112,9 @@ def test_the_members_are_bit_equal_after_random_work(start_pair, seed):
     lost.start()
     work.run(120)
     leader, standby = pair.settled()
-    assert [lost.metric("embank_full_copies_total"), standby] == [1, lost]
-    assert replica.metric("embank_full_copies_total") == 1
+    assert standby is lost
+    # A snapshot may overtake a follower while it looks for the new leader, so that it copies again.
+    assert all(member.metric("embank_full_copies_total") >= 1 for member in (lost, replica))
     assert leader.metric("embank_rows_evicted_total") > 0
     assert leader.metric("embank_rows_deleted_total") > 0
     work.end_the_step()

@@ -4,9 +4,11 @@ import re
 
 from embank.cli.scrape import scrape
 from embank_kernels.backends import open_device
+from embank_protos.v1 import shard_pb2 as pb
 from embank_server.config import Address, Config
 from embank_server.metrics.collector import Metrics
 from embank_server.shard import Shard
+from embank_server.state.standing import MemberCounts
 from embank_server.state.state import State
 from tests.harness.needs import REPOSITORY
 
@@ -25,7 +27,11 @@ def test_a_scrape_is_answered_while_an_update_holds_the_locks():
 
 
 def test_the_manual_lists_exactly_the_metrics_that_there_are():
-    text = b"".join(Metrics(Shard(State(Config(), open_device("cpu")))).render(openmetrics=False))
+    other = Address("127.0.0.1", 1)
+    every_role = Config(peer=other, arbiter="file://arbiter", replica_of=(other,))
+    metrics = Metrics(Shard(State(every_role, open_device("cpu"))))
+    metrics.watch(lambda: pb.Standing(role=pb.ROLE_LEADER), MemberCounts())
+    text = b"".join(metrics.render(openmetrics=False))
     names = set(re.findall(r"^# TYPE (embank_\w+)", text.decode(), re.MULTILINE))
     manual = (REPOSITORY / "docs" / "metrics.md").read_text()
     assert set(re.findall(r"`(embank_\w+)`", manual)) - {"embank_cluster"} == names
