@@ -31,8 +31,6 @@ _logger = logging.getLogger(__name__)
 
 
 class Paired(Feeding):
-    is_gated = True
-
     def __init__(self, identity: Identity, link: Link, arbiter: Arbiter | None) -> None:
         super().__init__(identity)
         identity.shard.stop_leading()

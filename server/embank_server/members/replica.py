@@ -27,8 +27,6 @@ _CATCH_UP_SECONDS = 1.0
 
 
 class Replica(Role):
-    is_gated = True
-
     def __init__(self, identity: Identity, connect: Connect) -> None:
         identity.shard.stop_leading()
         identity.acquaintance.set(is_copy=True)

@@ -13,8 +13,6 @@ StillWanted = Callable[[], None]
 
 
 class Role:
-    is_gated = False  # Whether calls go through `admit`.
-
     def __init__(self) -> None:
         self.counts = MemberCounts()
 
@@ -37,9 +35,9 @@ class Role:
         """For health checks: whether it serves, or could at once."""
         return True
 
-    def admit(self, seen: shard_pb2.Mark, is_change: bool) -> Gate:
-        """Refuse a client's call, or give the gate that its answer must pass."""
-        raise NotImplementedError
+    def admit(self, seen: shard_pb2.Mark, is_change: bool) -> Gate | None:
+        """Refuse a client's call, or give the gate that its answer must pass, if there is one."""
+        return None
 
     def check_serving(self) -> None:
         """Raise if a call that waits should give up, and go to another member."""

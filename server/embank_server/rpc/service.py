@@ -31,7 +31,6 @@ from embank_server.state.group_cache import Lookahead
 MAX_OPEN_CALLS = 4096
 
 _NO_PAYLOAD = memoryview(b"")
-_NO_MARK = pb.Mark()
 _MOST_SECONDS_AT_THE_GATE = 0.5  # For a Describe that takes any answer.
 
 
@@ -90,7 +89,7 @@ class Service:
         start, code = time.perf_counter(), "OK"
         try:
             self.check_accepting()
-            self._state.check_caller(request.to, _NO_MARK)
+            self._state.check_addressee(request.to)
             try:
                 response = self._whole_description(request, context)
             except Unavailable as error:
@@ -118,7 +117,7 @@ class Service:
             if request.any_role and time.monotonic() > deadline:
                 raise Unavailable("it waits for its standby")
 
-        gate = self.role.admit(request.seen, is_change=False) if self.role.is_gated else None
+        gate = self.role.admit(request.seen, is_change=False)
         standing = self.role.standing()
         try:
             self._state.history.check(request.seen)
@@ -226,9 +225,9 @@ class Service:
             unread = size - len(first)
             self.working[call] = request.call
             self.check_accepting()
-            if self.role.is_gated:
-                gate, is_held = self._enter(request, call.claim)
-            self._state.check_caller(request.to, request.seen)
+            self._state.check_addressee(request.to)
+            gate, is_held = self._enter(request, call.claim)
+            self._state.history.check(request.seen)
             call.payload = first
             if request.payload_size or size > self._state.config.max_call_bytes:
                 is_wanted = self._admit(request, size, unread, call.claim)
@@ -257,11 +256,12 @@ class Service:
         self._metrics.observe_call(method.name, code, seconds, size, call.output.size)
         return response, error, unread
 
-    def _enter(self, request: Any, claim: Claim) -> tuple[Gate, bool]:
-        """The gate for its answer, and whether `--alone wait` holds it."""
-        self._state.check_caller(request.to, _NO_MARK)
+    def _enter(self, request: Any, claim: Claim) -> tuple[Gate | None, bool]:
+        """The gate for its answer, if any, and whether `--alone wait` holds it."""
         is_change = isinstance(request, pb.ChangeRequest)
         gate = self.role.admit(request.seen, is_change)
+        if gate is None:
+            return None, False
         is_held = is_change and not request.HasField("register")  # Clients may still connect.
         if is_held and gate.hold:
             gate.wait(0, True, claim.still_wanted)

@@ -65,15 +65,14 @@ class State:
     def now(self) -> float:
         return time.monotonic() - self._clock_zero
 
-    def check_caller(self, to: shard_pb2.Addressee, seen: shard_pb2.Mark) -> None:
-        """Refuse a request that is meant for another shard, or for data that this one has lost."""
+    def check_addressee(self, to: shard_pb2.Addressee) -> None:
+        """Refuse a request that is meant for another shard."""
         config = self.config
         if to.shards:
             if (to.shard, to.shards) != (config.shard, config.shards):
                 raise WrongShard(f"shard {config.shard} of {config.shards} answers at this address")
             if to.cluster != self.cluster and to.cluster and self.cluster:
                 raise WrongShard("a shard of another cluster answers at this address")
-        self.history.check(seen)
 
     def forget_counts(self) -> None:
         """Start the metrics from zero: what recovery applied is not new work."""
