@@ -57,7 +57,8 @@ def export(
         raise InvalidArgument(f"the file is {target}, but words go only to .txt, .vec or .parquet")
     words = None if vocab is None else Vocabulary(vocab, spec)
     wanted = _type_to_write(spec, suffix, dtype)
-    infos = Catalog(session).describe(spec.name)
+    catalog = Catalog(session)
+    infos = catalog.describe(spec.name)
     rows = sum(info.rows for info in infos if info)
     meter = Meter(progress, "exporting", rows * spec.dim * wanted.itemsize)
     with file_errors("write", target), replacing(target) as file:
@@ -67,9 +68,7 @@ def export(
 
             def may_repeat() -> bool:
                 """A row that was removed and stored anew may be met twice. Deletes are `writes`."""
-                return spec.evicts or _writes(Catalog(session).describe(spec.name)) != _writes(
-                    infos
-                )
+                return spec.evicts or _writes(catalog.describe(spec.name)) != _writes(infos)
 
             step = bulk.rows_in_a_piece(session, table)
             with _spooled(
