@@ -19,11 +19,10 @@ import numpy as np
 
 import embank
 from benchmarks.command import Part, main
-from benchmarks.embank_steps import embank_step
+from benchmarks.embank_steps import NO_SNAPSHOTS, embank_step
 from benchmarks.timing import Figure, Result, in_turns
 from benchmarks.workloads import WIDE
 
-_NO_SNAPSHOTS = "--snapshot-after=1TB"
 _ROWS, _DIM = 2_000_000, 64  # With Adagrad's one slot, 1 GB.
 _TABLE_BYTES = 2 * 4 * _ROWS * _DIM
 _PROBED = np.arange(0, _ROWS, 997)
@@ -34,7 +33,7 @@ def log() -> Iterator[Result]:
         folder, steps = stack.enter_context(_temporary()), {}
         for name, flags in (("memory", None), ("log", []), ("log with --fsync", ["--fsync"])):
             data_dir = None if flags is None else folder / name
-            client = stack.enter_context(_shard(data_dir, _NO_SNAPSHOTS, *flags or ()))
+            client = stack.enter_context(_shard(data_dir, NO_SNAPSHOTS, *flags or ()))
             steps[name] = embank_step(client, WIDE, "Rprop")
             WIDE.check("Rprop", steps[name], name)
         times = in_turns(steps, turns=31, seconds=0.12)  # A small difference needs many turns.

@@ -20,6 +20,7 @@ from embank_kernels.dtypes import Array
 
 Step = Callable[[int], Any]  # Returns its lookup.
 
+NO_SNAPSHOTS = "--snapshot-after=1TB"
 WARM_STEPS = 40  # Metrics sample each of a table's first 32 updates.
 # It costs what the default does, but is within the checks' tolerance of the plain model's zeros.
 NEARLY_ZERO = embank.init.Normal(std=1e-6)

@@ -22,7 +22,7 @@ import numpy as np
 import embank
 from benchmarks import trainer_process
 from benchmarks.command import Part, main
-from benchmarks.embank_steps import Step, checked_step, local_shards
+from benchmarks.embank_steps import NO_SNAPSHOTS, Step, checked_step, local_shards
 from benchmarks.timing import PACE, Figure, Result, Timing, cpu_seconds, repeat_for, take_turns
 from benchmarks.workloads import WORKLOADS
 from embank.cli.promote import promote
@@ -32,7 +32,6 @@ from embank.local.roles import wait_until_in_sync
 from embank.local.shards import LocalShards
 
 _ETCD = Path(__file__).parent.parent / ".programs" / "bin" / "etcd"
-_NO_SNAPSHOTS = "--snapshot-after=1TB"
 _IDS = np.arange(1024)
 _ONES = np.ones((len(_IDS), 16), np.float32)
 _TRAINERS = 2
@@ -47,8 +46,8 @@ def cost(*names: str) -> Iterator[Result]:
     for name in names:
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            alone = stack.enter_context(local_shards(1, _NO_SNAPSHOTS, data_dir=folder))
-            leader, standby = stack.enter_context(_pair(_NO_SNAPSHOTS))
+            alone = stack.enter_context(local_shards(1, NO_SNAPSHOTS, data_dir=folder))
+            leader, standby = stack.enter_context(_pair(NO_SNAPSHOTS))
             client = stack.enter_context(embank.connect(leader.address))
             lone_cpu = _Cpu(alone.cluster.pids[0])
             leader_cpu = _Cpu(leader.pid)

@@ -17,6 +17,7 @@ import embank
 from benchmarks import trainer_process
 from benchmarks.command import Part, main
 from benchmarks.embank_steps import (
+    NO_SNAPSHOTS,
     Step,
     check_and_warm,
     checked_step,
@@ -49,7 +50,7 @@ def data_dir(*names: str) -> Iterator[Result]:
     for name in names:
         with tempfile.TemporaryDirectory(prefix="embank-") as folder:
             yield _beside_plain(
-                WORKLOADS[name], "with --data-dir", "--snapshot-after=1TB", data_dir=Path(folder)
+                WORKLOADS[name], "with --data-dir", NO_SNAPSHOTS, data_dir=Path(folder)
             )
 
 

@@ -36,7 +36,8 @@ from embank_server.config import parse_config
 from tests.deploy.programs import eventually, output, program, running
 from tests.harness.loopback import free_port
 
-KINDS = ("file", "etcd", "kubernetes")
+NETWORKED = ("etcd", "kubernetes")
+KINDS = ("file", *NETWORKED)
 LEASES = "apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
 
 

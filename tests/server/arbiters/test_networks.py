@@ -8,13 +8,14 @@ import pytest
 
 from embank_kernels.errors import Unavailable
 from tests.deploy.programs import eventually
+from tests.harness.arbiters import NETWORKED
 from tests.harness.loopback import free_port
 from tests.server.arbiters.relays import answering, relaying, serving, silent
 
 PATIENCE = 30
 
 
-@pytest.fixture(params=["etcd", "kubernetes"])
+@pytest.fixture(params=NETWORKED)
 def place(request, arbiters):
     return arbiters(request.param).place()
 

@@ -39,6 +39,15 @@ class Counter:
         pool.shutdown(wait=False)
         return future
 
+    def push_to_the_leader_alone(self):
+        """A future of a push that the standby never gets. The leader cannot drop it either."""
+        leader, standby = self._pair.settled()
+        leader.fault("hold-swaps").touch()
+        self._pair.wires[standby].cut()
+        push = self.push_soon()
+        eventually(lambda: leader.position() > standby.position(), "the push did not arrive")
+        return push
+
     def assert_exact(self):
         assert count_of(self.table) == self.pushes
 

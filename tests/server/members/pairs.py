@@ -19,6 +19,7 @@ from tests.harness.loopback import channel_to, free_port
 from tests.server.members.wires import Wire
 
 FAILOVER_AFTER = 1.0
+LONG_ENOUGH = 2.5 * FAILOVER_AFTER  # For a member to have acted, if it were going to.
 _SERVER = (sys.executable, str(Path(__file__).with_name("faulty_server.py")))
 
 

@@ -6,9 +6,7 @@ import grpc
 import pytest
 
 from tests.server.members.counting import Counter
-from tests.server.members.pairs import FAILOVER_AFTER
-
-LONG_ENOUGH = 2.5 * FAILOVER_AFTER
+from tests.server.members.pairs import FAILOVER_AFTER, LONG_ENOUGH
 
 
 def test_a_standby_leads_only_when_it_is_forced(start_pair):

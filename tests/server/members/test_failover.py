@@ -8,13 +8,11 @@ import pytest
 
 import embank
 from embank_protos.v1 import shard_pb2 as pb
-from tests.harness.arbiters import KINDS
+from tests.harness.arbiters import KINDS, NETWORKED
 from tests.server.members.counting import Counter, count_of
-from tests.server.members.pairs import FAILOVER_AFTER, eventually
+from tests.server.members.pairs import LONG_ENOUGH, eventually
 
-NETWORKED = ("etcd", "kubernetes")
 CUTS = list(itertools.product(["heartbeats", "feed", "both"], ["requests", "answers", "both"]))
-LONG_ENOUGH = 2.5 * FAILOVER_AFTER  # For a member to have acted, if it were going to.
 
 
 def assert_refuses(member):
@@ -212,11 +210,7 @@ def test_an_old_leader_follows_from_its_mark_after_a_hand_over(start_pair):
 def test_an_old_leader_with_a_change_of_its_own_gets_a_full_copy(start_pair):
     pair, old, new = start_pair(wired=True)
     counter = Counter(pair)
-    pair.settled()
-    old.fault("hold-swaps").touch()
-    pair.wires[new].cut()
-    push = counter.push_soon()
-    eventually(lambda: old.position() > new.position(), "the push did not arrive")
+    push = counter.push_to_the_leader_alone()
     old.kill()
     pair.wires[new].close()
     push.result(60)

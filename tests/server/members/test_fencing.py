@@ -8,12 +8,10 @@ import pytest
 
 import embank
 from embank_protos.v1 import shard_pb2 as pb
-from tests.harness.arbiters import KINDS
+from tests.harness.arbiters import KINDS, NETWORKED
 from tests.harness.counter import IDS, ONES
 from tests.server.members.counting import Counter, count_of
-from tests.server.members.pairs import FAILOVER_AFTER, eventually
-
-LONG_ENOUGH = 2.5 * FAILOVER_AFTER
+from tests.server.members.pairs import FAILOVER_AFTER, LONG_ENOUGH, eventually
 
 
 class Violation(AssertionError):
@@ -22,11 +20,7 @@ class Violation(AssertionError):
 
 def lose_a_leader_whose_push_is_not_copied(pair, leader, standby):
     counter = Counter(pair)
-    pair.settled()
-    leader.fault("hold-swaps").touch()
-    pair.wires[standby].cut()
-    push = counter.push_soon()
-    eventually(lambda: leader.position() > standby.position(), "the push did not arrive")
+    push = counter.push_to_the_leader_alone()
     leader.wait_for_held_swap()
     leader.lose()
     push.result(60)
@@ -91,7 +85,7 @@ def test_no_push_is_answered_before_the_standby_has_it(start_pair):
     lose_a_leader_whose_push_is_not_copied(*start_pair(wired=True))
 
 
-@pytest.mark.parametrize("arbiter", ["etcd", "kubernetes"])
+@pytest.mark.parametrize("arbiter", NETWORKED)
 def test_a_leader_paused_past_a_take_over_answers_no_lookup_and_no_push(start_pair, arbiter):
     resume_a_leader_that_has_been_replaced(*start_pair(arbiter, wired=True))
 

@@ -6,10 +6,9 @@ import time
 import grpc
 import pytest
 
+from tests.harness.arbiters import NETWORKED
 from tests.server.members.counting import Counter, count_of
-from tests.server.members.pairs import FAILOVER_AFTER, eventually
-
-LONG_ENOUGH = 2.5 * FAILOVER_AFTER
+from tests.server.members.pairs import LONG_ENOUGH, eventually
 
 
 def kill_both(pair):
@@ -73,7 +72,7 @@ def test_a_folder_that_the_record_does_not_name_never_leads(start_pair):
     counter.assert_exact()
 
 
-@pytest.mark.parametrize("arbiter", ["etcd", "kubernetes"])
+@pytest.mark.parametrize("arbiter", NETWORKED)
 @pytest.mark.parametrize("empty", [0, 1], ids=["leader", "standby"])
 def test_a_member_that_restarts_empty_is_not_promoted(start_pair, empty, arbiter):
     pair, *members = start_pair(arbiter)
