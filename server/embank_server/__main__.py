@@ -21,6 +21,8 @@ from embank_server.members.identity import Identity
 from embank_server.members.start import check_member_flags, role_for
 from embank_server.metrics.collector import Metrics
 from embank_server.process import allow_many_connections, allow_many_threads, keep_freed_buffers
+from embank_server.rpc.auth import read_token_digest
+from embank_server.rpc.decision import Decision
 from embank_server.rpc.links import Links
 from embank_server.rpc.server import Server
 from embank_server.rpc.service import Service
@@ -74,7 +76,10 @@ def _run(config: Config) -> None:
             disk = Durability(shard, config.data_dir, stopping)
             disk.start()
             identity = Identity(shard, disk, server.address)
-            service.role = role_for(identity, Links(config).connect, arbiter)
+            links = Links(config)
+            service.role = role_for(identity, links.connect, arbiter)
+            shard.state.move.read_token = read_token_digest(config)
+            Decision(shard, links).start()
         metrics.watch(service.role.standing, service.role.counts)
         metrics.recovering = False
         server.accept()

@@ -166,10 +166,10 @@ class Config:
     )
     max_lag: float = _flag(_seconds, "5", "a replica refuses lookups when so many seconds behind")
     peer_ca: Path | None = _flag(
-        read_path, None, "the authority of other members' certificates (default: --tls-client-ca)"
+        read_path, None, "the authority of other servers' certificates (default: --tls-client-ca)"
     )
     peer_name: str | None = _flag(
-        _unquoted, None, "the name in other members' certificates (default: their hosts)"
+        _unquoted, None, "the name in other servers' certificates (default: their hosts)"
     )
     parent: int | None = _flag(
         _count(1, 2**31), None, "print the bound addresses as JSON, and stop when this process ends"

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from importlib import metadata
 
 from embank_kernels.errors import Error, Internal, ResourceExhausted, Unavailable
+from embank_protos.codecs.status import Moved
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_protos.wire.grpc_options import PROTOCOL
@@ -14,6 +15,8 @@ from embank_server.changes import change_for
 from embank_server.changes.base import Change
 from embank_server.state.call_memory import Crowded
 from embank_server.state.descriptions import described_tables
+from embank_server.state.move import HeldByAMove
+from embank_server.state.move_report import move_report
 from embank_server.state.record import DiskCounts, Log, NoLog, Record
 from embank_server.state.state import State
 from embank_server.tables.table import Table
@@ -43,6 +46,10 @@ class Shard:
         self._epoch = random_id()  # 0 while it only follows another member.
         self._version = _version()
 
+    @property
+    def leads(self) -> bool:
+        return bool(self._epoch)
+
     def lead(self) -> None:
         """Take changes, in a new epoch: those of an earlier one may have been discarded."""
         self._epoch = random_id()
@@ -57,12 +64,15 @@ class Shard:
         with state.lock.shared:
             infos = described_tables(state, request)
             load = 0 if request.name else self._load()
+            report = move_report(state, request) if request.to.move else None
         for info in infos if request.all_tables else ():
             for graph in ("nodes", "checks", "requirements") if info.spec.HasField("rule") else ():
                 info.spec.rule.ClearField(graph)
         response = self.introduce()
         response.tables.extend(infos)
         response.load = load
+        if report:
+            response.move_report.CopyFrom(report)
         return response
 
     def introduce(self) -> pb.DescribeResponse:
@@ -79,6 +89,7 @@ class Shard:
             metrics_address=self.metrics_address,
             version=self._version,
             protocol=PROTOCOL,
+            move=state.move.stored if state.move.is_active else None,
         )
 
     def change(self, request: pb.ChangeRequest, payload: memoryview) -> tuple[Change, bool]:
@@ -88,7 +99,7 @@ class Shard:
             request.client, request.number = random_id(), 0
         try:
             applied = self._commit(change, payload, numbered)
-        except Crowded:  # It will be run again.
+        except (Crowded, HeldByAMove, Moved):  # It will be run again, here or elsewhere.
             raise
         except Error as error:
             # The first copy of this call may have taken the memory, and been applied meanwhile.
@@ -99,6 +110,10 @@ class Shard:
         if not applied:
             change.repeated(payload)
         return change, not applied
+
+    def change_by_itself(self, request: pb.ChangeRequest) -> None:
+        """Apply a change that no client sent. It has no arrays."""
+        self._commit(change_for(self.state, request), _NO_PAYLOAD, numbered=False)
 
     def has_applied(self, request: pb.ChangeRequest) -> bool:
         """Whether the request is a repeat. It waits for the change whose turn it is."""
@@ -122,7 +137,7 @@ class Shard:
             with self.state.changing:
                 self._check_not_broken()
                 self._check(change)
-                self.log.append(record)
+                self.log.append(record, change.is_synced)
                 logged()
                 self._apply(change, record)
 
@@ -135,7 +150,7 @@ class Shard:
             now = self.state.now()
             with contextlib.suppress(Error):  # Dropped, or no room in the log: not urgent.
                 while self._is_due(table, now):  # Each change evicts one batch.
-                    self._commit(change_for(self.state, request), _NO_PAYLOAD, numbered=False)
+                    self.change_by_itself(request)
 
     def _load(self) -> int:
         """Tables that are on all shards load them equally, and are left out."""
@@ -151,23 +166,38 @@ class Shard:
 
     def _commit(self, change: Change, payload: memoryview, numbered: bool) -> bool:
         state, request, epoch = self.state, change.request, self._epoch
-        if numbered and state.clients.is_repeat(request.client, request.number):
+        if self._is_repeat(request, numbered):
             return False
+        if change.is_synced:
+            self.log.sync_ahead()
         with contextlib.ExitStack() as cleanup:
             change.prepare(payload, cleanup)
             with state.changing:
                 if not epoch or epoch != self._epoch:
                     raise Unavailable("this member has stopped leading")
                 # The first copy of this call may have been applied while this one was prepared.
-                if numbered and state.clients.is_repeat(request.client, request.number):
+                if self._is_repeat(request, numbered):
                     return False
                 self._check_not_broken()
+                if state.move.is_active:
+                    change.check_level()
                 self._check(change)
                 position = state.history.mark.position + 1
                 record = Record(epoch, position, state.now(), request, payload)
-                self.log.append(record)
+                self.log.append(record, change.is_synced)
                 self._apply(change, record)
         return True
+
+    def _is_repeat(self, request: pb.ChangeRequest, numbered: bool) -> bool:
+        """It raises for a new change that a move keeps out."""
+        state = self.state
+        # Asked first: only once the shard is retired are its client numbers final.
+        refusal = state.move.refusal(request) if state.move.is_active or request.to.move else None
+        if numbered and state.clients.is_repeat(request.client, request.number):
+            return True
+        if refusal:
+            raise refusal
+        return False
 
     def _check(self, change: Change) -> None:
         with self.state.device.call():

@@ -23,6 +23,10 @@ class MemberMissing(errors.Unavailable):
     """The request needs a standby or a replica that is out of reach."""
 
 
+class Moved(errors.Unavailable):
+    """The tables have moved to other shards, and this one has not applied the request."""
+
+
 # Each error with its reason and the name of its gRPC code.
 _CATALOGUE: dict[type[errors.Error], tuple[pb.Reason, str]] = {
     errors.InvalidArgument: (pb.REASON_INVALID_ARGUMENT, "INVALID_ARGUMENT"),
@@ -32,6 +36,7 @@ _CATALOGUE: dict[type[errors.Error], tuple[pb.Reason, str]] = {
     errors.ResourceExhausted: (pb.REASON_RESOURCE_EXHAUSTED, "RESOURCE_EXHAUSTED"),
     WrongShard: (pb.REASON_WRONG_SHARD, "UNAVAILABLE"),
     MemberMissing: (pb.REASON_MEMBER_MISSING, "UNAVAILABLE"),
+    Moved: (pb.REASON_MOVED, "FAILED_PRECONDITION"),
     errors.Unavailable: (pb.REASON_UNAVAILABLE, "UNAVAILABLE"),
     errors.Unauthenticated: (pb.REASON_UNAUTHENTICATED, "UNAUTHENTICATED"),
     errors.PermissionDenied: (pb.REASON_PERMISSION_DENIED, "PERMISSION_DENIED"),

@@ -1,4 +1,5 @@
 from embank_protos.v1 import arrays_pb2 as _arrays_pb2
+from embank_protos.v1 import move_pb2 as _move_pb2
 from embank_protos.v1 import rule_pb2 as _rule_pb2
 from embank_protos.v1 import table_pb2 as _table_pb2
 from google.protobuf.internal import containers as _containers
@@ -27,6 +28,7 @@ class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REASON_DROPPED_MEANWHILE: _ClassVar[Reason]
     REASON_WRONG_SHARD: _ClassVar[Reason]
     REASON_MEMBER_MISSING: _ClassVar[Reason]
+    REASON_MOVED: _ClassVar[Reason]
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -74,6 +76,7 @@ REASON_MODE_CHANGED: Reason
 REASON_DROPPED_MEANWHILE: Reason
 REASON_WRONG_SHARD: Reason
 REASON_MEMBER_MISSING: Reason
+REASON_MOVED: Reason
 ROLE_UNSPECIFIED: Role
 ROLE_LEADER: Role
 ROLE_STANDBY: Role
@@ -106,14 +109,16 @@ class Mark(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
 
 class Addressee(_message.Message):
-    __slots__ = ("shard", "shards", "cluster")
+    __slots__ = ("shard", "shards", "cluster", "move")
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
     shard: int
     shards: int
     cluster: str
-    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ...) -> None: ...
+    move: int
+    def __init__(self, shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., move: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("reason", "message")
@@ -168,7 +173,7 @@ class Standing(_message.Message):
     def __init__(self, role: _Optional[_Union[Role, str]] = ..., term: _Optional[int] = ..., peer: _Optional[str] = ..., serves: bool = ..., in_sync: bool = ..., lag_seconds: _Optional[float] = ..., note: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[KnownReplica, _Mapping]]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version", "protocol", "load", "standing")
+    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version", "protocol", "load", "standing", "move", "move_report")
     MARK_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -183,6 +188,8 @@ class DescribeResponse(_message.Message):
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     STANDING_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
+    MOVE_REPORT_FIELD_NUMBER: _ClassVar[int]
     mark: Mark
     shard: int
     shards: int
@@ -197,7 +204,9 @@ class DescribeResponse(_message.Message):
     protocol: int
     load: int
     standing: Standing
-    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ..., load: _Optional[int] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ...) -> None: ...
+    move: _move_pb2.MoveState
+    move_report: _move_pb2.MoveReport
+    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ..., load: _Optional[int] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., move: _Optional[_Union[_move_pb2.MoveState, _Mapping]] = ..., move_report: _Optional[_Union[_move_pb2.MoveReport, _Mapping]] = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
     __slots__ = ("call",)
@@ -530,7 +539,7 @@ class Leave(_message.Message):
     def __init__(self, table: _Optional[int] = ..., rank: _Optional[int] = ..., trainer: _Optional[int] = ..., round: _Optional[int] = ...) -> None: ...
 
 class ChangeRequest(_message.Message):
-    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "restore", "purge", "rename_table", "delete", "protocol", "to")
+    __slots__ = ("padding", "payload", "payload_size", "call", "seen", "client", "number", "push", "write", "register", "create_table", "set_stage", "drop_table", "set_mode", "set_hyperparameters", "expire", "join_steps", "leave", "push_batch", "set_many_hyperparameters", "restore", "purge", "rename_table", "delete", "move", "receive", "protocol", "to")
     PADDING_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -555,6 +564,8 @@ class ChangeRequest(_message.Message):
     PURGE_FIELD_NUMBER: _ClassVar[int]
     RENAME_TABLE_FIELD_NUMBER: _ClassVar[int]
     DELETE_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
+    RECEIVE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     TO_FIELD_NUMBER: _ClassVar[int]
     padding: bytes
@@ -581,9 +592,11 @@ class ChangeRequest(_message.Message):
     purge: Purge
     rename_table: _table_pb2.RenameTable
     delete: Delete
+    move: _move_pb2.Move
+    receive: _move_pb2.Receive
     protocol: int
     to: Addressee
-    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., purge: _Optional[_Union[Purge, _Mapping]] = ..., rename_table: _Optional[_Union[_table_pb2.RenameTable, _Mapping]] = ..., delete: _Optional[_Union[Delete, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
+    def __init__(self, padding: _Optional[bytes] = ..., payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., call: _Optional[int] = ..., seen: _Optional[_Union[Mark, _Mapping]] = ..., client: _Optional[int] = ..., number: _Optional[int] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., set_stage: _Optional[_Union[SetStage, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., set_mode: _Optional[_Union[SetMode, _Mapping]] = ..., set_hyperparameters: _Optional[_Union[SetHyperparameters, _Mapping]] = ..., expire: _Optional[_Union[Expire, _Mapping]] = ..., join_steps: _Optional[_Union[JoinSteps, _Mapping]] = ..., leave: _Optional[_Union[Leave, _Mapping]] = ..., push_batch: _Optional[_Union[PushBatch, _Mapping]] = ..., set_many_hyperparameters: _Optional[_Union[SetManyHyperparameters, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., purge: _Optional[_Union[Purge, _Mapping]] = ..., rename_table: _Optional[_Union[_table_pb2.RenameTable, _Mapping]] = ..., delete: _Optional[_Union[Delete, _Mapping]] = ..., move: _Optional[_Union[_move_pb2.Move, _Mapping]] = ..., receive: _Optional[_Union[_move_pb2.Receive, _Mapping]] = ..., protocol: _Optional[int] = ..., to: _Optional[_Union[Addressee, _Mapping]] = ...) -> None: ...
 
 class ChangeResponse(_message.Message):
     __slots__ = ("padding", "payload", "payload_size", "failure", "mark", "repeated", "client", "table", "place", "clock", "deleted")

@@ -6,7 +6,18 @@ takes them all through the same phases, live and in recovery.
 
 from embank_kernels.errors import InvalidArgument
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.changes import delete, members, purge, push, rename, restore, rows, tables
+from embank_server.changes import (
+    delete,
+    members,
+    move,
+    purge,
+    push,
+    receive,
+    rename,
+    restore,
+    rows,
+    tables,
+)
 from embank_server.changes.base import Change
 from embank_server.state.state import State
 
@@ -28,6 +39,8 @@ _KINDS: dict[str | None, type[Change]] = {
     "register": members.Register,
     "join_steps": members.JoinSteps,
     "leave": members.Leave,
+    "move": move.MoveStep,
+    "receive": receive.Receive,
 }
 
 

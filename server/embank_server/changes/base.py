@@ -39,12 +39,17 @@ class Change:
     Recovery runs `prepare`, `check` and `apply`. A repeat runs only `repeated` and `answer`.
     """
 
+    is_synced = False  # Whether it must outlast a power cut, also without --fsync.
+
     def __init__(self, state: State, request: pb.ChangeRequest) -> None:
         self.state = state
         self.request = request
 
     def prepare(self, payload: memoryview, cleanup: contextlib.ExitStack) -> None:
         """Decode, validate and do the slow work. `cleanup` unwinds when its turn has ended."""
+
+    def check_level(self) -> None:
+        """Before `check`, during a move, and never in recovery: refuse to open a Sync step."""
 
     def check(self) -> None:
         """Refuse if the state does not allow the change, and take the memory that it needs.
@@ -80,6 +85,8 @@ class Change:
         deadline = None
         while True:
             with self.state.lock.shared:
+                if self.state.move.is_retired:  # No step was open, and its tables may be gone.
+                    return
                 if (table := self.state.tables.get(table_id)) is None:
                     raise DroppedMeanwhile("a table was dropped or loaded anew during its step")
                 if table.steps is None or not blocked(table.steps):

@@ -64,6 +64,7 @@ class JoinSteps(Change):
                 since_step_opened=False,
             )
         with self.state.lock.shared:
+            self.state.move.check_not_retired()
             table = self.state.table(message.table)
             steps = _steps_of(table)
             place.mode.CopyFrom(encode_mode(table.mode))

@@ -14,5 +14,4 @@ class Purge(Change):
 
     def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
         position = self.state.history.mark.position  # A repeat does not know its own.
-        for wait in self.state.purges.waits:
-            wait(position, self.request.purge.forget, still_wanted)
+        self.state.purges.wait(position, self.request.purge.forget, still_wanted)

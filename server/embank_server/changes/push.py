@@ -21,6 +21,7 @@ from embank_server.changes.push_forms import BatchForm, ListForm, Outline
 from embank_server.changes.room import Need, adding_rows, make_room, may_not_fit
 from embank_server.changes.step_end import release, step_update
 from embank_server.state.cohorts import Cohort
+from embank_server.state.move import HeldByAMove
 from embank_server.state.state import State
 from embank_server.tables.sync_steps import Held, SyncSteps
 from embank_server.tables.table_list import TableList
@@ -76,6 +77,23 @@ class Push(Change):
             (stepping,) = (form.outline.steps >= 0).nonzero()
             held = self._summed(tables, terms, groups, stepping)
         self._prepared = _Prepared(tables, terms, groups, stepping, held)
+
+    def check_level(self) -> None:
+        assert self._outline
+        if not (self._outline.has_steps and (limits := self.state.move.limits)):
+            return
+        is_limited = False
+        for id, step in zip(self._table_ids(), self._outline.steps.tolist(), strict=True):
+            table = self.state.tables.get(id)
+            if step < 0 or table is None or table.steps is None:
+                continue
+            steps, limit = table.steps, limits.get(id)
+            is_open_elsewhere = limit and limit.round == steps.round and step < limit.step
+            if is_open_elsewhere or step < steps.step + steps.open_steps:
+                return
+            is_limited |= limit is not None
+        if is_limited:
+            raise HeldByAMove("it begins no Sync step while its tables are about to move")
 
     def check(self) -> None:
         assert self._prepared

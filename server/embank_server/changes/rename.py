@@ -102,18 +102,21 @@ class RenameTable(Change):
         _logger.info('renamed "%s" to "%s"', rename.old_name, rename.new_name)
 
 
-def free_in_background(table: Table) -> None:
-    """Have a thread of its own free the table's memory, once all else has let go of the table.
+def free_in_background(*tables: Table) -> None:
+    """Have a thread of its own free the tables' memory, once all else has let go of them.
 
     Unmapping gigabytes takes long, and would otherwise fall to the change that holds the lock, or
-    to the last lookup that reads the table.
+    to the last lookup that reads a table.
     """
-    memory = [table.storage, table.index]
-    is_unused = threading.Event()
-    weakref.finalize(table, is_unused.set).atexit = False
+    waiting = []
+    for table in tables:
+        is_unused = threading.Event()
+        weakref.finalize(table, is_unused.set).atexit = False
+        waiting.append((is_unused, table.storage, table.index))
 
     def free() -> None:
-        is_unused.wait()
-        memory.clear()
+        while waiting:
+            waiting[-1][0].wait()
+            waiting.pop()
 
     threading.Thread(target=free, name="embank-free", daemon=True).start()

@@ -45,24 +45,34 @@ def make_room(
     just what they need, so the whole limit is usable, and recovery needs no more memory than the
     changes took at first.
     """
-    growing = []
+    rooms = []
     for table, parts in needs:
         if table.spec.rows is None and parts:
             try:
-                room = _room_for(memory, table, parts, admit_all)
+                rooms.append((table, _room_for(memory, table, parts, admit_all)))
             except Error as error:
                 raise about(table.spec.label, error) from None
-            if room != table.index.room:
-                growing.append((table, room))
-    size = sum(table.bytes_at(room) - table.bytes_at(table.index.room) for table, room in growing)
-    if not growing:
+    if not grow_tables(memory, rooms, exclusive, other_bytes):
         memory.require(other_bytes, purpose)
-        return
+
+
+def grow_tables(
+    memory: Memory,
+    rooms: Sequence[tuple[Table, Capacity]],
+    exclusive: AbstractContextManager[object],
+    other_bytes: int = 0,
+) -> bool:
+    """Give each table that room, or refuse. Returns whether any had less."""
+    growing = [(table, room) for table, room in rooms if room != table.index.room]
+    if not growing:
+        return False
+    size = sum(table.bytes_at(room) - table.bytes_at(table.index.room) for table, room in growing)
     # Until the tables count their growth, a new table or a large call could take it too.
     with memory.reserve(size + other_bytes, adding_rows(growing[0][0])), exclusive:
         free = memory.limit - memory.used
         for table, room in growing:
             table.grow(room, memory.spare_room.grant(table.spare_wanted(room), free))
+    return True
 
 
 def _room_for(memory: Memory, table: Table, parts: list[Array], admit_all: bool) -> Capacity:

@@ -84,6 +84,7 @@ class CreateTable(Change):
 
     def answer(self, response: pb.ChangeResponse, still_wanted: StillWanted) -> None:
         with self.state.lock.shared:
+            self.state.move.check_not_retired()
             table = self.state.named(self.request.create_table.spec.name)
             if table is None:
                 raise NotFound("the table has been dropped")

@@ -179,7 +179,8 @@ class Durability:
         folder.remove_unlisted()
         self.name_cluster(state.config.cluster)
         self._room = FreeSpace(folder, state)
-        self._log = DiskLog(recovery.resume_log(), self._room, self._counts, state.config.fsync)
+        file = recovery.resume_log()
+        self._log = DiskLog(file, folder, self._room, self._counts, state.config.fsync)
         self._shard.log = self._log
         self.tails = Tails(folder, self._log)
         self._go_on_from(recovery)

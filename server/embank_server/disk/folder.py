@@ -14,6 +14,7 @@ manifest has stopped listing it. A crash at any step so leaves a complete histor
 unlisted files, which the next start removes.
 """
 
+import contextlib
 import dataclasses
 import fcntl
 import json
@@ -90,6 +91,15 @@ class Folder:
             log.close()
             raise
         return log
+
+    def sync_logs(self) -> None:
+        """From any thread. A log that is gone meanwhile has been replaced by a synced snapshot."""
+        for number in self.manifest.log_numbers:
+            with (
+                contextlib.suppress(FileNotFoundError),
+                self.file(frames.LOG, number).open("r+b", buffering=0) as log,
+            ):
+                frames.sync_data(log.fileno())
 
     def start_snapshot(self, number: int) -> FrameWriter:
         """A file for the state just before the log with this number."""
@@ -169,7 +179,7 @@ class Folder:
             raise InvalidArgument(
                 f"the data folder {self.path} belongs to shard {self.manifest.shard} of "
                 f"{self.manifest.shards}, but this is shard {shard} of {shards}; to change the "
-                "number of shards, save a checkpoint and load it into a new cluster"
+                "number of shards, start new ones on empty folders, and run `embank reshard`"
             )
         following = self.file(frames.LOG, self.manifest.log_numbers.stop)
         # A crash in `add_log` may leave an unlisted log, but never one that has records.

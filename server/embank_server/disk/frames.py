@@ -37,7 +37,10 @@ SECOND_VERSION = 2
 THIRD_VERSION = 3  # Adds the record `restore`.
 # Adds the records `delete`, `purge` and `rename_table`, and snapshots of tables with holes.
 FOURTH_VERSION = 4
-LATEST_VERSION = FOURTH_VERSION
+# Adds the records `move` and `receive`, and snapshots of a shard in a move, or of a table with more
+# positions than its share of `max_rows`.
+FIFTH_VERSION = 5
+LATEST_VERSION = FIFTH_VERSION
 MANIFEST, LOG, SNAPSHOT = b"EMBKMAN\n", b"EMBKLOG\n", b"EMBKSNP\n"
 
 _HEAD = struct.Struct("<8sQQQ")  # kind, version, folder, number
@@ -62,6 +65,10 @@ class Frame(NamedTuple):
 
 def damaged(path: Path, problem: str) -> DataLoss:
     return DataLoss(f"{path} is damaged: {problem}. Nothing in the folder has been changed")
+
+
+def sync_data(file: int) -> None:
+    getattr(os, "fdatasync", os.fsync)(file)
 
 
 def _checksum(data: bytes, seed: int = 0) -> bytes:
@@ -121,7 +128,7 @@ class FrameWriter:
         self.size = size
 
     def sync(self) -> None:
-        getattr(os, "fdatasync", os.fsync)(self._file)
+        sync_data(self._file)
 
     def close(self) -> None:
         os.close(self._file)

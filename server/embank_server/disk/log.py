@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from embank_kernels.errors import Error, Internal, ResourceExhausted
 from embank_protos.v1 import shard_pb2 as pb
+from embank_server.disk.folder import Folder
 from embank_server.disk.frames import (
+    FIFTH_VERSION,
     FIRST_VERSION,
     FOURTH_VERSION,
     HEAD_BYTES,
@@ -23,7 +25,7 @@ from embank_server.state.record import DiskCounts, Record
 
 _STAMP = struct.Struct("<QQd")  # epoch, position, time
 # Other changes are small, and a user needs them to connect and to drop tables on a full disk.
-_NEED_ROOM = ("push", "push_batch", "write", "restore", "create_table")
+_NEED_ROOM = ("push", "push_batch", "write", "restore", "receive", "create_table")
 _SMALL_DELETE_BYTES = 256 << 10  # A delete with no more payload counts as one of those.
 _SINCE_SECOND_VERSION = ("push_batch", "set_many_hyperparameters")
 _SINCE_FOURTH_VERSION = ("delete", "purge", "rename_table")
@@ -59,6 +61,8 @@ def version_of(frame: Frame) -> int:
 
 def _version_for(kind: str | None, request: pb.ChangeRequest) -> int:
     """The lowest format version of a log that holds this change."""
+    if kind in ("move", "receive"):
+        return FIFTH_VERSION
     if kind in _SINCE_FOURTH_VERSION:
         return FOURTH_VERSION
     if kind == "restore":
@@ -70,8 +74,11 @@ def _version_for(kind: str | None, request: pb.ChangeRequest) -> int:
 class DiskLog:
     """Used by one change at a time."""
 
-    def __init__(self, file: FrameWriter, room: FreeSpace, counts: DiskCounts, fsync: bool) -> None:
+    def __init__(
+        self, file: FrameWriter, folder: Folder, room: FreeSpace, counts: DiskCounts, fsync: bool
+    ) -> None:
         self.file = file
+        self._folder = folder
         self.refusal: str | None = None  # Why no record can be kept any more.
         self._room, self._counts, self._fsync = room, counts, fsync
         self.listeners: tuple[Callable[[], None], ...] = ()  # They hear of each record.
@@ -95,7 +102,13 @@ class DiskLog:
         """A snapshot has replaced what comes before."""
         del self.bookmarks[: self.bookmarks.index(start)]
 
-    def append(self, record: Record) -> None:
+    def sync_ahead(self) -> None:
+        try:
+            self._folder.sync_logs()
+        except OSError as error:
+            raise Internal(f"the shard cannot sync its log: {error.strerror}") from None
+
+    def append(self, record: Record, synced: bool = False) -> None:
         if self.refusal:
             raise Internal(self.refusal)
         stamp = _STAMP.pack(record.epoch, record.position, record.time)
@@ -113,6 +126,8 @@ class DiskLog:
             self.file.append(fields, [record.payload])
             if self._fsync:
                 self.file.sync()
+            elif synced:
+                self._folder.sync_logs()
         except OSError as error:
             raise self._take_back(start, error) from None
         self._counts.log_bytes += size

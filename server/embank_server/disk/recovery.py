@@ -85,7 +85,7 @@ class Recovery:
         return file or self._folder.add_log()
 
     def _load(self, snapshot: FrameReader) -> None:
-        checks = SectionChecks(self._state, snapshot.path.stat().st_size)
+        checks = SectionChecks(self._state, snapshot.path.stat().st_size, snapshot.head.version)
         complete = False
         for frame in snapshot:
             with _blaming(snapshot, frame):

@@ -20,12 +20,14 @@ from embank_kernels.cpu.time_tree import FREE
 from embank_kernels.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT8, UINT64, Array, DType
 from embank_kernels.errors import InvalidArgument, about
 from embank_protos.codecs.rules import decode_hyperparameters
+from embank_protos.codecs.sites import check_sites
 from embank_protos.codecs.specs import decode_spec
 from embank_protos.codecs.usage import MOST_WAITING
 from embank_protos.placement import rows_on
 from embank_protos.spec import TableSpec
+from embank_protos.v1 import move_pb2
 from embank_protos.v1 import table_pb2 as pb
-from embank_server.disk.frames import Frame
+from embank_server.disk.frames import FIFTH_VERSION, Frame
 from embank_server.disk.sections import END, Section, decode_section
 from embank_server.state.state import State
 from embank_server.tables.hash_index import HashIndex
@@ -48,7 +50,8 @@ def check_time(name: str, seconds: object) -> None:
 class SectionChecks:
     """For one snapshot of `file_bytes`. Its methods raise `InvalidArgument`."""
 
-    def __init__(self, state: State, file_bytes: int) -> None:
+    def __init__(self, state: State, file_bytes: int, version: int) -> None:
+        self._version = version
         self._state = state
         self._unclaimed_bytes = file_bytes
         self._last_kind: str | None = None
@@ -106,6 +109,8 @@ class SectionChecks:
         _array(section, "dropped", UINT64, (None,))
         if "counts" in section.arrays:
             _array(section, "counts", UINT64, (None, 2))
+        if "move" in section.arrays:
+            _check_move(_array(section, "move", UINT8, (None,)))
 
     def _check_table(self, section: Section) -> None:
         try:
@@ -140,8 +145,13 @@ class SectionChecks:
             rows = 0 if part is None else rows_on(spec.rows, part, len(holders))
             return as_integer("index.capacity", capacity, rows, rows)
         most = 0 if part is None else spec.share_of_max_rows(part, len(holders)) or _MOST_COUNTED
-        capacity = as_integer("index.capacity", capacity, 0, most)
-        as_integer("index.count", _array(section, "index.count", INT64, (1,)).item(), 0, capacity)
+        may_overfill = most and self._version >= FIFTH_VERSION
+        capacity = as_integer(
+            "index.capacity", capacity, 0, _MOST_COUNTED if may_overfill else most
+        )
+        is_receiving = self._state.move.stored.phase == move_pb2.MOVE_PHASE_RECEIVING
+        count = _array(section, "index.count", INT64, (1,)).item()
+        as_integer("index.count", count, 0, capacity if is_receiving else min(capacity, most))
         if part is not None and spec.evicts:
             last_update = _array(section, "index.last_update", FLOAT64, (1,)).item()
             check_time("index.last_update", last_update)
@@ -242,6 +252,19 @@ def _check_layout(frame: Frame) -> None:
                 f"{name:.40} has shape {shape!r:.40} at offset {offset!r:.40}, but must be aligned "
                 f"and lie within the payload of {size} bytes"
             )
+
+
+def _check_move(encoded: Array) -> None:
+    try:
+        stored = move_pb2.MoveState.FromString(encoded.tobytes())
+    except DecodeError:
+        raise InvalidArgument("move is not a valid MoveState") from None
+    as_integer("the move's phase", stored.phase, 0, move_pb2.MOVE_PHASE_SEALED)
+    check_time("the move's `since`", stored.since)
+    as_finite("the move's max_pause", stored.max_pause)
+    if stored.phase and not (stored.id and stored.sources.shards and stored.targets.shards):
+        raise InvalidArgument("a move must have an id, sources and targets")
+    check_sites(stored.sources, stored.targets, *(origin.site for origin in stored.origins))
 
 
 def _check_info(info: pb.TableInfo, spec: TableSpec) -> None:

@@ -13,8 +13,10 @@ from embank_kernels.records import Field
 from embank_protos.codecs.modes import decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.codecs.specs import decode_spec
+from embank_protos.v1 import move_pb2
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.disk.frames import (
+    FIFTH_VERSION,
     FIRST_VERSION,
     FOURTH_VERSION,
     SECOND_VERSION,
@@ -23,6 +25,7 @@ from embank_server.disk.frames import (
 )
 from embank_server.state.epochs import Mark
 from embank_server.state.state import State
+from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.sync_steps import Held
 from embank_server.tables.table import Table
 
@@ -70,6 +73,9 @@ def version_for(state: State) -> int:
     The counts of deletes need none: a release that ignores them has no delete to answer.
     """
     tables = state.all_tables()
+    indexes = (table.index for table in tables if isinstance(table.index, HashIndex))
+    if state.move.is_active or any(index.was_overfilled for index in indexes):
+        return FIFTH_VERSION
     if any(table.record[Field.HOLES] or table.rename for table in tables):
         return FOURTH_VERSION
     return SECOND_VERSION if any(table.spec.shards for table in tables) else FIRST_VERSION
@@ -86,6 +92,8 @@ def capture(state: State) -> list[Section]:
     }
     if counts := state.clients.counts:
         arrays["counts"] = _pairs((client, count) for client, (_, count) in counts.items())
+    if state.move.is_active:
+        arrays["move"] = np.frombuffer(state.move.stored.SerializeToString(), UINT8)
     sections = [Section("shard", values, arrays)]
     for table in state.all_tables():
         sections += _capture_table(table)
@@ -139,6 +147,8 @@ def _restore_shard(state: State, values: dict[str, Any], arrays: dict[str, Array
     state.history.mark = Mark(values["epoch"], values["position"])
     state.history.ends = dict(arrays["epochs"].tolist())
     state.dropped = dict.fromkeys(arrays["dropped"].tolist())
+    if "move" in arrays:
+        state.move.store(move_pb2.MoveState.FromString(arrays["move"].tobytes()))
     counts = dict(arrays["counts"].tolist()) if "counts" in arrays else {}
     for client, number in arrays["clients"].tolist():
         if client in counts:

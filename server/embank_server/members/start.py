@@ -13,7 +13,6 @@ from embank_server.members.sole import Sole
 
 def check_member_flags(config: Config) -> None:
     """Refuse flags that would have no effect, since each promises something."""
-    follows = config.peer or config.replica_of
     for flag, given, needed, has in (
         ("--peer", config.peer, "--data-dir", config.data_dir),
         ("--replica-of", config.replica_of, "--data-dir", config.data_dir),
@@ -22,8 +21,8 @@ def check_member_flags(config: Config) -> None:
         ("--arbiter-ca", config.arbiter_ca, "--arbiter", config.arbiter),
         ("--arbiter-cert", config.arbiter_cert, "--arbiter", config.arbiter),
         ("--arbiter-key", config.arbiter_key, "--arbiter", config.arbiter),
-        ("--peer-ca", config.peer_ca, "--peer or --replica-of", follows),
-        ("--peer-name", config.peer_name, "--peer or --replica-of", follows),
+        ("--peer-ca", config.peer_ca, "--data-dir", config.data_dir),
+        ("--peer-name", config.peer_name, "--data-dir", config.data_dir),
     ):
         if given and not has:
             raise InvalidArgument(f"{flag} needs {needed}")

@@ -13,6 +13,7 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_server.config import Address
 from embank_server.metrics.endpoint import Endpoint
 from embank_server.metrics.members import member_metrics
+from embank_server.metrics.moves import move_metrics
 from embank_server.metrics.per_table import table_metrics
 from embank_server.shard import Shard
 from embank_server.state.standing import MemberCounts
@@ -85,6 +86,8 @@ class Metrics(Collector):
         yield from self._call_metrics()
         yield from self._shard_metrics()
         yield from self._disk_metrics()
+        if self._shard.state.config.data_dir and not self.recovering:
+            yield from move_metrics(self._shard.state.move)
         if self._member:
             standing, counts = self._member
             yield from member_metrics(self._shard.state.config, standing(), counts)

@@ -102,12 +102,17 @@ def peer_token(config: Config) -> str | None:
     return check_token(f"the token in {flag}", _read(flag, path)) if path else None
 
 
+def read_token_digest(config: Config) -> bytes:
+    """Empty if there is no such token."""
+    return _token("--read-token-file", config.read_token_file)
+
+
 class Tokens(grpc.ServerInterceptor):
     """Checks each call, and each stream as it opens. Unknown methods need the writer's token."""
 
     def __init__(self, config: Config, on_refusal: Callable[[str, str], None]) -> None:
         self._writer = _token("--token-file", config.token_file)
-        self._reader = _token("--read-token-file", config.read_token_file)
+        self._reader = read_token_digest(config)
         self._on_refusal = on_refusal
         if self._writer == self._reader:
             raise InvalidArgument("--read-token-file must hold another token than --token-file")

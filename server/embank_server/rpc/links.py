@@ -1,4 +1,4 @@
-"""Calls to the other members of a shard, with this one's token and certificate."""
+"""Calls to the other members of a shard, or of a move, with this one's token and certificate."""
 
 import queue
 import re
@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 from embank_kernels.errors import Error, InvalidArgument, Unavailable
 from embank_protos.codecs import status
 from embank_protos.v1 import members_pb2 as pb
+from embank_protos.v1 import shard_pb2
 from embank_protos.wire.framing import assemble, parse
-from embank_protos.wire.grpc_options import CHANNEL_OPTIONS
+from embank_protos.wire.grpc_options import CHANNEL_OPTIONS, SERVICE
 from embank_server.config import Config
 from embank_server.members import clock
 from embank_server.members.link import FeedMethod, NoMembers, Plea
@@ -70,6 +71,13 @@ class GrpcLink:
         greeting: pb.Greeting = self._call(plea, member, pb.Greeting, timeout)
         return greeting
 
+    def describe(
+        self, request: shard_pb2.DescribeRequest, timeout: float
+    ) -> shard_pb2.DescribeResponse:
+        kind = shard_pb2.DescribeResponse
+        answer: shard_pb2.DescribeResponse = self._call("Describe", request, kind, timeout, SERVICE)
+        return answer
+
     def open_feed(self, method: FeedMethod) -> "GrpcFeed":
         return GrpcFeed(self._links.channel(self.address), method, self._links.metadata)
 
@@ -78,10 +86,12 @@ class GrpcLink:
             self._is_closed = True
             self._channel.close()
 
-    def _call(self, method: str, request: Any, kind: Any, timeout: float) -> Any:
+    def _call(
+        self, method: str, request: Any, kind: Any, timeout: float, service: str = MEMBER_SERVICE
+    ) -> Any:
         channel = self._channel
         try:
-            call: Any = channel.unary_unary(f"/{MEMBER_SERVICE}/{method}")
+            call: Any = channel.unary_unary(f"/{service}/{method}")
             data = call(request.SerializeToString(), timeout, self._links.metadata)
         except grpc.RpcError as failure:
             self._note_failure(channel)

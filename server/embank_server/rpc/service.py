@@ -102,7 +102,7 @@ class Service:
                     response.standing.note = response.standing.note or str(error)
             return response.SerializeToString()
         except Error as error:
-            code = status.code_of(error)
+            code = self._code_of(error)
             abort(context, error)
         finally:
             self._metrics.observe_call("Describe", code, time.perf_counter() - start, 0, 0)
@@ -118,9 +118,11 @@ class Service:
                 raise Unavailable("it waits for its standby")
 
         gate = self.role.admit(request.seen, is_change=False)
-        standing = self.role.standing()
+        standing, move = self.role.standing(), self._state.move
         try:
             self._state.history.check(request.seen)
+            if move.is_active and not (request.any_role or request.to.move):
+                move.let_describe(still_wanted)
             response = self._shard.describe(request)
         finally:  # A refusal waits too.
             mark = self._state.history.mark
@@ -129,6 +131,7 @@ class Service:
         response.mark.epoch, response.mark.position = mark
         response.standing.CopyFrom(standing)
         response.standing.serves = True
+        response.standing.note = standing.note or move.note()
         return response
 
     def _probe(self, request: pb.ProbeRequest, context: grpc.ServicerContext) -> bytes:
@@ -228,6 +231,8 @@ class Service:
             self._state.check_addressee(request.to)
             gate, is_held = self._enter(request, call.claim)
             self._state.history.check(request.seen)
+            if self._state.move.is_active:
+                self._state.move.let_in(request, call.claim.still_wanted)
             call.payload = first
             if request.payload_size or size > self._state.config.max_call_bytes:
                 is_wanted = self._admit(request, size, unread, call.claim)
@@ -251,7 +256,7 @@ class Service:
             except Unavailable as refusal:
                 error, response, call.output = as_error(refusal), method.response(), PayloadWriter()
         response.mark.epoch, response.mark.position = mark
-        code = status.code_of(error) if error else "OK"
+        code = self._code_of(error) if error else "OK"
         seconds = time.perf_counter() - start
         self._metrics.observe_call(method.name, code, seconds, size, call.output.size)
         return response, error, unread
@@ -266,6 +271,12 @@ class Service:
         if is_held and gate.hold:
             gate.wait(0, True, claim.still_wanted)
         return gate, is_held
+
+    def _code_of(self, error: Error) -> str:
+        """For the metrics of a call that has failed."""
+        if isinstance(error, status.Moved):
+            self._state.move.counts.forwarded_calls += 1
+        return status.code_of(error)
 
     def _check_wanted(self, context: grpc.ServicerContext) -> None:
         self.check_accepting()

@@ -11,3 +11,7 @@ class Purges:
     def __init__(self) -> None:
         self.due = 0  # The position of the last purge. A snapshot must replace all before it.
         self.waits: list[Wait] = []
+
+    def wait(self, position: int, forget: Sequence[str], still_wanted: Callable[[], None]) -> None:
+        for wait in self.waits:
+            wait(position, forget, still_wanted)

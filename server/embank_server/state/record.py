@@ -31,12 +31,21 @@ class DiskCounts:
 
 
 class Log(Protocol):
-    def append(self, record: Record) -> None:
-        """Keep the record, or raise and keep none of it. One change at a time calls this."""
+    def append(self, record: Record, synced: bool = False) -> None:
+        """Keep the record, or raise and keep none of it. One change at a time calls this.
+
+        If it is to be `synced`, it and all before it are on the disk, also without --fsync.
+        """
+
+    def sync_ahead(self) -> None:
+        """Under no lock: sync what there is, so that such an `append` has little left to do."""
 
 
 class NoLog:
     """For a shard that keeps its data in memory only."""
 
-    def append(self, record: Record) -> None:
+    def append(self, record: Record, synced: bool = False) -> None:
+        pass
+
+    def sync_ahead(self) -> None:
         pass

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from embank_kernels.dtypes import INT64, UINT64
 from embank_kernels.errors import NotFound
 from embank_kernels.records import Field
 from embank_protos.codecs.status import WrongShard
-from embank_protos.v1 import shard_pb2
+from embank_protos.v1 import move_pb2, shard_pb2
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.config import Config, Share, usable_cores
 from embank_server.state.cohorts import Cohorts
@@ -22,6 +22,7 @@ from embank_server.state.epochs import Epochs
 from embank_server.state.group_cache import GroupCache
 from embank_server.state.memory import Memory
 from embank_server.state.memory_rule import MemoryRule
+from embank_server.state.move import Move, MoveCounts
 from embank_server.state.purges import Purges
 from embank_server.state.rwlock import ReadWriteLock
 from embank_server.state.trackers import Trackers
@@ -43,6 +44,7 @@ class State:
         self.dropped: dict[int, None] = {}  # Ids that are never to be created, oldest first.
         self.clients, self.history = ClientNumbers(config.max_clients), Epochs()
         self.purges = Purges()
+        self.move = Move(self.now, is_replica=bool(config.replica_of))
         self.lock, self.group_cache = ReadWriteLock(), GroupCache()
         # Held, before `lock`, by one change at a time, from its check until it has been applied.
         self.changing = threading.Lock()
@@ -78,6 +80,7 @@ class State:
         """Start the metrics from zero: what recovery applied is not new work."""
         for table in self.all_tables():
             table.forget_counts()
+        self.move.counts = MoveCounts()
 
     def all_tables(self) -> list[Table]:
         """Safe without the lock."""
@@ -137,7 +140,18 @@ class State:
         self._catalog_changed()
 
     def set_stage(self, table: Table, stage: pb.Stage) -> None:
-        table.stage = stage
+        self.set_stages([table], stage)
+
+    def set_stages(self, tables: Iterable[Table], stage: pb.Stage) -> None:
+        for table in tables:
+            table.stage = stage
+        self._catalog_changed()
+
+    def discard(self, tables: Iterable[Table]) -> None:
+        """As `drop`, but their ids may be created again."""
+        for table in tables:
+            self.cohorts.separate(table)
+            self.tables.pop(table.id, None)
         self._catalog_changed()
 
     def drop(self, id: int) -> None:
@@ -156,6 +170,7 @@ class State:
         self.dropped = {}
         self.clients, self.history = ClientNumbers(self.config.max_clients), Epochs()
         self.purges.due = 0
+        self.move.store(move_pb2.MoveState())
 
     def fit_spare_room(self) -> None:
         """After a change, in its turn: have tables give up the spare room that no longer fits."""

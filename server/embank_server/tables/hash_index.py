@@ -84,6 +84,11 @@ class HashIndex:
         return self.capacity if self._times else self.count + self.holes.count
 
     @property
+    def was_overfilled(self) -> bool:
+        """Whether a move has given it more positions than its share of `max_rows`."""
+        return self.capacity > (self._share or self.capacity)
+
+    @property
     def last_update(self) -> float:
         """With eviction, every row that changes from now on gets a later time."""
         return self._last_update
@@ -119,7 +124,7 @@ class HashIndex:
         return self._room_at(min(rows, self._share or rows), waiting)
 
     def room_for_new(self, count: int) -> Capacity:
-        """As `room_for`, if the index `is_plain` and so many ids are unknown."""
+        """The room for so many more rows, if all are admitted and none is evicted."""
         return self._room_at(self.count + count, 0)
 
     def _room_at(self, rows: int, waiting: int) -> Capacity:
@@ -134,7 +139,8 @@ class HashIndex:
         rows = min(self.capacity + ids, self._share or self.capacity + ids)
         if ids > rows or rows > hashmap.MOST_POSITIONS:
             return None
-        return Capacity(rows, self.room.waiting + ids if self._admission else 0)
+        waiting = self.room.waiting + ids if self._admission else 0
+        return Capacity(max(rows, self.capacity), waiting)
 
     def grow(self, room: Capacity, spare_rows: int = 0) -> None:
         try:
@@ -164,7 +170,7 @@ class HashIndex:
                 new = new[self._admission.count(ids[new])]
         if not len(new):
             return Placed(positions)
-        evicted = max(0, self.count + len(new) - self._share) if self._share else 0
+        evicted = self._excess(len(new))
         if self._times and evicted:
             self._remove(self._times.oldest(evicted), watcher)
         positions[new] = self._add(ids[new], self._last_update, watcher)
@@ -227,11 +233,14 @@ class HashIndex:
         start = max(0, stop - most)
         return self._admission.at(start, stop), start
 
-    def restore_rows(self, ids: Array, times: Array, watcher: Watcher) -> Placed:
+    def restore_rows(
+        self, ids: Array, times: Array, watcher: Watcher, may_overfill: bool = False
+    ) -> Placed:
         """As `place` with `admit_all`, for distinct ids that were last updated at these times.
 
         Over the share of `max_rows`, the oldest of the stored and the given rows go. A given one
-        then has the position -1. The caller writes whole rows at all the other positions.
+        then has the position -1. The caller writes whole rows at all the other positions. If it
+        `may_overfill`, none goes, and nothing may be placed before `trim`.
         """
         assert self._times
         known = self.find(ids)
@@ -239,7 +248,7 @@ class HashIndex:
         if self._admission:
             self._admission.forget(ids)
         kept = np.ones(len(ids), bool)
-        evicted = max(0, self.count + len(ids) - self._share) if self._share else 0
+        evicted = 0 if may_overfill else self._excess(len(ids))
         if evicted:
             stored = self._times.oldest(evicted)
             both = np.concatenate([self.update_times(stored), times])
@@ -250,6 +259,12 @@ class HashIndex:
         positions[kept] = self._add(ids[kept], times[kept], watcher)
         self._last_update = float(times.max(initial=self._last_update))
         return Placed(positions, evicted=evicted)
+
+    def trim(self, watcher: Watcher) -> int:
+        """Evict the oldest rows beyond the share of `max_rows`, and say how many."""
+        if (excess := self._excess(0)) and self._times:
+            self._remove(self._times.oldest(excess), watcher)
+        return excess
 
     def room_for_waiting(self, ids: Array) -> Capacity:
         """The room, no less than now, that `restore_waiting` needs for these ids."""
@@ -298,6 +313,9 @@ class HashIndex:
     def finish_import(self) -> None:
         for start in range(0, self.capacity, _IMPORT_ROWS):
             self._map.add(*self.stored(start, start + _IMPORT_ROWS))
+
+    def _excess(self, new: int) -> int:
+        return max(0, self.count + new - self._share) if self._share else 0
 
     def _publish_map(self) -> None:
         self._record[Field.MAP : Field.COUNT] = self._map.words()

@@ -97,6 +97,11 @@ class SyncSteps:
         self.cohort: tuple[int, ...] = ()  # The ids of the tables that share this, if several do.
         self.progress = threading.Event()  # Set, and replaced, when a step or a round ends.
 
+    @property
+    def open_steps(self) -> int:
+        """How many steps, from the current one on, hold a gradient."""
+        return max(map(len, self.held.values()), default=0)
+
     def check_rank(self, rank: int) -> None:
         if rank >= self.trainers:
             raise ModeChanged(

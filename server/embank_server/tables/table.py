@@ -326,18 +326,41 @@ class Table:
             self._fill(ids[new], positions[new])
         return positions
 
+    def restore_rows(
+        self, chunk: Chunk, times: Array | None, now: float, may_overfill: bool
+    ) -> None:
+        """Set whole rows of distinct ids. `times` are their last updates, if the table evicts."""
+        if times is None:
+            placed = self.index.place(chunk.ids, now, True, self._before_change)
+        else:
+            assert isinstance(self.index, HashIndex)
+            times = np.minimum(times, now)
+            placed = self.index.restore_rows(chunk.ids, times, self._before_change, may_overfill)
+        self.record[Field.ROWS_EVICTED] += placed.evicted
+        kept = np.flatnonzero(placed.positions >= 0) if placed.evicted else slice(None)
+        self.storage.write(placed.positions[kept], chunk.take(kept))
+        self.note_changed(placed.positions)
+
+    def trim(self) -> None:
+        """Evict what `restore_rows` has put beyond this shard's share of `max_rows`."""
+        if isinstance(self.index, HashIndex):
+            self.record[Field.ROWS_EVICTED] += self.index.trim(self._before_change)
+
     def delete(self, ids: Array) -> int:
         """Remove distinct ids, and say how many had a row. With `rows`, they get first values."""
-        if isinstance(self.index, HashIndex):
-            count = self.index.delete(ids, self._before_change)
-        else:
-            positions = self.index.find(ids)
-            self._before_change(positions)
-            self._fill(ids, positions)
-            self.note_changed(positions)
-            count = len(ids)
+        count = self.remove(ids)
         self.record[Field.ROWS_DELETED] += count
         return count
+
+    def remove(self, ids: Array) -> int:
+        """As `delete`, but the metrics do not count them."""
+        if isinstance(self.index, HashIndex):
+            return self.index.delete(ids, self._before_change)
+        positions = self.index.find(ids)
+        self._before_change(positions)
+        self._fill(ids, positions)
+        self.note_changed(positions)
+        return len(ids)
 
     def expire(self, now: float) -> None:
         self.record[Field.ROWS_EVICTED] += self.index.expire(now, self._before_change)

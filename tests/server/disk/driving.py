@@ -35,6 +35,7 @@ class Driven:
         self.state, self.counts = self.shard.state, self.shard.disk_counts
         self.disk = Durability(self.shard, folder, lambda: False)
         self.client, self.number = 0, 0
+        self.move = 0  # The move that its changes are part of.
 
     def __enter__(self):
         return self
@@ -52,6 +53,8 @@ class Driven:
         if not self.client:
             self.register()
         request = pb.ChangeRequest(client=self.client, number=self.number + 1, **change)
+        if self.move:
+            request.to.move = self.move
         frame = (payload or PayloadWriter()).whole(request)
         self.last_change, repeated = self.shard.change(*parse(pb.ChangeRequest, frame))
         self.number += 1

@@ -134,9 +134,9 @@ def _tick(arrive):
 def _tear_a_record(arrive, count):
     append, numbers = log.DiskLog.append, itertools.count(1)
 
-    def torn(self, record):
+    def torn(self, record, synced):
         start = self.file.size
-        append(self, record)
+        append(self, record, synced)
         if next(numbers) == count:
             self.file.cut(start + 1 + record.epoch % (self.file.size - start - 1))
         arrive()

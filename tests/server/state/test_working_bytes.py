@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from embank import optim
+from embank_protos.codecs.chunks import encode_chunk
 from embank_protos.codecs.cursors import Cursor, encode_cursor
 from embank_protos.codecs.modes import Sync
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.v1.move_pb2 import Move
 from embank_protos.wire.framing import parse
 from embank_protos.wire.payload import PayloadWriter
 from embank_server.lookups.request import PreparedLookup
@@ -14,6 +16,7 @@ from embank_server.lookups.sparse_softmax import serve_softmax
 from embank_server.state.claims import Claim
 from tests.harness.memory import peak_bytes
 from tests.server.disk.driving import Driven
+from tests.server.disk.test_version_5 import MOVE, begin
 
 # A piece of first values or of a snapshot, which the rule counts as the shard's own.
 OWN_PIECES = 3 << 20
@@ -93,6 +96,32 @@ def test_a_write(shard, entries, dim, options):
     arrived = received(request, payload)
     check_counted(shard, lambda: shard.shard.change(*arrived))
     assert shard.read(1, [entries - 1]) == [1]
+
+
+@shapes
+@tables
+def test_what_a_target_receives(shard, entries, dim, options):
+    begin(shard, Move.STEP_RECEIVE)
+    shard.move = MOVE
+    create(shard, entries, dim, options, ready=False)
+    spec = shard.state.tables[1].spec
+
+    def receive(ids, is_removal):
+        shard.number += 1
+        request = pb.ChangeRequest(client=shard.client, number=shard.number, to={"move": MOVE})
+        part, payload = request.receive.parts.add(table=1), PayloadWriter()
+        if is_removal:
+            payload.add(part.removed, ids)
+        else:
+            encode_chunk(part.rows, payload, shard.state.tables[1].storage.first_rows(ids))
+            if spec.evicts:
+                payload.add(part.update_times, np.zeros(len(ids)))
+        arrived = received(request, payload)
+        return lambda: shard.shard.change(*arrived)
+
+    for is_removal in (False, True):
+        receive(np.arange(4), is_removal)()
+        check_counted(shard, receive(np.arange(entries).clip(1), is_removal))
 
 
 @shapes
