@@ -41,7 +41,6 @@ from embank_kernels.sparse.arrays import Coo, Csr
 from embank_kernels.spellings import read_addresses
 from embank_protos.codecs.modes import Mode
 from embank_protos.spec import TableSpec, default_seed
-from embank_protos.v1 import shard_pb2 as pb
 
 _NORMAL = Normal()
 
@@ -358,9 +357,7 @@ class Client:
                 snapshot. The message names it. Purge again when that is mended.
         """
         gone = [str(address) for address in read_addresses("forget", forget)]
-        self._catalog.finish_removals()
-        with bulk.explaining_old_shards("purge"):
-            self._session.change_each(pb.ChangeRequest(purge=pb.Purge(forget=gone)))
+        self._catalog.purge(gone)
 
     def lookup(self, *queries: Query, timeout: float | None = None) -> list[Lookup]:
         """Make many lookups in one round trip.
@@ -638,7 +635,7 @@ class Client:
         Raises:
             InvalidArgument: `x` is malformed or not of floats, or `axis` is out of range.
         """
-        return remote_softmax(self._session.cluster, next(self._turns), x, None, axis, log)
+        return remote_softmax(self._session, next(self._turns), x, None, axis, log)
 
     def sparse_softmax_backward(
         self, y: SparseLike, dy: SparseLike | ArrayLike, axis: int = -1, log: bool = False
@@ -660,7 +657,7 @@ class Client:
         """
         if dy is None:
             raise InvalidArgument("dy is None, but must be a sparse or a dense array")
-        return remote_softmax(self._session.cluster, next(self._turns), y, dy, axis, log)
+        return remote_softmax(self._session, next(self._turns), y, dy, axis, log)
 
 
 def _unpickle(ticket: Ticket) -> Client:

@@ -9,14 +9,14 @@ A pickle holds a session's `Ticket`. In the process that made it, that leads bac
 while it is open. Elsewhere it gives one new session, which has no rank and connects on first use.
 
 When a session is dropped unclosed, the watchdog closes the connections and ends their threads once
-nothing refers to the cluster. Tables, pending futures and the error of an unfinished push all do.
+nothing refers to its `Whereabouts`. Tables, pending futures and an unfinished push's error all do.
 
 Invariant: a child never uses, closes or frees its parent's connections. Using them would mix two
 processes' bytes and sequence numbers, and closing them would cancel the parent's calls.
 """
 
 import atexit
-import contextlib
+import contextvars
 import dataclasses
 import functools
 import os
@@ -32,7 +32,7 @@ from embank.changes.delivery import Delivery, to_each
 from embank.changes.gradient import BatchGradient, TableGradient
 from embank.changes.push import Push
 from embank.changes.queue import MOST_IN_FLIGHT, ChangeQueue
-from embank.rpc.deadline import CURRENT, Deadline
+from embank.rpc.deadline import CURRENT, Deadline, result_by
 from embank.rpc.interrupts import WAIT_SECONDS
 from embank.rpc.settings import Settings
 from embank.rpc.shards import Cluster, Requests
@@ -41,24 +41,30 @@ from embank.rpc.timed_lookups import TimedLookups
 from embank.rpc.workers import Workers
 from embank.sharding.table_list import TableLists
 from embank.sharding.table_ref import TableRef
-from embank_kernels.errors import InvalidArgument, NotFound, Unavailable
+from embank.sharding.whereabouts import Whereabouts
+from embank_kernels.errors import InvalidArgument, Unavailable
+from embank_protos.codecs.status import Moved
 from embank_protos.v1 import shard_pb2 as pb
 
 T = TypeVar("T")
+
+# See `Session.on_one_cluster`.
+_PINNED = contextvars.ContextVar[tuple["Session", Cluster] | None]("pinned", default=None)
 
 
 class _Process:
     """The connections, the change queue and the lookup threads of one process."""
 
-    def __init__(self, settings: Settings, parent: Cluster | None = None) -> None:
-        self.cluster = Cluster(settings, parent)
+    def __init__(self, whereabouts: Whereabouts) -> None:
+        self.whereabouts = whereabouts
+        self.watchdog = whereabouts.watchdog
         try:
-            self.queue = ChangeQueue(self.cluster)
+            self.queue = ChangeQueue(whereabouts)
         except BaseException:
-            self.cluster.close()
+            whereabouts.close()
             raise
         self.lookups = Workers("embank-lookup", MOST_IN_FLIGHT, places=2 * MOST_IN_FLIGHT)
-        self.cluster.watchdog.at_end(self.lookups.stop)
+        self.watchdog.at_end(self.lookups.stop)
         _register_before_fork()
 
 
@@ -73,11 +79,10 @@ class Session:
         self._parent: Cluster | None = None  # In a forked child.
         self._make_pools()
         if ticket is None:
-            own = self._own = _Process(settings)
-            self.timed_lookups.watchdog = own.cluster.watchdog
-            ticket = Ticket(secrets.token_hex(16), settings, own.cluster.size, own.cluster.name)
-        self.ticket = ticket
-        self.shards = ticket.shards
+            own = self._own = _Process(Whereabouts(settings, self.table_refs))
+            self.timed_lookups.watchdog = own.watchdog
+            ticket = self._ticket_for(secrets.token_hex(16), own.whereabouts.cluster)
+        self._ticket = ticket
         self._closed = False
         self._lock = threading.Lock()
         _sessions.add(self)
@@ -85,7 +90,22 @@ class Session:
 
     @property
     def cluster(self) -> Cluster:
-        return (self._own or self._reconnect()).cluster
+        """The one that holds the tables now."""
+        whereabouts = (self._own or self._reconnect()).whereabouts
+        cluster = whereabouts.cluster
+        if whereabouts.has_moved:
+            self._check_pinned(cluster)
+        return cluster
+
+    @property
+    def shards(self) -> int:
+        """It does not connect."""
+        return self.cluster.size if self._own else self.ticket.shards
+
+    @property
+    def ticket(self) -> Ticket:
+        cluster = own.whereabouts.cluster if (own := self._own) else self._parent
+        return self._ticket_for(self._ticket.key, cluster) if cluster else self._ticket
 
     @property
     def queue(self) -> ChangeQueue:
@@ -103,8 +123,26 @@ class Session:
     def prepare_push(self, gradients: Sequence[TableGradient | BatchGradient]) -> Push:
         return Push(self.cluster, self.queue.ranks, self.table_lists, gradients)
 
+    def on_one_cluster(self, call: Callable[[], T]) -> T:
+        """Make a call of many requests, and begin it again if the tables move meanwhile.
+
+        Within it, this session never gives a later cluster than the first, but raises `Moved`.
+        """
+        if (pinned := _PINNED.get()) and pinned[0] is self:
+            return call()
+        while True:
+            cluster = self.cluster
+            context = contextvars.copy_context()  # An interrupt could skip a `reset`.
+            context.run(_PINNED.set, (self, cluster))
+            try:
+                return context.run(call)
+            except Moved:
+                if self.cluster is cluster:
+                    raise
+
     def change(self, requests: Requests) -> dict[int, pb.ChangeResponse]:
         with self.queue.turn() as sequence:
+            self._check_pinned(sequence.cluster)
             return Delivery(sequence, requests).send()
 
     def change_each(
@@ -129,7 +167,7 @@ class Session:
             self._closed = True
             self._withdraw_from_pickles()
             if own:
-                own.cluster.close()
+                own.whereabouts.close()
             self._own = None
             self.timed_lookups.stop()
             self._connector.stop()
@@ -156,14 +194,15 @@ class Session:
     def prepare_fork(self) -> None:
         """In the parent, before a fork."""
         if own := self._own:
-            for connection in own.cluster.connections:
-                connection.streams.prepare_fork()
-            own.cluster.watchdog.wait_for_jobs()
+            for cluster in (*own.whereabouts.former, own.whereabouts.cluster):
+                for connection in cluster.connections:
+                    connection.streams.prepare_fork()
+            own.watchdog.wait_for_jobs()
 
     def leave_to_parent(self) -> None:
         """In the child, after a fork. The lock is new, since another thread may have held it."""
         if self._own:
-            self._parent = self._own.cluster
+            self._parent = self._own.whereabouts.cluster
             _inherited.append(self._own)
         self._own = None
         self._lock = threading.Lock()
@@ -173,14 +212,25 @@ class Session:
 
     def _withdraw_from_pickles(self) -> None:
         """From now on, what is unpickled in this process gets a session of its own."""
-        if _by_key.get(self.ticket.key) is self:
-            _by_key.pop(self.ticket.key, None)
+        if _by_key.get(self._ticket.key) is self:
+            _by_key.pop(self._ticket.key, None)
 
     def _make_pools(self) -> None:
         """Those that work before there is a connection. They have no thread until they are used."""
         self.timed_lookups = TimedLookups()
         self._connector = Workers("embank-connect", threads=1, places=1, owner=self)
         self._connecting: Future[None] | None = None
+
+    def _check_pinned(self, cluster: Cluster) -> None:
+        if (pinned := _PINNED.get()) and pinned[0] is self and pinned[1] is not cluster:
+            raise Moved("the tables have moved to other shards meanwhile; call again")
+
+    def _settings_for(self, cluster: Cluster) -> Settings:
+        reached = cluster.settings
+        return dataclasses.replace(self.settings, addresses=reached.addresses, peers=reached.peers)
+
+    def _ticket_for(self, key: str, cluster: Cluster) -> Ticket:
+        return Ticket(key, self._settings_for(cluster), cluster.size, cluster.name)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -202,41 +252,22 @@ class Session:
             self._check_open()
             if self._own is not None:
                 return
-            own = self._own = self._follow(self._parent) if self._parent else self._follow_ticket()
-            self.timed_lookups.watchdog = own.cluster.watchdog
+            if parent := self._parent:
+                whereabouts = Whereabouts(self._settings_for(parent), self.table_refs, parent)
+            else:
+                whereabouts = Whereabouts(self.settings, self.table_refs, ticket=self._ticket)
+            own = self._own = _Process(whereabouts)
+            self.timed_lookups.watchdog = own.watchdog
             if self._closed:  # By another thread, meanwhile.
                 self.close(clean=False)
 
     def _connect_by(self, deadline: Deadline) -> None:
-        """Connecting goes on after the deadline, or short timeouts might never get through it."""
         connecting = self._connecting
         if connecting is None or connecting.done():
             connecting = self._connecting = self._connector.add(self._connect)
-        while not connecting.done():
-            self._check_open()
-            if not deadline.left():
-                addresses = ", ".join(self.settings.addresses)
-                raise deadline.error(f"this process could not connect to the shards at {addresses}")
-            with contextlib.suppress(TimeoutError):
-                connecting.exception(min(deadline.left(), WAIT_SECONDS))
-        connecting.result()
-
-    def _follow(self, parent: Cluster) -> _Process:
-        own = _Process(self.settings, parent)
-        for connection, parents in zip(own.cluster.connections, parent.connections, strict=True):
-            connection.seen = parents.seen
-        return own
-
-    def _follow_ticket(self) -> _Process:
-        own = _Process(self.settings)
-        cluster = own.cluster
-        if cluster.size != self.shards or self.ticket.cluster not in ("", cluster.name):
-            cluster.close()
-            raise NotFound(
-                f"this was pickled on another cluster than the one that is now at "
-                f"{', '.join(self.settings.addresses)}; connect, and open the table by its name"
-            )
-        return own
+        addresses = ", ".join(self.settings.addresses)
+        what = f"this process could not connect to the shards at {addresses}"
+        result_by(connecting, deadline, what, self._check_open)
 
 
 def session_for(ticket: Ticket) -> Session:

@@ -7,6 +7,7 @@ import numpy as np
 
 from embank.changes.gradient import BatchGradient, TableGradient
 from embank.sharding.table_list import TableList, TableLists
+from embank.sharding.table_ref import TableRef
 from embank_kernels.cpu.batched import joining
 from embank_kernels.dtypes import INT64, UINT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
@@ -44,7 +45,8 @@ def current(lists: TableLists, batch: BatchGradient) -> BatchGradient:
     for span, row in enumerate(batch.tables.formats.rows):
         tables.refs[span].check_not_replaced(batch.tables.ids[span])
         _check_suits(tables, span, row)
-    return batch._replace(tables=tables, route=None)
+    has_moved = any(map(TableRef.has_moved_from, tables.refs, batch.tables.ids))
+    return batch._replace(tables=tables, route=None, seen={} if has_moved else batch.seen)
 
 
 def _check_suits(tables: TableList, span: int, made_for: RowFormat) -> None:
@@ -62,6 +64,7 @@ def _batch_of(lists: TableLists, gradients: list[TableGradient]) -> BatchGradien
     for span, (term, spec) in enumerate(zip(terms, tables.specs, strict=True)):
         if (made_for := owners[span].made_for) and made_for != tables.ids[span]:
             tables.refs[span].check_not_replaced(made_for)
+            owners[span] = owners[span]._replace(seen=owners[span].seen_here)
         if term.values.shape[1] != spec.dim or term.values.dtype != spec.compute_type:
             _check_suits(tables, span, RowFormat(term.values.dtype, term.values.shape[1]))
             raise about(tables.label(span), InvalidArgument("a load replaced it during the push"))
@@ -71,7 +74,7 @@ def _batch_of(lists: TableLists, gradients: list[TableGradient]) -> BatchGradien
         and all([own.source == (route, span) for span, own in enumerate(owners)])  # noqa: C419
     ):
         route = None
-    shards = set[int]().union(*[gradient.seen for gradient in gradients])
+    shards = set[int]().union(*[gradient.seen for gradient in owners])
     seen = {shard: np.array([own.seen.get(shard, -1) for own in owners], INT64) for shard in shards}
     batch = joining.terms_of(terms, tables.formats, route.spans if route else None)
     return BatchGradient(tables, batch, seen, route)

@@ -10,23 +10,32 @@ have applied never gets a new number.
 A shard remembers a limited number of clients, and answers `OutcomeUnknown` to one that it has
 forgotten. If that answers the request's first send, the shard cannot have applied it, so the client
 registers again and renumbers it. After a resend nobody can tell, and the error is raised.
+
+Shards whose tables have moved keep those numbers. A change goes on to the new shards only when each
+old one that may have it has said whether it does.
 """
 
 import contextlib
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from embank.rpc.call import CHANGE, Reply
-from embank.rpc.shards import Cluster, Requests
+from embank.rpc.shards import Cluster, Forwarded, Requests
 from embank_kernels import errors
 from embank_kernels.errors import Error, OutcomeUnknown
-from embank_protos.codecs.status import DroppedMeanwhile
+from embank_protos.codecs.status import DroppedMeanwhile, Moved
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
 
 # After these the shard may have the change. Any other failure means that it refused it.
 _INCONCLUSIVE = (errors.Unavailable, errors.StepTimeout, errors.Internal, DroppedMeanwhile)
+
+
+class Unsent(Moved):
+    """The tables have moved. The old shards in `responses` had applied the change, and no other."""
+
+    responses: Mapping[int, pb.ChangeResponse] = {}
 
 
 @dataclass
@@ -83,6 +92,7 @@ class Delivery:
         self._requests = requests
         self.responses: dict[int, pb.ChangeResponse] = {}
         self._unsure: set[int] = set()  # Shards that may have it. `responses` confirms which do.
+        self._moved: set[int] = set()  # Shards that never will.
 
     @property
     def untouched(self) -> bool:
@@ -94,11 +104,7 @@ class Delivery:
         cluster = self._sequence.cluster
         timeout = timeout or cluster.settings.timeout
         failures: dict[int, Error] = {}
-        while waiting := {
-            shard: request
-            for shard, request in self._requests.items()
-            if shard not in self.responses and shard not in failures
-        }:
+        while waiting := self._waiting(failures):
             self._sequence.number(waiting, timeout)
             first_time = waiting.keys() - self._unsure
             self._unsure.update(waiting)  # Before sending, which an interrupt may cut short.
@@ -107,6 +113,9 @@ class Delivery:
                 sent_once = shard in first_time and calls[shard].sends == 1
                 if isinstance(outcome, Reply):
                     self.responses[shard] = outcome.response
+                elif isinstance(outcome, Moved):
+                    self._moved.add(shard)
+                    self._unsure.discard(shard)
                 elif isinstance(outcome, OutcomeUnknown):
                     self._on_forgotten(shard, sent_once, outcome, failures)
                 else:
@@ -115,7 +124,26 @@ class Delivery:
                         self._unsure.discard(shard)
         if failures:
             raise failures[min(failures)]
+        if self._moved:
+            self._forward()
         return self.responses
+
+    def _waiting(self, failures: dict[int, Error]) -> Requests:
+        if self._sequence.cluster.moved_by:  # Only shards that may have it need be asked.
+            self._moved.update(self._requests.keys() - self._unsure - self.responses.keys())
+        return {
+            shard: request
+            for shard, request in self._requests.items()
+            if shard not in self.responses and shard not in failures and shard not in self._moved
+        }
+
+    def _forward(self) -> None:
+        try:
+            self._sequence.cluster.forward(min(self._moved))
+        except Forwarded as forwarded:
+            error = Unsent(str(forwarded))
+            error.responses = self.responses
+            raise error from None
 
     def _on_forgotten(
         self, shard: int, sent_once: bool, error: Error, failures: dict[int, Error]

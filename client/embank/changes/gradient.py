@@ -29,6 +29,11 @@ class TableGradient(NamedTuple):
         0  # The table's id at the time. 0 suits any, as a gradient with no entries does.
     )
 
+    @property
+    def seen_here(self) -> Mapping[int, int]:
+        """Nothing if its lookup was made on shards that the table has left."""
+        return {} if self.table.has_moved_from(self.made_for) else self.seen
+
     def plus(self, other: "TableGradient") -> "TableGradient":
         if other.table.lineage != self.table.lineage:
             raise InvalidArgument(
@@ -38,10 +43,12 @@ class TableGradient(NamedTuple):
         for gradient in (self, other):
             values = gradient.terms[0].values
             self.table.check_suits(values.shape[1], values.dtype)
-        seen = dict(self.seen)
-        for shard, count in other.seen.items():
+        seen = dict(self.seen_here)
+        for shard, count in other.seen_here.items():
             seen[shard] = min(count, seen.get(shard, count))
         made_for = self.made_for or other.made_for
+        if self.table.has_moved_from(made_for):
+            made_for = other.made_for or made_for
         if other.made_for not in (0, made_for) and self.table.was_replaced(other.made_for):
             made_for = other.made_for  # So that the push is refused.
         return TableGradient(self.table, self.terms + other.terms, seen, made_for=made_for)
@@ -62,6 +69,7 @@ class BatchGradient(NamedTuple):
     seen: Mapping[int, Array]  # By shard: what `TableGradient.seen` has, for each span, or -1.
     route: Route | None = None  # That of its lookup, which had the same spans.
     is_finite: bool = False  # If that is known.
+    is_final: bool = False  # It has been summed and clipped already, for shards that have moved.
 
     def by_table(self) -> list[TableGradient]:
         """One for each span, sharing its arrays."""

@@ -1,13 +1,17 @@
-"""One push: its gradients checked, combined and split, and then delivered."""
+"""One push: its gradients checked, combined and split, and then delivered.
 
-from collections.abc import Sequence
+If the tables move meanwhile, the push becomes the shares that the old shards did not apply. It
+keeps its steps: the new shards stand where the old ones did, and drop a step that they have.
+"""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from embank.changes.combining import combined, current
 from embank.changes.delivery import ChangeSequence, Delivery
 from embank.changes.gradient import BatchGradient, TableGradient
-from embank.changes.shares import Share, shares_of
+from embank.changes.shares import Share, rejoined, shares_of
 from embank.changes.sync_ranks import SyncRanks
 from embank.rpc.shards import Cluster, Requests
 from embank.sharding.out_of_memory import out_of_memory
@@ -16,7 +20,7 @@ from embank.sharding.table_ref import TableRef
 from embank_kernels.cpu.batched.packing import PUSH_LINES
 from embank_kernels.errors import NotFound
 from embank_protos.codecs import batches
-from embank_protos.codecs.status import ModeChanged
+from embank_protos.codecs.status import ModeChanged, Moved
 from embank_protos.limits import check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import ALIGNMENT
@@ -35,15 +39,16 @@ class Push:
         lists: TableLists,
         gradients: Sequence[TableGradient | BatchGradient],
     ) -> None:
-        self._cluster, self._ranks, self._lists = cluster, ranks, lists
+        self._ranks, self._lists = ranks, lists
         self._gradient: BatchGradient | None = None
-        self._shares: dict[int, Share] = {}
+        self._shares: dict[int, Share] | None = None
         self._delivery: Delivery | None = None
-        self._stepping: list[int] = []  # The ids of the Sync tables in the delivery.
+        self._stepping: list[int] = []  # The identities of the Sync tables in the delivery.
+        self._follows_loads = True
         self._applied = False
         if gradients:
             try:
-                self._split(combined(lists, gradients))
+                self._split(combined(lists, gradients), cluster)
             except MemoryError as error:
                 raise out_of_memory(error) from None
 
@@ -51,26 +56,27 @@ class Push:
     def applied_shards(self) -> tuple[int, ...]:
         return tuple(sorted(self._delivery.responses)) if self._delivery else ()
 
-    def deliver(self, sequence: ChangeSequence, is_retry: bool) -> None:
-        """May be called again after it raises."""
+    def deliver(self, sequence: Callable[[], ChangeSequence], is_retry: bool) -> None:
+        """May be called again after it raises. `sequence` gives that of the present cluster."""
         if self._gradient is None:
             return
         if self._applied:  # An interrupt came while its steps were being counted, or after.
             self.forget_steps()
             return
         try:
-            self._send(sequence)
+            self._send(sequence, is_retry)
         except (NotFound, ModeChanged):
             # A table was loaded anew or its mode was changed, unknown to this client. A retry never
             # follows that, since a late push must not land in a table made anew.
-            if is_retry or (self._delivery and not self._delivery.untouched):
+            is_touched = self._delivery and not self._delivery.untouched
+            if is_retry or is_touched or self._gradient.is_final:
                 raise
             self.forget_steps()
             suits = [table.refresh() for table in self._gradient.tables.refs]
             if not all(suits):
                 raise
             self._delivery = None
-            self._send(sequence)
+            self._send(sequence, is_retry)
         self._applied = True
         self._ranks.advance(self._stepping)
 
@@ -78,25 +84,49 @@ class Push:
         for table in self._stepping:
             self._ranks.forget(table)
 
-    def _split(self, gradient: BatchGradient) -> None:
+    def _split(self, gradient: BatchGradient, cluster: Cluster) -> None:
         tables = gradient.tables
         if tables.narrowest_sync is not None:
             self._ranks.rank(tables.refs[tables.narrowest_sync])
-        shares = shares_of(gradient, self._cluster.all_on_cpu)
+        shares = shares_of(gradient, cluster.all_on_cpu)
         overhead = PUSH_LINES * tables.id_line.nbytes + _MOST_ARRAYS * ALIGNMENT
         for share in shares.values():
-            check_call_bytes("the push", share.bytes + overhead, self._cluster.max_call_bytes)
+            check_call_bytes("the push", share.bytes + overhead, cluster.max_call_bytes)
         self._gradient, self._shares = gradient, shares
 
-    def _send(self, sequence: ChangeSequence) -> None:
-        if self._delivery is None:
+    def _send(self, sequence: Callable[[], ChangeSequence], is_retry: bool) -> None:
+        while True:
+            try:
+                self._delivery = self._delivery or self._new_delivery(sequence())
+                self._delivery.send()
+                return
+            except Moved:
+                self._keep_unsent(is_retry)
+
+    def _keep_unsent(self, is_retry: bool) -> None:
+        """An interrupt may cut it short anywhere: until the end, a retry comes back here."""
+        if delivery := self._delivery:
             assert self._gradient
-            if self._gradient.tables.generation is not TableRef.generation:
-                self._split(current(self._lists, self._gradient))
-            self._delivery = Delivery(sequence, self._requests(sequence, self._gradient))
-        self._delivery.send()
+            assert self._shares is not None
+            if delivery.responses:
+                unsent = self._shares.keys() - delivery.responses.keys()
+                shares = [self._shares[shard] for shard in sorted(unsent)]
+                self._gradient = rejoined(self._gradient.tables, shares)
+            self._follows_loads = not (is_retry or self._gradient.is_final)
+        self._delivery, self._shares = None, None
+
+    def _new_delivery(self, sequence: ChangeSequence) -> Delivery:
+        assert self._gradient
+        tables = self._gradient.tables
+        if self._shares is None or tables.generation is not TableRef.generation:
+            for ref, id in () if self._follows_loads else zip(tables.refs, tables.ids, strict=True):
+                if id != ref.id and not ref.has_moved_from(id):
+                    raise NotFound(f"{ref.spec.label} has been replaced since this push was sent")
+            self._split(current(self._lists, self._gradient), sequence.cluster)
+        return Delivery(sequence, self._requests(sequence, self._gradient))
 
     def _requests(self, sequence: ChangeSequence, gradient: BatchGradient) -> Requests:
+        assert self._shares is not None
         tables, shares, rank, steps = gradient.tables, self._shares, 0, None
         self._stepping = []
         if tables.narrowest_sync is not None:
@@ -104,7 +134,7 @@ class Push:
             steps = np.full(len(tables.refs), -1)
             stepping = [tables.refs[span] for span in tables.sync_spans]
             steps[tables.sync_spans] = self._ranks.steps(sequence, stepping)
-            self._stepping = [tables.ids[span] for span in tables.sync_spans]
+            self._stepping = [table.identity for table in stepping]
             # A step must be filled on every shard that holds its table, with or without ids.
             shares = dict.fromkeys(tables.stepping, Share.empty(len(tables.refs))) | shares
         requests = {}

@@ -27,8 +27,9 @@ from typing import Any
 from embank.changes.delivery import ChangeSequence
 from embank.changes.push import Push
 from embank.changes.sync_ranks import SyncRanks
-from embank.rpc.shards import Cluster
 from embank.rpc.workers import Workers
+from embank.sharding.table_ref import TableRef, following_moves
+from embank.sharding.whereabouts import Whereabouts
 from embank_kernels import errors
 from embank_kernels.errors import Error, InvalidArgument, Unavailable
 
@@ -94,20 +95,22 @@ class _Turn:
 
 
 class ChangeQueue:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, whereabouts: Whereabouts) -> None:
+        cluster = whereabouts.cluster
         self.ranks = SyncRanks(cluster.settings)
         self.worker = Workers("embank-push", threads=1, places=MOST_IN_FLIGHT)
-        self._sequence = ChangeSequence(cluster)
-        self._side_sequence = ChangeSequence(cluster)  # For other changes during a backlog.
+        self._whereabouts = whereabouts
+        self._main = ChangeSequence(cluster)
+        self._side = ChangeSequence(cluster)  # For other changes during a backlog.
         self._lock = threading.Lock()
         self._backlog: _Backlog | None = None
         cluster.watchdog.at_end(self.worker.stop)
-        self._sequence.name_cluster()
+        self._main.name_cluster()
 
     def turn(self) -> contextlib.AbstractContextManager[ChangeSequence]:
         """Hold the lock for a change other than a push, once the queued pushes are done."""
         self.worker.wait()
-        return _Turn(self._lock, lambda: self._side_sequence if self._backlog else self._sequence)
+        return _Turn(self._lock, self._sequence_for_others)
 
     def push(self, push: Push) -> None:
         if self.worker.jobs:
@@ -179,15 +182,30 @@ class ChangeQueue:
         # With a push unfinished or in flight this is no clean end, so the rank stays a member.
         if self._backlog or self._lock.locked():
             return
-        timeout = min(self._sequence.cluster.settings.timeout, seconds or _LEAVE_SECONDS)
+        timeout = min(self._main.cluster.settings.timeout, seconds or _LEAVE_SECONDS)
         gone = (errors.NotFound, errors.PermissionDenied, InvalidArgument)
         try:
             with self._lock:
                 for table in self.ranks.tables_to_leave():
                     with contextlib.suppress(*gone):
-                        self.ranks.leave(self._sequence, table, timeout)
+                        self.leave(table, timeout)
         except Error as error:
             warnings.warn(f"this rank could not leave its Sync tables: {error}", stacklevel=4)
+
+    def leave(self, table: TableRef, timeout: float | None = None) -> None:
+        """Under the lock, with no backlog."""
+        following_moves([table], lambda: self.ranks.leave(self._sequence(), table, timeout))
+
+    def _sequence(self) -> ChangeSequence:
+        """Under the lock. Client ids mean nothing to the shards that the tables have moved to."""
+        if self._main.cluster is not (cluster := self._whereabouts.cluster):
+            self._side = ChangeSequence(cluster)
+            self._main = ChangeSequence(cluster)
+        return self._main
+
+    def _sequence_for_others(self) -> ChangeSequence:
+        main = self._sequence()
+        return self._side if self._backlog else main
 
     def _deliver_queued(self, push: Push) -> None:
         with self._lock:

@@ -1,6 +1,7 @@
 """A push's gradient as it travels: summed where that is shorter, clipped, and split by shard."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,14 @@ from embank_kernels.cpu.batched import blocks, deduplicating, joining, splitting
 from embank_kernels.cpu.batched.packing import Packed
 from embank_kernels.dtypes import INT32, INT64, UINT8, Array
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.types import Blocks, SpanKind, Terms
+from embank_kernels.types import Blocks, SpanKind, Spans, Terms
 
 
 class Share(NamedTuple):
     """What one shard gets."""
 
     kinds: Array
+    spans: Spans | None  # Those that are `packed`, if it has any ids.
     packed: Packed
     blocks: Blocks
     weights: Array | None
@@ -27,7 +29,7 @@ class Share(NamedTuple):
     def empty(cls, spans: int) -> "Share":
         packed = Packed(np.zeros((2, spans), INT64), np.empty(0, INT32), None)
         nothing = Blocks(np.empty(0, UINT8), blocks.NO_WINNERS, np.empty((2, 0), INT64))
-        return cls(np.full(spans, SpanKind.SUM, INT64), packed, nothing, None)
+        return cls(np.full(spans, SpanKind.SUM, INT64), None, packed, nothing, None)
 
     @property
     def bytes(self) -> int:
@@ -43,7 +45,7 @@ def shares_of(gradient: BatchGradient, sums_agree: bool) -> dict[int, Share]:
     terms = gradient.terms
     if route.form:
         route, terms = _summed(gradient, route)
-    if clips := gradient.tables.norm_clips:
+    if (clips := gradient.tables.norm_clips) and not gradient.is_final:
         _clip(terms, gradient.tables, clips)
     kinds = (
         joining.kinds_of(terms.blocks) if len(terms.blocks.winners) else gradient.tables.sum_line
@@ -51,12 +53,21 @@ def shares_of(gradient: BatchGradient, sums_agree: bool) -> dict[int, Share]:
     shares = {}
     for part, packed in zip(route.parts, route.packed, strict=True):
         own = splitting.part_of_blocks(formats, kinds, terms.spans, terms.blocks, part)
-        shares[part.shard] = Share(kinds, packed, own, part.of_entries(terms.weights))
+        shares[part.shard] = Share(kinds, part.spans, packed, own, part.of_entries(terms.weights))
     return shares
+
+
+def rejoined(tables: TableList, shares: Iterable[Share]) -> BatchGradient:
+    """What these shards were to get. Each row's entries keep their order, and so its sum's bits."""
+    targets = np.arange(len(tables.refs))
+    parts = [(Terms(own.spans, own.blocks, own.weights), targets) for own in shares if own.spans]
+    return BatchGradient(tables, joining.join(parts, tables.formats), {}, is_final=True)
 
 
 def _route(gradient: BatchGradient, sums_agree: bool) -> Route:
     tables, spans = gradient.tables, gradient.terms.spans
+    if gradient.is_final:
+        return Route(tables, spans, None)
     counts = tables.placements.counts
     as_looked_up = sums_agree or tables.placements.only_shard is not None
     if gradient.route and as_looked_up and not tables.norm_clips:

@@ -45,8 +45,9 @@ class SyncRanks:
         self.trainer = secrets.randbits(64)
         self._rank = settings.rank
         self._is_from_a_pickle = settings.is_from_a_pickle
-        self._places: dict[int, _Place] = {}  # By table id, while this rank is a member.
-        self._ever_joined: set[int] = set()  # Ids of tables on which the rank has been taken over.
+        # These three go by `TableRef.identity`, since ranks and steps move with their table.
+        self._places: dict[int, _Place] = {}  # While this rank is a member.
+        self._ever_joined: set[int] = set()  # Tables on which the rank has been taken over.
         self._members: dict[int, TableRef] = {}  # Tables to leave on a clean close.
         self._modes: dict[int, Sync] = {}  # By lineage, the last mode that this rank was valid in.
 
@@ -87,39 +88,41 @@ class SyncRanks:
     def steps(self, sequence: ChangeSequence, tables: list[TableRef]) -> list[int]:
         """The step that the next push fills in each. After leaving, this waits for a new round."""
         places = self._places
-        for table in [table for table in tables if table.id not in places]:
+        for table in [table for table in tables if table.identity not in places]:
             self._place(sequence, table)
-        return [places[table.id].step for table in tables]
+        return [places[table.identity].step for table in tables]
 
-    def advance(self, table_ids: list[int]) -> None:
-        for table_id in table_ids:
-            self._places[table_id].step += 1
+    def advance(self, identities: list[int]) -> None:
+        for identity in identities:
+            self._places[identity].step += 1
 
-    def forget(self, table_id: int) -> None:
+    def forget(self, identity: int) -> None:
         """Have the next push ask the shards where this rank stands."""
-        self._places.pop(table_id, None)
+        self._places.pop(identity, None)
 
     def leave(
         self, sequence: ChangeSequence, table: TableRef, timeout: float | None = None
     ) -> None:
         place = self._place(sequence, table)
-        self.forget(table.id)
+        self.forget(table.identity)
         self._send_leave(sequence, table, table.shards, place.round, timeout)
-        self._members.pop(table.id, None)
+        self._members.pop(table.identity, None)
 
     def tables_to_leave(self) -> list[TableRef]:
         return [
-            table for id, table in self._members.items() if table.id == id and not table.dropped
+            table
+            for id, table in self._members.items()
+            if table.identity == id and not table.dropped
         ]
 
     def _place(self, sequence: ChangeSequence, table: TableRef) -> _Place:
-        if table.id not in self._places:
-            self._places[table.id] = self._join(sequence, table)
-            self._members[table.id] = table
-        return self._places[table.id]
+        if table.identity not in self._places:
+            self._places[table.identity] = self._join(sequence, table)
+            self._members[table.identity] = table
+        return self._places[table.identity]
 
     def _join(self, sequence: ChangeSequence, table: TableRef) -> _Place:
-        first_join = table.id not in self._ever_joined
+        first_join = table.identity not in self._ever_joined
         places = self._send_join(sequence, table, wait=False)
         latest = max(place.round for place in places.values())
         if behind := [shard for shard, place in places.items() if place.round < latest]:
@@ -134,7 +137,7 @@ class SyncRanks:
         while lagging := {s: step for s, step in steps.items() if step < max(steps.values())}:
             self._send_empty_gradients(sequence, table, lagging)
             steps |= {shard: step + 1 for shard, step in lagging.items()}
-        return _Place(latest, steps[table.shards[0]])
+        return _Place(latest, max(steps.values()))
 
     def _send_empty_gradients(
         self, sequence: ChangeSequence, table: TableRef, steps: dict[int, int]
@@ -153,7 +156,7 @@ class SyncRanks:
             table=table.id,
             rank=self.rank(table),
             trainer=self.trainer,
-            take_over=table.id not in self._ever_joined,
+            take_over=table.identity not in self._ever_joined,
             wait=wait,
         )
         requests = to_each(table.shards, pb.ChangeRequest(join_steps=join))
@@ -164,7 +167,7 @@ class SyncRanks:
                     f"{table.spec.label}: its update mode was changed from {table.mode} to {mode} "
                     f"on shard {shard}"
                 )
-        self._ever_joined.add(table.id)
+        self._ever_joined.add(table.identity)
         return {shard: response.place for shard, response in responses.items()}
 
     def _send_leave(

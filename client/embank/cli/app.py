@@ -12,6 +12,7 @@ from embank.cli.checkpoints import load, save
 from embank.cli.demo import demo
 from embank.cli.interchange import export, import_
 from embank.cli.promote import promote
+from embank.cli.reshard import reshard
 from embank.cli.status import status
 from embank.cli.tables import TAKES_KEYS, delete, drop, get, nearest, purge, rename
 from embank.cli.top import top
@@ -25,6 +26,7 @@ app.command()(up)
 app.command()(status)
 app.command()(top)
 app.command()(promote)
+app.command()(reshard)
 app.command()(save)
 app.command()(load)
 app.command("import")(import_)

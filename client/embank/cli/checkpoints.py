@@ -40,9 +40,10 @@ def save(
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
         with file_errors("save to", path):
             replaces = (path / MANIFEST).exists()
-        shards = session_of(client).cluster.describe(all_tables=True)
+        session = session_of(client)
+        shards = session.on_one_cluster(lambda: session.cluster.describe(all_tables=True))
         if replaces and not any(shard.tables for shard in shards):
-            where = session_of(client).settings.namespace.where
+            where = session.settings.namespace.where
             raise embank.InvalidArgument(
                 f"the cluster has no tables{where}, so saving would only erase the checkpoint in "
                 f"{folder}; to restore that, use embank load"

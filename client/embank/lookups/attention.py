@@ -53,7 +53,7 @@ class _Scored(SingleQuery):
     def query_gradient(self, of_scores: Array, table_id: int) -> Array:
         table = self.table
         weighted = ShardQuery(self.split, pb.QUERY_KIND_SUM, of_scores)
-        (answers,) = ask(table.session.cluster, [weighted])
+        (answers,) = ask(table.session, [weighted])
         table.ref.check_not_replaced(table_id)
         shape = (self.batch.bags, table.spec.dim)
         return self._times_scale(bag_sums(answers, shape, self.scaled.dtype))

@@ -2,8 +2,8 @@
 
 from typing import Any, Protocol, TypeAlias
 
-from embank.rpc.call import SOFTMAX
-from embank.rpc.shards import Cluster
+from embank.rpc.call import SOFTMAX, Reply
+from embank.session import Session
 from embank.sharding.out_of_memory import explains_out_of_memory
 from embank_kernels.backends import HOST
 from embank_kernels.checks import as_flag
@@ -26,7 +26,7 @@ SparseLike: TypeAlias = Coo | Csr | SciPySparse
 
 
 @explains_out_of_memory
-def remote_softmax(cluster: Cluster, turn: int, x: Any, dy: Any, axis: int, log: bool) -> Coo | Csr:
+def remote_softmax(session: Session, turn: int, x: Any, dy: Any, axis: int, log: bool) -> Coo | Csr:
     """The forward pass if `dy` is None. The pattern is canonical when sent, so it stays here."""
     name = "x" if dy is None else "y"
     x = canonical(HOST, name, as_sparse(name, x))
@@ -40,8 +40,13 @@ def remote_softmax(cluster: Cluster, turn: int, x: Any, dy: Any, axis: int, log:
     if dy is not None:
         dy = as_sparse("dy", dy) if is_sparse(dy) else dy
         payload.add(request.gradient, values_at(HOST, "dy", dy, x))
-    shard = turn % cluster.size
-    response, reader = cluster.call(SOFTMAX, {shard: (request, payload)})[shard]
+
+    def call() -> Reply:
+        cluster = session.cluster
+        shard = turn % cluster.size
+        return cluster.call(SOFTMAX, {shard: (request, payload)})[shard]
+
+    response, reader = session.on_one_cluster(call)
     values = reader.take("the answer", response.output.values, [x.values.dtype], x.values.shape)
     if isinstance(x, Csr):
         return Csr(x.indptr.astype(INT64), x.indices.astype(INT64), values.copy(), x.shape)

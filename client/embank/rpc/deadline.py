@@ -6,12 +6,15 @@ A lookup may wait for more than its answers: for the first connection, or for a 
 Invariant: only calls that change nothing have a deadline, so giving one up leaves nothing undone.
 """
 
+import contextlib
 import contextvars
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
+from embank.rpc.interrupts import WAIT_SECONDS
 from embank.rpc.settings import as_timeout
 from embank_kernels.errors import Unavailable
 
@@ -69,3 +72,19 @@ def sleep_before_retry(seconds: float, what: str, why: str = "") -> None:
     time.sleep(min(seconds, deadline.left()) if deadline else seconds)
     if deadline and not deadline.left():
         raise deadline.error(what, why) from None
+
+
+def result_by(
+    job: Future[T], deadline: Deadline | None, what: str, check: Callable[[], None] = lambda: None
+) -> T:
+    """The job goes on after the deadline, or short timeouts might never get through it.
+
+    `what` is for the deadline's error, and `check` may raise another meanwhile.
+    """
+    while deadline and not job.done():
+        check()
+        if not deadline.left():
+            raise deadline.error(what)
+        with contextlib.suppress(TimeoutError):
+            job.exception(min(deadline.left(), WAIT_SECONDS))
+    return job.result()

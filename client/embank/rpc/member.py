@@ -11,6 +11,7 @@ from embank.rpc.settings import Settings
 from embank.rpc.streams import Streams
 from embank.rpc.watchdog import Watchdog
 from embank_kernels.errors import InvalidArgument
+from embank_protos.codecs.sites import RETIRED_PHASES
 from embank_protos.limits import MAX_SHARDS
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.grpc_options import PROTOCOL
@@ -78,6 +79,11 @@ def serves(standing: pb.Standing) -> bool:
 
 def leads(standing: pb.Standing) -> bool:
     return serves(standing) and standing.role in (pb.ROLE_LEADER, pb.ROLE_UNSPECIFIED)
+
+
+def forwards(answer: pb.DescribeResponse) -> bool:
+    """Whether it says for certain that the tables have moved away."""
+    return serves(answer.standing) and answer.move.phase in RETIRED_PHASES
 
 
 def standing_text(standing: pb.Standing) -> str:

@@ -29,6 +29,7 @@ _TOO_LARGE = f"{_FROM_A_PROXY}: 413"
 _MOST_REFUSALS = 3
 WRONG_SHARD = pb.Reason.Name(pb.REASON_WRONG_SHARD)
 NOT_SERVING = pb.Reason.Name(pb.REASON_UNAVAILABLE)
+_MOVED = pb.Reason.Name(pb.REASON_MOVED)
 
 
 class OtherCluster(DataLoss, Unavailable):
@@ -91,6 +92,8 @@ class Outage:
             member.streams.close_idle_direct()
         elif _TOO_LARGE in failure.details:
             self._on_too_large(member)
+        elif failure.reason == _MOVED:
+            raise about(self._label, status.Moved(failure.details)) from None
         elif failure.code in _BROKEN:
             self._last = failure
         elif not failure.is_silence:

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 
 from embank.rpc.channel import Ended
 from embank.rpc.connection import Connection
-from embank.rpc.member import Member, read_description, standing_request
+from embank.rpc.member import Member, forwards, read_description, standing_request
 from embank.rpc.members import SILENCE_SECONDS, Members
 from embank.rpc.outage import RETRY_SECONDS, Outage
 from embank.rpc.roster import are_of_one_shard, are_partners, is_replica
@@ -59,8 +59,10 @@ class RollCall:
         latecomers: The members whose shard is not known.
     """
 
-    def __init__(self, settings: Settings, watchdog: Watchdog) -> None:
+    def __init__(self, settings: Settings, watchdog: Watchdog, follows_moves: bool) -> None:
+        """If it `follows_moves`, one shard that forwards is enough."""
         self._watchdog = watchdog
+        self._follows_moves = follows_moves
         self._deadline = watchdog.time + watchdog.period + settings.timeout
         self._listed = [_Candidate(address, settings, watchdog) for address in settings.addresses]
         for candidate in self._listed:
@@ -97,6 +99,8 @@ class RollCall:
     def _first_needed(self) -> _Candidate | None:
         """A silent address that may be a shard of which nothing is known."""
         answers = [identity for each in self._listed if (identity := each.identity)]
+        if self._follows_moves and any(map(forwards, answers)):
+            return None
         named = {answer.standing.peer for answer in answers}
         unknown = [
             each for each in self._listed if not each.identity and each.member.address not in named

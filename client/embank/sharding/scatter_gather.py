@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,11 +16,18 @@ from embank_kernels.cpu.rows import Source, add_rows
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import InvalidArgument, NotFound
 from embank_protos.codecs.gradients import encode_bags
+from embank_protos.codecs.status import Moved
 from embank_protos.v1 import arrays_pb2
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
 T = TypeVar("T")
+
+
+class Connected(Protocol):
+    @property
+    def cluster(self) -> Cluster:
+        """The one that holds the tables now."""
 
 
 class LookupRequests(dict[int, tuple[pb.LookupRequest, PayloadWriter]]):
@@ -70,27 +77,28 @@ def checked_results(shard: int, reply: Reply, queries: int) -> Sequence[pb.Resul
 
 
 def again_after_a_load(tables: Iterable[TableRef], lookup: Callable[[], T]) -> T:
-    """Make a lookup, and again whenever a load or a rename has given a table a suitable heir."""
+    """Make a lookup, and again whenever a load, a rename or a move has given a table an heir."""
     tried = None
     while True:
         try:
             return lookup()
         except Replaced:
             raise
-        except NotFound:
+        except (NotFound, Moved) as error:
             tables = list(tables)
-            if not refresh_stale(tables) or (ids := [table.id for table in tables]) == tried:
+            suits = isinstance(error, Moved) or refresh_stale(tables)
+            if not suits or (ids := [table.id for table in tables]) == tried:
                 raise
             tried = ids
 
 
-def ask(cluster: Cluster, queries: Sequence[ShardQuery]) -> list[list[ShardResult]]:
+def ask(session: Connected, queries: Sequence[ShardQuery]) -> list[list[ShardResult]]:
     """For each query, a result for each of its parts."""
 
     def attempt() -> list[list[ShardResult]]:
         requests = LookupRequests()
         parts = add_queries(requests, queries)
-        return results_of(parts, cluster.call(LOOKUP, requests))
+        return results_of(parts, session.cluster.call(LOOKUP, requests))
 
     return again_after_a_load((query.split.table for query in queries), attempt)
 

@@ -3,13 +3,17 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Set
+from typing import TypeVar
 
 from embank.rpc.deadline import CURRENT, Deadline
 from embank_kernels.dtypes import DType
 from embank_kernels.errors import Error, InvalidArgument, NotFound
 from embank_protos.codecs.modes import decode_mode, encode_mode
 from embank_protos.codecs.specs import decode_spec, encode_spec
+from embank_protos.codecs.status import Moved
 from embank_protos.v1 import table_pb2 as pb
+
+T = TypeVar("T")
 
 _SECONDS_TO_LOOK_AGAIN = 1.0
 
@@ -24,6 +28,8 @@ class TableRef:
     A load or a rename replaces a table by one with a new id and the same lineage. `refresh` follows
     it. After a load it counts as the same table. After a rename it is another, so whatever outlasts
     a lookup keeps the id that it was made for, and `check_not_replaced` refuses it.
+
+    A move to other shards also gives it a new id, but it stays the very same table: `identity`.
     """
 
     # Replaced whenever any table's id, mode or existence changes, as far as this process knows.
@@ -34,15 +40,17 @@ class TableRef:
         self,
         info: pb.TableInfo,
         shard_count: int,
-        find: Callable[[str], pb.TableInfo | None],
+        find: Callable[[str], tuple[pb.TableInfo, int] | None],
         ready_ids: Callable[[], Set[int]] = frozenset,
     ) -> None:
-        """`ready_ids` gives the ids of all tables that are known to need no `find`."""
-        self.id = info.id
+        """`find` gives a name's table and the number of shards, and `ready_ids` the ids of all
+        tables that are known to need no `find`.
+        """
+        self.id = self.identity = info.id
+        self._ids_before_moves: tuple[int, ...] = ()
         self.ready_ids = ready_ids
         self._own_ids = frozenset([info.id])  # Those that it has had since the last rename.
-        self._every_shard = tuple(range(shard_count))
-        self.shards = tuple(info.placement) or self._every_shard  # Those that hold its rows.
+        self.shards = tuple(info.placement or range(shard_count))  # Those that hold its rows.
         self.lineage = info.lineage
         self.spec = decode_spec(info.spec)
         self.mode = decode_mode(info.mode)
@@ -56,7 +64,7 @@ class TableRef:
             lineage=self.lineage,
             spec=encode_spec(self.spec),
             mode=encode_mode(self.mode),
-            placement=() if self.shards == self._every_shard else self.shards,
+            placement=self.shards,  # Also if it is all: the reader may be on a later cluster.
         )
 
     def check_alive(self) -> None:
@@ -74,6 +82,15 @@ class TableRef:
                 "look its rows up again"
             )
 
+    def has_moved_from(self, id: int) -> bool:
+        """Whether only moves to other shards lie between that id and its present one."""
+        return id in self._ids_before_moves
+
+    def check_not_moved(self, id: int) -> None:
+        """For a scan, whose places mean nothing to other shards."""
+        if self.has_moved_from(id):
+            raise Moved(f"{self.spec.label} has moved to other shards meanwhile; begin again")
+
     def check_suits(self, dim: int, compute_type: DType) -> None:
         """Refuse a lookup or a gradient from before a load that changed the width or the type."""
         if dim != self.spec.dim or compute_type != self.spec.compute_type:
@@ -82,20 +99,31 @@ class TableRef:
                 f"{self.spec.dim} {self.spec.compute_type}"
             )
 
-    def update(self, info: pb.TableInfo) -> None:
+    def update(self, info: pb.TableInfo, shard_count: int) -> None:
         """The id is written last. So a thread that reads it first never pairs the new id with the
         old spec or shards, and with the old id it gets `NotFound` and tries again.
         """
         mode = decode_mode(info.mode)
         if (info.id, mode, False) == (self.id, self.mode, self.dropped):
             return
+        if self.has_moved_from(info.id):  # The old shards gave it, before another thread followed.
+            return
         if info.id != self.id:
             self._own_ids = frozenset([info.id, *(() if info.renamed_from else self._own_ids)])
             self.spec = decode_spec(info.spec)
-            self.shards = tuple(info.placement) or self._every_shard
-            self.id = info.id
+            self.shards = tuple(info.placement or range(shard_count))
+            self._ids_before_moves = ()
+            self.id = self.identity = info.id
         self.mode = mode
         self.dropped = False
+        TableRef.generation = object()
+
+    def move(self, info: pb.TableInfo, shard_count: int) -> None:
+        """`info` is this table on the shards that it has moved to. The id is written last."""
+        self._own_ids |= {info.id}
+        self._ids_before_moves += (self.id,)
+        self.shards = tuple(info.placement or range(shard_count))
+        self.id = info.id
         TableRef.generation = object()
 
     def mark_dropped(self) -> None:
@@ -106,10 +134,10 @@ class TableRef:
         """Ask the shards again. Returns whether a call built for the old table suits the new."""
         old_id = self.id
         old = self.spec
-        info = self._find(self.spec.name)
-        if info is None or info.lineage != self.lineage:
+        found = self._find(self.spec.name)
+        if found is None or found[0].lineage != self.lineage:
             raise NotFound(f"{old.label} has been dropped or renamed") from None
-        self.update(info)
+        self.update(*found)
         # A rename may change `rows` under a reader. The shards check its ids against the new ones.
         rows_suit = old.rows == self.spec.rows or self.was_replaced(old_id)
         return rows_suit and (old.dim, old.dtype) == (self.spec.dim, self.spec.dtype)
@@ -126,6 +154,19 @@ class TableRef:
             with contextlib.suppress(Error):
                 deadline.run(self.refresh)
         return self.spec.rows != rows
+
+
+def following_moves(tables: Iterable[TableRef], call: Callable[[], T]) -> T:
+    """Make an idempotent call, and again whenever its tables have moved to other shards."""
+    tried = None
+    while True:
+        try:
+            return call()
+        except Moved:
+            tables = list(tables)
+            if (ids := [table.id for table in tables]) == tried:
+                raise
+            tried = ids
 
 
 def refresh_stale(tables: Iterable[TableRef]) -> bool:

@@ -7,9 +7,11 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
+from embank.changes.delivery import Unsent
 from embank.rpc.call import LOOKUP
 from embank.session import Session
 from embank.sharding.scatter_gather import (
+    Connected,
     ShardQuery,
     ShardResult,
     ask,
@@ -18,7 +20,7 @@ from embank.sharding.scatter_gather import (
     merge_entries,
 )
 from embank.sharding.split import Split
-from embank.sharding.table_ref import TableRef
+from embank.sharding.table_ref import TableRef, following_moves
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import InvalidArgument, NotFound
@@ -31,6 +33,7 @@ from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_Change = tuple[pb.ChangeRequest, PayloadWriter]
 # A shard whose tables are full still has memory for a piece within both bounds.
 _PIECE_BYTES = 16 << 20
 _PIECE_ROWS = 1 << 18
@@ -46,14 +49,17 @@ class Page(NamedTuple):
 
 
 def following_loads(table: TableRef, call: Callable[[], T]) -> T:
-    """Make an idempotent call, and retry it once if a load or a new mode has changed the table."""
+    """Make an idempotent call, and retry it once if a load or a new mode has changed the table.
+
+    It also follows the table to other shards.
+    """
     table.check_alive()
     try:
-        return call()
+        return following_moves([table], call)
     except (NotFound, ModeChanged):
         if not table.refresh():
             raise
-    return call()
+    return following_moves([table], call)
 
 
 @contextlib.contextmanager
@@ -87,7 +93,7 @@ def _on_one_table(
     return whole
 
 
-def rows_in_a_piece(session: Session, table: TableRef) -> int:
+def rows_in_a_piece(session: Connected, table: TableRef) -> int:
     size = min(_PIECE_BYTES, session.cluster.max_call_bytes // 2)
     return max(1, min(_PIECE_ROWS, size // (table.spec.row_bytes + INT64.itemsize)))
 
@@ -131,16 +137,12 @@ def write(session: Session, table: TableRef, chunk: Chunk) -> None:
     """The chunk has been checked. Each piece is atomic on each shard."""
 
     def send(piece: Chunk) -> None:
-        requests = {}
-        table_id = table.id  # Read before its shards, so that a load in between gives NotFound.
-        for part in Split(table, piece.ids).parts():
-            request = pb.ChangeRequest()
-            payload = PayloadWriter()
-            requests[part.shard] = request, payload
-            request.write.table = table_id
-            own = piece if part.entries is None else piece.take(part.entries)
-            encode_chunk(request.write.rows, payload, own)
-        session.change(requests)
+        def encode(table_id: int, entries: Array | slice) -> _Change:
+            request, payload = pb.ChangeRequest(write=pb.Write(table=table_id)), PayloadWriter()
+            encode_chunk(request.write.rows, payload, piece.take(entries))
+            return request, payload
+
+        _change_rows(session, table, piece.ids, encode)
 
     step = rows_in_a_piece(session, table)
     for start in range(0, len(chunk.ids), step):
@@ -155,16 +157,14 @@ def delete(session: Session, table: TableRef, ids: Array) -> int:
     first_id = table.id
 
     def send(piece: Array) -> int:
-        requests = {}
-        table_id = table.id  # Read before its shards, so that a load in between gives NotFound.
-        table.check_not_replaced(first_id)  # Or the next attempt would not count these rows.
-        for part in Split(table, piece).parts():
-            request = pb.ChangeRequest(delete=pb.Delete(table=table_id))
-            payload = PayloadWriter()
-            payload.add(request.delete.ids, part.of_entries(piece))
-            requests[part.shard] = request, payload
+        def encode(table_id: int, entries: Array | slice) -> _Change:
+            table.check_not_replaced(first_id)  # Or the next attempt would not count these rows.
+            request, payload = pb.ChangeRequest(delete=pb.Delete(table=table_id)), PayloadWriter()
+            payload.add(request.delete.ids, piece[entries])
+            return request, payload
+
         with explaining_old_shards("delete"):
-            return sum(response.deleted for response in session.change(requests).values())
+            return sum(response.deleted for response in _change_rows(session, table, piece, encode))
 
     table.check_alive()
     ids = distinct(ids)[0]  # In a table with `rows`, two pieces would both count an id.
@@ -175,7 +175,33 @@ def delete(session: Session, table: TableRef, ids: Array) -> int:
     )
 
 
-def scan(session: Session, table: TableRef, most_rows: int, with_state: bool) -> Iterator[Chunk]:
+def _change_rows(
+    session: Session, table: TableRef, ids: Array, encode: Callable[[int, Array | slice], _Change]
+) -> list[pb.ChangeResponse]:
+    """Send each shard its entries. After a move, only those go on that no old shard has applied."""
+    responses: list[pb.ChangeResponse] = []
+    unsent: Array | slice = slice(None)
+    while True:
+        table_id = table.id  # Read before its shards, so that a load in between gives NotFound.
+        parts = {
+            part.shard: unsent if part.entries is None else _among(unsent, part.entries)
+            for part in Split(table, ids[unsent]).parts()
+        }
+        try:
+            answers = session.change({shard: encode(table_id, own) for shard, own in parts.items()})
+            return [*responses, *answers.values()]
+        except Unsent as moved:
+            responses += moved.responses.values()
+            every = np.arange(len(ids))
+            unsent = np.concatenate([every[parts[s]] for s in parts if s not in moved.responses])
+
+
+def _among(chosen: Array | slice, entries: Array) -> Array:
+    """`chosen` is a slice only if it is all."""
+    return entries if isinstance(chosen, slice) else chosen[entries]
+
+
+def scan(session: Connected, table: TableRef, most_rows: int, with_state: bool) -> Iterator[Chunk]:
     """Every stored row, shard by shard, in read-only chunks that are never empty.
 
     `with_state` adds the slots, and gives the master copy of the values if there is one.
@@ -199,7 +225,7 @@ def scanned_chunk(
     return chunk
 
 
-def ask_each(session: Session, queries: Mapping[int, pb.Query]) -> list[Page]:
+def ask_each(session: Connected, queries: Mapping[int, pb.Query]) -> list[Page]:
     """Put one query without arrays to each of these shards, all at once."""
     requests = {
         shard: (pb.LookupRequest(queries=[query]), PayloadWriter())
@@ -213,7 +239,7 @@ def ask_each(session: Session, queries: Mapping[int, pb.Query]) -> list[Page]:
 
 
 def pages(
-    session: Session, table: TableRef, query: pb.Query, most_rows: int, shards: Sequence[int] = ()
+    session: Connected, table: TableRef, query: pb.Query, most_rows: int, shards: Sequence[int] = ()
 ) -> Iterator[Page]:
     """The answers to a query that takes `start` and `count`, to the end of each shard in turn.
 
@@ -222,6 +248,7 @@ def pages(
     count = min(most_rows, rows_in_a_piece(session, table))
 
     def fetch(table_id: int, shard: int, start: int) -> Page:
+        table.check_not_moved(table_id)
         whole = pb.Query(table=table_id, start=start, count=count)
         whole.MergeFrom(query)
         return ask_each(session, {shard: whole})[0]
@@ -249,4 +276,4 @@ def _ask_in_pieces(
     step = rows_in_a_piece(session, table)
     for start in range(0, len(ids), step):
         piece = slice(start, start + step)
-        yield piece, ask(session.cluster, [ShardQuery(Split(table, ids[piece]), kind)])[0]
+        yield piece, ask(session, [ShardQuery(Split(table, ids[piece]), kind)])[0]

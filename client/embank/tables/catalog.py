@@ -22,13 +22,15 @@ grows, and take the writer for dead when that stalls. table.proto specifies the 
 
 import contextlib
 import dataclasses
+import functools
 import secrets
 from collections.abc import Callable, Set
+from typing import Concatenate, ParamSpec, TypeVar
 
 from embank.rpc.deadline import sleep_before_retry
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
-from embank.tables import modes, renaming
+from embank.tables import bulk, modes, renaming
 from embank.tables.integrity import describe_table, ready_everywhere, warn_of_losses, whole_table
 from embank.tables.placer import Placement, Placer
 from embank_kernels.checks import as_flag
@@ -54,6 +56,21 @@ _POLL_SECONDS = 0.05
 _STAGES_WITH_A_WRITER = (pb.STAGE_FILLING, pb.STAGE_LOADING)
 
 Fill = Callable[[TableRef], None]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _on_one_cluster(
+    method: Callable[Concatenate["Catalog", P], T],
+) -> Callable[Concatenate["Catalog", P], T]:
+    """Tables move only while none is half made, so beginning again repeats nothing."""
+
+    @functools.wraps(method)
+    def whole(catalog: "Catalog", /, *arguments: P.args, **options: P.kwargs) -> T:
+        session = catalog._session  # noqa: SLF001
+        return session.on_one_cluster(lambda: method(catalog, *arguments, **options))
+
+    return whole
 
 
 class Catalog:
@@ -61,12 +78,14 @@ class Catalog:
         self._session = session
         self._namespace = session.settings.namespace
 
+    @_on_one_cluster
     def open(self, name: str) -> TableRef:
         check_name(name)
         if (info := self.find(name)) is None:
             raise self._missing(name)
         return self._bind(info)
 
+    @_on_one_cluster
     def find(self, name: str) -> pb.TableInfo | None:
         """The table of that name once it is ready, finishing what another client left half done."""
         while (info := self._settled(name)) and info.stage != pb.STAGE_READY:
@@ -76,6 +95,7 @@ class Catalog:
                 self._complete(info, None)
         return info
 
+    @_on_one_cluster
     def create(
         self, spec: TableSpec, mode: Mode | None, exist_ok: bool, fill: Fill | None
     ) -> TableRef:
@@ -94,13 +114,14 @@ class Catalog:
                     self._drop(info.id)  # Its creator has died.
                     continue
                 if info is None:
-                    info, mine = self._propose(spec, self._place(spec), mode, stage)
+                    info, mine = self._propose(spec, self.place(spec), mode, stage)
                 if mine:
                     return self._complete_or_undo(info, fill)
                 if info.stage in (pb.STAGE_CREATING, pb.STAGE_READY):
                     _check_equal(info, spec, exist_ok)
                     return self._adopt(info, mode)
 
+    @_on_one_cluster
     def replace(
         self, spec: TableSpec, placement: Placement, mode: Mode | None, fill: Fill
     ) -> TableRef:
@@ -140,6 +161,7 @@ class Catalog:
         info = take_name(spec, placement, replaces)
         return self._bind(self._complete(info, fill))
 
+    @_on_one_cluster
     def drop(self, name: str) -> None:
         check_name(name)
         self.after_any_rename(name)
@@ -152,6 +174,7 @@ class Catalog:
         for ref in self._refs_named(name):
             self._forget(ref)
 
+    @_on_one_cluster
     def rename(self, old: str, new: str, replace: bool) -> None:
         """If this very rename was cut short, finishing it counts as success."""
         check_name(old)
@@ -191,30 +214,37 @@ class Catalog:
             with contextlib.suppress(NotFound):  # It is of an earlier table of that name.
                 ref.refresh()
 
-    def finish_removals(self) -> None:
-        """Finish the drops and renames of every namespace. One that was cut short leaves rows."""
+    @_on_one_cluster
+    def purge(self, forget: list[str]) -> None:
+        """It first finishes the drops and renames of every namespace, which may have left rows."""
         for info in self._session.cluster.describe_all_namespaces()[0].tables:
             if info.HasField("rename"):
                 renaming.finish(self._session, info.rename)
             elif info.stage == pb.STAGE_DROPPING:
                 self._drop(info.id)
+        with bulk.explaining_old_shards("purge"):
+            self._session.change_each(shard_pb2.ChangeRequest(purge=shard_pb2.Purge(forget=forget)))
 
+    @_on_one_cluster
     def names(self, parameters: bool) -> list[str]:
         shards = self._session.cluster.describe(all_tables=True)
         warn_of_losses(self._session, shards)
         ready = (info.spec for info in shards[0].tables if info.stage == pb.STAGE_READY)
         return sorted(spec.name for spec in ready if spec.HasField("parameter") == parameters)
 
+    @_on_one_cluster
     def describe(self, name: str) -> list[pb.TableInfo | None]:
         """What each shard has under that name."""
         return describe_table(self._session, name)
 
+    @_on_one_cluster
     def after_any_rename(self, name: str) -> list[pb.TableInfo | None]:
         """As `describe`, once it has finished a rename from or to that name."""
         while (first := (infos := self.describe(name))[0]) and first.HasField("rename"):
             renaming.finish(self._session, first.rename)
         return infos
 
+    @_on_one_cluster
     def whole(self, name: str) -> list[pb.TableInfo | None]:
         """As `describe`, refusing a table that a shard has lost, and settling its mode."""
         decided = None
@@ -244,10 +274,12 @@ class Catalog:
         ref.mark_dropped()
         self._session.table_refs.pop(ref.lineage, None)
 
+    @_on_one_cluster
     def _ready_ids(self) -> Set[int]:
         return ready_everywhere(self._session).keys()
 
-    def _successor(self, name: str) -> pb.TableInfo | None:
+    @_on_one_cluster
+    def _successor(self, name: str) -> tuple[pb.TableInfo, int] | None:
         """As `find`, but it sends no change: a push calls this with the queue's lock held."""
         info = self._settled(name, may_change=False)
         if info and info.stage in _STAGES_WITH_A_WRITER:
@@ -256,7 +288,7 @@ class Catalog:
             return None
         if ref := self._session.table_refs.get(info.lineage):
             modes.warn_if_steps_ended(ref, info)
-        return info
+        return info, self._session.shards
 
     def _settled(self, name: str, may_change: bool = True) -> pb.TableInfo | None:
         """Shard 0's table, once any writer has finished or stalled.
@@ -294,7 +326,7 @@ class Catalog:
                 return first
             sleep_before_retry(_POLL_SECONDS, f'the load or change of "{name}" did not end')
 
-    def _place(self, spec: TableSpec) -> Placement:
+    def place(self, spec: TableSpec) -> Placement:
         if spec.shards is None:
             return ()
         return Placer(self._session.cluster.describe()).place(spec)
@@ -385,7 +417,7 @@ class Catalog:
     def _bind(self, info: pb.TableInfo) -> TableRef:
         """The session's one `TableRef` for this lineage, brought up to date."""
         ref = self.ref_of(info)
-        ref.update(info)
+        ref.update(info, self._session.shards)
         return ref
 
     def ref_of(self, info: pb.TableInfo) -> TableRef:

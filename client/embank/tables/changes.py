@@ -134,6 +134,7 @@ class Changes(Iterator[tuple[Array, Array]]):
         return pb.Query(table=self._id, kind=kind, since=cursor, start=start, count=count)
 
     def _ask(self, queries: Mapping[int, pb.Query]) -> list[bulk.Page]:
+        self._table.ref.check_not_moved(self._id)
         return bulk.ask_each(self._table.session, queries)
 
     def _check_ended(self, name: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from embank.changes.delivery import Delivery, to_each
 from embank.session import Session
-from embank.sharding.table_ref import TableRef
+from embank.sharding.table_ref import TableRef, following_moves
 from embank_kernels.errors import NotFound
 from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.rules import encode_hyperparameters
@@ -35,10 +35,12 @@ def change_hyperparameters(session: Session, changes: Changes, stacklevel: int) 
 
 
 def _send(session: Session, changes: Changes) -> None:
-    requests = to_each(range(session.shards), _request(changes))
-    with session.queue.turn() as sequence:
-        session.queue.check_no_backlog()  # It must not overtake a push on some shards.
-        Delivery(sequence, requests).send()
+    def send() -> None:
+        with session.queue.turn() as sequence:
+            session.queue.check_no_backlog()  # It must not overtake a push on some shards.
+            Delivery(sequence, to_each(range(sequence.cluster.size), _request(changes))).send()
+
+    following_moves(changes, send)
 
 
 def _request(changes: Changes) -> pb.ChangeRequest:

@@ -92,9 +92,9 @@ class OpenTable:
         queue = self.session.queue
 
         def send() -> None:
-            with queue.turn() as sequence:
+            with queue.turn():
                 queue.check_no_backlog()
-                queue.ranks.leave(sequence, self.ref)
+                queue.leave(self.ref)
 
         bulk.following_loads(self.ref, send)
 
@@ -144,7 +144,7 @@ class OpenTable:
         asks = [ShardQuery(split, pb.QUERY_KIND_DOT, queries=q) for q in queries]
         return [
             entry_values(answers, split.ids.shape, self.spec.compute_type)
-            for answers in ask(self.session.cluster, asks)
+            for answers in ask(self.session, asks)
         ]
 
     def _describe(self) -> TableInfo:

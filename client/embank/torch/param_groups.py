@@ -35,7 +35,7 @@ class ShardHyperparameters:
         self._session = session
         self._tables = tables
         self._sent: list[dict[str, object]] = [{} for _ in tables]
-        self._sent_to: list[int | None] = [None] * len(tables)  # Their ids, which a load changes.
+        self._sent_to: list[int | None] = [None] * len(tables)  # Their identities.
         self._generation: object = None  # That of `TableRef` when the ids were last compared.
         # For each hyperparameter of each table: its group, its name, and its value last time.
         self._groups: list[int] = []
@@ -45,14 +45,15 @@ class ShardHyperparameters:
     def fetch(self) -> list[pb.TableInfo]:
         """Ask the shards about the tables whose values are not known, and return the answers."""
         generation = TableRef.generation
-        stale = [n for n, table in enumerate(self._tables) if table.id != self._sent_to[n]]
-        infos = _describe(self._session, [self._tables[number] for number in stale])
+        stale = [n for n, table in enumerate(self._tables) if table.identity != self._sent_to[n]]
+        session, asked = self._session, [self._tables[number] for number in stale]
+        infos = session.on_one_cluster(lambda: _describe(session, asked)) if asked else []
         for number, info in zip(stale, infos, strict=True):
-            self._tables[number].update(info)
+            self._tables[number].update(info, session.shards)
             rule_of(self._tables[number])
         for number, info in zip(stale, infos, strict=True):
             self._sent[number] = dict(decode_hyperparameters(info.hyperparameters))
-            self._sent_to[number] = info.id
+            self._sent_to[number] = self._tables[number].identity
         if stale:
             self._groups = [number for number, sent in enumerate(self._sent) for _ in sent]
             self._names = [name for sent in self._sent for name in sent]

@@ -76,11 +76,17 @@ def load(
         for table in chosen:  # Refuse a name that is too long here, before anything changes.
             session.settings.namespace.full_name(table.spec.name)
         extra = None if manifest.extra is None else read_file(folder, manifest.extra)
-        if rows_only:
-            load_rows(session, folder, chosen, allow_eviction, progress)
-        else:
-            _replace_tables(session, folder, chosen, allow_eviction, progress, overrides)
-    warn_of_losses(session, session.cluster.describe(all_tables=True))
+
+        def fill() -> None:
+            if rows_only:
+                load_rows(session, folder, chosen, allow_eviction, progress)
+            else:
+                _replace_tables(session, folder, chosen, allow_eviction, progress, overrides)
+
+        session.on_one_cluster(fill)
+    session.on_one_cluster(
+        lambda: warn_of_losses(session, session.cluster.describe(all_tables=True))
+    )
     return extra
 
 

@@ -37,6 +37,18 @@ def save(
         raise InvalidArgument(f"extra is {type(extra).__name__}, but must be bytes or None")
     extra = None if extra is None else bytes(extra)
     session.queue.flush()
+    session.on_one_cluster(lambda: _save(session, folder, names, extra, track, since, progress))
+
+
+def _save(
+    session: Session,
+    folder: Path,
+    names: list[str] | None,
+    extra: bytes | None,
+    track: bool,
+    since: PathLike | None,
+    progress: Progress | None,
+) -> None:
     with _opened_since(since, folder) as chain, drafting(folder) as draft:
         parents = chain.manifest.tables if chain else []
         found = _find_all(session) if names is None else _find(session, names)
@@ -57,7 +69,8 @@ def save(
         warn(
             f"{folder} has every row of {', '.join(lost)}, since what changed there after {since} "
             "is not known. A shard forgets that when it restarts or fails over, when the table is "
-            "replaced, after 48 hours, and when it lacks the memory or has removed too many rows"
+            "replaced or moved to other shards, after 48 hours, and when it lacks the memory or "
+            "has removed too many rows"
         )
 
 

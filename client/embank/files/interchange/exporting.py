@@ -43,11 +43,24 @@ def export(
 ) -> None:
     target = as_path(path)
     suffix = _suffix_of(target)
+    words = list(vocab) if isinstance(vocab, Iterator) else vocab  # It may be read twice.
     session.queue.flush()
+    session.on_one_cluster(lambda: _export(session, table, target, suffix, dtype, progress, words))
+
+
+def _export(
+    session: Session,
+    table: TableRef,
+    target: Path,
+    suffix: str,
+    dtype: Any,
+    progress: Progress | None,
+    vocab: PathLike | Iterable[str] | None,
+) -> None:
     table.check_alive()
     table.refresh()
     spec = table.spec
-    id_at_start = table.id
+    identity = table.identity
     if spec.rows is None and suffix == ".npy":
         raise InvalidArgument(
             f"{spec.label} has no `rows`, so its ids must go with it, but a .npy file holds "
@@ -80,7 +93,7 @@ def export(
                 Tensor(wanted, (rows, spec.dim)), _in_order(session, table, wanted, meter)
             )
             _write(file, suffix, {WEIGHT: weight}, words, None)
-        if table.id != id_at_start:
+        if table.identity != identity:
             raise Unavailable(
                 f"{spec.label} was replaced by a load or a rename meanwhile; export it again"
             )
@@ -91,6 +104,14 @@ def export_changes(
     table: OpenTable, path: PathLike, since: str | None, dtype: Any, progress: Progress | None
 ) -> tuple[int, Catchup]:
     """Returns the number of rows, and what else the file holds."""
+    return table.session.on_one_cluster(
+        lambda: _export_changes(table, path, since, dtype, progress)
+    )
+
+
+def _export_changes(
+    table: OpenTable, path: PathLike, since: str | None, dtype: Any, progress: Progress | None
+) -> tuple[int, Catchup]:
     # Here, so that programs which export no changes never load the readers.
     from embank.files.interchange.changes_files import write_changes
 

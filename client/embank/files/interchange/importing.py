@@ -49,6 +49,19 @@ def import_rows(
     vocab_out: PathLike | None = None,
 ) -> Imported:
     """Set the rows of a table, or make a frozen one. A file of changes also deletes rows."""
+    return session.on_one_cluster(
+        lambda: _import(session, name, path, options, progress, vocab_out)
+    )
+
+
+def _import(
+    session: Session,
+    name: str,
+    path: PathLike,
+    options: Options,
+    progress: Progress | None,
+    vocab_out: PathLike | None,
+) -> Imported:
     # Here, so that programs which import no file never load the readers.
     from embank.files.interchange.formats import open_source
 

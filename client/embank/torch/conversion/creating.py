@@ -20,7 +20,6 @@ from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog, Fill, differences_from
 from embank.tables.open_table import checked_chunk
-from embank.tables.placer import Placer
 from embank.torch.conversion.rows import pieces_of
 from embank_kernels.dtypes import INT64
 from embank_kernels.errors import AlreadyExists, Error, NotFound, Unavailable
@@ -98,8 +97,7 @@ def _overwrite(
     if not is_shared:  # Whoever else has the old table open is then told that it is gone.
         catalog.drop(spec.name)
         return catalog.create(spec, mode, False, fill)
-    placement = () if spec.shards is None else Placer(session.cluster.describe()).place(spec)
-    return catalog.replace(spec, placement, mode, fill)
+    return session.on_one_cluster(lambda: catalog.replace(spec, catalog.place(spec), mode, fill))
 
 
 def wait_for_all(

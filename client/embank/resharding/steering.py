@@ -1,0 +1,65 @@
+"""Slowing the sources' pushes, and holding their Sync steps back, for as long as the command lives.
+
+Both lapse on the shards after a few seconds, so a thread repeats them. That also tells a second
+command that this one is alive.
+"""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+
+from embank.changes.delivery import ChangeSequence, Delivery, to_each
+from embank.resharding.side import Side
+from embank.rpc.interrupts import Notifier, start_thread
+from embank_kernels.errors import Error
+from embank_protos.codecs.sites import STEERING_SECONDS
+from embank_protos.v1 import move_pb2 as pb
+from embank_protos.v1 import shard_pb2
+
+_REPEAT_SECONDS = STEERING_SECONDS / 10
+
+
+class Steering:
+    def __init__(self, sources: Side, move: int) -> None:
+        self.push_interval = 0.0
+        self._shards = sources.shards
+        self._sequence = ChangeSequence(sources.cluster)
+        self._move = move
+        self._limits: Sequence[pb.Barrier] = ()
+        self._sending = threading.Lock()
+        self._stops = Notifier()
+        self._is_stopped = False
+
+    def start(self) -> None:
+        start_thread("embank-steering", self._repeat)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._stops.notify_all()
+
+    def pace(self, push_interval: float) -> None:
+        if push_interval != self.push_interval:
+            self.push_interval = push_interval
+            self._send()
+
+    def limit(self, limits: Sequence[pb.Barrier]) -> None:
+        """When this returns, they hold on every source."""
+        if limits != self._limits:
+            self._limits = limits
+            self._send()
+
+    def _repeat(self) -> None:
+        while not self._stops.wait_for(lambda: self._is_stopped, _REPEAT_SECONDS):
+            with contextlib.suppress(Error):  # The command's next call will meet it too.
+                self._send()
+
+    def _send(self) -> None:
+        with self._sending:
+            step = pb.Move(
+                step=pb.Move.STEP_STEER,
+                id=self._move,
+                push_interval=self.push_interval,
+                limits=self._limits,
+            )
+            requests = to_each(self._shards, shard_pb2.ChangeRequest(move=step))
+            Delivery(self._sequence, requests).send()
