@@ -33,6 +33,7 @@ BENCHMARKS = (
     "nearest",
     "changes",
     "renaming",
+    "resharding",
     "importing",
 )
 

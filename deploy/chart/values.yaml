@@ -53,6 +53,8 @@ tls:
   secret: ""
   # Admit only clients whose certificate the Secret's ca.crt has signed.
   mutual: false
+  # Let shards check other shards against the Secret's ca.crt, which `embank reshard` needs.
+  trustCa: false
 
 # Allows a cluster with neither tokens nor mutual TLS.
 insecure: false

@@ -242,6 +242,20 @@ tests:
           - {labels: '{instance="failing"}', value: 1}
           - {labels: '{instance="at its start"}', value: 1}
 
+  - name: a move that stays undecided, but not a pause or a long copy
+    interval: 1m
+    input_series:
+      - {series: 'embank_move_phase{instance="frozen", phase="frozen"}', values: 1x5}
+      - {series: 'embank_move_phase{instance="sealed", phase="sealed"}', values: 1x5}
+      - {series: 'embank_move_phase{instance="paused", phase="frozen"}', values: 0x4 1}
+      - {series: 'embank_move_phase{instance="copying", phase="copying"}', values: 1x5}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="EmbankMoveUndecided", alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{instance="frozen"}', value: 1}
+          - {labels: '{instance="sealed"}', value: 1}
+
   - name: a shard without a leader, but not a failover, or a shard without followers
     interval: 1m
     input_series:

@@ -18,6 +18,7 @@ from embank.rpc.workers import Workers
 from embank.sharding.table_ref import TableRef
 from embank_kernels.errors import DataLoss, Unavailable
 from embank_protos.codecs.sites import moved_id
+from embank_protos.codecs.usage import MOST_WAITING
 from embank_protos.v1 import move_pb2, shard_pb2, table_pb2
 
 _MOST_THREADS = 8
@@ -38,16 +39,18 @@ class Copier:
         self._is_stopped = False
         self.bytes_sent = 0
         self._admit(looks)
+        self._readers = Workers("embank-move", _MOST_THREADS, places=math.inf)
+        self._senders = Workers("embank-move", _MOST_THREADS, places=math.inf)
+        self._pumps = []
         ahead = targets.clock_offsets()
-        self._pumps = [
-            Pump(sources, shard, targets, [each - offset for each in ahead], self._on_sent)
-            for shard, offset in enumerate(sources.clock_offsets())
-        ]
-        self._workers = Workers("embank-move", _MOST_THREADS, places=math.inf)
+        for shard, offset in enumerate(sources.clock_offsets()):
+            gaps = [each - offset for each in ahead]
+            self._pumps.append(Pump(sources, shard, targets, gaps, self._senders, self._on_sent))
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._workers.stop()
+        self._readers.stop()
+        self._senders.stop()
 
     def uncopied_bytes(self, looks: Looks) -> int:
         """Of the tables that the next round must copy whole."""
@@ -72,14 +75,23 @@ class Copier:
         self._on_each_source(Pump.copy_round)
         self._meter.finish()
 
-    def copy_admission_counts(self) -> None:
+    def copy_admission_counts(self) -> dict[str, int]:
+        """Returns how many of them each table loses, since a shard has no place for them."""
         self._meter = Meter(None, "", 0)
         self._on_each_source(Pump.copy_admission_counts)
+        lost = {}
+        for table in self._tables.values():
+            sent = collections.Counter[int]()
+            for (_, target), count in table.waiting.items():
+                sent[target] += count
+            if excess := sum(max(0, count - MOST_WAITING) for count in sent.values()):
+                lost[table.source.spec.label] = excess
+        return lost
 
     def check_rows(self, looks: Looks) -> dict[str, int]:
         """With the sources frozen. Returns how many rows each table is to lose to `max_rows`."""
         rows = _ready_everywhere(looks)
-        parts = [{i.id: i.rows for i in look.tables} for look in self._targets.look_at_tables()]
+        parts = _rows_by_shard(self._targets.look_at_tables())
         evicted = {}
         for id, table in self._tables.items():
             spec, holders = table.source.spec, table.target.shards
@@ -124,6 +136,7 @@ class Copier:
                 new += [info for info in named if info.id == brief.id]
         refs = [(TableRef(info, len(looks), lambda _: None), info) for info in new]
         refs.sort(key=lambda pair: rows[pair[0].id] * pair[0].spec.row_bytes, reverse=True)
+        parts = _rows_by_shard(looks) if refs else []
         for source, info in refs:
             moved = table_pb2.TableInfo(
                 id=moved_id(info.id, self._move),
@@ -132,7 +145,9 @@ class Copier:
                 placement=self._room.place(source, rows[info.id]),
             )
             target = TableRef(moved, len(self._targets.shards), lambda _: None)
-            self._tables[info.id] = MovingTable(moved, source, target)
+            self._tables[info.id] = MovingTable(
+                moved, source, target, [own.get(info.id, 0) for own in parts]
+            )
 
     def _create(self, table: MovingTable) -> None:
         create = shard_pb2.CreateTable(
@@ -160,7 +175,7 @@ class Copier:
 
     def _on_each_source(self, work: Callable[[Pump, list[MovingTable]], None]) -> None:
         tables = list(self._tables.values())
-        jobs = [self._workers.add(functools.partial(work, pump, tables)) for pump in self._pumps]
+        jobs = [self._readers.add(functools.partial(work, pump, tables)) for pump in self._pumps]
         for job in jobs:
             job.result()
 
@@ -170,6 +185,10 @@ class Copier:
         with self._counting:
             self.bytes_sent += size
             self._meter.advance(size)
+
+
+def _rows_by_shard(looks: Looks) -> list[dict[int, int]]:
+    return [{info.id: info.rows for info in look.tables} for look in looks]
 
 
 def _ready_everywhere(looks: Looks) -> dict[int, int]:

@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 from embank.resharding.side import Side
 from embank_kernels.errors import AlreadyExists, Error, InvalidArgument
-from embank_protos.codecs.sites import RETIRED_PHASES, STEERING_SECONDS, site_text
+from embank_protos.codecs.sites import RETIRED_PHASES, STEERING_SECONDS, TARGET_PHASES, site_text
 from embank_protos.v1 import move_pb2 as pb
 
 _POLL_SECONDS = 0.1
 _SECONDS_TO_LEARN = 5.0  # For a shard to hear of the decision, from the command or by asking.
-_TARGET_PHASES = (pb.MOVE_PHASE_RECEIVING, pb.MOVE_PHASE_SEALED)
 
 Say = Callable[[str], None]
 
@@ -47,7 +46,7 @@ def end_earlier_move(sources: Side, say: Say) -> pb.MoveState | None:
     """Abort a move whose command has died. Returns source 0's state if it has been committed."""
     first = look = sources.describe(0)
     while look.move.phase and look.move.phase not in RETIRED_PHASES:
-        if look.move.phase in _TARGET_PHASES:
+        if look.move.phase in TARGET_PHASES:
             raise InvalidArgument(f"{sources.label(0)} has nothing to move: {look.standing.note}")
         if look.move_report.unsteered_seconds >= STEERING_SECONDS:
             say("aborting an earlier move, whose command has stopped")
@@ -78,7 +77,7 @@ def abort(side: Side, force: bool) -> str:
     """`side` is the sources, or with `force` any shards that source 0 has left waiting."""
     looks = side.look()
     state = looks[0].move
-    if state.phase and state.phase not in _TARGET_PHASES:
+    if state.phase and state.phase not in TARGET_PHASES:
         reason = "`embank reshard abort` was run"
         if committed := decide_against(side, state.id, reason):
             raise InvalidArgument(

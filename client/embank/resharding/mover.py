@@ -1,8 +1,8 @@
 """One move, from its first check to its commit. move.proto lists the steps."""
 
 import contextlib
-import math
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ from embank_protos.v1 import move_pb2 as pb
 _FREEZES = 3
 _SECONDS_BETWEEN_FREEZES = 1.0
 # The sources freeze after a round that was so short or so small, since the next is no larger.
-_LAST_ROUND_SECONDS, _LAST_ROUND_BYTES = 0.15, 1 << 20
+_LAST_ROUND_SECONDS, _LAST_ROUND_BYTES = 0.25, 1 << 20
 _MOST_NEW_BYTES = 8 << 20  # Of tables that are first met during a freeze.
 _LEVEL_POLL_SECONDS = 0.005
 _POLL_SECONDS = 0.05
@@ -153,7 +153,7 @@ class Mover:
 
     def _catch_up(self) -> None:
         """Copy rounds until one is short. Pushes are slowed whenever a round fails to halve."""
-        last_size = math.inf
+        last_size = sys.maxsize
         looks = self._sources.look_at_tables()
         while True:
             size, seconds = self._copy_round(looks)
@@ -169,7 +169,10 @@ class Mover:
                     for then, now in zip(before, looks, strict=True)
                 )
                 interval = max(seconds / max(changes, 1), self._steering.push_interval)
-                self._steering.pace(min(2 * interval, LONGEST_PUSH_INTERVAL))
+                # A round that has not shrunk at all has every row that is in use.
+                factor = 4 if size > 0.9 * last_size else 2
+                self._steering.pace(min(factor * interval, LONGEST_PUSH_INTERVAL))
+                size = sys.maxsize  # The next round still has what was pushed at the old pace.
             last_size = size
 
     def _copy_round(self, looks: Looks) -> tuple[int, float]:
@@ -231,7 +234,8 @@ class Mover:
         copier.copy_round(looks, None, "")
         if not copier.is_whole:  # The sources stand still, so a second round leaves none spoilt.
             copier.copy_round(looks, None, "")
-        copier.copy_admission_counts()
+        for label, count in copier.copy_admission_counts().items():
+            self._say(f"{label} loses the admission counts of {count} ids, which find no place")
         self._outcome.evicted = copier.check_rows(looks)
         self._targets.send(copier.seal_step(looks, attempt))
 

@@ -4,16 +4,19 @@ A round first sends the ids that were removed before it began, and then the rows
 as it is when it is read.
 
 Invariant: whatever happens to an id after a round began, the next round has it, and a removal
-before any row. An id has one source, and its pump has one request in flight, so nothing overtakes.
+before any row. An id has one source, and its pump sends one change at a time, so nothing overtakes.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from embank.changes.delivery import ChangeSequence, Delivery
 from embank.resharding.side import Side
 from embank.rpc.call import LOOKUP
+from embank.rpc.workers import Workers
 from embank.sharding.scatter_gather import checked_results
 from embank.sharding.split import Split
 from embank.sharding.table_ref import TableRef
@@ -29,6 +32,8 @@ from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
 _PAGE_BYTES = 8 << 20
 _TABLES_AT_ONCE = 256
+_LEAST_ROWS = 32  # That a query asks for.
+_CHANGED = pb.QUERY_KIND_CHANGED
 _BYTES_BESIDE_A_ROW = INT64.itemsize + FLOAT64.itemsize
 
 
@@ -37,7 +42,10 @@ class MovingTable:
     info: table_pb2.TableInfo  # As the targets are to create it.
     source: TableRef
     target: TableRef
+    expected_rows: list[int]  # By source, in its next round. It only sizes the pages.
     cursors: dict[int, Cursor] = field(default_factory=dict)  # By source, of its last round.
+    # By source and target: how many admission counts were sent.
+    waiting: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)
     is_spoilt: bool = False  # It is gone, or what has changed is not known.
 
     @property
@@ -76,6 +84,7 @@ class Pump:
         shard: int,
         targets: Side,
         clock_gaps: Sequence[float],
+        senders: Workers,
         on_sent: Callable[[int], None],
     ) -> None:
         """`clock_gaps` turn its times into each target's. `on_sent` gets bytes, and may raise."""
@@ -83,6 +92,8 @@ class Pump:
         self._shard = shard
         self._sequence = ChangeSequence(targets.cluster)
         self._clock_gaps = clock_gaps
+        self._senders = senders
+        self._sending: Future[None] | None = None
         self._on_sent = on_sent
         most = min(sources.cluster.max_call_bytes, targets.cluster.max_call_bytes)
         self._page_bytes = min(_PAGE_BYTES, most // 4)
@@ -92,6 +103,7 @@ class Pump:
         cursors = self._start_round([table for table in tables if self._holds(table)])
         self._copy_removals(cursors)
         self._copy_rows(list(cursors))
+        self._wait_until_sent()
         for table, cursor in cursors.items():
             table.cursors[self._shard] = cursor
 
@@ -105,10 +117,13 @@ class Pump:
             parcel = _Parcel()
             for table, result, reader in self._ask(queries):
                 waiting = decode_waiting(result.waiting, reader)
-                for _, part, payload, entries in parcel.parts(table, waiting.ids):
-                    encode_waiting(part.waiting, payload, waiting.take(entries))
+                for target, part, payload, entries in parcel.parts(table, waiting.ids):
+                    own = waiting.take(entries)
+                    encode_waiting(part.waiting, payload, own)
+                    table.waiting[self._shard, target] += len(own.ids)
                 _go_on(queries, table, result)
             self._send(parcel)
+        self._wait_until_sent()
 
     def _holds(self, table: MovingTable) -> bool:
         return self._shard in table.source.shards
@@ -155,19 +170,22 @@ class Pump:
             self._send(parcel)
 
     def _copy_rows(self, tables: list[MovingTable]) -> None:
-        queries = {table: self._query(table, pb.QUERY_KIND_CHANGED) for table in tables}
+        queries = {table: self._query(table, _CHANGED) for table in tables}
+        copied = dict.fromkeys(tables, 0)
         while queries:
             parcel = _Parcel()
             for table, result, reader in self._ask(queries):
                 if self._shard in table.cursors and not result.tracked:
                     raise self._has_lost_track(table)
-                self._add_rows(parcel, table, result, reader)
+                copied[table] += self._add_rows(parcel, table, result, reader)
                 _go_on(queries, table, result)
             self._send(parcel)
+        for table, rows in copied.items():
+            table.expected_rows[self._shard] = rows + 1
 
     def _add_rows(
         self, parcel: _Parcel, table: MovingTable, result: pb.Result, reader: PayloadReader
-    ) -> None:
+    ) -> int:
         spec = table.source.spec
         chunk = bulk.scanned_chunk(result.rows, reader, spec, with_state=True)
         times = None
@@ -177,6 +195,7 @@ class Pump:
             encode_chunk(part.rows, payload, chunk.take(entries))
             if times is not None:
                 payload.add(part.update_times, times[entries] + self._clock_gaps[target])
+        return len(chunk.ids)
 
     def _query(self, table: MovingTable, kind: pb.QueryKind) -> pb.Query:
         return pb.Query(
@@ -191,12 +210,8 @@ class Pump:
         """Ask as many of the first as share a page. Those of spoilt tables are taken out."""
         for table in [table for table in queries if table.is_spoilt]:
             del queries[table]
-        if not (tables := list(itertools.islice(queries, _TABLES_AT_ONCE))):
+        if not (tables := self._next_page(queries)):
             return []
-        widest = max(table.bytes_a_row for table in tables)
-        tables = tables[: max(1, self._page_bytes // widest)]
-        for table in tables:
-            queries[table].count = max(1, self._page_bytes // len(tables) // table.bytes_a_row)
         request = pb.LookupRequest(queries=[queries[table] for table in tables])
         try:
             replies = self._sources.cluster.call(LOOKUP, {self._shard: (request, PayloadWriter())})
@@ -208,6 +223,21 @@ class Pump:
         results = checked_results(self._shard, reply, len(tables))
         return [(table, each, reply.payload) for table, each in zip(tables, results, strict=True)]
 
+    def _next_page(self, queries: _Queries) -> list[MovingTable]:
+        """It sets each one's `count`. A table that comes back for more gets twice as much."""
+        tables: list[MovingTable] = []
+        room = self._page_bytes
+        for table, query in itertools.islice(queries.items(), _TABLES_AT_ONCE):
+            row_bytes = table.bytes_a_row if query.kind == _CHANGED else _BYTES_BESIDE_A_ROW
+            wanted = 2 * query.count or table.expected_rows[self._shard]
+            count = min(max(wanted, _LEAST_ROWS), max(1, self._page_bytes // row_bytes))
+            room -= 0 if query.kind == pb.QUERY_KIND_ROUND else count * row_bytes
+            if tables and room < 0:
+                break
+            query.count = count
+            tables.append(table)
+        return tables
+
     def _spoil_the_gone(self, tables: list[MovingTable]) -> bool:
         """Returns whether any has been dropped, loaded anew or renamed."""
         infos = self._sources.look_at_tables()[self._shard].tables
@@ -218,8 +248,18 @@ class Pump:
         return bool(gone)
 
     def _send(self, parcel: _Parcel) -> None:
-        Delivery(self._sequence, parcel).send()
-        self._on_sent(sum(payload.size for _, payload in parcel.values()))
+        """In the background, so that the next page is read meanwhile."""
+
+        def deliver() -> None:
+            Delivery(self._sequence, parcel).send()
+            self._on_sent(sum(payload.size for _, payload in parcel.values()))
+
+        self._wait_until_sent()
+        self._sending = self._senders.add(deliver)
+
+    def _wait_until_sent(self) -> None:
+        if sending := self._sending:
+            sending.result()
 
     def _has_lost_track(self, table: MovingTable) -> Unavailable:
         return Unavailable(

@@ -173,6 +173,14 @@ groups:
           summary: One shard looks up over 1.5 times its even share of the ids of the tables that it holds.
           action: Look for one very frequent id, such as a padding id that is not given as padding_idx.
 
+      - alert: EmbankMoveUndecided
+        expr: embank_move_phase{phase=~"frozen|sealed"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Shard {{ $labels.instance }} serves nothing until it learns how a move has ended.
+          action: Bring old shard 0 back, or let this shard reach it. `embank status` names the fault.
+
       - alert: EmbankSnapshotsFailing
         expr: |
           increase(embank_snapshot_failures_total[30m]) > 0

@@ -74,7 +74,7 @@ The pods and volumes of a StatefulSet. It takes the chart's context, with a "rol
             {{- if .Values.tls.mutual }}
             - --tls-client-ca=/etc/embank/tls/ca.crt
             {{- end }}
-            {{- if and .Values.tls.secret (ne .role "shard") }}
+            {{- if and .Values.tls.secret (or .Values.tls.trustCa (ne .role "shard")) }}
             - --peer-ca=/etc/embank/tls/ca.crt
             {{- end }}
             {{- if $isMember }}

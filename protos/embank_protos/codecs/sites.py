@@ -5,6 +5,7 @@ from embank_kernels.spellings import read_address
 from embank_protos.v1 import move_pb2 as pb
 
 RETIRED_PHASES = (pb.MOVE_PHASE_RETIRED, pb.MOVE_PHASE_FINISHED)
+TARGET_PHASES = (pb.MOVE_PHASE_RECEIVING, pb.MOVE_PHASE_SEALED)
 STEERING_SECONDS = 5.0  # How long a STEER holds.
 LONGEST_PUSH_INTERVAL = 1.0
 

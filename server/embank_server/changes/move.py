@@ -9,6 +9,7 @@ from embank_kernels.errors import InvalidArgument
 from embank_protos.codecs.sites import (
     LONGEST_PUSH_INTERVAL,
     RETIRED_PHASES,
+    TARGET_PHASES,
     check_sites,
     phase_name,
 )
@@ -169,7 +170,7 @@ class MoveStep(Change):
         if old.id != self._message.id:
             return _nothing
         self._require(_COPYING, _FROZEN, _RECEIVING, _SEALED)
-        is_target = old.phase in (_RECEIVING, _SEALED)
+        is_target = old.phase in TARGET_PHASES
 
         def abort(now: float) -> None:
             reason = self._message.reason[:_MOST_REASON]

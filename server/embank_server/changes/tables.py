@@ -65,7 +65,8 @@ class CreateTable(Change):
             table.set_mode(mode)
         self._reservation = cleanup.enter_context(contextlib.ExitStack())
         self._reservation.enter_context(state.memory.reserve(table.bytes, spec.label))
-        table.allocate(state.device, state.memory.limit)
+        # A move brings every row before anything reads one.
+        table.allocate(state.device, state.memory.limit, fill=not self.request.to.move)
         self._table = table
 
     def check(self) -> None:

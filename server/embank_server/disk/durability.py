@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from embank_kernels.errors import Unavailable
+from embank_protos.codecs.sites import TARGET_PHASES
 from embank_protos.codecs.status import MemberMissing
 from embank_protos.folders import sync_folder
 from embank_protos.limits import size_text
@@ -28,6 +29,9 @@ _LOG_TO_SNAPSHOT = 2  # So snapshots add at most half to what the log writes.
 _RECORD_BYTES = 4096  # A smaller record is no quicker to replay, so it counts as this much.
 _LEAST_GAIN_BYTES = 1 << 20
 _POLL_SECONDS = 0.05
+# The target of a move would write rows that the next round replaces, and then slow the trainers just
+# as they all arrive. So a long log starts no snapshot until it has served for this long.
+_SECONDS_AFTER_A_MOVE = 10.0
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 300.0
 _logger = logging.getLogger(__name__)
 
@@ -41,6 +45,7 @@ class Durability:
         self._stopping = stopping
         self._writing = threading.Lock()  # Held while a snapshot is taken or received.
         self._is_copy_due = False  # A snapshot of the old state is then of no use.
+        self._put_off_until = 0.0
         self._failure = (0, "")  # The purge that was due when a snapshot last failed, and why.
         self._thread = threading.Thread(target=self._watch, name="embank-snapshot", daemon=True)
         config = shard.state.config
@@ -237,7 +242,11 @@ class Durability:
             return True
         records = self._state.history.mark.position - self._snapshot_position
         usual = max(_LEAST_LOG_BYTES, _LOG_TO_SNAPSHOT * room.snapshot_bytes)
-        if max(log_bytes, records * _RECORD_BYTES) >= (self._state.config.snapshot_after or usual):
+        if self._state.move.stored.phase in TARGET_PHASES:
+            self._put_off_until = time.monotonic() + _SECONDS_AFTER_A_MOVE
+        size = max(log_bytes, records * _RECORD_BYTES)
+        is_long = size >= (self._state.config.snapshot_after or usual)
+        if is_long and time.monotonic() >= self._put_off_until:
             return True
         # On a disk that is filling up, a snapshot is the way to give back the space of the log.
         gain = log_bytes + self._snapshot_bytes - self._state.memory.used

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from embank_kernels.errors import Error, InvalidArgument, Unavailable
-from embank_protos.codecs.sites import RETIRED_PHASES, STEERING_SECONDS, site_text
+from embank_protos.codecs.sites import RETIRED_PHASES, STEERING_SECONDS, TARGET_PHASES, site_text
 from embank_protos.codecs.status import Moved
 from embank_protos.v1 import move_pb2 as pb
 from embank_protos.v1 import shard_pb2
@@ -160,7 +160,7 @@ class Move:
         """A replica may lag anyway, so it serves through a freeze."""
         if phase == pb.MOVE_PHASE_FROZEN:
             return not self._is_replica
-        return phase in (pb.MOVE_PHASE_RECEIVING, pb.MOVE_PHASE_SEALED)
+        return phase in TARGET_PHASES
 
     def _why_no_purge(self) -> Error | None:
         stored = self.stored

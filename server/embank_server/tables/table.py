@@ -111,7 +111,7 @@ class Table:
     def allocate(self, device: Device, memory_limit: int, fill: bool = True) -> None:
         """Compile the rule and give every row its first values. Slow, so never under a lock.
 
-        Without `fill` the rows are left to `import_rows`.
+        Without `fill` the rows are left to `import_rows` or `restore_rows`.
         """
         spec, capacity, parts = self.spec, self.index.capacity, len(self._holders)
         self._device = device

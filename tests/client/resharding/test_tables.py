@@ -249,3 +249,13 @@ def test_rows_expire_by_their_ages_on_the_old_shards(start):
             time.sleep(0.02)
         assert time.monotonic() - written > 2.9
         assert table.contains(IDS[100:]).all()
+
+
+def test_admission_counts_that_find_no_place_are_reported(start, monkeypatch):
+    monkeypatch.setattr("embank.resharding.copier.MOST_WAITING", 400)
+    old, new = start(2), start(1)
+    with embank.connect(old.addresses) as client:
+        client.create_table("t", admit_after=2, **COUNTING).push(IDS, np.ones((500, 1)))
+    said = []
+    move(old, new, say=said.append)
+    assert said == ['table "t" loses the admission counts of 100 ids, which find no place']

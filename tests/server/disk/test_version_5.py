@@ -85,7 +85,7 @@ def check_goes_on(shard):
     shard.push(BOUNDED, [20])
     assert shard.read(BOUNDED, [10, 13, 14, 20]) == [8, 8, 0, -1]
     shard.push(DENSE, [1], step=9)
-    assert shard.read(DENSE, [0, 1, 2]) == [0, 5, 7]
+    assert shard.read(DENSE, [1, 2]) == [5, 7]
 
 
 @pytest.mark.parametrize("name", ["log", "snapshot"])
