@@ -56,6 +56,8 @@ class Field(enum.IntEnum):
     BY_HAND = _take()
     CHANGED = _take()  # the words of a `Bits` in which updates mark their positions, or 0
     CHANGED_WORDS = _take()  # how many there are
+    UNSAVED = _take()  # as these two, for a second reader
+    UNSAVED_WORDS = _take()
     BYTES = _take()  # of rows, slots and index
     HELD_BYTES = _take()  # of gradients that wait for their Sync step
 

@@ -121,6 +121,9 @@ class Config:
     snapshot_after: int | None = _flag(
         read_size, None, "the size of log that starts a snapshot (default: twice the tables')"
     )
+    whole_snapshots: bool = _flag(
+        read_boolean, "false", "write every row in each snapshot, as earlier releases need"
+    )
     max_call_bytes: int = _flag(read_size, "2GiB", "the arrays of one lookup or push, in or out")
     max_bytes_in_flight: int = _flag(
         read_size, "256MiB", "calls wait while requests, or the work on them, take this much"

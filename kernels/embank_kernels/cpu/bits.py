@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embank_kernels.dtypes import INT32, INT64, Array
+from embank_kernels.dtypes import INT32, INT64, UINT8, Array
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import kernel, linear_kernel
 from embank_kernels.jit.functions import smaller
@@ -13,6 +13,7 @@ from embank_kernels.jit.values import Value
 _SHIFT = 6
 _WORD_BITS = 1 << _SHIFT
 _AHEAD = 32
+_COUNTED = 1 << 15  # Bytes at a time.
 
 
 class Bits:
@@ -40,6 +41,26 @@ class Bits:
         """Negative positions are left out."""
         self.cover(int(positions.max(initial=0)) + 1)
         self._add(self.words, positions, len(positions))
+
+    def add_range(self, start: int, stop: int) -> None:
+        self.cover(stop)
+        first, last = -(-start // _WORD_BITS), stop // _WORD_BITS
+        if first < last:
+            self.words[first:last] = -1
+            ends = [np.arange(start, first * _WORD_BITS), np.arange(last * _WORD_BITS, stop)]
+            self.add(np.concatenate(ends))
+        else:
+            self.add(np.arange(start, stop))
+
+    def update(self, other: "Bits") -> None:
+        """Add the other's positions."""
+        self.cover(other.capacity)
+        self.words[: len(other.words)] |= other.words
+
+    def count(self) -> int:
+        octets = self.words.view(UINT8)
+        pieces = (octets[start : start + _COUNTED] for start in range(0, len(octets), _COUNTED))
+        return sum(int(np.count_nonzero(np.unpackbits(piece))) for piece in pieces)
 
     def has(self, positions: Array) -> Array:
         words = self.words.take(positions >> _SHIFT, mode="clip")

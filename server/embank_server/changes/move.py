@@ -46,8 +46,6 @@ class MoveStep(Change):
         if not message.id:
             raise InvalidArgument("a move needs an id")
         check_sites(message.sources, message.targets, *(each.site for each in message.origins))
-        if message.step not in (pb.Move.STEP_STEER, pb.Move.STEP_SYNC):
-            cleanup.enter_context(self.state.creating)  # See `CreateTable`.
 
     def check(self) -> None:
         checks: dict[int, Callable[[], _Action]] = {

@@ -16,6 +16,7 @@ from embank_protos.limits import size_text
 from embank_server.disk.folder import Folder
 from embank_server.disk.frames import FIRST_VERSION, HEAD_BYTES, Frame, FrameWriter
 from embank_server.disk.free_space import FreeSpace
+from embank_server.disk.increments import Increments
 from embank_server.disk.log import Bookmark, DiskLog
 from embank_server.disk.recovery import Recovery
 from embank_server.disk.sections import END, capture, write_section
@@ -29,8 +30,8 @@ _LOG_TO_SNAPSHOT = 2  # So snapshots add at most half to what the log writes.
 _RECORD_BYTES = 4096  # A smaller record is no quicker to replay, so it counts as this much.
 _LEAST_GAIN_BYTES = 1 << 20
 _POLL_SECONDS = 0.05
-# The target of a move would write rows that the next round replaces, and then slow the trainers just
-# as they all arrive. So a long log starts no snapshot until it has served for this long.
+# The target of a move would write rows that the next round replaces, and then slow the trainers
+# just as they all arrive. So a long log starts no snapshot until it has served for this long.
 _SECONDS_AFTER_A_MOVE = 10.0
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 300.0
 _logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Durability:
         with _usable(path), contextlib.ExitStack() as on_failure:
             self._folder = Folder(path, config.shard, config.shards)
             on_failure.callback(self._folder.close)
+            self._increments = Increments(shard.state, self._folder)
             self._recover()
             on_failure.pop_all()
         self._state.purges.waits.append(self._wait_for_purge)
@@ -90,7 +92,8 @@ class Durability:
         expiring = any(table.spec.expire_after for table in self._state.all_tables())
         # A crash can leave a log that has the version of a record which it never got.
         raised = self._log.file.head.version > FIRST_VERSION
-        if snapshot and (self._counts.log_bytes or expiring or raised):
+        must_merge = self._state.config.whole_snapshots and self._folder.manifest.segments
+        if snapshot and (self._counts.log_bytes or expiring or raised or must_merge):
             self.snapshot()
         with self._state.changing:
             self._log.refusal = "the shard has stopped"
@@ -102,7 +105,7 @@ class Durability:
         started, due = time.monotonic(), self._state.purges.due
         try:
             with self._writing:
-                self._take_snapshot()
+                written = self._take_snapshot()
         except Abandoned:
             return False
         except Exception as error:
@@ -118,7 +121,8 @@ class Durability:
         seconds = time.monotonic() - started
         self._counts.last_snapshot_seconds, self._counts.last_snapshot_time = seconds, time.time()
         self._counts.snapshots += 1
-        _logger.info("took a snapshot of %s in %.2f s", size_text(self._snapshot_bytes), seconds)
+        self._counts.snapshot_bytes_written += written
+        _logger.info("took a snapshot of %s in %.2f s", size_text(written), seconds)
         return True
 
     def replace(self, sections: Iterable[Frame], version: int) -> None:
@@ -141,7 +145,7 @@ class Durability:
                 folder.add_log().close()
                 self._shard.broken = True  # Until the state is what the folder holds.
                 with self.tails.listing:
-                    folder.adopt_snapshot(file)
+                    folder.adopt_snapshot(file, {})
             self._load_copy()
 
     def purged(self) -> int:
@@ -161,7 +165,7 @@ class Durability:
         with state.changing, state.lock.exclusive:
             self._counts.is_loading_copy = True
             state.clear()
-            recovery = Recovery(self._shard, self._folder, self._stopping)
+            recovery = Recovery(self._shard, self._folder, self._increments, self._stopping)
             recovery.run()
             self._log.switch(recovery.resume_log()).close()
             self._go_on_from(recovery)
@@ -179,7 +183,7 @@ class Durability:
 
     def _recover(self) -> None:
         state, folder, started = self._state, self._folder, time.monotonic()
-        recovery = Recovery(self._shard, folder, self._stopping)
+        recovery = Recovery(self._shard, folder, self._increments, self._stopping)
         recovery.run()
         folder.remove_unlisted()
         self.name_cluster(state.config.cluster)
@@ -248,11 +252,15 @@ class Durability:
         is_long = size >= (self._state.config.snapshot_after or usual)
         if is_long and time.monotonic() >= self._put_off_until:
             return True
-        # On a disk that is filling up, a snapshot is the way to give back the space of the log.
-        gain = log_bytes + self._snapshot_bytes - self._state.memory.used
-        return gain > max(spare, _LEAST_GAIN_BYTES)
+        return self._is_disk_short(spare)
 
-    def _take_snapshot(self) -> None:
+    def _is_disk_short(self, spare_bytes: int) -> bool:
+        """Whether it needs the space that a whole snapshot would give back."""
+        gain = self._counts.log_bytes + self._snapshot_bytes - self._state.memory.used
+        return gain > max(spare_bytes, _LEAST_GAIN_BYTES)
+
+    def _take_snapshot(self) -> int:
+        """Returns the bytes written."""
         state, folder = self._state, self._folder
         self._check_wanted()
         if not self._room.fits_snapshot():
@@ -263,24 +271,30 @@ class Durability:
         # The files are made first, so that under the lock there is nothing to wait for.
         idle_log = folder.add_log()
         try:
-            with self._snapshot_file(idle_log.head.number) as file, contextlib.ExitStack() as turn:
+            number = idle_log.head.number
+            increment = self._increments.plan(number, self._is_disk_short(self._room.spare_bytes()))
+            with self._snapshot_file(number) as file, contextlib.ExitStack() as turn:
                 turn.enter_context(state.changing)
                 with state.lock.exclusive, state.device.call():
                     self._check_wanted()
-                    snapshot = Snapshot(state, file)
+                    must_be_whole = state.purges.due > self._snapshot_position
+                    snapshot = Snapshot(state, file, increment.begin(must_be_whole))
                     idle_log = self._log.switch(idle_log)
                     start, replaced = self._log.start, self._counts.log_bytes
                 snapshot.write(self._check_wanted, let_changes_in=turn.close)
                 with self.tails.listing:
-                    folder.adopt_snapshot(file)
+                    folder.adopt_snapshot(file, increment.since)
+                    self._increments.adopt(increment)
                     self._log.forget_before(start)
         finally:
             idle_log.close()
-        self._snapshot_position, self._snapshot_bytes = start.position, file.size
+        self._snapshot_position = start.position
+        self._snapshot_bytes = file.size + folder.bytes_of_snapshots(folder.manifest.segments)
         with state.changing:
             self._counts.log_bytes -= replaced
         self.tails.remove_unneeded()
         self._note_removals()
+        return file.size
 
     @contextlib.contextmanager
     def _snapshot_file(self, number: int) -> Iterator[FrameWriter]:

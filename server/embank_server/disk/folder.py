@@ -1,12 +1,12 @@
 """A data folder: its lock, and the manifest that says whose it is and which files count.
 
-The manifest names one snapshot and the consecutive logs that follow it. It is the folder's commit
-point, and is replaced atomically: written under another name, synced, and renamed. A snapshot takes
-these steps:
+The manifest names one snapshot, any earlier ones that it builds on, and the consecutive logs that
+follow it. It is the folder's commit point, and is replaced atomically: written under another name,
+synced, and renamed. A snapshot takes these steps:
 
 1. `add_log` creates the next log and lists it. The shard switches to it at the snapshot's moment.
 2. `start_snapshot` opens a `.partial` file, which is written while changes go to the new log.
-3. `adopt_snapshot` syncs and renames it, and lists it with the new log alone.
+3. `adopt_snapshot` syncs and renames it, and lists it with its segments and the new log alone.
 4. `remove_unlisted` removes the older files.
 
 Invariant: a file is on the disk before the manifest lists it, and is removed only after the
@@ -44,6 +44,14 @@ class Manifest:
     cluster: str = ""  # from --cluster; a name that a client gave is in the log or the snapshot
     snapshot: int = 0  # Snapshot n is the state just before log n. 0 is the empty shard: no file.
     logs: int = 0  # how many, numbered from `snapshot` on
+    segments: tuple[int, ...] = ()  # Earlier snapshots, rising, with rows that this one lacks.
+    # By the id of each table that it has only part of: the first segment that counts.
+    since: dict[int, int] = dataclasses.field(default_factory=dict)
+
+    def segments_for(self, since: dict[int, int]) -> tuple[int, ...]:
+        """Those of the next snapshot, if that is its `since`."""
+        first = min(since.values(), default=_MOST_FILES)
+        return tuple(number for number in (*self.segments, self.snapshot) if number >= first)
 
     @property
     def log_numbers(self) -> range:
@@ -73,6 +81,9 @@ class Folder:
 
     def file(self, kind: bytes, number: int) -> Path:
         return self.path / f"{_PREFIXES[kind]}-{number:010d}"
+
+    def bytes_of_snapshots(self, numbers: Collection[int]) -> int:
+        return sum(self.file(frames.SNAPSHOT, number).stat().st_size for number in numbers)
 
     def read(self, kind: bytes, number: int) -> FrameReader:
         reader = FrameReader(self.file(kind, number), kind)
@@ -106,20 +117,31 @@ class Folder:
         path = self.file(frames.SNAPSHOT, number).with_suffix(_PARTIAL)
         return FrameWriter(path, Head(frames.SNAPSHOT, self.id, number))
 
-    def adopt_snapshot(self, snapshot: FrameWriter) -> None:
-        """Put a complete snapshot in the place of the former one and of all logs but the last."""
+    def adopt_snapshot(self, snapshot: FrameWriter, since: dict[int, int]) -> None:
+        """Put a finished snapshot in the place of all logs but the last, and of the snapshots that
+        it does not need. `since` is as in the manifest.
+        """
         self._publish(snapshot)
-        last = self.manifest.log_numbers[-1]
-        self.update(dataclasses.replace(self.manifest, snapshot=last, logs=1))
+        old = self.manifest
+        last, segments = old.log_numbers[-1], old.segments_for(since)
+        self.update(dataclasses.replace(old, snapshot=last, logs=1, segments=segments, since=since))
 
     def update(self, manifest: Manifest) -> None:
-        text = json.dumps(dataclasses.asdict(manifest)).encode()
-        self.write_small(self._manifest_path.name, frames.MANIFEST, text)
+        fields, version = dataclasses.asdict(manifest), frames.SIXTH_VERSION
+        if not manifest.segments:
+            del fields["segments"], fields["since"]
+            version = frames.FIRST_VERSION
+        text = json.dumps(fields).encode()
+        self.write_small(self._manifest_path.name, frames.MANIFEST, text, version)
         self.manifest = manifest
 
-    def write_small(self, name: str, kind: bytes, text: bytes) -> None:
+    def write_small(
+        self, name: str, kind: bytes, text: bytes, version: int = frames.FIRST_VERSION
+    ) -> None:
         """Replace a file of one frame, atomically. One thread at a time for each name."""
-        file = FrameWriter((self.path / name).with_suffix(_PARTIAL), Head(kind, self.id, 0))
+        file = FrameWriter(
+            (self.path / name).with_suffix(_PARTIAL), Head(kind, self.id, 0, version)
+        )
         try:
             file.append(text)
             self._publish(file)
@@ -149,7 +171,8 @@ class Folder:
 
     def _unlisted(self) -> list[Path]:
         listed = {self.file(frames.LOG, number) for number in self.manifest.log_numbers}
-        listed.add(self.file(frames.SNAPSHOT, self.manifest.snapshot))
+        snapshots = (*self.manifest.segments, self.manifest.snapshot)
+        listed.update(self.file(frames.SNAPSHOT, number) for number in snapshots)
         return [
             path
             for path in sorted(self.path.iterdir())
@@ -200,6 +223,16 @@ def _decode_manifest(path: Path, fields: bytes) -> Manifest:
         for name in ("shard", "shards", "snapshot", "logs"):
             as_integer(name, getattr(manifest, name), 0, _MOST_FILES)
         str.encode(manifest.cluster)  # It must be text that protobuf can carry.
+        return _with_checked_segments(manifest)
     except (ValueError, TypeError, RecursionError) as error:
         raise damaged(path, f"it is not a manifest: {error}") from None
-    return manifest
+
+
+def _with_checked_segments(manifest: Manifest) -> Manifest:
+    """JSON has given a list, and keys that are text."""
+    last = manifest.snapshot - 1
+    segments = tuple(as_integer("a segment", number, 1, last) for number in manifest.segments)
+    since = {int(table): number for table, number in dict.items(manifest.since)}
+    if list(segments) != sorted(set(segments)) or not set(since.values()) <= set(segments):
+        raise ValueError("its segments must rise, and `since` must name some of them")
+    return dataclasses.replace(manifest, segments=segments, since=since)

@@ -40,7 +40,8 @@ FOURTH_VERSION = 4
 # Adds the records `move` and `receive`, and snapshots of a shard in a move, or of a table with more
 # positions than its share of `max_rows`.
 FIFTH_VERSION = 5
-LATEST_VERSION = FIFTH_VERSION
+SIXTH_VERSION = 6  # Adds manifests with segments.
+LATEST_VERSION = SIXTH_VERSION
 MANIFEST, LOG, SNAPSHOT = b"EMBKMAN\n", b"EMBKLOG\n", b"EMBKSNP\n"
 
 _HEAD = struct.Struct("<8sQQQ")  # kind, version, folder, number

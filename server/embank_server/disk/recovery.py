@@ -25,9 +25,11 @@ from embank_kernels.errors import Error, InvalidArgument, ResourceExhausted, abo
 from embank_server.disk import frames
 from embank_server.disk.folder import Folder
 from embank_server.disk.frames import Frame, FrameReader, FrameWriter, damaged
+from embank_server.disk.increments import Increments
 from embank_server.disk.log import decode_record
 from embank_server.disk.section_checks import SectionChecks, check_time
 from embank_server.disk.sections import END, restore
+from embank_server.disk.segments import ListedSnapshot
 from embank_server.shard import Shard
 from embank_server.state.record import Record
 
@@ -40,7 +42,10 @@ class Interrupted(Exception):
 
 
 class Recovery:
-    def __init__(self, shard: Shard, folder: Folder, stopping: Callable[[], bool]) -> None:
+    def __init__(
+        self, shard: Shard, folder: Folder, increments: Increments, stopping: Callable[[], bool]
+    ) -> None:
+        self._increments = increments
         self._shard = shard
         self._state = shard.state
         self._folder = folder
@@ -58,7 +63,8 @@ class Recovery:
         state.cluster = manifest.cluster
         self._logs = [self._folder.read(frames.LOG, number) for number in manifest.log_numbers]
         if manifest.snapshot:
-            self._load(self._folder.read(frames.SNAPSHOT, manifest.snapshot))
+            self._load(ListedSnapshot(self._folder))
+        self._increments.resume()
         for log in self._logs:
             self._replay(log)
         if config.cluster and state.cluster not in ("", config.cluster):
@@ -84,24 +90,24 @@ class Recovery:
                 file.sync()
         return file or self._folder.add_log()
 
-    def _load(self, snapshot: FrameReader) -> None:
-        checks = SectionChecks(self._state, snapshot.path.stat().st_size, snapshot.head.version)
+    def _load(self, snapshot: ListedSnapshot) -> None:
+        checks = SectionChecks(self._state, snapshot.bytes, snapshot.version)
         complete = False
         for frame in snapshot:
-            with _blaming(snapshot, frame):
+            with snapshot.blaming():
                 section = checks.section_of(frame)
             with self._step(snapshot.path):
                 restore(self._state, section)
             if section.kind == "shard":
                 self._served = section.values["time"]
             complete = section.kind == END.kind
-        if snapshot.torn or not complete:
-            raise damaged(snapshot.path, f"it breaks off at byte {snapshot.end}")
+        if not complete:
+            raise snapshot.broken_off()
         try:
             checks.check_indexes()
         except InvalidArgument as error:
             raise damaged(snapshot.path, str(error)) from None
-        self.snapshot_bytes = snapshot.end
+        self.snapshot_bytes = snapshot.bytes
 
     def _replay(self, log: FrameReader) -> None:
         for frame in log:

@@ -61,8 +61,7 @@ class SectionChecks:
 
     def section_of(self, frame: Frame) -> Section:
         """The next section. The one before it has been restored."""
-        _check_layout(frame)
-        section = decode_section(frame)
+        section = checked_section(frame)
         checks = {
             "shard": self._check_shard,
             "table": self._check_table,
@@ -113,10 +112,7 @@ class SectionChecks:
             _check_move(_array(section, "move", UINT8, (None,)))
 
     def _check_table(self, section: Section) -> None:
-        try:
-            info = pb.TableInfo.FromString(_array(section, "info", UINT8, (None,)).tobytes())
-        except DecodeError:
-            raise InvalidArgument("info is not a valid TableInfo") from None
+        info = _info_of(section)
         spec = decode_spec(info.spec)
         has_name = info.stage != pb.STAGE_REPLACED
         if info.id in self._seen or (has_name and spec.name in self._names):
@@ -188,13 +184,8 @@ class SectionChecks:
         table = self._table_of(section)
         spec = table.spec
         seen = self._seen[table.id]
-        count = _number(section, "count", len(seen))
-        start = _number(section, "start", len(seen) - count)
-        positions: Array | slice = slice(start, start + count)
-        if "positions" in section.arrays:
-            listed = positions = _array(section, "positions", INT64, (count,))
-            if (listed[1:] <= listed[:-1]).any() or ((listed < 0) | (listed >= len(seen))).any():
-                raise InvalidArgument(f"positions must rise, and be from 0 to {len(seen) - 1}")
+        positions = positions_of(section, len(seen))
+        count = section.values["count"]
         if seen[positions].any():
             raise InvalidArgument(f"{spec.label} has had some of these positions before")
         seen[positions] = True
@@ -220,10 +211,46 @@ class SectionChecks:
                 raise InvalidArgument(f"{label} has more rows and holes than {len(seen)} positions")
 
     def _table_of(self, section: Section) -> Table:
-        id = _number(section, "table", _LARGEST_ID)
+        id = table_id_of(section)
         if id not in self._seen:
             raise InvalidArgument(f"table is {id}, but no earlier frame has a table with that id")
         return self._state.tables[id]
+
+
+def checked_section(frame: Frame) -> Section:
+    """Its arrays are within the frame. What they hold is not yet checked."""
+    _check_layout(frame)
+    return decode_section(frame)
+
+
+def id_and_capacity(section: Section, most: int) -> tuple[int, int]:
+    """Of a table's section."""
+    capacity = _array(section, "index.capacity", INT64, (1,)).item()
+    return _info_of(section).id, as_integer("index.capacity", capacity, 0, most)
+
+
+def table_id_of(section: Section) -> int:
+    """That of the table that a section belongs to."""
+    return _number(section, "table", _LARGEST_ID)
+
+
+def positions_of(section: Section, capacity: int) -> Array | slice:
+    """Of a section of rows. They rise, and are as many as its `count`."""
+    count = _number(section, "count", capacity)
+    start = _number(section, "start", capacity - count)
+    if "positions" not in section.arrays:
+        return slice(start, start + count)
+    listed = _array(section, "positions", INT64, (count,))
+    if (listed[1:] <= listed[:-1]).any() or ((listed < 0) | (listed >= capacity)).any():
+        raise InvalidArgument(f"positions must rise, and be from 0 to {capacity - 1}")
+    return listed
+
+
+def _info_of(section: Section) -> pb.TableInfo:
+    try:
+        return pb.TableInfo.FromString(_array(section, "info", UINT8, (None,)).tobytes())
+    except DecodeError:
+        raise InvalidArgument("info is not a valid TableInfo") from None
 
 
 def _check_layout(frame: Frame) -> None:

@@ -46,6 +46,17 @@ END = Section("end", {}, {})
 
 
 def write_section(file: FrameWriter, section: Section) -> None:
+    file.append(*_encoded(section))
+
+
+def frame_of(section: Section) -> Frame:
+    """As a file would give it back."""
+    fields, parts = _encoded(section)
+    payload = np.concatenate([np.empty(0, UINT8), *(np.frombuffer(part, UINT8) for part in parts)])
+    return Frame(fields, payload.data)
+
+
+def _encoded(section: Section) -> tuple[bytes, list[memoryview]]:
     layout = {}
     parts = []
     offset = 0
@@ -55,7 +66,7 @@ def write_section(file: FrameWriter, section: Section) -> None:
         parts += [np.ascontiguousarray(array).reshape(-1).view(UINT8).data, memoryview(bytes(gap))]
         offset += array.nbytes + gap
     fields = {"kind": section.kind, **section.values, "arrays": layout}
-    file.append(json.dumps(fields, separators=(",", ":")).encode(), parts)
+    return json.dumps(fields, separators=(",", ":")).encode(), parts
 
 
 def decode_section(frame: Frame) -> Section:

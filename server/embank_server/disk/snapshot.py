@@ -6,10 +6,10 @@ lock, and writes each piece without the lock. A change that is about to touch ro
 has not reached calls the watcher, which copies them first. Those copies are queued for the thread.
 If the queue or the shard's memory is full, the change writes them itself.
 
-Invariant: each position that existed at the moment is claimed exactly once, by the thread or by a
-change, and is copied before anything alters it. Claims cannot race, since the thread makes them
-under the shared lock and changes under the exclusive one. Positions that a table gains later are
-left to the log.
+Invariant: each wanted position that existed at the moment is claimed exactly once, by the thread
+or by a change, and is copied before anything alters it. Claims cannot race, since the thread makes
+them under the shared lock and changes under the exclusive one. Positions that a table gains later
+are left to the log.
 
 A failure to copy fails the snapshot and never the change, which is in the log already.
 """
@@ -18,10 +18,11 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from embank_kernels.cpu.bits import Bits
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import ResourceExhausted
@@ -38,6 +39,7 @@ from embank_server.state.state import State
 from embank_server.tables.table import Table
 
 _PIECE_BYTES = 2 << 20  # Copied under one hold of the lock.
+_SEARCHED_AT_ONCE = 1 << 18  # Positions, where few are wanted.
 _BOOKKEEPING_BYTES = 32  # About what the index adds to each row: its id, time and position.
 _MOST_WAITING_BYTES = 64 << 20  # Past this, a change writes its copies itself.
 # Sync this often, or a backlog of the snapshot's dirty pages would stall writes to the log.
@@ -50,15 +52,20 @@ class Abandoned(Exception):
 
 
 class _Copy:
-    """Which rows of one table the snapshot has."""
+    """Which rows of one table the snapshot has, or does not want."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, wanted: Bits | None) -> None:
+        """`None` wants them all."""
         self.table = table
         self.id = table.id
         self.capacity = table.index.capacity
         self.piece_rows = max(1, _PIECE_BYTES // (table.spec.row_bytes + _BOOKKEEPING_BYTES))
         self.cursor = 0  # It has all rows before this one,
         self._ahead = np.zeros(-(-self.capacity // 8), UINT8)  # and those whose bit is set.
+        self._searched = self.piece_rows
+        if wanted:
+            np.invert(wanted.words.view(UINT8)[: len(self._ahead)], out=self._ahead)
+            self._searched = max(self.piece_rows, _SEARCHED_AT_ONCE)
 
     def claim(self, positions: Array) -> Array:
         """Those of these distinct positions that are still to be copied. The caller copies them."""
@@ -69,8 +76,12 @@ class _Copy:
     def claim_piece(self) -> Array:
         """As `claim`, for the piece at the cursor."""
         start = self.cursor
-        self.cursor += self.piece_rows
-        return self._unmarked(np.arange(start, self.cursor, dtype=INT64))
+        stop = min(start + self._searched, self.capacity)
+        bits = np.unpackbits(self._ahead[start >> 3 : -(-stop // 8)], bitorder="little")
+        positions = start + np.flatnonzero(bits[start & 7 :][: stop - start] == 0)
+        is_full = len(positions) > self.piece_rows
+        self.cursor = int(positions[self.piece_rows]) if is_full else stop
+        return positions[: self.piece_rows]
 
     def _unmarked(self, positions: Array) -> Array:
         positions = positions[positions < self.capacity]
@@ -81,11 +92,14 @@ class _Copy:
 class Snapshot:
     """Make one under the shard's exclusive lock, which fixes its moment. Then `write` it."""
 
-    def __init__(self, state: State, file: FrameWriter) -> None:
+    def __init__(self, state: State, file: FrameWriter, wanted: Mapping[Table, Bits]) -> None:
+        """Of the tables in `wanted` it has only those positions."""
         self._state = state
         self._file = file
         self._synced = 0
-        self._copies = collections.deque(map(_Copy, state.all_tables()))
+        self._copies = collections.deque(
+            _Copy(table, wanted.get(table)) for table in state.all_tables()
+        )
         self._version = version_for(state)
         self._opening = capture(state)  # These go before any rows.
         # Rows that changes have copied, each with its claim on the shard's memory.

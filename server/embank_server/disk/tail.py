@@ -17,18 +17,19 @@ from embank_server.disk import frames
 from embank_server.disk.folder import Folder
 from embank_server.disk.frames import Frame, FrameReader
 from embank_server.disk.log import Bookmark, DiskLog, position_of
+from embank_server.disk.segments import ListedSnapshot
 
 
 class Tail:
     """One thread reads it. `position` is that of the last record read."""
 
     def __init__(self, folder: Folder, log: DiskLog, start: Bookmark, snapshot: bool) -> None:
-        """With `snapshot`, it begins with the snapshot that comes just before `start`."""
+        """With `snapshot`, it begins with the listed snapshot, which comes just before `start`."""
         self._folder = folder
         self._log = log
         self.position = start.position
         self.log_number = start.log
-        self.snapshot = folder.read(frames.SNAPSHOT, start.log) if snapshot else None
+        self.snapshot = ListedSnapshot(folder) if snapshot else None
         self._reader = self._reader_at(start)
         self._refusal: str | None = None
         self._wakes = queue.SimpleQueue[None]()
@@ -39,8 +40,6 @@ class Tail:
         for frame in self._frames(self.snapshot):
             yield frame
             self.check()
-        if self.snapshot.torn:
-            raise frames.damaged(self.snapshot.path, f"it breaks off at byte {self.snapshot.end}")
         self.snapshot = None
 
     def records(self, last: int) -> Iterator[Frame]:
@@ -94,7 +93,7 @@ class Tail:
         reader.end = start.offset
         return reader
 
-    def _frames(self, reader: FrameReader) -> Iterator[Frame]:
+    def _frames(self, reader: FrameReader | ListedSnapshot) -> Iterator[Frame]:
         try:
             yield from reader
         except OSError as error:

@@ -47,7 +47,7 @@ class Tails:
         paths = set()
         for tail in self._open:
             if snapshot := tail.snapshot:
-                paths.add(snapshot.path)
+                paths.update(snapshot.paths)
             numbers = range(tail.log_number, folder.manifest.log_numbers.stop)
             paths.update(folder.file(frames.LOG, number) for number in numbers)
         return paths

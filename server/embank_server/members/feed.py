@@ -92,7 +92,7 @@ class Feed:
     def _copy(self, tail: Tail, still_wanted: Callable[[], None]) -> Iterator[bytes]:
         if not self._first.may_copy:
             raise Unavailable("it needs a full copy, and cannot check with the arbiter who leads")
-        version = tail.snapshot.head.version if tail.snapshot else 1
+        version = tail.snapshot.version if tail.snapshot else 1
         self._check_version(version)
         leader = self._identity.greeting(leads=True)
         yield pb.FeedMessage(leader=leader, snapshot_version=version).SerializeToString()

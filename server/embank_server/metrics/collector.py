@@ -86,7 +86,7 @@ class Metrics(Collector):
         yield from self._call_metrics()
         yield from self._shard_metrics()
         yield from self._disk_metrics()
-        if self._shard.state.config.data_dir and not self.recovering:
+        if not self.recovering:
             yield from move_metrics(self._shard.state.move)
         if self._member:
             standing, counts = self._member
@@ -133,6 +133,7 @@ class Metrics(Collector):
         for name, count, description in (
             ("log_written_bytes", disk.log_bytes_written, "Bytes appended to the log."),
             ("snapshots", disk.snapshots, "Snapshots completed."),
+            ("snapshot_written_bytes", disk.snapshot_bytes_written, "Bytes of those snapshots."),
             ("snapshot_failures", disk.snapshot_failures, "Snapshots that failed."),
         ):
             yield CounterMetricFamily(f"embank_{name}", description, count)

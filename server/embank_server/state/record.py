@@ -23,6 +23,7 @@ class DiskCounts:
     log_bytes_written: int = 0
     log_bytes: int = 0  # that a restart would replay
     snapshots: int = 0
+    snapshot_bytes_written: int = 0
     snapshot_failures: int = 0
     last_snapshot_time: float = 0.0  # Unix time of its end
     last_snapshot_seconds: float = 0.0

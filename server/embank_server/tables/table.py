@@ -29,6 +29,7 @@ from embank_server.tables.search_counts import SearchCounts
 from embank_server.tables.storage import Storage
 from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.tracker import Tracker
+from embank_server.tables.unsaved import Unsaved
 from embank_server.tables.update_stats import UpdateStats
 
 _FILL_BYTES = 1 << 20  # First values are made in pieces that stay in the cache.
@@ -103,6 +104,7 @@ class Table:
         )
         self.watcher = None
         self.tracker: Tracker | None = None
+        self.unsaved = Unsaved(self.record)
         self.record[Field.BYTES_A_ROW] = self.bytes_at(Capacity(1)) - self.bytes_at(Capacity(0))
         self.stats = UpdateStats(spec, self.record)
         self.searches = SearchCounts()
@@ -209,6 +211,7 @@ class Table:
                 ready = min(ready, stored)
         if self.tracker:
             self.tracker.cover(ready)
+        self.unsaved.cover(ready)
         try:
             self.storage.grow(stored)
         finally:  # Some arrays may have moved before another was refused.
@@ -417,6 +420,7 @@ class Table:
         return first_values(init, spec.seed, ids, spec.dim, spec.dtype)
 
     def _before_change(self, positions: Array) -> None:
+        self.unsaved.note(positions)
         if self.watcher and len(positions):
             self.watcher(positions)
 

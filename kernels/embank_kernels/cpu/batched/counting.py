@@ -1,6 +1,7 @@
 """Reading the records of many tables, and keeping their counts of pushes and updates."""
 
 import operator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from embank_kernels.jit.values import Value
 from embank_kernels.records import STALENESS_BOUNDS, Field
 
 _NONE = np.empty(0, INT64)
+_SETS_OF_MARKS = ((Field.CHANGED, Field.CHANGED_WORDS), (Field.UNSAVED, Field.UNSAVED_WORDS))
 _WORDS_A_LINE = CACHE_LINE // INT64.itemsize
 
 
@@ -119,7 +121,7 @@ def count_updates(
 ) -> None:
     """Count an update of each `active` span, as if all its ids had rows.
 
-    The groups' `positions`, if they are given, are marked as changed in tracked tables.
+    The groups' `positions`, if they are given, are marked in the tables that note their changes.
     """
     spans = (len(records), records, active, first_groups, skipped)
     _count_updates()(*spans, positions, len(positions))
@@ -138,31 +140,42 @@ def _count_updates(k: Builder) -> None:
             first, groups = first_groups[span], first_groups[span + 1] - first_groups[span]
             record[Field.ROWS_UPDATED] += groups - skipped[span]
             record[Field.ROWS_SKIPPED] += skipped[span]
-            with k.when(has_positions & ~record[Field.CHANGED].equals(0)):
-                with k.when(span.equals(0)):
-                    _prefetch_marks(k, record, groups)
-                with k.when(span + 1 < count):
-                    next_groups = first_groups[span + 2] - first_groups[span + 1]
-                    _prefetch_marks(k, k.pointer(records[span + 1], INT64), next_groups)
-                _mark(k, record, positions + first, groups)
+            for marks in (_Marks(k, *fields) for fields in _SETS_OF_MARKS):
+                with k.when(has_positions & marks.are_in(record)):
+                    with k.when(span.equals(0)):
+                        marks.prefetch(record, groups)
+                    with k.when(span + 1 < count):
+                        next_groups = first_groups[span + 2] - first_groups[span + 1]
+                        marks.prefetch(k.pointer(records[span + 1], INT64), next_groups)
+                    marks.add(record, positions + first, groups)
 
 
-def _mark(k: Builder, record: Pointer, positions: Pointer, groups: Value) -> None:
-    words = k.pointer(record[Field.CHANGED], INT64)
-    is_prefetched = _marks_densely(record, groups)
-    with k.when(is_prefetched):
-        add_positions(k, words, positions, groups, prefetch=False)
-    with k.when(~is_prefetched):
-        add_positions(k, words, positions, groups)
+class _Marks(NamedTuple):
+    """Within a kernel: one of the sets of positions that a record may point to."""
 
+    k: Builder
+    words: Field
+    size: Field
 
-def _marks_densely(record: Pointer, groups: Value) -> Value:
-    """Whether so many rows touch most cache lines of the table's bits."""
-    return record[Field.CHANGED_WORDS] <= groups * _WORDS_A_LINE
+    def are_in(self, record: Pointer) -> Value:
+        return ~record[self.words].equals(0)
 
+    def add(self, record: Pointer, positions: Pointer, groups: Value) -> None:
+        k = self.k
+        words = k.pointer(record[self.words], INT64)
+        is_prefetched = self._are_dense(record, groups)
+        with k.when(is_prefetched):
+            add_positions(k, words, positions, groups, prefetch=False)
+        with k.when(~is_prefetched):
+            add_positions(k, words, positions, groups)
 
-def _prefetch_marks(k: Builder, record: Pointer, groups: Value) -> None:
-    """A small table's bits come faster from memory in order than row by row."""
-    with k.when(_marks_densely(record, groups) & ~record[Field.CHANGED].equals(0)):
-        for word in k.range(0, record[Field.CHANGED_WORDS], _WORDS_A_LINE):
-            k.pointer(record[Field.CHANGED], INT64).prefetch(word)
+    def prefetch(self, record: Pointer, groups: Value) -> None:
+        """A small table's bits come faster from memory in order than row by row."""
+        k = self.k
+        with k.when(self._are_dense(record, groups) & self.are_in(record)):
+            for word in k.range(0, record[self.size], _WORDS_A_LINE):
+                k.pointer(record[self.words], INT64).prefetch(word)
+
+    def _are_dense(self, record: Pointer, groups: Value) -> Value:
+        """Whether so many rows touch most cache lines of the table's bits."""
+        return record[self.size] <= groups * _WORDS_A_LINE
