@@ -1,6 +1,7 @@
 """What --data-dir costs a step, how long a snapshot holds one up, and how fast data moves.
 
-`python -m benchmarks.disk log` runs one part: `log`, `snapshot`, `restart` or `checkpoint`.
+`python -m benchmarks.disk log` runs one part: `log`, `snapshot`, `restart`, `checkpoint`,
+`increments` or `marks`.
 The folders go under $TMPDIR, which should be on the disk that is to be measured.
 """
 
@@ -21,7 +22,7 @@ import embank
 from benchmarks.command import Part, main
 from benchmarks.embank_steps import NO_SNAPSHOTS, embank_step
 from benchmarks.timing import Figure, Result, in_turns
-from benchmarks.workloads import WIDE
+from benchmarks.workloads import WIDE, WORKLOADS
 
 _ROWS, _DIM = 2_000_000, 64  # With Adagrad's one slot, 1 GB.
 _TABLE_BYTES = 2 * 4 * _ROWS * _DIM
@@ -95,6 +96,48 @@ def checkpoint() -> Iterator[Result]:
     yield _rate("load", load_seconds, copy_seconds)
 
 
+def increments() -> Iterator[Result]:
+    """Change a random hundredth of the rows, eight times. Each clean stop takes a snapshot."""
+    random = np.random.default_rng(0)
+    ones = np.ones((_ROWS // 100, _DIM), np.float32)
+    with _temporary() as folder:
+        with _shard(folder, kill=False) as client:
+            table = _large_table(client)
+            client.save(folder / "full", track=True)
+            table.push(random.choice(_ROWS, len(ones), replace=False), ones)
+            client.save(folder / "delta", since=folder / "full")
+        for _ in range(8):
+            start = time.perf_counter()
+            with _shard(folder, kill=False) as client:
+                start_seconds = time.perf_counter() - start
+                client.table("large").push(random.choice(_ROWS, len(ones), replace=False), ones)
+                start = time.perf_counter()
+            stop_seconds = time.perf_counter() - start
+        whole, *parts = (file.stat().st_size for file in sorted(folder.glob("*/snapshot-*")))
+        full, delta = (
+            sum(file.stat().st_size for file in (folder / name).rglob("*"))
+            for name in ("full", "delta")
+        )
+    note = f"the stop took {stop_seconds:.2f} s, and a start with 7 segments {start_seconds:.1f} s"
+    yield Figure("a snapshot after 1% has changed", 100 * max(parts) / whole, "%", 2, note=note)
+    yield Figure("a checkpoint after 1% has changed", 100 * delta / full, "%", 2)
+
+
+def marks(*names: str) -> Iterator[Result]:
+    """What noting the changed rows for the next snapshot adds to a step."""
+    for name in names:
+        with contextlib.ExitStack() as stack:
+            folder, steps = stack.enter_context(_temporary()), {}
+            for side, flags in (("marked", []), ("whole", ["--whole-snapshots"])):
+                client = stack.enter_context(_shard(folder / side, NO_SNAPSHOTS, *flags))
+                steps[side] = embank_step(client, WORKLOADS[name], "Rprop")
+                client.purge()  # The marks begin with the first snapshot.
+            times = in_turns(steps, turns=41, seconds=0.12)
+        pairs = zip(times["marked"].turns, times["whole"].turns, strict=True)
+        cost = 100 * (statistics.median(marked / whole for marked, whole in pairs) - 1)
+        yield Figure(f"marking rows, added to a step with a log, {name}", cost, "%", 3)
+
+
 @contextlib.contextmanager
 def _temporary() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="embank-") as folder:
@@ -133,7 +176,8 @@ def _rate(work: str, seconds: float, copy_seconds: float) -> Figure:
     return Figure(f"{work}, 1 GB table", _TABLE_BYTES / seconds / 1e6, "MB/s", note=note)
 
 
-PARTS = {part.__name__: Part(part) for part in (log, snapshot, restart, checkpoint)}
+PARTS = {part.__name__: Part(part) for part in (log, snapshot, restart, checkpoint, increments)}
+PARTS["marks"] = Part(marks, ["wide", "many", "crowd"])
 
 if __name__ == "__main__":
     main(PARTS, __doc__)

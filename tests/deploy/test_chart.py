@@ -86,6 +86,13 @@ def test_an_upgrade_keeps_the_tokens_and_refuses_another_shard_count(kubernetes)
         kubernetes.helm("ml", "upgrade", "live", CHART, "--set=shards=3")
 
 
+@pytest.mark.parametrize("trusts", [False, True])
+def test_shards_get_the_authority_for_a_move_only_if_asked(trusts):
+    objects = render_chart("tls.secret=certificate", f"tls.trustCa={str(trusts).lower()}")
+    (shard,) = objects["StatefulSet", "embank"]["spec"]["template"]["spec"]["containers"]
+    assert (parse_config(shard["args"], {}).peer_ca is not None) == trusts
+
+
 def test_options_reach_the_shard_and_the_monitors():
     objects = render_chart(*VARIANTS["everything"])
     (shard,) = objects["StatefulSet", "embank"]["spec"]["template"]["spec"]["containers"]

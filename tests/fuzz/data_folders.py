@@ -3,6 +3,7 @@
 Files are taken apart and put together as docs/storage.md describes them.
 """
 
+import contextlib
 import json
 import shutil
 import struct
@@ -14,6 +15,7 @@ import xxhash
 
 import embank
 from embank_protos.v1 import table_pb2
+from tests.fuzz.mutations import mutate_bytes, mutate_json
 from tests.fuzz.verdicts import Unclear, refusal
 from tests.server.disk.driving import Driven
 
@@ -32,7 +34,7 @@ class Stored(NamedTuple):
 
 
 def stored_folders(kind):
-    """Those whose data is in a "log", or in a "snapshot"."""
+    """Those whose data is in a "log", in a "snapshot", or in "segments" too."""
     folders = []
     for folder in sorted(_STORED.glob(f"version*/{kind}")):
         parts = sorted(folder.glob("shard-*")) or [folder]
@@ -97,6 +99,13 @@ def mutate_file(choices, data, mutate_frame):
             case _:
                 frames[at] = mutate_frame(choices, *frames[at])
     return join_file(head, frames, wrong_sizes)
+
+
+def mutate_manifest(choices, fields, payload):
+    if not choices.one_in(4):
+        with contextlib.suppress(ValueError):  # After an earlier mutation.
+            return [json.dumps(mutate_json(choices, json.loads(fields))).encode(), payload]
+    return [mutate_bytes(choices, fields), payload]
 
 
 def start(folder, stored, changed_files):

@@ -16,8 +16,8 @@ from embank_protos.codecs.rules import encode_hyperparameters
 from embank_protos.codecs.specs import encode_spec
 from embank_protos.placement import shards_of
 from embank_protos.spec import TableSpec
+from embank_protos.v1 import move_pb2, table_pb2
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.v1 import table_pb2
 from embank_protos.wire.payload import CODES
 
 SHARDS = 2
@@ -27,6 +27,7 @@ SHORT_WAIT = 0.001  # The timeout of Sync steps, since only one request is sent 
 OWN_IDS = np.flatnonzero(shards_of(np.arange(ROWS), SHARDS) == 0)
 _PAGED = (pb.QUERY_KIND_SCAN, pb.QUERY_KIND_WAITING)
 _TRACKING = (pb.QUERY_KIND_ROUND, pb.QUERY_KIND_REMOVED, pb.QUERY_KIND_CHANGED)
+_ENDING_SERVICE = (move_pb2.Move.STEP_FREEZE, move_pb2.Move.STEP_RECEIVE)
 _POOLED = (pb.QUERY_KIND_ROWS, pb.QUERY_KIND_SUM, pb.QUERY_KIND_MAX)
 
 
@@ -94,7 +95,7 @@ class Requests:
     def any(self):
         with_arrays = (self.queries, self.batch, self.push, self.push_batch, self.write)
         others = (self.softmax, self.create, self.restore, self.delete, self.delete, self.rename)
-        others += (self.small_change, self.small_change)
+        others += (self.small_change, self.small_change, self.move)
         return self._choices.pick((*with_arrays, *with_arrays, *others, self.question))()
 
     def question(self):
@@ -238,6 +239,22 @@ class Requests:
             rename.new_name = self._name(self.specs[rename.replaces])
         step = self._choices.pick(table_pb2.RenameTable.Step.values()[1:])
         return _change(rename_table=table_pb2.RenameTable(step=step, rename=rename))
+
+    def move(self):
+        """The shard is source 0, which calls nobody. The `logs` fuzzer has a target's changes."""
+        if self._choices.one_in(4):
+            call = _change(receive=move_pb2.Receive(), to={"move": self._first_id})
+            part = call.request.receive.parts.add(table=self._loading)
+            call.add(part.removed, self._ids(self._choices.below(6)).astype(np.int64))
+            return call
+        site = move_pb2.Site(shards=[{"addresses": ["127.0.0.1:1"]}] * SHARDS)
+        steps = [step for step in move_pb2.Move.Step.values()[1:] if step not in _ENDING_SERVICE]
+        step = self._choices.pick([move_pb2.Move.STEP_BEGIN, *steps])
+        return _change(
+            move=move_pb2.Move(
+                step=step, id=self._first_id, sources=site, targets=site, max_pause=9
+            )
+        )
 
     def small_change(self):
         choices = self._choices

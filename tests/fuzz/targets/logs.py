@@ -5,14 +5,13 @@ repaired, it must refuse, or start and work.
 """
 
 import contextlib
-import json
 import struct
 
 from google.protobuf.message import DecodeError
 
 from embank_protos.v1 import shard_pb2 as pb
 from tests.fuzz import data_folders
-from tests.fuzz.mutations import mutate_bytes, mutate_call, mutate_json
+from tests.fuzz.mutations import mutate_bytes, mutate_call
 
 _STAMP = struct.Struct("<QQd")  # epoch, position, time
 
@@ -36,13 +35,6 @@ def _mutate_record(choices, fields, payload):
             payload = mutate_call(choices, request, payload)
     stamp = _STAMP.pack(epoch, position, time)
     return [stamp + request.SerializeToString(deterministic=True), payload]
-
-
-def _mutate_manifest(choices, fields, payload):
-    if not choices.one_in(4):
-        with contextlib.suppress(ValueError):  # After an earlier mutation.
-            return [json.dumps(mutate_json(choices, json.loads(fields))).encode(), payload]
-    return [mutate_bytes(choices, fields), payload]
 
 
 def _whole_frames(original, damaged):
@@ -81,7 +73,7 @@ def fuzzer(scratch, outcomes):
             changed = {name: mutate_bytes(choices, data)}
             allowed = [history[-1 if name == "manifest" else _whole_frames(data, changed[name])]]
         else:
-            mutate = _mutate_manifest if name == "manifest" else _mutate_record
+            mutate = data_folders.mutate_manifest if name == "manifest" else _mutate_record
             changed = {name: data_folders.mutate_file(choices, data, mutate)}
             allowed = None
         outcomes[data_folders.outcome_of_start(folder, stored, changed, allowed)] += 1

@@ -13,8 +13,8 @@ from pathlib import Path
 import grpc
 from google.protobuf.message import DecodeError
 
+from embank_protos.v1 import move_pb2, table_pb2
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.v1 import table_pb2
 from embank_protos.wire.framing import assemble, parse
 from embank_protos.wire.grpc_options import CHANNEL_OPTIONS, SERVICE
 from tests.fuzz.mutations import mutate_bytes, mutate_call
@@ -85,10 +85,19 @@ class _Target:
     def _tidy(self, keep_small_tables):
         """Make room for a tape's tables."""
         self._register()
+        self._abort_move()
         for info in self._tables():
             if not keep_small_tables or info.bytes > _SMALL_TABLE_BYTES:
                 drop = pb.ChangeRequest(drop_table=pb.DropTable(table=info.id))
                 self._valid(self._numbered(drop))
+
+    def _abort_move(self, unless=None):
+        """A frozen shard shows no rows."""
+        move = self._describe().move
+        if move.phase and move.phase != unless:
+            self._register()
+            abort = move_pb2.Move(step=move_pb2.Move.STEP_ABORT, id=move.id)
+            self._valid(self._numbered(pb.ChangeRequest(move=abort)))
 
     def _send_many(self, choices):
         older = {info.id for info in self._tables()}
@@ -105,6 +114,8 @@ class _Target:
             request = self._numbered(call.request)
             outcome = self._send_mutated(choices, request, call.payload)
             self._outcomes[outcome] += 1
+            if isinstance(request, pb.ChangeRequest) and request.HasField("move"):
+                self._abort_move(unless=move_pb2.MOVE_PHASE_COPYING)
             before, contents = contents, self._contents(older)
             if not isinstance(request, pb.ChangeRequest) or outcome not in _KEPT:
                 assert contents == before, f"after {outcome}, the tables differ:\n{request}"
@@ -171,10 +182,13 @@ class _Target:
         return request
 
     def _tables(self):
+        return self._describe().tables
+
+    def _describe(self):
         request = pb.DescribeRequest(all_tables=True, protocol=1).SerializeToString()
         outcome, text, answers = self._call(pb.DescribeRequest, [request], False)
         assert outcome == "OK", f"Describe got {outcome}: {text}"
-        return pb.DescribeResponse.FromString(answers[0]).tables
+        return pb.DescribeResponse.FromString(answers[0])
 
     def _contents(self, unread=()):
         """Each table's description, and its rows and slots unless its id is in `unread`."""

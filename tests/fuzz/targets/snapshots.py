@@ -1,4 +1,4 @@
-"""A shard's start on a damaged snapshot.
+"""A shard's start on a damaged snapshot, or on a damaged segment or list of segments.
 
 With the checksums left alone, it must refuse unless the file is as it was. With them repaired, it
 must refuse, or start and work.
@@ -68,19 +68,21 @@ def _read(layout, payload):
 def fuzzer(scratch, outcomes):
     folder = scratch / "data"
     samples = []
-    for stored in data_folders.stored_folders("snapshot"):
+    for stored in data_folders.stored_folders("snapshot") + data_folders.stored_folders("segments"):
         with data_folders.start(folder, stored, {}) as shard:
             samples.append((stored, shard.contents()))
 
     def run(choices):
         stored, contents = choices.pick([samples[0], *samples])
-        name = stored.name_of("snapshot")
+        names = sorted(name for name in stored.files if name.startswith("snapshot"))
+        name = choices.pick([*names, "manifest"]) if len(names) > 1 else names[0]
         data = stored.files[name]
         if choices.one_in(8):
             changed = {name: mutate_bytes(choices, data)}
             allowed = [contents] if changed[name] == data else []
         else:
-            changed = {name: data_folders.mutate_file(choices, data, _mutate_section)}
+            mutate = data_folders.mutate_manifest if name == "manifest" else _mutate_section
+            changed = {name: data_folders.mutate_file(choices, data, mutate)}
             allowed = None
         outcomes[data_folders.outcome_of_start(folder, stored, changed, allowed)] += 1
 

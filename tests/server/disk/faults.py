@@ -8,7 +8,7 @@ import socket
 import threading
 
 from embank_server import __main__ as server
-from embank_server.disk import durability, folder, log, recovery, snapshot
+from embank_server.disk import durability, folder, increments, log, recovery, snapshot
 from embank_server.shard import Shard
 
 # Forking from a process that has imported the server makes a start several times as quick.
@@ -91,6 +91,8 @@ def _serve(flags, point, count, reports):
     arrivals = itertools.count(1)
     threading.Thread(target=end_with_the_test, daemon=True).start()
     snapshot._PIECE_BYTES = 2048  # So that pushes come between the pieces of small tables.
+    increments._LEAST_TABLE_BYTES = 0  # So that small tables get segments too.
+    increments._MOST_BYTES_TO_TABLES = 4
     if point in _BEFORE:
         _wrap(*_BEFORE[point], before=arrive)
     elif point in _AFTER:

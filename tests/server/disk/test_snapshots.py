@@ -162,8 +162,10 @@ def test_changes_wait_only_while_many_held_gradients_are_written(
     assert (changes_wait["held"], changes_wait["rows"]) == (kept_out, False)
 
 
-def test_a_snapshot_of_narrow_rows_takes_a_bit_for_each(start, monkeypatch):
+@pytest.mark.parametrize(("whole", "bits"), [(True, 1), (False, 2)])
+def test_a_snapshot_of_narrow_rows_takes_bits_for_each(start, monkeypatch, whole, bits):
+    """One says that it has the row, and the other that the row has changed since."""
     monkeypatch.setattr(snapshot, "_PIECE_BYTES", 1 << 18)
-    with start() as shard:
+    with start(whole_snapshots=whole) as shard:
         shard.create(1, rows=1 << 22, dim=1, optimizer=None, dtype="float16")
-        assert warm_peak_bytes(shard.disk.snapshot) < (1 << 22) // 8 + 4 * (1 << 18)
+        assert warm_peak_bytes(shard.disk.snapshot) < bits * (1 << 22) // 8 + 4 * (1 << 18)
