@@ -99,8 +99,7 @@ class Session:
 
     @property
     def shards(self) -> int:
-        """It does not connect."""
-        return self.cluster.size if self._own else self.ticket.shards
+        return self.cluster.size
 
     @property
     def ticket(self) -> Ticket:

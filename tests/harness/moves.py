@@ -80,9 +80,9 @@ def move_and_die(old, new, step, max_pause=20):
 
 
 @contextlib.contextmanager
-def side(shards):
-    with watchdog() as dog:
-        yield Side(settings_of(shards), dog)
+def side(shards, timeout=20):
+    with watchdog(timeout) as dog:
+        yield Side(settings_of(shards, timeout), dog)
 
 
 def phases(shards):

@@ -76,7 +76,7 @@ def reshard(
         elif action is Action.STATUS:
             _show(Side(settings, watchdog))
         elif action is Action.ABORT:
-            typer.echo(ending.abort(Side(settings, watchdog), force))
+            ending.abort(Side(settings, watchdog), force, typer.echo)
         else:
             ending.finish(Side(settings, watchdog), force, typer.echo)
     finally:

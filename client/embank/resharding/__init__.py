@@ -2,8 +2,8 @@
 
 `mover` takes a move through the steps that move.proto lists. `room` checks the targets and places
 the tables, `copier` keeps the targets' tables like the sources', and a `pump` for each source
-carries its rows. `steering` slows pushes and holds Sync steps back, `comparison` says whether the
-sources stand alike, and `ending` settles a move whose command is gone.
+carries its rows. `steering` slows pushes and holds Sync steps back as `levelling` tells it,
+`comparison` says whether the sources stand alike, and `ending` settles any move.
 
 Rows are shipped, and not the log: each shard decides admission, eviction and staleness for itself,
 so a log that was split anew would replay differently.

@@ -45,14 +45,14 @@ def steps_by_table(looks: Looks) -> dict[int, Steps]:
     return tables
 
 
-def limits_of(tables: dict[int, Steps]) -> list[move_pb2.Barrier]:
-    """What lets the open steps of these tables end, and no other begin."""
-    alike: dict[tuple[int, int], list[int]] = {}
-    for table, steps in tables.items():
-        alike.setdefault(steps.first_unopened, []).append(table)
-    return [
-        move_pb2.Barrier(tables=ids, round=round, step=step) for (round, step), ids in alike.items()
-    ]
+def being_filled(looks: Looks) -> dict[tuple[int, str], int]:
+    """By id and name, the tables that a load or a creator is filling, with their writes so far."""
+    filling = (table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
+    writes = {(info.id, info.spec.name): 0 for info in looks[0].tables if info.stage in filling}
+    for info in (info for look in looks for info in look.tables):
+        if (info.id, info.spec.name) in writes:
+            writes[info.id, info.spec.name] += info.writes
+    return writes
 
 
 def differences(looks: Looks, earlier: Looks | None) -> Iterator[str]:

@@ -5,8 +5,14 @@ import time
 from collections.abc import Callable
 
 from embank.resharding.side import Side
-from embank_kernels.errors import AlreadyExists, Error, InvalidArgument
-from embank_protos.codecs.sites import RETIRED_PHASES, STEERING_SECONDS, TARGET_PHASES, site_text
+from embank_kernels.errors import AlreadyExists, DataLoss, Error, InvalidArgument
+from embank_protos.codecs.sites import (
+    RETIRED_PHASES,
+    STEERING_SECONDS,
+    TARGET_PHASES,
+    knows_of_commit,
+    site_text,
+)
 from embank_protos.v1 import move_pb2 as pb
 
 _POLL_SECONDS = 0.1
@@ -42,6 +48,27 @@ def announce(committed: pb.MoveState, sources: Side, targets: Side, say: Say) ->
             say(f"a shard will learn of the move by itself, when it is back: {error}")
 
 
+def announce_abort(sources: Side, targets: Side, move: int, reason: str, say: Say) -> None:
+    """Once source 0 has aborted it. A shard that is not told asks by itself."""
+    step, seconds = (
+        abort_step(move, reason),
+        min(sources.cluster.settings.timeout, _SECONDS_TO_LEARN),
+    )
+    with contextlib.suppress(Error):
+        sources.send(step, timeout=seconds)
+    try:
+        targets.send(step, timeout=seconds)
+    except Error as error:
+        say(_still_holding(error))
+
+
+def _still_holding(error: Error) -> str:
+    return (
+        "A new shard keeps its copy of the rows, which no purge reaches, until it is back; "
+        f"otherwise empty its data folder: {error}"
+    )
+
+
 def end_earlier_move(sources: Side, say: Say) -> pb.MoveState | None:
     """Abort a move whose command has died. Returns source 0's state if it has been committed."""
     first = look = sources.describe(0)
@@ -73,7 +100,7 @@ def wait_until_idle(side: Side) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def abort(side: Side, force: bool) -> str:
+def abort(side: Side, force: bool, say: Say) -> None:
     """`side` is the sources, or with `force` any shards that source 0 has left waiting."""
     looks = side.look()
     state = looks[0].move
@@ -83,11 +110,22 @@ def abort(side: Side, force: bool) -> str:
             raise InvalidArgument(
                 f"it is too late: the tables have moved to {site_text(committed.targets)}"
             )
+        say(f"The move to {site_text(state.targets)} is aborted.")
         side.send(abort_step(state.id, reason), side.shards[1:])
-        return f"The move to {site_text(state.targets)} is aborted."
+        try:
+            side.other(state.targets).send(abort_step(state.id, reason))
+        except Error as error:
+            say(_still_holding(error))
+        return
     if not (waiting := [look for look in looks if look.move.phase]):
-        return "No move is under way."
+        say("No move is under way.")
+        return
     state = waiting[0].move
+    if any(knows_of_commit(look.move, state.id) for look in looks):
+        raise InvalidArgument(
+            f"it is too late: some shards know that the tables have moved to "
+            f"{site_text(state.targets)}. Run `embank reshard finish --force` on those"
+        )
     if not force or any(look.move_report.reaches_decider for look in waiting):
         raise InvalidArgument(
             f"only shard 0 of {site_text(state.sources)} can abort this move; give those as "
@@ -95,7 +133,7 @@ def abort(side: Side, force: bool) -> str:
         )
     shards = [look.shard for look in waiting]
     side.send(abort_step(state.id, "`embank reshard abort --force` was run"), shards)
-    return f"These shards have given up the move to {site_text(state.targets)}."
+    say(f"These shards have given up the move to {site_text(state.targets)}.")
 
 
 def finish(side: Side, force: bool, say: Say) -> None:
@@ -120,15 +158,25 @@ def finish(side: Side, force: bool, say: Say) -> None:
             raise InvalidArgument(f"the move has not been decided: {looks[0].standing.note}")
         say("There is no move to finish.")
     for move, site in origins.items():
+        lacking = [look.shard for look in looks if not knows_of_commit(look.move, move)]
         try:
             old = side.other(site)
-            _finish_one(old, old.describe(0).move, side, say)
+            committed = old.describe(0).move
+            # Only a finish that was cut short leaves some shards without the origin.
+            if not lacking or committed.phase == pb.MOVE_PHASE_FINISHED:
+                _finish_one(old, committed, side, say)
+                continue
         except Error as error:
             if not force:
                 error.args = (f"{error}. If the old shards are gone for good, give --force",)
                 raise
             side.send(pb.Move(step=pb.Move.STEP_FINISH, id=move))
             say(f"Went on without {site_text(site)}, whose data folders may still hold the rows.")
+        else:
+            raise DataLoss(
+                f"{side.label(lacking[0])} has lost the rows that were moved to it, so "
+                f"{site_text(site)} keep theirs"
+            )
 
 
 def _follow(old: Side, committed: pb.MoveState) -> Side:
@@ -160,8 +208,8 @@ def _finish_one(old: Side, committed: pb.MoveState, new: Side, say: Say) -> None
 
 def _check_sealed(targets: Side, states: list[pb.MoveState], move: int) -> None:
     for shard, state in enumerate(states):
-        has_arrived = any(origin.move == move for origin in state.origins)
-        if not has_arrived and (state.id, state.phase) != (move, pb.MOVE_PHASE_SEALED):
+        is_sealed = (state.id, state.phase) == (move, pb.MOVE_PHASE_SEALED)
+        if not (is_sealed or knows_of_commit(state, move)):
             raise InvalidArgument(f"{targets.label(shard)} does not have all its rows of this move")
 
 

@@ -1,6 +1,6 @@
 """One move, from its first check to its commit. move.proto lists the steps."""
 
-import contextlib
+import itertools
 import secrets
 import sys
 import time
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from embank.files.progress import Progress
 from embank.resharding import comparison, ending
 from embank.resharding.copier import Copier
+from embank.resharding.levelling import Levelling
 from embank.resharding.room import Room, check_alike
 from embank.resharding.side import Looks, Side
 from embank.resharding.steering import Steering
@@ -28,6 +29,7 @@ _LEVEL_POLL_SECONDS = 0.005
 _POLL_SECONDS = 0.05
 _SECONDS_BETWEEN_IDLE_ROUNDS = 0.5
 _SECONDS_TO_REACH_DECIDER = 5.0
+_SECONDS_OF_A_STALLED_LOAD = 10.0
 _SECONDS_TO_GIVE_UP = 5.0
 
 
@@ -107,7 +109,8 @@ class Mover:
                     "--to takes new shards, whose data folders are empty"
                 )
         room = Room(sources, targets, self._allow_eviction)
-        self._copier = Copier(sources, targets, self._id, room, sources.look_at_tables())
+        looks = _after_more_writes(sources, sources.look_at_tables())
+        self._copier = Copier(sources, targets, self._id, room, looks)
         return True
 
     def _begin(self) -> None:
@@ -129,9 +132,10 @@ class Mover:
 
     def _cut_over(self) -> None:
         earlier = None
-        for attempt in range(1, _FREEZES + 1):
+        failures = 0
+        for attempt in itertools.count(1):
             self._catch_up()
-            while not self._level():
+            while not (self._wait_for_loads() and self._level()):
                 self._catch_up()
             frozen_at = time.monotonic()
             looks = self._freeze(attempt)
@@ -139,17 +143,20 @@ class Mover:
             if not difference and self._copier.uncopied_bytes(looks) > _MOST_NEW_BYTES:
                 difference = "a large table has just been created, loaded or renamed"
             if not difference:
-                self._seal(looks, attempt)
-                committed = self._decide(attempt)
-                ending.announce(committed, self._sources, self._targets, self._say)
-                self._outcome.pause = time.monotonic() - frozen_at
-                return
+                break
             self._thaw(attempt)
             earlier = looks
-            if attempt < _FREEZES:
+            if not comparison.being_filled(looks):  # Or a load has gone on to its next table.
+                failures += 1
+                if failures == _FREEZES:
+                    raise Unavailable(
+                        f"the shards did not stand alike in {_FREEZES} tries: {difference}"
+                    )
                 self._say(f"trying again, since {difference}")
-                time.sleep(attempt * _SECONDS_BETWEEN_FREEZES)
-        raise Unavailable(f"the shards did not stand alike in {_FREEZES} tries: {difference}")
+                time.sleep(failures * _SECONDS_BETWEEN_FREEZES)
+        self._seal(looks, attempt)
+        ending.announce(self._decide(attempt), self._sources, self._targets, self._say)
+        self._outcome.pause = time.monotonic() - frozen_at
 
     def _catch_up(self) -> None:
         """Copy rounds until one is short. Pushes are slowed whenever a round fails to halve."""
@@ -187,31 +194,42 @@ class Mover:
         self._outcome.seconds += seconds
         return self._copier.bytes_sent - before, seconds
 
+    def _wait_for_loads(self) -> bool:
+        """Until no table is being filled. False if any was, so that the copy is behind."""
+        looks = self._sources.look_at_tables()
+        if not (filled := comparison.being_filled(looks)):
+            return True
+        self._say(f'waiting, since "{next(iter(filled))[1]}" is being loaded')
+        self._steering.pace(0.0)
+        self._steering.limit([], [])
+        while comparison.being_filled(looks):
+            self._copy_round(looks)
+            looks = _after_more_writes(self._sources, looks)
+        return False
+
     def _level(self) -> bool:
         """Bring all Sync tables to rest. False if that took long, so that the copy is behind."""
         deadline = time.monotonic() + self._max_pause
-        limited: set[int] = set()
+        levelling = Levelling(self._steering)
         while True:
             tables = comparison.steps_by_table(self._sources.look_at_tables())
-            unlevel = {id: steps for id, steps in tables.items() if steps.unlevel}
-            if not unlevel and limited.issuperset(tables):
+            if levelling.rests(tables):
                 return True
+            unlevel = {id: steps for id, steps in tables.items() if steps.unlevel}
             if unlevel and time.monotonic() > deadline:
-                self._wait_for_ranks(unlevel)
+                self._wait_for_ranks(levelling, unlevel)
                 return False
-            self._steering.limit(comparison.limits_of(tables))
-            limited = set(tables)
             time.sleep(_LEVEL_POLL_SECONDS)
 
-    def _wait_for_ranks(self, tables: dict[int, comparison.Steps]) -> None:
+    def _wait_for_ranks(self, levelling: Levelling, tables: dict[int, comparison.Steps]) -> None:
         """Until these tables rest. All others train on at full speed."""
         self._steering.pace(0.0)
         said = ""
-        while why := next((steps.unlevel for steps in tables.values() if steps.unlevel), ""):
+        while not levelling.rests(tables):
+            why = next((steps.unlevel for steps in tables.values() if steps.unlevel), said)
             if why != said:
                 self._say(f"waiting, since {why}")
                 said = why
-            self._steering.limit(comparison.limits_of(tables))
             time.sleep(_SECONDS_BETWEEN_IDLE_ROUNDS)
             looks = self._sources.look_at_tables()
             self._copy_round(looks)
@@ -226,7 +244,7 @@ class Mover:
         return self._sources.look_at_tables()
 
     def _thaw(self, attempt: int) -> None:
-        self._steering.limit([])
+        self._steering.limit([], [])
         self._sources.send_in_order(self._step(pb.Move.STEP_THAW, attempt))
 
     def _seal(self, looks: Looks, attempt: int) -> None:
@@ -257,9 +275,7 @@ class Mover:
             if committed:
                 ending.announce(committed, self._sources, self._targets, self._say)
                 return isinstance(error, Error)
-            for side in (self._sources, self._targets):
-                with contextlib.suppress(Error):  # They ask shard 0 by themselves.
-                    side.send(ending.abort_step(self._id, reason), timeout=seconds)
+            ending.announce_abort(self._sources, self._targets, self._id, reason, self._say)
             fate = "Nothing has moved, and the old shards go on serving"
         if isinstance(error, Error):
             error.args = (f"{error}. {fate}",)
@@ -267,6 +283,21 @@ class Mover:
 
     def _step(self, step: pb.Move.Step, attempt: int = 0) -> pb.Move:
         return pb.Move(step=step, id=self._id, attempt=attempt)
+
+
+def _after_more_writes(sources: Side, looks: Looks) -> Looks:
+    """A later look, if tables are being filled. It raises if their writers have stalled."""
+    deadline = time.monotonic() + _SECONDS_OF_A_STALLED_LOAD
+    before = comparison.being_filled(looks)
+    while before and comparison.being_filled(looks) == before:
+        if time.monotonic() > deadline:
+            raise InvalidArgument(
+                f'"{next(iter(before))[1]}" is incomplete, and nobody is filling it; load or '
+                "create it again, or drop it"
+            )
+        time.sleep(_SECONDS_BETWEEN_IDLE_ROUNDS)
+        looks = sources.look_at_tables()
+    return looks
 
 
 def _check_decider_in_reach(side: Side) -> None:

@@ -6,7 +6,6 @@ command that this one is alive.
 
 import contextlib
 import threading
-from collections.abc import Sequence
 
 from embank.changes.delivery import ChangeSequence, Delivery, to_each
 from embank.resharding.side import Side
@@ -25,7 +24,7 @@ class Steering:
         self._shards = sources.shards
         self._sequence = ChangeSequence(sources.cluster)
         self._move = move
-        self._limits: Sequence[pb.Barrier] = ()
+        self._limits: tuple[list[pb.Barrier], list[int]] = [], []
         self._sending = threading.Lock()
         self._stops = Notifier()
         self._is_stopped = False
@@ -42,10 +41,10 @@ class Steering:
             self.push_interval = push_interval
             self._send()
 
-    def limit(self, limits: Sequence[pb.Barrier]) -> None:
-        """When this returns, they hold on every source."""
-        if limits != self._limits:
-            self._limits = limits
+    def limit(self, limits: list[pb.Barrier], exempt: list[int]) -> None:
+        """When this returns, they hold on every source, but for those trainers."""
+        if (limits, exempt) != self._limits:
+            self._limits = limits, exempt
             self._send()
 
     def _repeat(self) -> None:
@@ -55,11 +54,13 @@ class Steering:
 
     def _send(self) -> None:
         with self._sending:
+            limits, exempt = self._limits
             step = pb.Move(
                 step=pb.Move.STEP_STEER,
                 id=self._move,
                 push_interval=self.push_interval,
-                limits=self._limits,
+                limits=limits,
+                exempt=exempt,
             )
             requests = to_each(self._shards, shard_pb2.ChangeRequest(move=step))
             Delivery(self._sequence, requests).send()

@@ -52,6 +52,7 @@ class TableRef:
         self._own_ids = frozenset([info.id])  # Those that it has had since the last rename.
         self.shards = tuple(info.placement or range(shard_count))  # Those that hold its rows.
         self.lineage = info.lineage
+        self._renamed_from = info.renamed_from
         self.spec = decode_spec(info.spec)
         self.mode = decode_mode(info.mode)
         self.dropped = False  # By this client.
@@ -62,6 +63,7 @@ class TableRef:
         return pb.TableInfo(
             id=self.id,  # Before all else: see `update`.
             lineage=self.lineage,
+            renamed_from=self._renamed_from,
             spec=encode_spec(self.spec),
             mode=encode_mode(self.mode),
             placement=self.shards,  # Also if it is all: the reader may be on a later cluster.
@@ -108,7 +110,10 @@ class TableRef:
             return
         if self.has_moved_from(info.id):  # The old shards gave it, before another thread followed.
             return
-        if info.id != self.id:
+        if info.id != self.id and info.renamed_from and info.renamed_from == self._renamed_from:
+            self.move(info, shard_count)  # It came from a pickle after the client had followed.
+        elif info.id != self.id:
+            self._renamed_from = info.renamed_from
             self._own_ids = frozenset([info.id, *(() if info.renamed_from else self._own_ids)])
             self.spec = decode_spec(info.spec)
             self.shards = tuple(info.placement or range(shard_count))

@@ -174,15 +174,23 @@ class Catalog:
         for ref in self._refs_named(name):
             self._forget(ref)
 
-    @_on_one_cluster
     def rename(self, old: str, new: str, replace: bool) -> None:
         """If this very rename was cut short, finishing it counts as success."""
         check_name(old)
         check_name(new)
         if old == new:
             raise InvalidArgument(f'both names are "{old}", but the new one must differ')
-        names = self._namespace.full_name(old), self._namespace.full_name(new)
         handles_of_old = self._refs_named(old)
+        self._rename(old, new, replace)
+        for ref in handles_of_old:
+            self._forget(ref)
+        for ref in self._refs_named(new):
+            with contextlib.suppress(NotFound):  # It is of an earlier table of that name.
+                ref.refresh()
+
+    @_on_one_cluster
+    def _rename(self, old: str, new: str, replace: bool) -> None:
+        names = self._namespace.full_name(old), self._namespace.full_name(new)
         is_begun = False
         while True:
             if first := self.describe(new)[0]:
@@ -208,11 +216,6 @@ class Catalog:
                 continue
             renaming.finish(self._session, rename)
             break
-        for ref in handles_of_old:
-            self._forget(ref)
-        for ref in self._refs_named(new):
-            with contextlib.suppress(NotFound):  # It is of an earlier table of that name.
-                ref.refresh()
 
     @_on_one_cluster
     def purge(self, forget: list[str]) -> None:
@@ -414,17 +417,22 @@ class Catalog:
         request = shard_pb2.ChangeRequest(set_stage=shard_pb2.SetStage(table=id, stage=stage))
         self._session.change_each(request, shards)
 
+    @property
+    def _shards_now(self) -> int:
+        """It never raises `Moved`, which would begin a creation again that has succeeded."""
+        return self._session.ticket.shards
+
     def _bind(self, info: pb.TableInfo) -> TableRef:
         """The session's one `TableRef` for this lineage, brought up to date."""
         ref = self.ref_of(info)
-        ref.update(info, self._session.shards)
+        ref.update(info, self._shards_now)
         return ref
 
     def ref_of(self, info: pb.TableInfo) -> TableRef:
         """The same, as it is or else as `info` has it. No shard is asked."""
         table_refs = self._session.table_refs
         if (ref := table_refs.get(info.lineage)) is None:
-            ref = TableRef(info, self._session.shards, self._successor, self._ready_ids)
+            ref = TableRef(info, self._shards_now, self._successor, self._ready_ids)
             ref = table_refs.setdefault(info.lineage, ref)
         return ref
 

@@ -14,6 +14,12 @@ def moved_id(table: int, move: int) -> int:
     return table ^ move
 
 
+def knows_of_commit(state: pb.MoveState, move: int) -> bool:
+    """As a source, or as a target that has not finished the move yet."""
+    is_retired = state.id == move and state.phase in RETIRED_PHASES
+    return is_retired or any(origin.move == move for origin in state.origins)
+
+
 def check_sites(*sites: pb.Site) -> None:
     for shard in (shard for site in sites for shard in site.shards):
         if not shard.addresses:

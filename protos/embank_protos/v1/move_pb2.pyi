@@ -74,7 +74,7 @@ class MoveState(_message.Message):
     def __init__(self, phase: _Optional[_Union[MovePhase, str]] = ..., id: _Optional[int] = ..., attempt: _Optional[int] = ..., sources: _Optional[_Union[Site, _Mapping]] = ..., targets: _Optional[_Union[Site, _Mapping]] = ..., max_pause: _Optional[float] = ..., since: _Optional[float] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ...) -> None: ...
 
 class Barrier(_message.Message):
-    __slots__ = ("tables", "round", "step", "left", "ranks", "trainers", "open_steps", "missing")
+    __slots__ = ("tables", "round", "step", "left", "ranks", "trainers", "open_steps", "missing", "awaited")
     TABLES_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,7 @@ class Barrier(_message.Message):
     TRAINERS_FIELD_NUMBER: _ClassVar[int]
     OPEN_STEPS_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedScalarFieldContainer[int]
     round: int
     step: int
@@ -91,7 +92,8 @@ class Barrier(_message.Message):
     trainers: _containers.RepeatedScalarFieldContainer[int]
     open_steps: int
     missing: str
-    def __init__(self, tables: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., step: _Optional[int] = ..., left: _Optional[_Iterable[int]] = ..., ranks: _Optional[_Iterable[int]] = ..., trainers: _Optional[_Iterable[int]] = ..., open_steps: _Optional[int] = ..., missing: _Optional[str] = ...) -> None: ...
+    awaited: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tables: _Optional[_Iterable[int]] = ..., round: _Optional[int] = ..., step: _Optional[int] = ..., left: _Optional[_Iterable[int]] = ..., ranks: _Optional[_Iterable[int]] = ..., trainers: _Optional[_Iterable[int]] = ..., open_steps: _Optional[int] = ..., missing: _Optional[str] = ..., awaited: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class MoveReport(_message.Message):
     __slots__ = ("clock", "unsteered_seconds", "reaches_decider", "decider_fault", "free_disk_bytes", "barriers", "needs_token", "read_token_digest")
@@ -114,7 +116,7 @@ class MoveReport(_message.Message):
     def __init__(self, clock: _Optional[float] = ..., unsteered_seconds: _Optional[float] = ..., reaches_decider: bool = ..., decider_fault: _Optional[str] = ..., free_disk_bytes: _Optional[int] = ..., barriers: _Optional[_Iterable[_Union[Barrier, _Mapping]]] = ..., needs_token: bool = ..., read_token_digest: _Optional[bytes] = ...) -> None: ...
 
 class Move(_message.Message):
-    __slots__ = ("step", "id", "attempt", "sources", "targets", "max_pause", "origins", "push_interval", "limits", "tables", "arrivals", "barriers", "reason")
+    __slots__ = ("step", "id", "attempt", "sources", "targets", "max_pause", "origins", "push_interval", "limits", "tables", "arrivals", "barriers", "reason", "exempt")
     class Step(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STEP_UNSPECIFIED: _ClassVar[Move.Step]
@@ -167,6 +169,7 @@ class Move(_message.Message):
     ARRIVALS_FIELD_NUMBER: _ClassVar[int]
     BARRIERS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    EXEMPT_FIELD_NUMBER: _ClassVar[int]
     step: Move.Step
     id: int
     attempt: int
@@ -180,7 +183,8 @@ class Move(_message.Message):
     arrivals: _containers.RepeatedCompositeFieldContainer[Move.Arrival]
     barriers: _containers.RepeatedCompositeFieldContainer[Barrier]
     reason: str
-    def __init__(self, step: _Optional[_Union[Move.Step, str]] = ..., id: _Optional[int] = ..., attempt: _Optional[int] = ..., sources: _Optional[_Union[Site, _Mapping]] = ..., targets: _Optional[_Union[Site, _Mapping]] = ..., max_pause: _Optional[float] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., push_interval: _Optional[float] = ..., limits: _Optional[_Iterable[_Union[Barrier, _Mapping]]] = ..., tables: _Optional[_Iterable[int]] = ..., arrivals: _Optional[_Iterable[_Union[Move.Arrival, _Mapping]]] = ..., barriers: _Optional[_Iterable[_Union[Barrier, _Mapping]]] = ..., reason: _Optional[str] = ...) -> None: ...
+    exempt: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, step: _Optional[_Union[Move.Step, str]] = ..., id: _Optional[int] = ..., attempt: _Optional[int] = ..., sources: _Optional[_Union[Site, _Mapping]] = ..., targets: _Optional[_Union[Site, _Mapping]] = ..., max_pause: _Optional[float] = ..., origins: _Optional[_Iterable[_Union[Origin, _Mapping]]] = ..., push_interval: _Optional[float] = ..., limits: _Optional[_Iterable[_Union[Barrier, _Mapping]]] = ..., tables: _Optional[_Iterable[int]] = ..., arrivals: _Optional[_Iterable[_Union[Move.Arrival, _Mapping]]] = ..., barriers: _Optional[_Iterable[_Union[Barrier, _Mapping]]] = ..., reason: _Optional[str] = ..., exempt: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Receive(_message.Message):
     __slots__ = ("parts",)

@@ -11,6 +11,7 @@ from embank_protos.codecs.sites import (
     RETIRED_PHASES,
     TARGET_PHASES,
     check_sites,
+    knows_of_commit,
     phase_name,
 )
 from embank_protos.v1 import move_pb2 as pb
@@ -79,7 +80,7 @@ class MoveStep(Change):
 
         def begin(now: float) -> None:
             self._enter(stored, now)
-            self.state.move.steer(0.0, {}, now)
+            self.state.move.steer(pb.Move(), now)
 
         return begin
 
@@ -97,8 +98,7 @@ class MoveStep(Change):
             raise InvalidArgument(
                 f"push_interval is {interval}, but must be from 0 to {LONGEST_PUSH_INTERVAL:g}"
             )
-        limits = {table: limit for limit in self._message.limits for table in limit.tables}
-        return lambda now: self.state.move.steer(interval, limits, now)
+        return lambda now: self.state.move.steer(self._message, now)
 
     def _sync(self) -> _Action:
         self._require(_COPYING, _RECEIVING)
@@ -141,8 +141,7 @@ class MoveStep(Change):
 
     def _commit(self) -> _Action:
         old, message = self._stored, self._message
-        has_arrived = any(origin.move == message.id for origin in old.origins)
-        if has_arrived or (old.id == message.id and old.phase in RETIRED_PHASES):
+        if knows_of_commit(old, message.id):
             return _nothing
         self._require(_FROZEN, _SEALED)
         if message.attempt != old.attempt:

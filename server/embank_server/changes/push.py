@@ -80,7 +80,8 @@ class Push(Change):
 
     def check_level(self) -> None:
         assert self._outline
-        if not (self._outline.has_steps and (limits := self.state.move.limits)):
+        limits = self.state.move.limits_for(self._message.trainer)
+        if not (self._outline.has_steps and limits):
             return
         is_limited = False
         for id, step in zip(self._table_ids(), self._outline.steps.tolist(), strict=True):

@@ -56,16 +56,16 @@ class Move:
         self._push_interval = 0.0
         self._next_push = 0.0
         self._limits: dict[int, pb.Barrier] = {}
+        self._exempt: set[int] = set()
         self._last_abort = (0, "")
 
     @property
     def is_retired(self) -> bool:
         return self.stored.phase in RETIRED_PHASES
 
-    @property
-    def limits(self) -> dict[int, pb.Barrier]:
+    def limits_for(self, trainer: int) -> dict[int, pb.Barrier]:
         """By table, while Sync steps are being levelled."""
-        return self._limits if self._is_steered() else {}
+        return self._limits if self._is_steered() and trainer not in self._exempt else {}
 
     def store(self, stored: pb.MoveState) -> None:
         with self._changed:
@@ -77,11 +77,12 @@ class Move:
             self._limits = {}
             self._changed.notify_all()
 
-    def steer(self, push_interval: float, limits: dict[int, pb.Barrier], now: float) -> None:
+    def steer(self, step: pb.Move, now: float) -> None:
         with self._changed:
             self.steered_at = now
-            self._push_interval = push_interval
-            self._limits = limits
+            self._push_interval = step.push_interval
+            self._limits = {table: limit for limit in step.limits for table in limit.tables}
+            self._exempt = set(step.exempt)
             self._changed.notify_all()
 
     def note_abort(self, reason: str) -> None:

@@ -48,6 +48,7 @@ def _barriers(state: State) -> list[pb.Barrier]:
                 trainers=[steps.owners[rank] for rank in ranks],
                 open_steps=steps.open_steps,
                 missing=steps.missing_text() if steps.held else "",
+                awaited=steps.awaited_trainers() if steps.held else (),
             )
         barriers[key].tables.extend(tables)
     return list(barriers.values())

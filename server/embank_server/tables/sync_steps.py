@@ -180,6 +180,9 @@ class SyncSteps:
         """The ranks that the current step waits for."""
         return _ranks_text(self._missing())
 
+    def awaited_trainers(self) -> list[int]:
+        return [self.owners[rank] for rank in self._missing() if rank in self.owners]
+
     def members_text(self) -> str:
         return _ranks_text([rank for rank in range(self.trainers) if rank not in self.left])
 

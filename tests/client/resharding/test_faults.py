@@ -11,6 +11,9 @@ import pytest
 import embank
 from embank.client import session_of
 from embank.resharding import ending, mover
+from embank.tables import bulk
+from embank.tables.catalog import Catalog
+from embank_protos.codecs.chunks import Chunk
 from embank_protos.codecs.rules import encode_hyperparameters
 from embank_protos.codecs.sites import STEERING_SECONDS
 from embank_protos.v1 import move_pb2, table_pb2
@@ -30,12 +33,12 @@ from tests.harness.moves import (
 from tests.harness.processes import metric
 
 IDS = np.arange(100)
-ONES = np.ones((100, 1))
+ONES = np.ones((100, 1), np.float32)
 
 
 def abort(shards, force=False):
     with side(shards) as reached:
-        return ending.abort(reached, force)
+        ending.abort(reached, force, print)
 
 
 def finish(shards, force=False):
@@ -106,10 +109,12 @@ def test_a_shard_is_killed_after_each_step_and_a_rerun_finishes(start, victim, s
 def test_a_target_that_stays_down_holds_nobody_up_before_the_commit(start, step):
     old, new = start(1), start(2)
     with Trainers(old.addresses) as trainers:
+        said = []
         is_committed = step in ("seal", "decide")
         with contextlib.nullcontext() if is_committed else pytest.raises(embank.Unavailable):
-            move(old, new, {step: lambda: new.kill(1)}, max_pause=1, timeout=1.5)
+            move(old, new, {step: lambda: new.kill(1)}, max_pause=1, timeout=1.5, say=said.append)
         if not is_committed:
+            assert "keeps its copy of the rows" in said[-1]
             trainers.wait_for_more()
         new.start(1)
         move(old, new)
@@ -258,6 +263,45 @@ def test_an_old_shard_0_that_comes_back_empty_decides_nothing(start, way_out):
         with embank.connect(new.addresses) as client:
             assert (client.table("t").read(IDS) == 1).all()
             client.purge()
+
+
+def test_a_sealed_shard_is_not_emptied_by_force_if_another_knows_of_the_commit(start):
+    old, new = start(1), start(2)
+    with embank.connect(old.addresses) as client:
+        client.create_table("t", **COUNTING).write(IDS, ONES)
+    move(old, new, {"seal": lambda: new.kill(1)}, timeout=1)
+    old.close()
+    new.start(1)
+    with pytest.raises(embank.InvalidArgument, match="too late"):
+        abort(new, force=True)
+    with side(new, timeout=1) as reached:
+        ending.finish(reached, True, print)
+    with embank.connect(new.addresses) as client:
+        assert (client.table("t").read(IDS) == 1).all()
+
+
+def test_the_cut_waits_for_a_load_and_a_dead_one_is_refused_at_once(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(mover, "_SECONDS_BETWEEN_FREEZES", 0)
+    monkeypatch.setattr(mover, "_SECONDS_OF_A_STALLED_LOAD", 1.5)
+    old, new = start(2), start(1)
+    with embank.connect(old.addresses) as client, ThreadPoolExecutor(1) as pool:
+        table = client.create_table("t", **COUNTING)
+        catalog, spec = Catalog(session_of(client)), table._ref.spec
+        with pytest.raises(ZeroDivisionError):
+            catalog.replace(spec, (), None, lambda _: 1 / 0)
+        with pytest.raises(embank.InvalidArgument, match='"t" is incomplete'):
+            move(old, new, {"begin": lambda: pytest.fail("it began")})
+
+        def fill_slowly(loading):
+            for id in IDS:
+                bulk.write(session_of(client), loading, Chunk(IDS[id : id + 1], ONES[:1], {}))
+                time.sleep(0.03)
+
+        load, said = pool.submit(catalog.replace, spec, (), None, fill_slowly), []
+        move(old, new, say=said.append)
+        assert said == ['waiting, since "t" is being loaded']
+        load.result()
+        assert (table.read(IDS) == 1).all()
 
 
 def set_lr(client, table, lr, shards):

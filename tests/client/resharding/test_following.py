@@ -14,8 +14,10 @@ import embank
 from embank import optim
 from embank.changes.delivery import Delivery
 from embank.resharding import ending
+from embank.tables import renaming
+from embank.tables.catalog import Catalog
 from embank_protos.placement import shards_of
-from tests.harness.moves import COUNTING, move, side
+from tests.harness.moves import COUNTING, move, phases, side
 from tests.harness.processes import metric
 from tests.harness.proxy import Proxy
 
@@ -329,14 +331,53 @@ def test_one_old_shard_is_enough_to_forward_a_trainer_that_starts_later(start, c
 
 @pytest.mark.parametrize("flags", [[], ["--cluster=named"]])
 def test_clients_and_finish_refuse_new_shards_that_have_lost_their_data(start, flags):
-    old, new = start(1), start(1, *flags)
+    old, new = start(1), start(2, *flags)
     with embank.connect(old.addresses) as client:
         table = client.create_table("t", **COUNTING)
         move(old, new)
-        new.kill(0)
-        (new.folder / "0").rename(new.folder / "lost")
-        new.start(0)
+        new.kill(1)
+        (new.folder / "1").rename(new.folder / "lost")
+        new.start(1)
         with pytest.raises(embank.DataLoss):
             table.read(IDS)
-        with pytest.raises(embank.DataLoss):
-            finish(old)
+        for shards, force in (old, False), (new, False), (new, True):
+            with pytest.raises(embank.DataLoss), side(shards) as reached:
+                ending.finish(reached, force, print)
+        assert phases(old) == ["retired"]
+
+
+def test_a_renamed_table_that_is_unpickled_after_the_client_has_followed_takes_a_push(start):
+    old, new = start(1), start(2)
+    with embank.connect(old.addresses) as client:
+        client.create_table("first", **COUNTING)
+        client.rename_table("first", "t")
+        pickled_client, pickled_table = pickle.dumps(client), pickle.dumps(client.table("t"))
+    move(old, new)
+    with pickle.loads(pickled_client) as worker:
+        assert worker.tables() == ["t"]
+        pickle.loads(pickled_table).push(IDS, ONES)
+        assert (worker.table("t").read(IDS) == -1).all()
+
+
+def test_a_creation_or_a_rename_that_has_succeeded_is_not_begun_again(start, monkeypatch):
+    old, middle, new = start(1), start(2), start(1)
+    with embank.connect(old.addresses) as client, ThreadPoolExecutor(1) as pool:
+
+        def then_move(owner, name, *sides):
+            function = getattr(owner, name)
+
+            def moving(*arguments):
+                monkeypatch.undo()
+                result = function(*arguments)
+                move(*sides)
+                pool.submit(client.tables).result()  # Another thread follows.
+                return result
+
+            monkeypatch.setattr(owner, name, moving)
+
+        served = client.create_table("served", **COUNTING)
+        then_move(Catalog, "_complete", old, middle)
+        client.create_table("next", exist_ok=False, **COUNTING).push(IDS, ONES)
+        then_move(renaming, "finish", middle, new)
+        client.rename_table("next", "served", replace=True)
+        assert (served.read(IDS) == -1).all()

@@ -1,6 +1,7 @@
 """Sync steps across a move."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -140,3 +141,33 @@ def test_ranks_keep_their_owners_and_one_that_waits_for_the_next_round_follows(s
     np.testing.assert_array_equal(first.read(IDS), -5 * ONES)
     for client in clients:
         client.close()
+
+
+def test_a_step_ends_though_its_rank_must_first_push_a_table_that_rests(start):
+    """Rank 0 opens each step of "a" early, and rank 1 comes to it only after a step of "b"."""
+    old, new = start(2), start(1)
+    steps, last = [0] * 3, [10**9]
+
+    def train(rank, names, seconds):
+        with embank.connect(old.addresses, rank=rank, timeout=20) as client:
+            mode = embank.Sync(3, reduce="sum", timeout=20)
+            tables = {name: client.create_table(name, update=mode, **COUNTING) for name in "ab"}
+            for name in set(tables) - set(names):
+                tables[name].leave()
+            while steps[rank] < last[0]:
+                time.sleep(seconds)
+                for name in names:
+                    tables[name].push(IDS, ONES)
+                steps[rank] += 1
+
+    with ThreadPoolExecutor(3) as pool:
+        ranks = pool.map(train, range(3), ["a", "ba", "b"], [0, 0.2, 0.2])
+        try:
+            wait_until(lambda: steps[1] > 2, "no steps")
+            move(old, new, max_pause=3, say=pytest.fail)
+        finally:
+            last[0] = max(steps) + 3
+        list(ranks)
+    with embank.connect(new.addresses) as client:
+        for name in "ab":
+            np.testing.assert_array_equal(client.table(name).read(IDS), -2 * last[0] * ONES)
