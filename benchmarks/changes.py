@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import tempfile
 import time
 from collections.abc import Iterator
 
@@ -12,6 +13,8 @@ import embank
 from benchmarks.clocked_shard import clocked, clocked_shard
 from benchmarks.command import Part, main
 from benchmarks.embank_steps import (
+    NO_SNAPSHOTS,
+    Step,
     check_and_warm,
     create_tables,
     features_step,
@@ -32,16 +35,38 @@ def marking(*names: str) -> Iterator[Result]:
     """What tracking adds to the one kernel call that it touches. Whole steps are too noisy."""
     for name in names:
         with clocked_shard(_add_clock) as shard:
-            tables = create_tables(shard.client, _WORKLOADS[name], "Adagrad")
-            step = features_step(shard.client, _WORKLOADS[name], tables)
-            check_and_warm(_WORKLOADS[name], "Adagrad", step)
+            tables, step = _warm_step(shard.client, name)
             step_ms, plain = shard.ms_a_step(step, PACE.seconds or 2.0)
             cursors = _track(tables)
             _, tracked = shard.ms_a_step(step, PACE.seconds or 2.0)
             _check_tracked(cursors)
-        added = tracked["marking"] - plain["marking"]
-        note = f"{added * 1e3:.1f} us of {step_ms:.2f} ms"
-        yield Figure(f"tracking, {name}", 100 * added / step_ms, "% of a step", 3, note=note)
+        yield _added(f"tracking, {name}", tracked["marking"] - plain["marking"], step_ms)
+
+
+def unsaved(*names: str) -> Iterator[Result]:
+    """The same for noting which rows the next snapshot needs, which begins with the first."""
+    for name in names:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            clocked_shard(_add_clock, f"--data-dir={folder}", NO_SNAPSHOTS) as shard,
+        ):
+            _, step = _warm_step(shard.client, name)
+            step_ms, plain = shard.ms_a_step(step, PACE.seconds or 2.0)
+            shard.client.purge()
+            _, noted = shard.ms_a_step(step, PACE.seconds or 2.0)
+        yield _added(f"noting unsaved rows, {name}", noted["marking"] - plain["marking"], step_ms)
+
+
+def _warm_step(client: embank.Client, name: str) -> tuple[list[embank.Table], Step]:
+    tables = create_tables(client, _WORKLOADS[name], "Adagrad")
+    step = features_step(client, _WORKLOADS[name], tables)
+    check_and_warm(_WORKLOADS[name], "Adagrad", step)
+    return tables, step
+
+
+def _added(work: str, added_ms: float, step_ms: float) -> Figure:
+    note = f"{added_ms * 1e3:.1f} us of {step_ms:.2f} ms"
+    return Figure(work, 100 * added_ms / step_ms, "% of a step", 3, note=note)
 
 
 def _add_clock() -> None:
@@ -152,6 +177,7 @@ def _filled_table() -> Iterator[tuple[embank.Table, Array]]:
 
 PARTS = {
     "marking": Part(marking, tuple(_WORKLOADS)),
+    "unsaved": Part(unsaved, tuple(WORKLOADS)),
     "steps": Part(steps, tuple(_WORKLOADS)),
     "publishing": Part(publishing),
     "deleting": Part(deleting, ("1", "1000", "100000")),

@@ -40,12 +40,13 @@ class ClockedShard(NamedTuple):
 
 
 @contextlib.contextmanager
-def clocked_shard(add_clocks: Callable[[], None]) -> Iterator[ClockedShard]:
+def clocked_shard(add_clocks: Callable[[], None], *more_flags: str) -> Iterator[ClockedShard]:
     """`add_clocks` runs in the shard's process, before the shard starts."""
     context = multiprocessing.get_context("spawn")
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         address, metrics = (f"127.0.0.1:{held.getsockname()[1]}" for held in (a, b))
     flags = [f"--listen={address}", f"--metrics-listen={metrics}", f"--parent={os.getpid()}"]
+    flags += more_flags
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=([*flags, "--threads=1"], add_clocks, theirs))
     process.start()

@@ -1,7 +1,7 @@
 """What --data-dir costs a step, how long a snapshot holds one up, and how fast data moves.
 
-`python -m benchmarks.disk log` runs one part: `log`, `snapshot`, `restart`, `checkpoint`,
-`increments` or `marks`.
+`python -m benchmarks.disk log` runs one part: `log`, `snapshot`, `restart`, `checkpoint` or
+`increments`.
 The folders go under $TMPDIR, which should be on the disk that is to be measured.
 """
 
@@ -22,7 +22,7 @@ import embank
 from benchmarks.command import Part, main
 from benchmarks.embank_steps import NO_SNAPSHOTS, embank_step
 from benchmarks.timing import Figure, Result, in_turns
-from benchmarks.workloads import WIDE, WORKLOADS
+from benchmarks.workloads import WIDE
 
 _ROWS, _DIM = 2_000_000, 64  # With Adagrad's one slot, 1 GB.
 _TABLE_BYTES = 2 * 4 * _ROWS * _DIM
@@ -123,21 +123,6 @@ def increments() -> Iterator[Result]:
     yield Figure("a checkpoint after 1% has changed", 100 * delta / full, "%", 2)
 
 
-def marks(*names: str) -> Iterator[Result]:
-    """What noting the changed rows for the next snapshot adds to a step."""
-    for name in names:
-        with contextlib.ExitStack() as stack:
-            folder, steps = stack.enter_context(_temporary()), {}
-            for side, flags in (("marked", []), ("whole", ["--whole-snapshots"])):
-                client = stack.enter_context(_shard(folder / side, NO_SNAPSHOTS, *flags))
-                steps[side] = embank_step(client, WORKLOADS[name], "Rprop")
-                client.purge()  # The marks begin with the first snapshot.
-            times = in_turns(steps, turns=41, seconds=0.12)
-        pairs = zip(times["marked"].turns, times["whole"].turns, strict=True)
-        cost = 100 * (statistics.median(marked / whole for marked, whole in pairs) - 1)
-        yield Figure(f"marking rows, added to a step with a log, {name}", cost, "%", 3)
-
-
 @contextlib.contextmanager
 def _temporary() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="embank-") as folder:
@@ -177,7 +162,6 @@ def _rate(work: str, seconds: float, copy_seconds: float) -> Figure:
 
 
 PARTS = {part.__name__: Part(part) for part in (log, snapshot, restart, checkpoint, increments)}
-PARTS["marks"] = Part(marks, ["wide", "many", "crowd"])
 
 if __name__ == "__main__":
     main(PARTS, __doc__)
