@@ -72,9 +72,9 @@ def _(original, config):
 
 
 @patch(DiskLog, "append")
-def _(original, log, record):
+def _(original, log, record, is_synced):
     stall("slow-disk")
-    original(log, record)
+    original(log, record, is_synced)
 
 
 @patch(Follower, "_sections")

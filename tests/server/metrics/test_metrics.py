@@ -187,6 +187,6 @@ def test_dropping_a_table_drops_its_series(cluster, client):
         return {key for sample in scrape(cluster.metrics_urls[0]).samples for key in sample.labels}
 
     client.create_table("t", rows=2, dim=2, optimizer=optim.Rprop()).push([0, 1], np.ones((2, 2)))
-    assert labels() == {"table", "method", "code", "le"}
+    assert labels() == {"table", "method", "code", "phase", "le"}
     client.drop_table("t")
-    assert labels() == {"method", "code", "le"}
+    assert labels() == {"method", "code", "phase", "le"}
