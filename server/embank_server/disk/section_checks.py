@@ -209,6 +209,8 @@ class SectionChecks:
                 raise InvalidArgument(f"it ends without position {seen.argmin()} of {label}")
             if isinstance(table.index, HashIndex) and table.index.end > len(seen):
                 raise InvalidArgument(f"{label} has more rows and holes than {len(seen)} positions")
+            if table.steps and table.steps.held and table.steps.is_complete:
+                raise InvalidArgument(f"{label} has an open step that waits for no rank")
 
     def _table_of(self, section: Section) -> Table:
         id = table_id_of(section)

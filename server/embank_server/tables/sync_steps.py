@@ -102,6 +102,11 @@ class SyncSteps:
         """How many steps, from the current one on, hold a gradient."""
         return max(map(len, self.held.values()), default=0)
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether the current step waits for no rank. The change that makes it so also ends it."""
+        return len(self.held) + len(self.left) >= self.trainers and not self._missing()
+
     def check_rank(self, rank: int) -> None:
         if rank >= self.trainers:
             raise ModeChanged(
@@ -160,7 +165,7 @@ class SyncSteps:
 
     def take_step(self, now: float, complete_only: bool = True) -> list[Held]:
         """End the current step if it is complete, and return its gradients in rank order."""
-        if complete_only and (len(self.held) + len(self.left) < self.trainers or self._missing()):
+        if complete_only and not self.is_complete:
             return []
         gradients = [self.held[rank].popleft() for rank in sorted(self.held)]
         if gradients:

@@ -92,6 +92,8 @@ def info_with(**fields):
         ("rows", OPEN, {"rows.update_times": np.full(3, math.nan)}, "update_times must be"),
         ("steps", STEPPED, {"left": np.array([3])}, "a rank is 3, but must be from 0 to 2"),
         ("steps", STEPPED, {"table": DENSE}, "has no steps"),
+        ("steps", STEPPED, {"left": np.array([1, 2])}, "an open step that waits for no rank"),
+        ("held", STEPPED, {"rank": 1}, "an open step that waits for no rank"),
         ("held", STEPPED, {"ids": np.array([2**40])}, f"{2**40}"),
         ("held", STEPPED, {"rows": np.ones((1, 1), np.float32)}, "must be (1, 2) of float32"),
     ],
