@@ -4,7 +4,6 @@ import contextlib
 
 import numpy as np
 
-from embank_kernels.checks import check_ids
 from embank_kernels.cpu.bits import Bits
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import INT64, Array
@@ -34,8 +33,7 @@ class Delete(Change):
         reader = PayloadReader(payload, self.state.config.max_call_bytes)
         try:
             ids = reader.take("ids", message.ids, INTEGERS, (None,)).astype(INT64, copy=False)
-            check_ids(ids, ids.min(initial=0), ids.max(initial=0), table.spec.rows)
-            table.check_owned(ids)
+            table.check_ids(ids)
         except Error as error:
             raise about(table.spec.label, error) from None
         self._ids = np.sort(distinct(ids)[0])

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embank_kernels.checks import check_ids
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
@@ -82,8 +81,7 @@ def _read(table: Table, message: pb.Receive.Part, reader: PayloadReader) -> _Par
     if message.HasField("waiting"):
         return _Part(waiting=read_waiting(table, message.waiting, reader))
     ids = reader.take("removed", message.removed, (INT64,), (None,))
-    check_ids(ids, ids.min(initial=0), ids.max(initial=0), table.spec.rows)
-    table.check_owned(ids)
+    table.check_ids(ids)
     return _Part(removed=np.sort(distinct(ids)[0]))
 
 

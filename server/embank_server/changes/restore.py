@@ -2,7 +2,7 @@
 
 import contextlib
 
-from embank_kernels.checks import check_finite, check_ids
+from embank_kernels.checks import check_finite
 from embank_kernels.dtypes import FLOAT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_protos.codecs.chunks import Chunk, check_values, decode_chunk
@@ -82,8 +82,7 @@ def read_whole_rows(
     if spec.evicts:
         times = reader.take("update_times", update_times, (FLOAT64,), chunk.ids.shape)
         check_finite("update_times", times)
-    check_ids(chunk.ids, chunk.ids.min(initial=0), chunk.ids.max(initial=0), spec.rows)
-    table.check_owned(chunk.ids)
+    table.check_ids(chunk.ids)
     check_values(chunk, spec)
     last = last_of_each(chunk.ids)
     return chunk.take(last), None if times is None else times[last]

@@ -4,7 +4,6 @@ import contextlib
 
 import numpy as np
 
-from embank_kernels.checks import check_ids
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import Error, about
@@ -36,10 +35,7 @@ class Write(Change):
         reader = PayloadReader(payload, self.state.config.max_call_bytes)
         try:
             chunk = decode_chunk(self.request.write.rows, reader, table.spec)
-            check_ids(
-                chunk.ids, chunk.ids.min(initial=0), chunk.ids.max(initial=0), table.spec.rows
-            )
-            table.check_owned(chunk.ids)
+            table.check_ids(chunk.ids)
             check_values(chunk, table.spec)
         except Error as error:
             raise about(table.spec.label, error) from None

@@ -18,6 +18,7 @@ Invariant: the reader yields only frames whose every byte was verified. It stops
 torn end, and raises `DataLoss` for anything else.
 """
 
+import contextlib
 import errno
 import os
 import struct
@@ -66,6 +67,15 @@ class Frame(NamedTuple):
 
 def damaged(path: Path, problem: str) -> DataLoss:
     return DataLoss(f"{path} is damaged: {problem}. Nothing in the folder has been changed")
+
+
+@contextlib.contextmanager
+def blaming(path: Path, frame_start: int) -> Iterator[None]:
+    """Report a refusal of a frame as damage, with the byte to cut at."""
+    try:
+        yield
+    except InvalidArgument as error:
+        raise damaged(path, f"the frame at byte {frame_start} is wrong: {error}") from None
 
 
 def sync_data(file: int) -> None:

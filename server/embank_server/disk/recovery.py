@@ -111,7 +111,8 @@ class Recovery:
 
     def _replay(self, log: FrameReader) -> None:
         for frame in log:
-            with _blaming(log, frame):
+            start = log.end - frames.HEADER_BYTES - len(frame.fields) - len(frame.payload)
+            with frames.blaming(log.path, start):
                 record = checked_record(frame)
             due = self._state.history.mark.position + 1
             if record.position != due:
@@ -142,16 +143,6 @@ class Recovery:
             raise about(f"the data in {self._folder.path} does not fit", error) from None
         except Error as error:
             raise about(f"{path} cannot be applied", error) from None
-
-
-@contextlib.contextmanager
-def _blaming(file: FrameReader, frame: Frame) -> Iterator[None]:
-    """Report a refusal of the frame that was read last as damage, with the byte to cut at."""
-    try:
-        yield
-    except InvalidArgument as error:
-        start = file.end - frames.HEADER_BYTES - len(frame.fields) - len(frame.payload)
-        raise damaged(file.path, f"the frame at byte {start} is wrong: {error}") from None
 
 
 def checked_record(frame: Frame) -> Record:

@@ -14,7 +14,7 @@ import math
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from embank_kernels.checks import as_finite, as_integer, check_ids
+from embank_kernels.checks import as_finite, as_integer
 from embank_kernels.cpu.group import distinct
 from embank_kernels.cpu.time_tree import FREE
 from embank_kernels.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT8, UINT64, Array, DType
@@ -343,7 +343,6 @@ def _check_distinct(name: str, ids: Array) -> None:
 
 def _check_own_ids(table: Table, ids: Array) -> None:
     try:
-        check_ids(ids, ids.min(initial=0), ids.max(initial=0), table.spec.rows)
-        table.check_owned(ids)
+        table.check_ids(ids)
     except InvalidArgument as error:
         raise about(table.spec.label, error) from None

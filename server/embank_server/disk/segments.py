@@ -63,14 +63,9 @@ class ListedSnapshot:
         """Of the file that gave the last frame."""
         return self._file.path
 
-    @contextlib.contextmanager
-    def blaming(self) -> Iterator[None]:
+    def blaming(self) -> contextlib.AbstractContextManager[None]:
         """Report a refusal of the last frame as damage."""
-        try:
-            yield
-        except InvalidArgument as error:
-            problem = f"the frame at byte {self._frame_start} is wrong: {error}"
-            raise damaged(self.path, problem) from None
+        return frames.blaming(self.path, self._frame_start)
 
     def broken_off(self) -> Exception:
         return damaged(self.path, f"it breaks off at byte {self._file.end}")

@@ -11,7 +11,7 @@ import logging
 import threading
 
 from embank_kernels.errors import Error
-from embank_protos.codecs.sites import RETIRED_PHASES
+from embank_protos.codecs.sites import PAUSED_PHASES, RETIRED_PHASES
 from embank_protos.v1 import move_pb2 as pb
 from embank_protos.v1 import shard_pb2
 from embank_protos.wire.grpc_options import PROTOCOL
@@ -51,7 +51,7 @@ class Decision:
                     self._shard.change_by_itself(shard_pb2.ChangeRequest(move=step))
             except Error as error:  # The command came first, or the log is full.
                 _logger.debug("the move did not go on: %s", error)
-            is_paused = stored.phase in (pb.MOVE_PHASE_FROZEN, pb.MOVE_PHASE_SEALED)
+            is_paused = stored.phase in PAUSED_PHASES
             self._move.wait_for_change(stored, _PAUSED_POLL_SECONDS if is_paused else _POLL_SECONDS)
 
     def _next_step(self, stored: pb.MoveState) -> pb.Move | None:

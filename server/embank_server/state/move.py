@@ -13,13 +13,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from embank_kernels.errors import Error, InvalidArgument, Unavailable
-from embank_protos.codecs.sites import RETIRED_PHASES, STEERING_SECONDS, TARGET_PHASES, site_text
+from embank_protos.codecs.sites import (
+    PAUSED_PHASES,
+    RETIRED_PHASES,
+    STEERING_SECONDS,
+    TARGET_PHASES,
+    site_text,
+)
 from embank_protos.codecs.status import Moved
 from embank_protos.v1 import move_pb2 as pb
 from embank_protos.v1 import shard_pb2
 from embank_server.state.call_memory import POLL_SECONDS
 
-_PAUSED = (pb.MOVE_PHASE_FROZEN, pb.MOVE_PHASE_SEALED)
 _PACED_KINDS = ("push", "push_batch", "write")
 
 Request = shard_pb2.ChangeRequest | shard_pb2.LookupRequest | shard_pb2.SoftmaxRequest
@@ -100,7 +105,7 @@ class Move:
         if stored.phase in RETIRED_PHASES:
             advice = "; start new replicas of those" if self._is_replica else ""
             return f"the cluster has moved to {targets}{advice}"
-        if stored.phase in _PAUSED:
+        if stored.phase in PAUSED_PHASES:
             fault = f" ({self.decider_fault})" if self.decider_fault else ""
             return f"it waits for shard 0 of {sources} to decide the move to {targets}{fault}"
         if stored.phase == pb.MOVE_PHASE_RECEIVING:
@@ -197,7 +202,7 @@ class Move:
 
     def _sit_out_pause(self, still_wanted: Callable[[], None]) -> None:
         """Past `max_pause` calls are refused instead, so that their own timeouts run."""
-        while (stored := self.stored).phase in _PAUSED and self._holds_calls(stored.phase):
+        while (stored := self.stored).phase in PAUSED_PHASES and self._holds_calls(stored.phase):
             if (left := stored.since + stored.max_pause - self._now()) <= 0:
                 return
             self.wait_for_change(stored, min(left, POLL_SECONDS))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from embank_kernels.checks import first_where
+from embank_kernels.checks import check_ids, first_where
 from embank_kernels.cpu import routing
 from embank_kernels.cpu.addresses import address_of, kernel_table
 from embank_kernels.cpu.group import distinct
@@ -277,6 +277,11 @@ class Table:
                 "which a client of protocol 0, such as embank 0.1, cannot use; upgrade the client, "
                 "or create the table without `shards`"
             )
+
+    def check_ids(self, ids: Array) -> None:
+        """Refuse an id that is outside the table, or that is another shard's."""
+        check_ids(ids, ids.min(initial=0), ids.max(initial=0), self.spec.rows)
+        self.check_owned(ids)
 
     def check_owned(self, ids: Array) -> None:
         if self._shards == 1:
