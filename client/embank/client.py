@@ -164,6 +164,7 @@ class Client:
         expire_after: float | None = None,
         unknown: Literal["init", "zeros"] = "init",
         shards: int | Literal["auto"] | None = None,
+        storage: Literal["memory", "disk", "host"] = "memory",
     ) -> Table:
         """Create a table, or open the one of that name if it was created with equal arguments.
 
@@ -193,12 +194,16 @@ class Client:
                 fewer. "auto" takes as few as suit its size, and all if neither `rows` nor
                 `max_rows` bounds that. `None` takes all. `exist_ok` compares this argument, and
                 not the shards that were chosen.
+            storage: Where rows and slots are kept. "memory" is that of each shard's device. "disk"
+                is its `--data-dir`, and "host" the host's memory on a GPU shard, both with the hot
+                rows in `--row-cache`. Results are the same for all three.
 
         Returns:
             The table.
 
         Raises:
-            InvalidArgument: An argument is out of range, or does not go with `rows`.
+            InvalidArgument: An argument is out of range, or does not go with `rows`, or `storage`
+                is "disk" and a shard has no `--data-dir`.
             AlreadyExists: The name is taken, and the arguments differ or `exist_ok` is False.
             NotFound: A load of this name was cut short. Load again, or drop the table.
             ResourceExhausted: The table does not fit in a shard's memory limit.
@@ -217,6 +222,7 @@ class Client:
             expire_after=expire_after,
             unknown=unknown,
             shards=shards,
+            storage=storage,
         )
         return Table(self._session, self._catalog.create(spec, update, exist_ok, None))
 
@@ -547,8 +553,8 @@ class Client:
                 They may have more rows, another type or another optimizer, whose state stays.
             rename: New names for some of the tables and parameters, by their saved names. A table
                 keeps its seed, so an id without a row reads as it did.
-            table_options: `{"shards": ...}`, as in `create_table`, in the place of what each table
-                was saved with. It does not bear on parameters, and does not go with `rows_only`.
+            table_options: "shards" and "storage", as in `create_table`, in the place of what each
+                table was saved with. It does not bear on parameters, nor go with `rows_only`.
             progress: Called as `progress(activity, done, total)` with counts of bytes.
 
         Returns:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
 import ml_dtypes
 import xxhash
@@ -22,6 +22,10 @@ NAME = re.compile(rf"[A-Za-z0-9_./-]{{1,{limits.MAX_NAME}}}")
 # A shard's part of a table brings calls whatever its size. Counting that also spreads empty tables.
 _LOAD_A_PART = 1 << 20
 _MOST_EXPECTED_BYTES = 1 << 40  # So that a shard's load fits in 64 bits.
+# What memory holds of a row behind the row cache: its place in the cache, and its address outside.
+CACHED_ROW_BYTES = 12
+
+StorageKind: TypeAlias = Literal["memory", "disk", "host"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class TableSpec:
     unknown: str = "init"
     parameter_shape: tuple[int, ...] | None = None
     shards: int | Literal["auto"] | None = None  # What was asked for, not what was chosen.
+    storage: StorageKind = "memory"
 
     def __post_init__(self) -> None:
         check_name(self.name)
@@ -67,6 +72,7 @@ class TableSpec:
         self._check_first_values()
         self._check_rows()
         self._check_shards()
+        self._check_storage()
 
     @functools.cached_property
     def compute_type(self) -> DType:
@@ -94,6 +100,16 @@ class TableSpec:
         if self.master_weights:
             element_bytes += self.compute_type.itemsize
         return self.dim * element_bytes + sum(column.row_bytes for column in self.slots.values())
+
+    @property
+    def memory_row_bytes(self) -> int:
+        """What a row counts against `--memory-limit`, without its id. For "host", on a GPU."""
+        return self.row_bytes if self.storage == "memory" else CACHED_ROW_BYTES
+
+    @property
+    def needs_late_format(self) -> bool:
+        """Whether it takes version 7 of a data folder, and version 5 of a checkpoint."""
+        return self.storage != "memory"
 
     @property
     def most_rows(self) -> int | None:
@@ -201,6 +217,15 @@ class TableSpec:
             raise InvalidArgument(
                 f"{self.rule.name} uses a row reduction, but a parameter has no rows to reduce"
             )
+
+    def _check_storage(self) -> None:
+        storage = self.storage
+        if not isinstance(storage, str) or storage not in get_args(StorageKind):
+            raise InvalidArgument(
+                f'storage is {storage!r:.40}, but must be "memory", "disk" or "host"'
+            )
+        if storage != "memory" and self.parameter_shape is not None:
+            raise InvalidArgument(f"storage is {storage!r}, but a parameter is always in memory")
 
     def _check_shards(self) -> None:
         shards = self.shards

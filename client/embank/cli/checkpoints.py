@@ -10,7 +10,7 @@ from embank.cli.options import Addresses, Timeout
 from embank.client import session_of
 from embank.files.atomic import as_path, file_errors
 from embank.files.checkpoint.folder import MANIFEST
-from embank_kernels.spellings import read_count
+from embank_kernels.spellings import read_choice, read_count
 from embank_protos.limits import MAX_SHARDS
 
 _Folder = Annotated[
@@ -74,10 +74,16 @@ def load(
         ),
     ] = None,
     timeout: Timeout = 60,
+    storage: Annotated[
+        str | None,
+        typer.Option(metavar="memory|disk|host", help="Where rows are kept, if not as saved."),
+    ] = None,
 ) -> None:
     """Replace tables and parameters with those of a checkpoint, on any number of shards."""
     new_names = _read_renames(rename or [])
-    options = None if shards is None else {"shards": _read_shards(shards)}
+    options: dict[str, object] = {} if shards is None else {"shards": _read_shards(shards)}
+    if storage is not None:
+        options["storage"] = read_choice("--storage", storage, ("memory", "disk", "host"))
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
         client.load(
             folder,

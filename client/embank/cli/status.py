@@ -16,6 +16,7 @@ from embank.cli.options import Addresses
 from embank.rpc.member import serves
 from embank_protos.codecs.modes import Sync, decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters
+from embank_protos.codecs.specs import decode_storage
 from embank_protos.limits import size_text
 from embank_protos.v1 import shard_pb2, table_pb2
 from embank_protos.wire.payload import DTYPES
@@ -100,6 +101,7 @@ def _table(parts: Sequence[table_pb2.TableInfo], answering: int, shards: int) ->
         "is_on_all_shards": not first.placement,
         "dim": spec.dim,
         "dtype": DTYPES[spec.dtype].name,
+        "storage": decode_storage(spec.storage),
         "bytes": sum(part.bytes for part in parts),
         "optimizer": spec.rule.name or None,
         "hyperparameters": decode_hyperparameters(first.hyperparameters),
@@ -168,10 +170,11 @@ def _tables_view(tables: Sequence[dict[str, Any]]) -> Table:
         titles.append("on shards")
     view = _view(*titles)
     for table in tables:
+        where = "" if table["storage"] == "memory" else f", on {table['storage']}"
         row = [
             table["name"] + ("" if table["stage"] == "ready" else f" ({table['stage']})"),
             f"{table['rows']:,}",
-            f"{table['dim']} {table['dtype']}",
+            f"{table['dim']} {table['dtype']}{where}",
             size_text(table["bytes"]),
             table["optimizer"] or "frozen",
             table["mode"],

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from embank.tables.placer import check_storage_is_offered
 from embank_kernels.cpu.hashmap import BYTES_A_POSITION
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import ResourceExhausted
 from embank_protos import placement
+from embank_protos.codecs.specs import decode_spec
 from embank_protos.limits import size_text
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
+from embank_protos.v1 import table_pb2
 
 _TIME_BYTES_A_ROW = 10  # At most, in a table that evicts.
 
@@ -25,12 +28,21 @@ def rows_by_part(ids: Array, parts: int) -> Array:
 
 def bytes_by_part(spec: TableSpec, rows: Array) -> list[int]:
     """The memory of a table with so many rows in each part."""
-    row = spec.row_bytes
+    return [int(count) * _memory_a_row(spec) for count in rows]
+
+
+def stored_bytes(spec: TableSpec, memory_bytes: int) -> int:
+    """Of the rows and slots of a part that takes so much memory, wherever they are kept."""
+    return memory_bytes // _memory_a_row(spec) * spec.row_bytes
+
+
+def _memory_a_row(spec: TableSpec) -> int:
+    row = spec.memory_row_bytes
     if spec.rows is None:
         row += BYTES_A_POSITION
         if spec.max_rows or spec.expire_after:
             row += _TIME_BYTES_A_ROW
-    return [int(count) * row for count in rows]
+    return row
 
 
 def by_shard(sizes: Sequence[int], holders: Sequence[int], shards: int) -> list[int]:
@@ -57,12 +69,52 @@ def check_max_rows(
         )
 
 
-def check_memory(shards: Sequence[pb.DescribeResponse], more: Sequence[int], what: str) -> None:
-    for shard, size in zip(shards, more, strict=True):
+def check_memory(
+    shards: Sequence[pb.DescribeResponse],
+    more: Sequence[int],
+    what: str,
+    new_tables: Sequence[TableSpec] = (),
+) -> None:
+    """The first of the `new_tables` that is behind the row cache brings the cache's memory too."""
+    storages = {spec.storage for spec in new_tables}
+    for shard, rows_size in zip(shards, more, strict=True):
         used, limit = shard.memory_used_bytes, shard.memory_limit_bytes
+        uses_cache = "disk" in storages or ("host" in storages and shard.device != "cpu")
+        size = rows_size + (shard.storage.cache_bytes_to_come if uses_cache else 0)
         if size > 0 and used + size > limit:
             raise ResourceExhausted(
                 f"{what} needs {size_text(size)} more memory on shard {shard.shard} of "
                 f"{shard.shards}, but {size_text(used)} of its limit of {size_text(limit)} "
                 "(--memory-limit) is in use; nothing was changed"
             )
+
+
+def check_storage(
+    shards: Sequence[pb.DescribeResponse],
+    tables: Sequence[tuple[TableSpec, Sequence[int]]],
+    what: str,
+    replaces: bool = False,
+) -> None:
+    """Refuse rows that have no room on a disk or a host.
+
+    Each table comes with the memory that it adds to each shard. If it `replaces` the one of its
+    name, that gives back its part of a host's memory at once, and of a disk only later.
+    """
+    outside = [(spec, sizes) for spec, sizes in tables if spec.storage != "memory"]
+    names = {spec.name for spec, _ in tables} if replaces else set()
+    for number, shard in enumerate(shards if outside else ()):
+        needed = {"disk": 0, "host": 0}
+        for spec, sizes in outside:
+            check_storage_is_offered(shard, spec)
+            needed[spec.storage] += stored_bytes(spec, sizes[number])
+        for info in shard.tables:
+            if info.spec.name in names and info.spec.storage == table_pb2.STORAGE_HOST:
+                needed["host"] -= info.rows * decode_spec(info.spec).row_bytes
+        free = {"disk": shard.storage.free_disk_bytes, "host": shard.storage.free_host_bytes}
+        for storage, place in (("disk", "in the --data-dir"), ("host", "of the host's memory")):
+            if needed[storage] > free[storage]:
+                raise ResourceExhausted(
+                    f"{what} needs {size_text(needed[storage])} {place} of shard {shard.shard} of "
+                    f"{shard.shards}, which has {size_text(free[storage])} free; "
+                    "nothing was changed"
+                )

@@ -91,8 +91,14 @@ class Room:
 
     def _check_totals(self) -> None:
         totals = np.sum([sizes for _, _, sizes in self._sizes.values()], axis=0).tolist()
-        fit_check.check_memory(self._looks, totals, "the move")
-        for look, size in zip(self._looks, totals, strict=True):
+        needs = [(spec, sizes) for spec, _, sizes in self._sizes.values()]
+        fit_check.check_storage(self._looks, needs, "the move")
+        fit_check.check_memory(self._looks, totals, "the move", [spec for spec, _ in needs])
+        outside = [(spec, sizes) for spec, sizes in needs if spec.storage != "memory"]
+        for number, (look, in_memory) in enumerate(zip(self._looks, totals, strict=True)):
+            size = in_memory + sum(
+                fit_check.stored_bytes(spec, sizes[number]) for spec, sizes in outside
+            )
             if _COPIES_ON_DISK * size > (free := look.move_report.free_disk_bytes):
                 raise ResourceExhausted(
                     f"the move needs {size_text(_COPIES_ON_DISK * size)} in the --data-dir of "

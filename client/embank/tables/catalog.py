@@ -32,7 +32,7 @@ from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk, modes, renaming
 from embank.tables.integrity import describe_table, ready_everywhere, warn_of_losses, whole_table
-from embank.tables.placer import Placement, Placer
+from embank.tables.placer import Placement, Placer, check_storage_is_offered
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import FLOAT32
 from embank_kernels.errors import (
@@ -330,9 +330,13 @@ class Catalog:
             sleep_before_retry(_POLL_SECONDS, f'the load or change of "{name}" did not end')
 
     def place(self, spec: TableSpec) -> Placement:
-        if spec.shards is None:
+        """The shards for a new table. It refuses a `storage` that any shard lacks."""
+        if spec.shards is None and spec.storage == "memory":
             return ()
-        return Placer(self._session.cluster.describe()).place(spec)
+        shards = self._session.cluster.describe()
+        for shard in shards if spec.storage != "memory" else ():
+            check_storage_is_offered(shard, spec)
+        return Placer(shards).place(spec)
 
     def _propose(
         self,

@@ -41,10 +41,12 @@ class TableInfo:
         rows_per_shard: The same for each shard, in the order of their numbers.
         dim: The width of a row.
         dtype: The name of the rows' type, such as "float32".
-        bytes: The memory that it takes over all shards, with the optimizer's state.
+        bytes: The memory that it takes over all shards, with the optimizer's state. Rows behind
+            the row cache count only with their addresses.
         optimizer: The optimizer's name, or `None` if it is frozen.
         hyperparameters: The optimizer's current ones, by name.
         update: The update mode.
+        storage: Where its rows are kept: "memory", "disk" or "host".
     """
 
     name: str
@@ -56,6 +58,7 @@ class TableInfo:
     optimizer: str | None
     hyperparameters: dict[str, Hyperparameter]
     update: Mode
+    storage: str = "memory"
 
 
 class OpenTable:
@@ -161,6 +164,7 @@ class OpenTable:
             optimizer=self.spec.rule.name if self.spec.rule else None,
             hyperparameters=decode_hyperparameters(infos[0].hyperparameters),
             update=decode_mode(infos[0].mode),
+            storage=self.spec.storage,
         )
 
 

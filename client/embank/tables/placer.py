@@ -11,6 +11,7 @@ The choice is only a proposal. Shard 0 keeps that of the first creator, and the 
 import math
 from collections.abc import Sequence
 
+from embank_kernels.errors import InvalidArgument
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
 
@@ -24,6 +25,15 @@ _MOST_PART_SHARE = 1 / 8
 def most_bytes(spec: TableSpec) -> int | None:
     """What its rows and slots can come to, or `None` if nothing bounds that."""
     return None if spec.most_rows is None else spec.most_rows * spec.row_bytes
+
+
+def check_storage_is_offered(shard: pb.DescribeResponse, spec: TableSpec) -> None:
+    """Refuse a table whose `storage` a shard would ignore, or cannot give."""
+    asked = f'{spec.label} has storage="{spec.storage}", but shard {shard.shard} of {shard.shards}'
+    if not shard.HasField("storage"):
+        raise InvalidArgument(f"{asked} is too old for that; upgrade it")
+    if spec.storage == "disk" and not shard.storage.HasField("free_disk_bytes"):
+        raise InvalidArgument(f"{asked} has no --data-dir to keep the rows in")
 
 
 class Placer:
@@ -40,7 +50,7 @@ class Placer:
     def place(self, spec: TableSpec) -> Placement:
         """The placement of a new table."""
         parts = self.count_parts(spec)
-        return self.choose(parts, math.ceil((spec.rows or 0) / parts) * spec.row_bytes)
+        return self.choose(parts, math.ceil((spec.rows or 0) / parts) * spec.memory_row_bytes)
 
     def count_parts(self, spec: TableSpec) -> int:
         """How many shards the table is to be on."""
@@ -52,7 +62,7 @@ class Placer:
         fewest = math.ceil(rows * spec.row_bytes / self._most_part_bytes)
         free = sorted(self._free, reverse=True)
         for parts in range(fewest, most):
-            if math.ceil(rows / parts) * spec.row_bytes <= free[parts - 1]:
+            if math.ceil(rows / parts) * spec.memory_row_bytes <= free[parts - 1]:
                 return parts
         return most
 

@@ -7,9 +7,15 @@ from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Constant, Init, Normal, Uniform
 from embank_kernels.optim.rule import Rule
 from embank_protos.codecs.rules import decode_rule, encode_rule
-from embank_protos.spec import TableSpec
+from embank_protos.spec import StorageKind, TableSpec
 from embank_protos.v1 import table_pb2 as pb
 from embank_protos.wire.payload import CODES, DTYPES
+
+_STORAGE_CODES: dict[StorageKind, pb.Storage] = {
+    "memory": pb.STORAGE_UNSPECIFIED,
+    "disk": pb.STORAGE_DISK,
+    "host": pb.STORAGE_HOST,
+}
 
 
 def differences(existing: TableSpec, wanted: TableSpec) -> list[str]:
@@ -59,6 +65,7 @@ def encode_spec(spec: TableSpec) -> pb.TableSpec:
         expire_after=spec.expire_after,
         unknown_zeros=spec.unknown == "zeros",
         parameter=None if shape is None else pb.Parameter(shape=shape),
+        storage=_STORAGE_CODES[spec.storage],
     )
     if spec.shards == "auto":
         message.auto_shards = True
@@ -85,7 +92,15 @@ def decode_spec(message: pb.TableSpec) -> TableSpec:
         unknown="zeros" if message.unknown_zeros else "init",
         parameter_shape=tuple(message.parameter.shape) if message.HasField("parameter") else None,
         shards=_decode_shards(message),
+        storage=decode_storage(message.storage),
     )
+
+
+def decode_storage(code: int) -> StorageKind:
+    for kind, known in _STORAGE_CODES.items():
+        if code == known:
+            return kind
+    raise InvalidArgument(f"storage is {code}, which this embank does not know")
 
 
 def _decode_shards(message: pb.TableSpec) -> int | Literal["auto"] | None:

@@ -173,7 +173,7 @@ class Standing(_message.Message):
     def __init__(self, role: _Optional[_Union[Role, str]] = ..., term: _Optional[int] = ..., peer: _Optional[str] = ..., serves: bool = ..., in_sync: bool = ..., lag_seconds: _Optional[float] = ..., note: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[KnownReplica, _Mapping]]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version", "protocol", "load", "standing", "move", "move_report")
+    __slots__ = ("mark", "shard", "shards", "cluster", "device", "tables", "max_call_bytes", "memory_limit_bytes", "memory_used_bytes", "metrics_address", "version", "protocol", "load", "standing", "move", "move_report", "storage")
     MARK_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +190,7 @@ class DescribeResponse(_message.Message):
     STANDING_FIELD_NUMBER: _ClassVar[int]
     MOVE_FIELD_NUMBER: _ClassVar[int]
     MOVE_REPORT_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_FIELD_NUMBER: _ClassVar[int]
     mark: Mark
     shard: int
     shards: int
@@ -206,7 +207,18 @@ class DescribeResponse(_message.Message):
     standing: Standing
     move: _move_pb2.MoveState
     move_report: _move_pb2.MoveReport
-    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ..., load: _Optional[int] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., move: _Optional[_Union[_move_pb2.MoveState, _Mapping]] = ..., move_report: _Optional[_Union[_move_pb2.MoveReport, _Mapping]] = ...) -> None: ...
+    storage: StorageRoom
+    def __init__(self, mark: _Optional[_Union[Mark, _Mapping]] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., cluster: _Optional[str] = ..., device: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[_table_pb2.TableInfo, _Mapping]]] = ..., max_call_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., metrics_address: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ..., load: _Optional[int] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., move: _Optional[_Union[_move_pb2.MoveState, _Mapping]] = ..., move_report: _Optional[_Union[_move_pb2.MoveReport, _Mapping]] = ..., storage: _Optional[_Union[StorageRoom, _Mapping]] = ...) -> None: ...
+
+class StorageRoom(_message.Message):
+    __slots__ = ("cache_bytes_to_come", "free_disk_bytes", "free_host_bytes")
+    CACHE_BYTES_TO_COME_FIELD_NUMBER: _ClassVar[int]
+    FREE_DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FREE_HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    cache_bytes_to_come: int
+    free_disk_bytes: int
+    free_host_bytes: int
+    def __init__(self, cache_bytes_to_come: _Optional[int] = ..., free_disk_bytes: _Optional[int] = ..., free_host_bytes: _Optional[int] = ...) -> None: ...
 
 class ProbeRequest(_message.Message):
     __slots__ = ("call",)

@@ -8,6 +8,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Storage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STORAGE_UNSPECIFIED: _ClassVar[Storage]
+    STORAGE_DISK: _ClassVar[Storage]
+    STORAGE_HOST: _ClassVar[Storage]
+
 class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     STAGE_UNSPECIFIED: _ClassVar[Stage]
@@ -18,6 +24,9 @@ class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STAGE_DROPPING: _ClassVar[Stage]
     STAGE_RENAMING: _ClassVar[Stage]
     STAGE_REPLACED: _ClassVar[Stage]
+STORAGE_UNSPECIFIED: Storage
+STORAGE_DISK: Storage
+STORAGE_HOST: Storage
 STAGE_UNSPECIFIED: Stage
 STAGE_CREATING: Stage
 STAGE_FILLING: Stage
@@ -58,7 +67,7 @@ class Parameter(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TableSpec(_message.Message):
-    __slots__ = ("name", "dim", "rows", "dtype", "master_weights", "init", "seed", "rule", "admit_after", "max_rows", "expire_after", "unknown_zeros", "parameter", "shard_count", "auto_shards")
+    __slots__ = ("name", "dim", "rows", "dtype", "master_weights", "init", "seed", "rule", "admit_after", "max_rows", "expire_after", "unknown_zeros", "parameter", "shard_count", "auto_shards", "storage")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +83,7 @@ class TableSpec(_message.Message):
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
     SHARD_COUNT_FIELD_NUMBER: _ClassVar[int]
     AUTO_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_FIELD_NUMBER: _ClassVar[int]
     name: str
     dim: int
     rows: int
@@ -89,7 +99,8 @@ class TableSpec(_message.Message):
     parameter: Parameter
     shard_count: int
     auto_shards: bool
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., rows: _Optional[int] = ..., dtype: _Optional[_Union[_arrays_pb2.DType, str]] = ..., master_weights: bool = ..., init: _Optional[_Union[Init, _Mapping]] = ..., seed: _Optional[int] = ..., rule: _Optional[_Union[_rule_pb2.Rule, _Mapping]] = ..., admit_after: _Optional[int] = ..., max_rows: _Optional[int] = ..., expire_after: _Optional[float] = ..., unknown_zeros: bool = ..., parameter: _Optional[_Union[Parameter, _Mapping]] = ..., shard_count: _Optional[int] = ..., auto_shards: bool = ...) -> None: ...
+    storage: Storage
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., rows: _Optional[int] = ..., dtype: _Optional[_Union[_arrays_pb2.DType, str]] = ..., master_weights: bool = ..., init: _Optional[_Union[Init, _Mapping]] = ..., seed: _Optional[int] = ..., rule: _Optional[_Union[_rule_pb2.Rule, _Mapping]] = ..., admit_after: _Optional[int] = ..., max_rows: _Optional[int] = ..., expire_after: _Optional[float] = ..., unknown_zeros: bool = ..., parameter: _Optional[_Union[Parameter, _Mapping]] = ..., shard_count: _Optional[int] = ..., auto_shards: bool = ..., storage: _Optional[_Union[Storage, str]] = ...) -> None: ...
 
 class UpdateMode(_message.Message):
     __slots__ = ("asynchronous", "synchronous")

@@ -105,7 +105,7 @@ def test_bad_overrides_change_nothing(client, saved):
         ({"rename": {"users": None}}, invalid, "rename: the name is None"),
         ({"rename": "users=u"}, invalid, "must map saved names to new ones"),
         ({"rename": {"users": "u"}, "rows_only": True}, missing, '"u" does not exist'),
-        ({"table_options": {"storage": "disk"}}, invalid, "'storage', but .* only \"shards\""),
+        ({"table_options": {"dim": 3}}, invalid, "'dim', but .* only \"shards\""),
         ({"table_options": {"dim": 4}}, invalid, "table_options has 'dim'"),
         ({"table_options": {"shards": 0}}, invalid, "table_options: shards is 0"),
         ({"table_options": 2}, invalid, "table_options is 2"),

@@ -102,6 +102,8 @@ def _replace_tables(
     plans = _plan(session, folder, tables, allow_eviction, Meter(progress, "checking", total))
     shards = session.cluster.describe(all_tables=True)
     _check_count(session, shards, tables)
+    needs = [(plan.table.spec, plan.sizes) for plan in plans]
+    fit_check.check_storage(shards, needs, "the load", replaces=True)
     ordered = _in_an_order_that_fits(shards, plans)
     # As the first shard that has each tells, since shard 0 may have lost it.
     olds = {info.spec.name: info for shard in reversed(shards) for info in shard.tables}
@@ -124,8 +126,8 @@ def _warn_if_unlike(session: Session, saved: TableSpec, overrides: Overrides) ->
     if old is None or old.stage != table_pb2.STAGE_READY:
         return
     created = decode_spec(old.spec)
-    if "shards" in overrides.options and created.parameter_shape is None:
-        created = dataclasses.replace(created, shards=saved.shards)  # The caller asked for that.
+    if created.parameter_shape is None and saved.parameter_shape is None:
+        created = dataclasses.replace(created, **overrides.options)  # The caller asked for those.
     if found := differences(saved, created):
         warn(
             f"load replaces {saved.label} by the saved one, in which {'; '.join(found)}. To keep "
@@ -244,9 +246,10 @@ def _in_an_order_that_fits(
     ]
     order = sorted(range(len(plans)), key=lambda number: sum(growth[number]))
     more = [0] * len(shards)
+    specs = [plan.table.spec for plan in plans if plan.table.spec.storage != "memory"]
     for number in order:
         more = [before + added for before, added in zip(more, growth[number], strict=True)]
-        fit_check.check_memory(shards, more, f"loading {plans[number].table.spec.label}")
+        fit_check.check_memory(shards, more, f"loading {plans[number].table.spec.label}", specs)
     return [plans[number] for number in order]
 
 

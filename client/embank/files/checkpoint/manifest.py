@@ -25,7 +25,8 @@ _FIRST_VERSION = 1
 _SECOND_VERSION = 2  # Adds tables with `shards`.
 _THIRD_VERSION = 3  # Adds the ages of rows, and the ids that wait for admission.
 _FOURTH_VERSION = 4  # Adds deltas.
-_LATEST_VERSION = _FOURTH_VERSION
+_FIFTH_VERSION = 5  # Adds tables with a `storage`.
+_LATEST_VERSION = _FIFTH_VERSION
 # Every file that a save makes, but for the manifest. No other name is ever opened or removed.
 FILE_NAME = re.compile(r"embank-[0-9a-f]{16}-[0-9]{6,}\.(safetensors|extra|manifest)")
 _FORMAT = "embank checkpoint"
@@ -150,6 +151,8 @@ def decode_manifest(data: bytes, path: Path) -> Manifest:
 
 
 def _version_for(table: SavedTable) -> int:
+    if table.spec.needs_late_format:
+        return _FIFTH_VERSION
     if table.delta:
         return _FOURTH_VERSION
     if table.has_usage:

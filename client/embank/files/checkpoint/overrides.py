@@ -23,17 +23,17 @@ class Overrides:
         rows_only: bool,
     ) -> None:
         self.rename = _as_dict("rename", rename, "saved names to new ones")
-        self.options = _as_dict("table_options", table_options, '"shards" to its value')
+        self.options = _as_dict("table_options", table_options, "options to their values")
         for name in (*self.rename, *self.rename.values()):
             try:
                 check_name(name)
             except InvalidArgument as error:
                 raise about("rename", error) from None
         for key in self.options:
-            if key != "shards":
+            if key not in ("shards", "storage"):
                 raise InvalidArgument(
-                    f'table_options has {key!r}, but a load can override only "shards". It holds '
-                    "for every table that is loaded, and `tables` picks those"
+                    f'table_options has {key!r}, but a load can override only "shards" and '
+                    '"storage". They hold for every table that is loaded, and `tables` picks those'
                 )
         if self.options and rows_only:
             raise InvalidArgument(

@@ -39,9 +39,13 @@ def load_rows(
     meter = Meter(progress, "checking", total)
     shards = session.cluster.describe()
     more = np.zeros(session.shards, INT64)
+    needs = []
     for saved, target in pairs:
-        more += _growth(session, target, _chunks(folder, saved, target.spec, meter), allow_eviction)
+        sizes = _growth(session, target, _chunks(folder, saved, target.spec, meter), allow_eviction)
+        more += sizes
+        needs.append((target.spec, sizes))
         fit_check.check_memory(shards, more.tolist(), f"loading {target.spec.label}")
+    fit_check.check_storage(shards, needs, "the load")
     meter = Meter(progress, "loading", total)
     for saved, target in pairs:
         # A shard refuses a write of more rows than its share of max_rows.

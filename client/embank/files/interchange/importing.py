@@ -200,6 +200,7 @@ def _check_rows(
         new = np.maximum(new - fit_check.rows_by_part(gone, len(holders)), 0)
     shards = session.cluster.describe(spec.name)
     more = fit_check.by_shard(fit_check.bytes_by_part(spec, new), holders, len(shards))
+    fit_check.check_storage(shards, [(spec, more)], f"importing {spec.label}")
     if table:
         stored = [sum(info.rows for info in shards[shard].tables) for shard in holders]
         advice = "make it with a larger max_rows"

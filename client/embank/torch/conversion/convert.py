@@ -32,7 +32,7 @@ Rules = Optimizer | Mapping[str, Optimizer | None] | None
 
 _TABLE_OPTIONS = (
     *("rows", "init", "seed", "dtype", "master_weights"),
-    *("admit_after", "max_rows", "expire_after", "unknown", "shards"),
+    *("admit_after", "max_rows", "expire_after", "unknown", "shards", "storage"),
 )
 _stand_ins: "weakref.WeakValueDictionary[int, StandIn]" = weakref.WeakValueDictionary()
 
