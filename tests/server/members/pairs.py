@@ -143,8 +143,9 @@ class Member:
 class Pair:
     """Two members. `wires[member]` is its way to its peer, and `to_arbiter[member]` to that."""
 
-    def __init__(self, folder, place=None, flags=(), wired=False):
+    def __init__(self, folder, place=None, flags=(), wired=False, device="cpu"):
         self.folder = folder
+        self._device_flag = f"--device={device}"
         self.place = place
         self.members = [Member(folder / name) for name in ("a", "b")]
         self.replicas = []
@@ -160,6 +161,7 @@ class Pair:
                 self.to_arbiter[member] = Wire(target)
                 port = self.to_arbiter[member].port
             member.flags = [f"--peer={address}", f"--failover-after={FAILOVER_AFTER}", *flags]
+            member.flags.append(self._device_flag)
             if place:
                 member.flags += place.flags(port)
                 member.env = place.environment(port)
@@ -191,7 +193,8 @@ class Pair:
     def add_replica(self, *flags):
         addresses = ",".join(member.address for member in self.members)
         folder = self.folder / f"replica{len(self.replicas)}"
-        self.replicas.append(Member(folder, [f"--replica-of={addresses}", *flags]))
+        flags = [f"--replica-of={addresses}", self._device_flag, *flags]
+        self.replicas.append(Member(folder, flags))
         return self.replicas[-1].start()
 
     def record(self):
