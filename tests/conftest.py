@@ -3,11 +3,14 @@
 import pytest
 
 from embank_kernels.backends import open_device
-from tests.harness.shared_clusters import client, cluster, clusters  # noqa: F401
+from tests.harness.shared_clusters import client, cluster, clusters, storage  # noqa: F401
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where kernels and shards run: cpu or cuda")
+    parser.addoption(
+        "--storage", default="memory", help="of the tables on shared clusters: memory, disk or host"
+    )
 
 
 @pytest.fixture(scope="session")

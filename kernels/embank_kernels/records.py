@@ -64,6 +64,11 @@ class Field(enum.IntEnum):
     SERVED = _take()  # the address, on the device, of the rows that lookups read
     SERVED_BYTES = _take()  # of one of them
 
+    # Not 0 if the device holds only a cache of the rows. See `cpu.batched.caching`.
+    LINES = _take()  # for each position
+    LINE_USES = _take()  # a byte for each line
+    DIRTY_LINES = _take()  # a byte for each line
+
     IS_SYNC = _take()
     MAX_STALENESS = _take()  # -1 for none
     UPDATES = _take()  # over the table's whole life
@@ -79,6 +84,8 @@ class Field(enum.IntEnum):
     PUSHES_STALE = _take()
     ROWS_EVICTED = _take()
     ROWS_DELETED = _take()
+    CACHE_HITS = _take()
+    CACHE_MISSES = _take()
     STALENESS_SUM = _take()
     STALENESS = _take(len(STALENESS_BOUNDS) + 1)
 

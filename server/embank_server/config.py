@@ -114,6 +114,11 @@ class Config:
     memory_limit: int | Share = _flag(
         read_size_or_share, "80%", "for tables: a size, or a share of the machine, container or GPU"
     )
+    row_cache: int | Share = _flag(
+        read_size_or_share,
+        "25%",
+        "for the hot rows of disk and host tables: a size, or a share of --memory-limit",
+    )
     data_dir: Path | None = _flag(read_path, None, "keep the data here, to come back after a stop")
     fsync: bool = _flag(
         read_boolean, "false", "sync each change to the disk, to outlast a power cut"

@@ -71,6 +71,7 @@ class Shard:
         response = self.introduce()
         response.tables.extend(infos)
         response.load = load
+        response.storage.CopyFrom(state.row_cache.room(state.memory.limit - state.memory.used))
         if report:
             response.move_report.CopyFrom(report)
         return response
@@ -223,6 +224,9 @@ class Shard:
             _logger.exception("change %d was applied, but could not be sampled", record.position)
         if state.memory.spare_room.most_bytes:
             state.fit_spare_room()
+        if state.row_cache.is_over:
+            with contextlib.suppress(Error):  # The next change that needs a line is refused.
+                state.row_cache.trim()
 
     def _check_not_broken(self) -> None:
         if self.broken:

@@ -1,28 +1,50 @@
 """Real shards, shared by the tests that do them no harm."""
 
+import inspect
+
 import pytest
 
 import embank
 
+TINY_CACHE = "--row-cache=4KiB"
+
 
 @pytest.fixture(scope="session")
-def clusters(device_name):
-    """A running cluster of so many shards."""
+def clusters(device_name, tmp_path_factory):
+    """A running cluster of so many shards. One for tables outside memory has a tiny cache."""
     running = {}
 
-    def get(shards):
-        if shards not in running:
-            running[shards] = embank.LocalCluster(shards, device=device_name)
-        return running[shards]
+    def get(shards, storage="memory"):
+        if (shards, storage) not in running:
+            running[shards, storage] = embank.LocalCluster(
+                shards,
+                device=device_name,
+                data_dir=tmp_path_factory.mktemp("shards") if storage == "disk" else None,
+                options=[] if storage == "memory" else [TINY_CACHE],
+            )
+        return running[shards, storage]
 
     yield get
     for cluster in running.values():
         cluster.close()
 
 
+@pytest.fixture
+def storage(request):
+    return request.config.getoption("--storage")
+
+
 @pytest.fixture(params=[1, 3], ids=["1shard", "3shards"])
-def cluster(request, clusters):
-    return clusters(request.param)
+def cluster(request, clusters, storage, monkeypatch):
+    return cluster_for(request.param, storage, clusters, monkeypatch)
+
+
+def cluster_for(shards, storage, clusters, monkeypatch):
+    """The test's tables get that storage, unless it asks for another."""
+    if storage != "memory":
+        defaults = inspect.unwrap(embank.Client.create_table).__kwdefaults__
+        monkeypatch.setitem(defaults, "storage", storage)
+    return clusters(shards, storage)
 
 
 @pytest.fixture

@@ -82,7 +82,10 @@ def allocate(shape: tuple[int, ...], dtype: DType, most_rows: int = 0) -> Array:
 
 
 def grow(array: Array, rows: int) -> Array:
-    """A longer view if `allocate` set enough addresses aside, and a copy otherwise."""
+    """A longer view if `allocate` set enough addresses aside, and a copy otherwise.
+
+    With fewer rows it frees the rest, which need not come back as zeros.
+    """
     shape = (rows, *array.shape[1:])
     raw = array.base
     assert isinstance(raw, np.ndarray)
@@ -90,11 +93,20 @@ def grow(array: Array, rows: int) -> Array:
     if (end := start + math.prod(shape) * array.itemsize) <= len(raw):
         if growable := _growable.get(raw.ctypes.data):
             with _growing:
+                if rows < len(array):
+                    _free_beyond(growable, end)
                 growable.end = max(growable.end, end)
         return _view(raw, start, shape, array.dtype)
     larger = allocate(shape, array.dtype, 2 * rows)
     larger[: len(array)] = array
     return larger
+
+
+def _free_beyond(growable: _Growable, end: int) -> None:
+    start = end + -end % mmap.PAGESIZE
+    if (pages := growable.pages()) and start < len(pages):
+        pages.madvise(mmap.MADV_DONTNEED, start, growable.end - end + HUGE_PAGE)
+    growable.end = end
 
 
 def trim_ends() -> None:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from embank_kernels.cpu.batched import blocks, counting, grouping, locating
+from embank_kernels.cpu.batched import blocks, caching, counting, grouping, locating
 from embank_kernels.device import Device
 from embank_kernels.dtypes import Array
 from embank_kernels.offsets import running_totals
@@ -21,11 +21,15 @@ class Update(Protocol):
     """One update of each of some tables. No other change may come between making and applying it.
 
     Making one changes nothing, so lookups may go on meanwhile. Then the caller makes room for
-    `by_hand()` and `growth()`, and calls `sample_before`, `apply` and `sample_after`.
+    `by_hand()` and `growth()`, holds the rows of `uncached()`, and calls `sample_before`, `apply`
+    and `sample_after`.
     """
 
     def by_hand(self) -> list[Need]:
         """The tables whose ids are placed one table at a time."""
+
+    def uncached(self) -> list[Need]:
+        """The tables whose caches may lack a line for one of their ids."""
 
     def growth(self) -> tuple[int, Table | None]:
         """The bytes by which the other tables will grow, and the one that gains most rows."""
@@ -48,10 +52,17 @@ class Pending:
         self._samples: list[Callable[[], None]] = []
 
     def by_hand(self) -> list[Need]:
-        return [
-            (self.tables.tables[span], [self._groups.ids[self._own(span)]])
-            for span in self._needs.by_hand.tolist()
-        ]
+        return [self._need(span) for span in self._needs.by_hand.tolist()]
+
+    def uncached(self) -> list[Need]:
+        tables, (positions, _, by_hand, _) = self.tables, self._needs
+        if not tables.any_cached:
+            return []
+        are_found = self._active.copy()
+        are_found[by_hand] = False
+        bounds = self._groups.first_groups
+        spans = caching.spans_with_misses(tables.records, are_found, positions, bounds)
+        return [self._need(span) for span in (*spans, *by_hand[tables.cached[by_hand]].tolist())]
 
     def growth(self) -> tuple[int, Table | None]:
         if not self._needs.bytes:
@@ -77,6 +88,9 @@ class Pending:
     def sample_after(self) -> None:
         for after in self._samples:
             after()
+
+    def _need(self, span: int) -> Need:
+        return self.tables.tables[span], [self._groups.ids[self._own(span)]]
 
     def _own(self, span: int) -> slice:
         return slice(*self._groups.first_groups[span : span + 2].tolist())

@@ -28,8 +28,8 @@ class Change:
     4. `answer` runs under no lock, and may wait.
 
     A table may be dropped or renamed between `prepare` and `check`, so `check` fetches it again,
-    by the id in the request. A change to rows calls `make_room` in `check` and `Table.place` in
-    `apply`, which tells a running snapshot and the next.
+    by the id in the request. A change to rows calls `make_room` and `hold_rows` in `check`, and
+    `Table.place` in `apply`, which tells a running snapshot and the next.
     One that writes rows itself also calls `Table.note_changed`, which tells the table's tracker.
     A change to one table's `steps` first calls `state.cohorts.separate`.
 

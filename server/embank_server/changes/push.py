@@ -18,7 +18,14 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_server.changes.apply import Pending, Update
 from embank_server.changes.base import Change, StillWanted
 from embank_server.changes.push_forms import BatchForm, ListForm, Outline
-from embank_server.changes.room import Need, adding_rows, make_room, may_not_fit
+from embank_server.changes.room import (
+    Need,
+    adding_rows,
+    check_rows_can_be_held,
+    hold_rows,
+    make_room,
+    may_not_fit,
+)
 from embank_server.changes.step_end import release, step_update
 from embank_server.state.cohorts import Cohort
 from embank_server.state.move import HeldByAMove
@@ -72,6 +79,8 @@ class Push(Change):
         if self.state.memory.rule.gpu_bytes:  # It sums wide rows before it updates them.
             sums = np.diff(groups.first_groups) @ tables.formats.real_bytes
             self.state.memory.calls.take(int(sums))
+        if tables.any_cached:
+            self.state.row_cache.warm(tables, groups.ids, groups.first_groups)
         stepping, held = _NO_SPANS, None
         if form.outline.has_steps:
             (stepping,) = (form.outline.steps >= 0).nonzero()
@@ -114,6 +123,8 @@ class Push(Change):
                 self._check_step(cohort, int(steps[cohort.spans[0]]))
         if tables.any_may_grow or self._deposits:
             self._make_room()
+        if tables.any_cached:
+            self._hold_rows()
         for update in self._updates:
             update.sample_before()
 
@@ -248,6 +259,14 @@ class Push(Change):
             make_room(memory, needs, size, exclusive=self.state.lock.exclusive, purpose=purpose)
         if size:  # No table counts these before `apply`, and one may be created meanwhile.
             self._cleanup.enter_context(memory.reserve(size, purpose))
+
+    def _hold_rows(self) -> None:
+        for steps, tables, _, held in self._deposits:
+            if held and not steps.waits_only_for(self._message.rank):
+                for span in np.flatnonzero(tables.cached).tolist():
+                    parts = [*steps.held_ids(span), held.rows_of(span)[0]]
+                    check_rows_can_be_held(self.state, tables.tables[span], parts)
+        hold_rows(self.state, [need for update in self._updates for need in update.uncached()])
 
     def _rows_to_come(self, deposit: _Deposit, other_bytes: int) -> list[Need]:
         """The ids held for the tables that may grow, unless they clearly fit."""

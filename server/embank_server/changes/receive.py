@@ -15,7 +15,7 @@ from embank_protos.v1 import table_pb2
 from embank_protos.wire.payload import PayloadReader
 from embank_server.changes.base import Change
 from embank_server.changes.restore import read_waiting, read_whole_rows
-from embank_server.changes.room import grow_tables
+from embank_server.changes.room import grow_tables, hold_rows
 from embank_server.state import working_bytes
 from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.index import Capacity
@@ -63,6 +63,8 @@ class Receive(Change):
                 raise InvalidArgument(f"{table.spec.label} was discarded meanwhile")
             rooms.append((table, _room_for(table, part)))
         grow_tables(state.memory, rooms, state.lock.exclusive)
+        needs = [(table, [part.rows[0].ids]) for table, part in self._parts.items() if part.rows]
+        hold_rows(state, needs, are_replaced=True)
 
     def apply(self, now: float) -> None:
         for table, (rows, removed, waiting) in self._parts.items():

@@ -11,7 +11,7 @@ from embank_protos.v1 import arrays_pb2, table_pb2
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader
 from embank_server.changes.base import Change, StillWanted
-from embank_server.changes.room import grow_tables, make_room
+from embank_server.changes.room import grow_tables, hold_rows, make_room
 from embank_server.changes.rows import last_of_each
 from embank_server.state import working_bytes
 from embank_server.tables.hash_index import HashIndex
@@ -55,6 +55,7 @@ class Restore(Change):
         if self._rows:
             needs = [(table, [self._rows[0].ids])]
             make_room(state.memory, needs, admit_all=True, exclusive=state.lock.exclusive)
+            hold_rows(state, needs, are_replaced=True)
         elif self._waiting:
             room = self._index.room_for_waiting(self._waiting.ids)
             grow_tables(state.memory, [(table, room)], state.lock.exclusive)

@@ -8,6 +8,7 @@ from embank_kernels.dtypes import Array
 from embank_kernels.errors import Error, about
 from embank_server.changes.id_pieces import count_unknown, distinct_ids
 from embank_server.state.memory import Memory
+from embank_server.state.state import State
 from embank_server.state.working_bytes import CHANGE_ENTRY
 from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.index import Capacity
@@ -23,7 +24,7 @@ def may_not_fit(memory: Memory, needs: Sequence[Need], other_bytes: int) -> bool
     for table, parts in needs:
         ids = sum(map(len, parts))
         room = table.index.room_at_most(ids)
-        if room is None:
+        if room is None or table.host_bytes_at(ids):
             return True
         if not table.index.is_plain and ids * CHANGE_ENTRY > memory.calls.usual_bytes():
             return True
@@ -67,12 +68,37 @@ def grow_tables(
     if not growing:
         return False
     size = sum(table.bytes_at(room) - table.bytes_at(table.index.room) for table, room in growing)
+    on_host = sum(table.host_bytes_at(room.rows - table.index.capacity) for table, room in growing)
+    memory.require_on_host(on_host, adding_rows(growing[0][0]))
     # Until the tables count their growth, a new table or a large call could take it too.
     with memory.reserve(size + other_bytes, adding_rows(growing[0][0])), exclusive:
         free = memory.limit - memory.used
         for table, room in growing:
             table.grow(room, memory.spare_room.grant(table.spare_wanted(room), free))
     return True
+
+
+def hold_rows(state: State, needs: Sequence[Need], are_replaced: bool = False) -> None:
+    """Once room is made: bring the rows into the caches of those tables that have one, or refuse.
+
+    A change calls it once, with each table once. Rows that `are_replaced` whole are not read.
+    """
+    calls = state.memory.calls
+    cached = [
+        (table, parts[0] if len(parts) == 1 else distinct_ids(parts, calls))
+        for table, parts in needs
+        if table.cache and parts
+    ]
+    if cached:
+        state.row_cache.hold(cached, are_replaced)
+
+
+def check_rows_can_be_held(state: State, table: Table, parts: list[Array]) -> None:
+    """Refuse a gradient for a Sync step if the push that ends it could not `hold_rows`."""
+    cache, calls = table.cache, state.memory.calls
+    assert cache
+    if cache.excess_bytes(sum(map(len, parts))):
+        calls.take_briefly(cache.excess_bytes(len(distinct_ids(parts, calls))))
 
 
 def _room_for(memory: Memory, table: Table, parts: list[Array], admit_all: bool) -> Capacity:

@@ -11,7 +11,7 @@ from embank_protos.codecs.chunks import check_values, decode_chunk
 from embank_protos.v1 import table_pb2
 from embank_protos.wire.payload import PayloadReader
 from embank_server.changes.base import Change
-from embank_server.changes.room import make_room
+from embank_server.changes.room import hold_rows, make_room
 from embank_server.state import working_bytes
 
 WRITABLE = (table_pb2.STAGE_READY, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
@@ -45,6 +45,9 @@ class Write(Change):
         table = self.state.table(self.request.write.table, WRITABLE)
         needs = [(table, [self._chunk.ids])]
         make_room(self.state.memory, needs, admit_all=True, exclusive=self.state.lock.exclusive)
+        chunk = self._chunk
+        are_whole = chunk.values is not None and len(chunk.slots) == len(table.spec.slots)
+        hold_rows(self.state, needs, are_replaced=are_whole)
 
     def apply(self, now: float) -> None:
         positions = self._table.place(self._chunk.ids, now, admit_all=True)

@@ -20,7 +20,7 @@ from embank_kernels.types import SpanGroups, Terms
 from embank_protos.codecs.modes import Sync
 from embank_server.changes.apply import Pending, Update, samples_of
 from embank_server.changes.id_pieces import IDS_AT_ONCE, IdPieces, distinct_ids
-from embank_server.changes.room import Need, make_room
+from embank_server.changes.room import Need, hold_rows, make_room
 from embank_server.state.call_memory import CallMemory
 from embank_server.state.state import State
 from embank_server.state.working_bytes import CHANGE_ENTRY
@@ -60,6 +60,7 @@ def make_room_for_steps(state: State, table: Table) -> None:
         _plan(tables, gradients, calls, _PIECE_BYTES)
     parts = table.steps.held_ids(table.span_in_steps)
     make_room(state.memory, [(table, parts)], exclusive=state.lock.exclusive)
+    hold_rows(state, [(table, parts)])
 
 
 def finish_steps(state: State, table: Table, now: float, complete_only: bool = True) -> None:
@@ -161,6 +162,10 @@ class _InPieces:
             for span, table in enumerate(self._tables.tables)
             if table.spec.rows is None
         ]
+
+    def uncached(self) -> list[Need]:
+        tables = enumerate(self._tables.tables)
+        return [(table, self._ids_of(span)) for span, table in tables if table.cache]
 
     def growth(self) -> tuple[int, Table | None]:
         return 0, None

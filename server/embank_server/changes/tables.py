@@ -57,14 +57,14 @@ class CreateTable(Change):
         if len(state.tables) >= MAX_TABLES and not old:
             raise ResourceExhausted(f"there are {MAX_TABLES} tables, which is the limit")
         lineage = message.lineage or message.table
-        config = state.config
-        table = Table(message.table, lineage, spec, config.shard, config.shards, message.placement)
+        table = state.new_table(message.table, lineage, spec, message.placement)
         table.check_protocol(self.request.protocol)
         table.stage = message.stage
         if message.mode.WhichOneof("kind"):
             table.set_mode(mode)
         self._reservation = cleanup.enter_context(contextlib.ExitStack())
-        self._reservation.enter_context(state.memory.reserve(table.bytes, spec.label))
+        beside, what = state.row_cache.needs_of_new(table, table.index.capacity)
+        self._reservation.enter_context(state.memory.reserve(table.bytes + beside, what))
         # A move brings every row before anything reads one.
         table.allocate(state.device, state.memory.limit, fill=not self.request.to.move)
         self._table = table

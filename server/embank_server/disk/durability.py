@@ -13,6 +13,7 @@ from embank_protos.codecs.sites import TARGET_PHASES
 from embank_protos.codecs.status import MemberMissing
 from embank_protos.folders import sync_folder
 from embank_protos.limits import size_text
+from embank_server.disk.compaction import Compaction
 from embank_server.disk.folder import Folder
 from embank_server.disk.frames import FIRST_VERSION, HEAD_BYTES, Frame, FrameWriter
 from embank_server.disk.free_space import FreeSpace
@@ -24,6 +25,7 @@ from embank_server.disk.snapshot import Abandoned, Snapshot
 from embank_server.disk.tails import Tails
 from embank_server.shard import Shard
 from embank_server.state.state import State
+from embank_server.tables.row_files import RowFiles
 
 _LEAST_LOG_BYTES = 64 << 20
 _LOG_TO_SNAPSHOT = 2  # So snapshots add at most half to what the log writes.
@@ -53,6 +55,8 @@ class Durability:
         with _usable(path), contextlib.ExitStack() as on_failure:
             self._folder = Folder(path, config.shard, config.shards)
             on_failure.callback(self._folder.close)
+            self._rows = shard.state.row_cache.files = RowFiles(path, self._folder.id)
+            on_failure.callback(self._rows.remove_new)
             self._increments = Increments(shard.state, self._folder)
             self._recover()
             on_failure.pop_all()
@@ -87,6 +91,7 @@ class Durability:
         self._closing.set()
         if self._thread.is_alive():
             self._thread.join()
+        self._compaction.close()
         self._closing.clear()
         # The serving clock moves without changes, but only expiry depends on it.
         expiring = any(table.spec.expire_after for table in self._state.all_tables())
@@ -165,6 +170,7 @@ class Durability:
         with state.changing, state.lock.exclusive:
             self._counts.is_loading_copy = True
             state.clear()
+            self._rows.remove(list(self._rows.by_number.values()))  # The copy names none.
             recovery = Recovery(self._shard, self._folder, self._increments, self._stopping)
             recovery.run()
             self._log.switch(recovery.resume_log()).close()
@@ -191,7 +197,9 @@ class Durability:
         file = recovery.resume_log()
         self._log = DiskLog(file, folder, self._room, self._counts, state.config.fsync)
         self._shard.log = self._log
-        self.tails = Tails(folder, self._log)
+        self._rows.require_room = self._room.require
+        self._compaction = Compaction(state, self._rows, self._room)
+        self.tails = Tails(folder, self._log, self._rows)
         self._go_on_from(recovery)
         self._counts.recovery_seconds = time.monotonic() - started
         _logger.info(
@@ -202,6 +210,7 @@ class Durability:
     def _watch(self) -> None:
         pause = retry_at = 0.0
         while not self._closing.wait(_POLL_SECONDS):
+            self._compaction.look()
             if self.tails.kept:
                 self._tidy()
             has_new_purge = self._state.purges.due > max(self._snapshot_position, self._failure[0])
@@ -236,7 +245,7 @@ class Durability:
 
     def _is_due(self) -> bool:
         log_bytes, room = self._counts.log_bytes, self._room
-        if not log_bytes or self._shard.broken:
+        if not (log_bytes or self._rows.by_number) or self._shard.broken:
             return False
         if self._state.purges.due > self._snapshot_position:
             return True
@@ -252,17 +261,28 @@ class Durability:
         is_long = size >= (self._state.config.snapshot_after or usual)
         if is_long and time.monotonic() >= self._put_off_until:
             return True
-        return self._is_disk_short(spare)
+        return self._has_spare_copies(spare) or self._is_disk_short(spare)
+
+    def _has_spare_copies(self, spare_bytes: int) -> bool:
+        """Whether rows of disk tables take too much room in dead files, or in a full copy."""
+        if not self._rows.by_number:
+            return False
+        most = 2 * self._room.snapshot_bytes + _LEAST_GAIN_BYTES
+        return self._snapshot_bytes > most or self._compaction.wants_snapshot(spare_bytes)
 
     def _is_disk_short(self, spare_bytes: int) -> bool:
         """Whether it needs the space that a whole snapshot would give back."""
-        gain = self._counts.log_bytes + self._snapshot_bytes - self._state.memory.used
+        gain = self._counts.log_bytes + self._snapshot_bytes - self._room.table_bytes
         return gain > max(spare_bytes, _LEAST_GAIN_BYTES)
 
     def _take_snapshot(self) -> int:
         """Returns the bytes written."""
         state, folder = self._state, self._folder
         self._check_wanted()
+        if self._rows.sync_failure:
+            raise OSError(self._rows.sync_failure)
+        if (purged := state.purges.due) > self._snapshot_position:
+            self._compaction.purge(self._check_wanted)
         if not self._room.fits_snapshot():
             raise OSError(
                 f"it needs up to {size_text(self._room.snapshot_bytes)}, but the disk has "
@@ -277,11 +297,15 @@ class Durability:
                 turn.enter_context(state.changing)
                 with state.lock.exclusive, state.device.call():
                     self._check_wanted()
+                    if state.purges.due > purged and self._rows.by_number:
+                        raise Abandoned  # The next attempt begins by rewriting the row files.
                     must_be_whole = state.purges.due > self._snapshot_position
+                    dead = self._compaction.close_dead_files()
                     snapshot = Snapshot(state, file, increment.begin(must_be_whole))
                     idle_log = self._log.switch(idle_log)
                     start, replaced = self._log.start, self._counts.log_bytes
                 snapshot.write(self._check_wanted, let_changes_in=turn.close)
+                self._rows.sync()
                 with self.tails.listing:
                     folder.adopt_snapshot(file, increment.since)
                     self._increments.adopt(increment)
@@ -292,6 +316,7 @@ class Durability:
         self._snapshot_bytes = file.size + folder.bytes_of_snapshots(folder.manifest.segments)
         with state.changing:
             self._counts.log_bytes -= replaced
+        self._rows.remove(dead)
         self.tails.remove_unneeded()
         self._note_removals()
         return file.size

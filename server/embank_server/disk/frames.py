@@ -42,7 +42,8 @@ FOURTH_VERSION = 4
 # positions than its share of `max_rows`.
 FIFTH_VERSION = 5
 SIXTH_VERSION = 6  # Adds manifests with segments.
-LATEST_VERSION = SIXTH_VERSION
+SEVENTH_VERSION = 7  # Adds tables with a `storage`, and row files.
+LATEST_VERSION = SEVENTH_VERSION
 MANIFEST, LOG, SNAPSHOT = b"EMBKMAN\n", b"EMBKLOG\n", b"EMBKSNP\n"
 
 _HEAD = struct.Struct("<8sQQQ")  # kind, version, folder, number

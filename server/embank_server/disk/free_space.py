@@ -27,11 +27,18 @@ class FreeSpace:
         self.snapshot: FrameWriter | None = None  # The one being written.
         self.measure()
 
+    @property
+    def table_bytes(self) -> int:
+        """Of all that a whole snapshot holds of the tables, and of one that is being created."""
+        cache = self._state.row_cache
+        return self._state.memory.used - cache.counted_bytes + cache.host_bytes
+
     def measure(self) -> None:
         """Set `snapshot_bytes` to about the most that a snapshot would take now."""
         state = self._state
         self.snapshot_bytes = (
-            state.memory.used  # Includes a table that is being created.
+            self.table_bytes
+            + state.row_cache.filled_bytes  # A snapshot writes the dirty rows to their files.
             + sum(_TABLE_BYTES + _POSITION_BYTES * t.index.capacity for t in state.all_tables())
             + _CLIENT_BYTES * len(state.clients.last)
         )

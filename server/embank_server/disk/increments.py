@@ -109,8 +109,8 @@ class Increments:
                 share = _changed_share(table, saved)
                 if share <= _MOST_CHANGED_SHARE:
                     partial[table.id] = saved.since
-            whole_bytes += table.bytes
-            written_bytes += int(table.bytes * (share if table.id in partial else 1))
+            whole_bytes += table.snapshot_bytes
+            written_bytes += int(table.snapshot_bytes * (share if table.id in partial else 1))
         folder = self._folder
         segments = folder.manifest.segments_for(partial)
         kept_bytes = folder.bytes_of_snapshots(segments)

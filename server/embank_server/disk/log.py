@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from embank_kernels.errors import Error, Internal, ResourceExhausted
+from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk.folder import Folder
 from embank_server.disk.frames import (
@@ -16,6 +17,7 @@ from embank_server.disk.frames import (
     HEAD_BYTES,
     HEADER_BYTES,
     SECOND_VERSION,
+    SEVENTH_VERSION,
     THIRD_VERSION,
     Frame,
     FrameWriter,
@@ -61,6 +63,8 @@ def version_of(frame: Frame) -> int:
 
 def _version_for(kind: str | None, request: pb.ChangeRequest) -> int:
     """The lowest format version of a log that holds this change."""
+    if kind == "create_table" and decode_spec(request.create_table.spec).needs_late_format:
+        return SEVENTH_VERSION
     if kind in ("move", "receive"):
         return FIFTH_VERSION
     if kind in _SINCE_FOURTH_VERSION:

@@ -8,8 +8,8 @@ Invariant: the records' positions rise by one, from the snapshot's and across al
 failed checksum, a frame that makes no sense or an incomplete snapshot stops the start. Only a torn
 last record is dropped, because its change was never acknowledged.
 
-`run` changes no file, so a recovery that fails or is interrupted can be repeated. `resume_log`
-makes the first write.
+`run` changes no file that counts, so a recovery that fails or is interrupted can be repeated. It
+only makes and removes row files that no snapshot names. `resume_log` makes the first other write.
 """
 
 import contextlib
@@ -64,6 +64,8 @@ class Recovery:
         self._logs = [self._folder.read(frames.LOG, number) for number in manifest.log_numbers]
         if manifest.snapshot:
             self._load(ListedSnapshot(self._folder))
+        if files := state.row_cache.files:
+            files.remove_unnamed()  # Or each recovery that is killed would leave more of them.
         self._increments.resume()
         for log in self._logs:
             self._replay(log)

@@ -124,7 +124,10 @@ class SectionChecks:
         except InvalidArgument as error:
             raise about(spec.label, error) from None
         # Before any memory is taken for them: the rows must be in the file.
-        self._unclaimed_bytes -= capacity * spec.dim * spec.exact_type.itemsize
+        row_bytes = spec.dim * spec.exact_type.itemsize
+        if spec.storage == "disk":
+            row_bytes = min(row_bytes, INT64.itemsize)
+        self._unclaimed_bytes -= capacity * row_bytes
         if self._unclaimed_bytes < 0:
             raise InvalidArgument(f"it breaks off before all {capacity} rows of {spec.label}")
         if has_name:
@@ -189,9 +192,13 @@ class SectionChecks:
         if seen[positions].any():
             raise InvalidArgument(f"{spec.label} has had some of these positions before")
         seen[positions] = True
-        _array(section, "rows.values", spec.exact_type, (count, spec.dim))
-        for name, column in spec.slots.items():
-            _array(section, f"rows.slot.{name}", column.dtype, (count, *column.shape))
+        if spec.storage == "disk" and "rows.addresses" in section.arrays:
+            if _array(section, "rows.addresses", INT64, (count,)).min(initial=0) < 0:
+                raise InvalidArgument("rows.addresses must not be negative")
+        else:
+            _array(section, "rows.values", spec.exact_type, (count, spec.dim))
+            for name, column in spec.slots.items():
+                _array(section, f"rows.slot.{name}", column.dtype, (count, *column.shape))
         if spec.rows is None:
             _array(section, "rows.ids", INT64, (count,))
         if "rows.holes" in section.arrays:

@@ -20,12 +20,14 @@ from embank_server.disk.frames import (
     FIRST_VERSION,
     FOURTH_VERSION,
     SECOND_VERSION,
+    SEVENTH_VERSION,
     Frame,
     FrameWriter,
 )
 from embank_server.state.epochs import Mark
 from embank_server.state.state import State
 from embank_server.tables.hash_index import HashIndex
+from embank_server.tables.index import Capacity
 from embank_server.tables.sync_steps import Held
 from embank_server.tables.table import Table
 
@@ -84,6 +86,8 @@ def version_for(state: State) -> int:
     The counts of deletes need none: a release that ignores them has no delete to answer.
     """
     tables = state.all_tables()
+    if any(table.spec.needs_late_format for table in tables):
+        return SEVENTH_VERSION
     indexes = (table.index for table in tables if isinstance(table.index, HashIndex))
     if state.move.is_active or any(index.was_overfilled for index in indexes):
         return FIFTH_VERSION
@@ -116,7 +120,11 @@ def capture_rows(table: Table, id: int, positions: Array) -> Section:
 
     `id` is the table's at the snapshot's moment. A rename may have given it another since.
     """
-    arrays = {f"rows.{name}": array for name, array in table.export_rows(positions).items()}
+    return rows_section(id, positions, table.export_rows(positions))
+
+
+def rows_section(id: int, positions: Array, rows: dict[str, Array]) -> Section:
+    arrays = {f"rows.{name}": array for name, array in rows.items()}
     start, count = int(positions[0]), len(positions)
     if positions[-1] - start >= count:  # They have gaps, so `start` and `count` do not give them.
         arrays["positions"] = positions
@@ -169,10 +177,7 @@ def _restore_shard(state: State, values: dict[str, Any], arrays: dict[str, Array
 
 def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
     info = pb.TableInfo.FromString(arrays["info"].tobytes())
-    config = state.config
-    table = Table(
-        info.id, info.lineage, decode_spec(info.spec), config.shard, config.shards, info.placement
-    )
+    table = state.new_table(info.id, info.lineage, decode_spec(info.spec), info.placement)
     table.stage = info.stage
     table.rename = info.rename if info.HasField("rename") else None
     table.renamed_from = info.renamed_from
@@ -182,7 +187,11 @@ def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array
         table.set_mode(decode_mode(info.mode))
     if table.spec.rule:
         table.set_hyperparameters(decode_hyperparameters(info.hyperparameters))
-    state.memory.require(info.bytes, table.spec.label)
+    capacity = arrays["index.capacity"].item()
+    beside, what = state.row_cache.needs_of_new(table, capacity)
+    # A host table takes other memory on another kind of device.
+    size = table.bytes_at(Capacity(capacity)) if table.spec.storage == "host" else info.bytes
+    state.memory.require(size + beside, what)
     table.allocate(state.device, state.memory.limit, fill=False)
     with state.device.call():
         table.import_state(_within("index.", arrays))

@@ -203,6 +203,8 @@ class Snapshot:
         if self._seen_mark != self._state.history.mark:
             self._seen_mark = self._state.history.mark
             tables = self._state.tables
-            kept = sum(copy.table.bytes for copy in self._copies if copy.table.id not in tables)
+            kept = sum(
+                copy.table.snapshot_bytes for copy in self._copies if copy.table.id not in tables
+            )
             if kept > _MOST_WAITING_BYTES:
                 raise Abandoned

@@ -16,20 +16,26 @@ from embank_kernels.errors import Unavailable
 from embank_server.disk import frames
 from embank_server.disk.folder import Folder
 from embank_server.disk.frames import Frame, FrameReader
+from embank_server.disk.full_copy import with_rows
 from embank_server.disk.log import Bookmark, DiskLog, position_of
 from embank_server.disk.segments import ListedSnapshot
+from embank_server.tables.row_files import RowFiles
 
 
 class Tail:
     """One thread reads it. `position` is that of the last record read."""
 
-    def __init__(self, folder: Folder, log: DiskLog, start: Bookmark, snapshot: bool) -> None:
+    def __init__(
+        self, folder: Folder, log: DiskLog, rows: RowFiles, start: Bookmark, snapshot: bool
+    ) -> None:
         """With `snapshot`, it begins with the listed snapshot, which comes just before `start`."""
         self._folder = folder
         self._log = log
         self.position = start.position
         self.log_number = start.log
         self.snapshot = ListedSnapshot(folder) if snapshot else None
+        self._row_files = rows.by_number if snapshot else {}  # They stay open if they are removed.
+        self._key = rows.key
         self._reader = self._reader_at(start)
         self._refusal: str | None = None
         self._wakes = queue.SimpleQueue[None]()
@@ -37,10 +43,14 @@ class Tail:
 
     def sections(self) -> Iterator[Frame]:
         assert self.snapshot
-        for frame in self._frames(self.snapshot):
+        sections = self._frames(self.snapshot)
+        if self._row_files:
+            sections = with_rows(sections, self._row_files, self._key)
+        for frame in sections:
             yield frame
             self.check()
         self.snapshot = None
+        self._row_files = {}
 
     def records(self, last: int) -> Iterator[Frame]:
         """Those up to this position, which the log has published."""

@@ -9,6 +9,7 @@ from embank_server.disk import frames
 from embank_server.disk.folder import Folder
 from embank_server.disk.log import DiskLog
 from embank_server.disk.tail import Tail
+from embank_server.tables.row_files import RowFiles
 
 _LEAST_SPARE_BYTES = 64 << 20
 
@@ -16,7 +17,8 @@ _LEAST_SPARE_BYTES = 64 << 20
 class Tails:
     """Thread-safe. Whoever changes which files the manifest lists holds `listing`."""
 
-    def __init__(self, folder: Folder, log: DiskLog) -> None:
+    def __init__(self, folder: Folder, log: DiskLog, rows: RowFiles) -> None:
+        self._rows = rows
         self._folder = folder
         self._log = log
         self._open: tuple[Tail, ...] = ()
@@ -33,7 +35,7 @@ class Tails:
             if position is not None and not needs_snapshot:
                 start = max(mark for mark in bookmarks if mark.position <= position)
             has_snapshot = needs_snapshot and self._folder.manifest.snapshot > 0
-            tail = Tail(self._folder, self._log, start, has_snapshot)
+            tail = Tail(self._folder, self._log, self._rows, start, has_snapshot)
             self._set(*self._open, tail)
         try:
             yield tail

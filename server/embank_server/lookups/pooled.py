@@ -20,6 +20,7 @@ from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader, PayloadWriter, describe_array
 from embank_server.state.state import State
+from embank_server.tables.table import Table
 from embank_server.tables.table_list import TableList, key_of
 
 
@@ -33,6 +34,11 @@ class _Pooled:
         self._is_counted = False
         self.is_plain = batch.weights is None and not batch.layout.winner_count
         self.size = batch.layout.value_bytes + batch.layout.winner_count * INT32.itemsize
+
+    def warm(self) -> None:
+        """Under no lock, before `run`."""
+        if self.tables.any_cached:
+            self._state.row_cache.warm(self.tables, self.spans.ids, self.spans.first_entries)
 
     def uncount(self) -> None:
         """Take its ids out of the metrics again, since the request will be run anew."""
@@ -50,7 +56,10 @@ class _Pooled:
         return self.tables.read(rows, kinds, weights, layout), found.updates
 
     def _place_unknown(self, found: locating.Found) -> Array:
-        """Put the first values of ids that are not stored on the device, and point to them."""
+        """Put the rows that the device lacks on it, and point to them.
+
+        They are the first values of ids that are not stored, and the rows that a cache lacks.
+        """
         tables, spans, device = self.tables, self.spans, self._state.device
         bounds = found.unknown.searchsorted(spans.first_entries)
         ids, first_ids, places = grouping.distinct(spans.ids[found.unknown], bounds)
@@ -62,11 +71,26 @@ class _Pooled:
         self._state.memory.calls.take(layout.value_bytes)
         values, starts = np.empty(layout.value_bytes, UINT8), layout.places[0]
         targets = (starts + address_of(values)).reshape(-1, 1)
+        if tables.any_cached:
+            targets[tables.cached] = 0
+            for span in np.flatnonzero(tables.cached & (np.diff(first_ids) > 0)).tolist():
+                own = ids[first_ids[span] : first_ids[span + 1]]
+                self._read_past_cache(tables.tables[span], own, values[starts[span] :])
         locating.fill_rows(tables.records, ids, first_ids, Field.UNKNOWN_FILL, targets)
         (on_device,) = device.upload([values])
         base = device.address_of(on_device)
         locating.point_to_rows(tables.records, found, bounds, places, starts, base)
         return on_device  # type: ignore[no-any-return]
+
+    def _read_past_cache(self, table: Table, ids: Array, target: Array) -> None:
+        assert table.cache
+        step = table.cache.piece_rows
+        self._state.memory.calls.take_briefly(2 * table.cache.bytes_to_read(min(len(ids), step)))
+        for start in range(0, len(ids), step):
+            rows = table.read(ids[start : start + step], slots=False).values
+            assert rows is not None
+            target[: rows.nbytes] = rows.reshape(-1).view(UINT8)
+            target = target[rows.nbytes :]
 
 
 class PooledBatch(_Pooled):

@@ -19,6 +19,7 @@ from embank_server.state.state import State
 from embank_server.state.working_bytes import LOOKUP_ENTRY
 from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.table import Table
+from embank_server.tables.table_list import key_of
 
 
 class Query(abc.ABC):
@@ -41,8 +42,15 @@ class Query(abc.ABC):
         """What it allocates beside its result, and beside `working_bytes.of_bags`."""
         return 0
 
+    def warm(self) -> None:  # noqa: B027
+        """Under no lock, before `run`: prepare to read rows that are behind the row cache."""
+
     def uncount(self) -> None:  # noqa: B027
         """After `run`: take it out of the metrics again, since the request will be run anew."""
+
+    def _bytes_to_read(self, rows: int) -> int:
+        """What it takes to read so many past the row cache."""
+        return self.table.cache.bytes_to_read(rows) if self.table.cache else 0
 
     @abc.abstractmethod
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
@@ -60,6 +68,11 @@ class QueryOfIds(Query):
         table.check_owned(self.ids)
         if message.HasField("weights"):
             raise InvalidArgument("weights go with QUERY_KIND_SUM only")
+
+    def _warm_ids(self) -> None:
+        if self.table.cache:
+            tables = self.state.table_list(key_of([self.message.table]))
+            self.state.row_cache.warm(tables, self.ids, np.array([0, len(self.ids)], INT64))
 
 
 class Contains(QueryOfIds):
@@ -79,7 +92,11 @@ class Slots(QueryOfIds):
     @property
     def working_bytes(self) -> int:
         """Stored rows and first values are made apart, and then merged."""
-        return 0 if self.table.spec.rows else 2 * self.size
+        merging = 0 if self.table.spec.rows else 2 * self.size
+        return merging + self._bytes_to_read(len(self.ids))
+
+    def warm(self) -> None:
+        self._warm_ids()
 
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
         slots = self.table.read(self.ids, slots=True).slots
@@ -97,6 +114,9 @@ class Dot(QueryOfIds):
     @property
     def size(self) -> int:
         return len(self.ids) * self.queries.itemsize
+
+    def warm(self) -> None:
+        self._warm_ids()
 
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
         device = self.state.device
@@ -170,7 +190,13 @@ class Scan(Page):
 
     @property
     def working_bytes(self) -> int:
-        return min(self.message.count, self.table.index.capacity) * LOOKUP_ENTRY
+        rows = min(self.message.count, self.table.index.capacity)
+        return rows * LOOKUP_ENTRY + self._bytes_to_read(rows)
+
+    def warm(self) -> None:
+        if self.table.cache:
+            start = self.message.start
+            self.table.cache.read_ahead_range(start, start + self.message.count)
 
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
         table, message = self.table, self.message

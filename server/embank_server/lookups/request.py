@@ -57,6 +57,9 @@ class PreparedLookup:
     def run(self, response: pb.LookupResponse, payload: PayloadWriter) -> None:
         for _ in range(self._count):
             response.results.add()
+        if self._state.row_cache.tables:
+            for each in (*self._pooled, *self._others.values()):
+                each.warm()
         done: list[Query] = []
         try:
             with self._state.lock.shared, self._state.device.call():

@@ -77,7 +77,9 @@ class TopK(QueryOfIds):
         probe_bytes = 4 * self._format.real_bytes  # With the copies that norms and uploads make.
         pairs = min(_MOST_PAIRS, self._block * self._end)
         for_block = self._block * (2 * self._result_bytes + probe_bytes)
-        return for_block + pairs * _BYTES_A_PAIR + self._scorer.working_bytes
+        cache = self.table.cache
+        reading = 2 * cache.bytes_to_read(min(cache.piece_rows, self._end)) if cache else 0
+        return for_block + pairs * _BYTES_A_PAIR + self._scorer.working_bytes + reading
 
     @property
     def _result_bytes(self) -> int:
@@ -124,6 +126,8 @@ class TopK(QueryOfIds):
         state, table, queries = self.state, self.table, len(probes.vectors)
         row_work = (self._format.real_bytes + _BYTES_A_COMPARISON) * (queries + _QUERIES_A_READ)
         most_rows = max(self._scorer.brief_work // row_work // _PANEL_ROWS, 1) * _PANEL_ROWS
+        if table.cache:
+            most_rows = min(most_rows, table.cache.piece_rows)
         most_pairs = min(_MOST_PAIRS, queries * self._end)
         with state.device.call():
             probes = Probes(*state.device.upload(probes))
@@ -136,14 +140,14 @@ class TopK(QueryOfIds):
         while start < self._end:
             stop = min(start + min(rows, most_rows), self._end)
             floors = leaders.floors(keys_rise=not self._hashed)
+            if table.cache:
+                table.cache.read_ahead_range(start, stop)
             with state.scanning:
                 state.memory.calls.check_wanted()
                 with state.lock.shared, state.device.call():
                     state.table(table.id)  # It may have been dropped.
-                    served = table.storage.served
-                    scored = self._scorer(served, start, stop, probes, floors, most_pairs)
+                    scored = self._score(start, stop, probes, floors, most_pairs)
                     offers = None if scored is None else self._offers(scored, began, refills)
-                    del served  # On a GPU, it would keep the old rows of a table that grows.
             if scored is None or offers is None:  # Too many pairs. The second bound always fits.
                 rows = max((stop - start) // _GROWTH, most_pairs // queries)
                 continue
@@ -151,6 +155,13 @@ class TopK(QueryOfIds):
             table.searches.add(scores=(stop - start) * queries)
             rows = min(_GROWTH * (stop - start), self._rows_that_fit(stop - start, scored))
             start = stop
+
+    def _score(
+        self, start: int, stop: int, probes: Probes, floors: Array, most_pairs: int
+    ) -> Scored | None:
+        served, first = self.table.storage.served_range(start, stop)
+        scored = self._scorer(served, start - first, stop - first, probes, floors, most_pairs)
+        return scored and scored._replace(positions=scored.positions + first) if first else scored
 
     @staticmethod
     def _rows_that_fit(rows: int, scored: Scored) -> int:

@@ -52,7 +52,8 @@ class ChangedRows(Page):
     @property
     def working_bytes(self) -> int:
         searched = min(SEARCHED_AT_ONCE, self.table.index.capacity)
-        return self._most_rows * LOOKUP_ENTRY + searched * _BYTES_A_SEARCHED
+        reading = self._bytes_to_read(self._most_rows)
+        return self._most_rows * LOOKUP_ENTRY + searched * _BYTES_A_SEARCHED + reading
 
     @property
     def _row_bytes(self) -> int:
@@ -74,6 +75,10 @@ class ChangedRows(Page):
             result.tracked = True
             stop = start + _MOST_SEARCHED
             changed, result.next = tracker.changed(since, start, stop, self._most_rows)
+        if table.cache and changed is None:
+            table.cache.read_ahead_range(start, start + self._most_rows)
+        elif table.cache and changed is not None:
+            table.cache.read_ahead(changed)
         with state.lock.shared, state.device.call():
             if changed is None:
                 stop = min(start + self._most_rows, table.index.capacity)

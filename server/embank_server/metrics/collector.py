@@ -15,6 +15,7 @@ from embank_server.metrics.endpoint import Endpoint
 from embank_server.metrics.members import member_metrics
 from embank_server.metrics.moves import move_metrics
 from embank_server.metrics.per_table import table_metrics
+from embank_server.metrics.row_cache import row_cache_metrics
 from embank_server.shard import Shard
 from embank_server.state.standing import MemberCounts
 from embank_server.tables.histogram import Histogram
@@ -75,7 +76,8 @@ class Metrics(Collector):
         """The text of one scrape, in pieces."""
         # Replay counts old updates again, and those counts are forgotten when it ends.
         is_loading = self.recovering or self._shard.disk_counts.is_loading_copy
-        tables = [] if is_loading else table_metrics(self._shard.state)
+        state = self._shard.state
+        tables = [] if is_loading else [*table_metrics(state), *row_cache_metrics(state)]
         rest = (generate_openmetrics if openmetrics else generate_latest)(self._registry)
         for family in tables:
             yield from (piece.encode() for piece in family.text(openmetrics))
@@ -123,7 +125,7 @@ class Metrics(Collector):
             ("requests_in_flight", load.requests, "Requests that have not been answered yet."),
             ("requests_waiting", state.memory.calls.waiting, "Requests that wait for memory."),
             ("in_flight_bytes", load.bytes, "Bytes that large calls in progress hold."),
-            ("memory_used_bytes", state.memory.used, "Memory of all tables."),
+            ("memory_used_bytes", state.memory.used, "Memory of all tables, with the row cache."),
             ("memory_limit_bytes", state.memory.limit, "The memory that tables may take."),
         ):
             yield GaugeMetricFamily(f"embank_{name}", description, value)

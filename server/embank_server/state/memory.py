@@ -17,6 +17,8 @@ class Memory:
         self.calls = CallMemory(rule, lambda: self.used)
         self.spare_room = SpareRoom()
         self.reserved = 0
+        # It may refuse so many more bytes of rows on the host of a GPU shard, which it is told of.
+        self.require_on_host: Callable[[int, str], None] = lambda size, what: None
         self._in_tables = in_tables
 
     @property

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from embank_kernels.dtypes import INT64, UINT64
 from embank_kernels.errors import NotFound
 from embank_kernels.records import Field
 from embank_protos.codecs.status import WrongShard
+from embank_protos.spec import TableSpec
 from embank_protos.v1 import move_pb2, shard_pb2
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.config import Config, Share, usable_cores
@@ -24,6 +25,7 @@ from embank_server.state.memory import Memory
 from embank_server.state.memory_rule import MemoryRule
 from embank_server.state.move import Move, MoveCounts
 from embank_server.state.purges import Purges
+from embank_server.state.row_cache import RowCache
 from embank_server.state.rwlock import ReadWriteLock
 from embank_server.state.trackers import Trackers
 from embank_server.state.turns import Turns
@@ -55,8 +57,11 @@ class State:
         self.cohorts = Cohorts(self.tables.__getitem__, self.lock.exclusive)
         self._lists: dict[bytes, TableList] = {}
         self._listed_spans = 0
-        self._catalog_changed()
         self.memory = Memory(_memory_rule(config, device), self._bytes_in_tables)
+        cache_bytes = _bytes_of(config.row_cache, self.memory.limit)
+        self.row_cache = RowCache(cache_bytes, device, self.lock, self.changing, self.memory.calls)
+        self.memory.require_on_host = self.row_cache.require_on_host
+        self._catalog_changed()
         self.trackers = Trackers(self.all_tables, self.lock.shared, self.memory)
         self.start_clock(0.0)
 
@@ -135,6 +140,11 @@ class State:
             for table in tables.tables:
                 self.table(table.id, (pb.STAGE_READY,))
 
+    def new_table(self, id: int, lineage: int, spec: TableSpec, placement: Sequence[int]) -> Table:
+        """It is yet to be allocated and added."""
+        config, backing_for = self.config, self.row_cache.backing_for
+        return Table(id, lineage, spec, config.shard, config.shards, placement, backing_for)
+
     def add(self, table: Table) -> None:
         self.tables[table.id] = table
         self._catalog_changed()
@@ -190,17 +200,22 @@ class State:
         addresses = np.array([table.record_address for table in tables], INT64)
         self._records = addresses, [table.record for table in tables]
         self._any_replaced = any(table.stage == pb.STAGE_REPLACED for table in tables)
+        self.row_cache.set_tables(tables)
 
     def _bytes_in_tables(self) -> int:
         addresses, _alive = self._records
-        return int(read_fields(addresses, Field.BYTES, 2).sum())  # With HELD_BYTES.
+        in_records = int(read_fields(addresses, Field.BYTES, 2).sum())  # With HELD_BYTES.
+        return in_records + self.row_cache.counted_bytes
+
+
+def _bytes_of(size: int | Share, whole: int) -> int:
+    return int(whole * size.fraction) if isinstance(size, Share) else size
 
 
 def _memory_rule(config: Config, device: Device) -> MemoryRule:
-    limit = config.memory_limit
     on_device = device.total_memory()
     return MemoryRule(
-        int(on_device * limit.fraction) if isinstance(limit, Share) else limit,
+        _bytes_of(config.memory_limit, on_device),
         config.max_bytes_in_flight,
         total_memory(),
         None if device.name == "cpu" else on_device,

@@ -60,6 +60,7 @@ class HashIndex:
         self._times = UpdateTimes(most) if is_held and spec.evicts else None
         self.holes = Holes(record)  # It stays empty if there are times, which tell what is free.
         self.on_removal: Callable[[Array], None] | None = None  # Hears of the ids of removed rows.
+        self.on_free: Callable[[Array], None] | None = None  # Hears of their positions.
         self._last_update = 0.0
         pushes = spec.admit_after or 1
         self._admission = admission.Admission(pushes) if is_held and pushes > 1 else None
@@ -341,6 +342,8 @@ class HashIndex:
         watcher(positions)
         if self.on_removal:
             self.on_removal(self.ids_at(positions))
+        if self.on_free:
+            self.on_free(positions)
         self._map.remove(positions)
         if self._times:
             self._times.set(positions, FREE)

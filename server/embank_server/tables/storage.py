@@ -53,7 +53,6 @@ class Storage:
         self._resize(lambda array: len(array) < capacity, capacity)
 
     def shrink(self, capacity: int) -> None:
-        """On a GPU."""
         self._resize(lambda array: len(array) > capacity, capacity)
 
     def _resize(self, is_due: Callable[[Array], bool], capacity: int) -> None:
@@ -112,6 +111,14 @@ class Storage:
             for name, _, first in (spec.rule.slots if spec.rule and with_slots else ())
         }
         return Chunk(ids, values, slots)
+
+    def places(self, positions: Array) -> Array:
+        """Where in `served` each row is, or -1. A position of -1 stays so."""
+        return positions
+
+    def served_range(self, start: int, stop: int) -> tuple[Array, int]:
+        """An array on the device that has these positions' served rows, and its first position."""
+        return self.served, 0
 
     def read(self, ids: Array, positions: Array, exact: bool, slots: bool) -> Chunk:
         device, names = self._device, list(self.slots) if slots else []

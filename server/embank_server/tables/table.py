@@ -21,8 +21,11 @@ from embank_protos.codecs.chunks import Chunk
 from embank_protos.codecs.modes import Async, Mode, Sync, encode_mode
 from embank_protos.codecs.rules import encode_hyperparameters
 from embank_protos.codecs.specs import encode_spec
-from embank_protos.spec import TableSpec
+from embank_protos.spec import CACHED_ROW_BYTES, TableSpec
 from embank_protos.v1 import table_pb2 as pb
+from embank_server.tables.backing import Backing
+from embank_server.tables.cached_storage import CachedStorage
+from embank_server.tables.disk_rows import DiskRows
 from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.index import Capacity, DenseIndex, Index, Watcher
 from embank_server.tables.search_counts import SearchCounts
@@ -35,6 +38,7 @@ from embank_server.tables.update_stats import UpdateStats
 _FILL_BYTES = 1 << 20  # First values are made in pieces that stay in the cache.
 _GPU_SPARE_SHARE = 8  # A table on a GPU grows by copying, and so by an eighth at a time.
 _SLOT_PREFIX = "slot."
+ADDRESSES = "addresses"  # What a snapshot has in the place of a disk table's rows.
 # A table that grows makes spare rows ready, which kernels then add without any Python: an eighth of
 # its rows, but at least so many bytes and at most so many rows, which bounds the pause.
 _LEAST_SPARE_BYTES, _MOST_SPARE_ROWS = 256 << 10, 1 << 16
@@ -53,12 +57,15 @@ class Counts:
     pushes_stale: int = 0
     rows_evicted: int = 0
     rows_deleted: int = 0
+    row_cache_hits: int = 0
+    row_cache_misses: int = 0
 
 
 class Table:
     """Takes no memory until `allocate`, so that `bytes` can be asked first.
 
-    `placement` lists the shards that hold the table, and is empty if all do.
+    `placement` lists the shards that hold the table, and is empty if all do. If `backing_for`
+    gives one, the device holds only a `cache` of the rows.
     """
 
     def __init__(
@@ -69,6 +76,7 @@ class Table:
         shard: int,
         shards: int,
         placement: Sequence[int] = (),
+        backing_for: Callable[[TableSpec], Backing | None] = lambda _: None,
     ) -> None:
         self.id, self.lineage, self.spec = id, lineage, spec
         self.placement = tuple(placement)
@@ -76,6 +84,10 @@ class Table:
         self._holders: Sequence[int] = self.placement or range(shards)
         part = self._holders.index(shard) if shard in self._holders else -1
         self.is_held = part >= 0  # Otherwise this is an empty entry, which never gets a row.
+        backing = backing_for(spec)
+        self.backing = backing if self.is_held else None
+        self.cache: CachedStorage | None = None  # Its `storage`, if it has a backing.
+        self._memory_a_row = CACHED_ROW_BYTES if self.backing else spec.row_bytes
 
         # What kernels know of the table, and count for it. See `embank_kernels.records`.
         self.record = np.zeros(
@@ -123,15 +135,20 @@ class Table:
         )
         self.record[[Field.ANY_FOREIGN, Field.BLOCKS]] = self._routing
         may_grow = self.is_held and not spec.rows
-        self._grows_by_copying = may_grow and device.name != "cpu"
+        self._grows_by_copying = may_grow and device.name != "cpu" and not self.backing
         self._most_rows = min(memory_limit // spec.row_bytes, MOST_POSITIONS) if may_grow else 0
-        self.storage = Storage(device, spec, capacity, self._most_rows)
+        if self.backing:
+            self.cache = CachedStorage(device, spec, self.backing, self.index, self.record)
+            self.cache.grow(capacity)
+            if isinstance(self.index, HashIndex):
+                self.index.on_free = self.cache.forget
+        self.storage = self.cache or Storage(device, spec, capacity, self._most_rows)
         self.record[Field.BYTES] = self.bytes_at(self.index.room)
         self.storage.describe(self.record)
         self.storage.publish(self.record)
         self.storage.first_rows(np.empty(0, INT64))  # Compiles what new rows will need.
         step = max(1, _FILL_BYTES // spec.row_bytes)
-        for start in range(0, capacity if fill else 0, step):
+        for start in range(0, capacity if fill and not self.cache else 0, step):
             with device.call():
                 ids, positions = self.index.stored(start, start + step)
                 self.storage.write(positions, self.storage.first_rows(ids))
@@ -185,7 +202,16 @@ class Table:
         return self.bytes_at(self.index.room) + int(self.record[Field.HELD_BYTES])
 
     def bytes_at(self, room: Capacity) -> int:
-        return room.rows * self.spec.row_bytes + self.index.bytes_at(room)
+        return room.rows * self._memory_a_row + self.index.bytes_at(room)
+
+    def host_bytes_at(self, rows: int) -> int:
+        """What so many rows take of a GPU shard's host, beside `bytes`."""
+        return rows * self.spec.row_bytes if self.backing and self.spec.storage == "host" else 0
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """About what it takes in a whole snapshot."""
+        return self.bytes + self.host_bytes_at(self.index.capacity)
 
     @property
     def spare_bytes(self) -> int:
@@ -298,13 +324,16 @@ class Table:
 
         `take` hears of the bytes of those rows before they are made, and may refuse them.
         """
-        positions = self.index.find(ids)
-        if self.spec.rows or positions.min(initial=0) >= 0:
+        positions = self.storage.places(self.index.find(ids))
+        if (self.spec.rows and not self.cache) or positions.min(initial=0) >= 0:
             return positions, None
         entries = np.flatnonzero(positions < 0)
         unknown, places = distinct(ids[entries])
         take(len(unknown) * self.spec.dim * self.spec.compute_type.itemsize)
         positions[entries] = ~places
+        if self.cache:
+            take(self.cache.bytes_to_read(len(unknown)))
+            return positions, self.read(unknown, slots=False).values
         return positions, self._unknown_rows(unknown)
 
     def read(self, ids: Array, slots: bool, for_update: bool = False) -> Chunk:
@@ -366,7 +395,10 @@ class Table:
             return self.index.delete(ids, self._before_change)
         positions = self.index.find(ids)
         self._before_change(positions)
-        self._fill(ids, positions)
+        if self.cache:
+            self.cache.forget(positions)
+        else:
+            self._fill(ids, positions)
         self.note_changed(positions)
         return len(ids)
 
@@ -384,14 +416,15 @@ class Table:
         """A copy, on the host, of all that these positions hold.
 
         A free one gives zeros. Its memory still has its last row, which may have been deleted.
+        A disk table gives addresses, and its files must be synced before those are relied on.
         """
-        _, values, slots = self.storage.read(positions, positions, exact=True, slots=True)
-        assert values is not None
+        if self.cache and isinstance(self.backing, DiskRows):
+            return {ADDRESSES: self.cache.addresses(positions), **self.index.export_rows(positions)}
+        arrays = named_arrays(self.storage.read(positions, positions, exact=True, slots=True))
         free = np.flatnonzero(~self.index.in_use(positions))
-        for array in (values, *slots.values()):
+        for array in arrays.values():
             array[free] = 0
-        named = {_SLOT_PREFIX + name: slot for name, slot in slots.items()}
-        return {"values": values, **named, **self.index.export_rows(positions)}
+        return arrays | self.index.export_rows(positions)
 
     def import_state(self, state: dict[str, Array]) -> None:
         """On a new table: this, then `import_rows` for every position, then `finish_import`."""
@@ -400,9 +433,16 @@ class Table:
             self.grow(self.index.room)
 
     def import_rows(self, positions: Array, arrays: dict[str, Array]) -> None:
-        slots = {name: arrays[_SLOT_PREFIX + name] for name in self.spec.slots}
-        self.storage.write(positions, Chunk(positions, arrays["values"], slots))
         self.index.import_rows(positions, arrays)
+        if ADDRESSES in arrays and isinstance(self.backing, DiskRows):
+            self.backing.adopt(positions, arrays[ADDRESSES])
+            return
+        slots = {name: arrays[_SLOT_PREFIX + name] for name in self.spec.slots}
+        chunk = Chunk(positions, arrays["values"], slots)
+        if self.cache:
+            self.cache.put(chunk)
+        else:
+            self.storage.write(positions, chunk)
 
     def finish_import(self) -> None:
         self.index.finish_import()
@@ -414,7 +454,7 @@ class Table:
             self.storage.write(positions[piece], self.storage.first_rows(ids[piece]))
 
     def _spare_rows(self, rows: int) -> int:
-        if not self.index.is_plain:
+        if self.cache or not self.index.is_plain:
             return 0
         wanted = max(rows // 8, _LEAST_SPARE_BYTES // int(self.record[Field.BYTES_A_ROW]))
         return max(0, min(wanted, _MOST_SPARE_ROWS, self._most_rows - rows))
@@ -439,6 +479,13 @@ class Table:
         if spec.master_weights:
             program, dtypes = program.with_served_copy(), [*dtypes, spec.dtype]
         return device.compile_update(program, dtypes, spec.dim)
+
+
+def named_arrays(chunk: Chunk) -> dict[str, Array]:
+    """Whole rows, under the names that a snapshot gives them."""
+    assert chunk.values is not None
+    slots = {_SLOT_PREFIX + name: slot for name, slot in chunk.slots.items()}
+    return {"values": chunk.values, **slots}
 
 
 def _merged(known: Array, stored: Array, fresh: Array | float | None) -> Array:

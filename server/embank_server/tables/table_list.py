@@ -7,19 +7,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from embank_kernels.checks import outside_table
-from embank_kernels.cpu.batched import locating
+from embank_kernels.cpu.batched import caching, locating
 from embank_kernels.cpu.batched.formats import Formats
 from embank_kernels.device import Device, Reader, Updates
-from embank_kernels.dtypes import BOOL, INT64, UINT64
+from embank_kernels.dtypes import BOOL, INT64, UINT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.records import Field
-from embank_kernels.types import RowFormat, SpanKind, Spans
+from embank_kernels.types import RowFormat, SpanGroups, SpanKind, Spans, Terms
 from embank_server.tables.table import Table
 
 
 def key_of(ids: Sequence[int]) -> bytes:
     """What a list of tables is remembered by: their ids, as a batch holds them."""
     return np.array(ids, UINT64).tobytes()
+
+
+def _update_lines(
+    run: Updates, records: Array, active: Array, positions: Array, groups: SpanGroups, terms: Terms
+) -> Array:
+    lines = caching.lines_to_update(records, active, positions, groups.first_groups)
+    return run(active, lines, groups, terms)
 
 
 class TableList:
@@ -33,6 +40,8 @@ class TableList:
         self.everywhere = np.ones(len(tables), BOOL)
         self.as_rows = np.full(len(tables), SpanKind.ROWS, INT64)
         self.any_may_grow = any(table.spec.rows is None for table in tables)
+        self.cached = np.array([table.cache is not None for table in tables], BOOL)
+        self.any_cached = bool(self.cached.any())
         self.are_plain = all(table.index.is_plain for table in tables)
         self.most_bytes_a_row = max((int(t.record[Field.BYTES_A_ROW]) for t in tables), default=0)
         # The spans before the first frozen table, which a push may bring as they were looked up.
@@ -60,7 +69,8 @@ class TableList:
     def update(self) -> Updates:
         """For a list that is pushable."""
         updates = [table.update for table in self.tables if table.update]
-        return self._device.updates(updates, self.records)
+        run = self._device.updates(updates, self.records)
+        return functools.partial(_update_lines, run, self.records) if self.any_cached else run
 
     @functools.cached_property
     def _first_placed(self) -> Table | None:

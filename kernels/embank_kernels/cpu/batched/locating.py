@@ -10,7 +10,7 @@ import numpy as np
 
 from embank_kernels.cpu import hashmap
 from embank_kernels.cpu.addresses import kernel_table
-from embank_kernels.dtypes import BOOL, INT64, UINT8, UINT64, Array
+from embank_kernels.dtypes import BOOL, INT32, INT64, UINT8, UINT64, Array
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import kernel, linear_kernel
 from embank_kernels.jit.functions import larger
@@ -22,11 +22,11 @@ _MAP_WORDS = Field.COUNT - Field.MAP
 
 
 @functools.cache
-def _map_kernels() -> Array:
+def map_kernels() -> Array:
     return kernel_table((hashmap.find_kernel(), hashmap.add_kernel()))
 
 
-class _Tables:
+class TablesIn:
     """The first arguments of each kernel here."""
 
     def __init__(self, k: Builder) -> None:
@@ -39,14 +39,14 @@ class _Tables:
     def size(self, span: Value) -> Value:
         return self.bounds[span + 1] - self.bounds[span]
 
-    def find(self, span: Value, map_kernels: Pointer, positions: Pointer) -> None:
+    def find(self, span: Value, map_table: Pointer, positions: Pointer) -> None:
         """Write the position of each of a span's ids, or -1."""
         k, record, start = self._k, self.record(span), self.bounds[span]
         arguments = (self.ids + start, self.size(span), positions + start)
         with k.when(record[Field.ROWS] > 0):
             k.call(record[Field.BLOCKS], *arguments)
         with k.when(record[Field.ROWS].equals(0)):
-            k.call(map_kernels[0], *_map_of(record), *arguments)
+            k.call(map_table[0], *_map_of(record), *arguments)
 
 
 def _map_of(record: Pointer) -> list[Value]:
@@ -60,7 +60,7 @@ def first_misplaced(records: Array, ids: Array, bounds: Array) -> int:
 
 @linear_kernel
 def _first_misplaced(k: Builder) -> None:
-    tables = _Tables(k)
+    tables = TablesIn(k)
     for span in k.range(tables.count):
         record, ids, size = tables.record(span), tables.ids + tables.bounds[span], tables.size(span)
         wrong = k.variable((record[Field.PART] < 0) & (size > 0))
@@ -79,28 +79,34 @@ def _first_misplaced(k: Builder) -> None:
 class Found(NamedTuple):
     addresses: Array  # of each entry's served row on the device
     updates: Array  # that each span's table has had
-    unknown: Array  # the entries whose ids are not stored, and whose addresses are not set
+    unknown: Array  # the entries whose rows are not on the device, and whose addresses are not set
 
 
 def find_rows(records: Array, ids: Array, bounds: Array) -> Found:
     """For a lookup, which it counts in the records."""
     addresses, unknown = np.empty(len(ids), INT64), np.empty(len(ids) + 1, INT64)
     updates = np.empty(len(records), INT64)
-    tables = (len(records), records, ids, bounds, _map_kernels())
+    tables = (len(records), records, ids, bounds, map_kernels())
     count = _find_rows()(*tables, addresses, updates, unknown)
     return Found(addresses, updates, unknown[:count])
 
 
 @linear_kernel
 def _find_rows(k: Builder) -> None:
-    tables, map_kernels = _Tables(k), k.array(INT64)
+    tables, map_table = TablesIn(k), k.array(INT64)
     addresses, updates, unknown, missing = *(k.array(INT64) for _ in range(3)), k.variable(0)
     for span in k.range(tables.count):
         record, start, size = tables.record(span), tables.bounds[span], tables.size(span)
         updates[span] = record[Field.UPDATES]
         record.add_atomically(Field.IDS_LOOKED_UP, size)
-        tables.find(span, map_kernels, addresses)
-        with k.when(record[Field.ROWS].equals(0)):
+        tables.find(span, map_table, addresses)
+        is_cached = ~record[Field.LINES].equals(0)
+        with k.when(is_cached):
+            lines = k.pointer(record[Field.LINES], INT32)
+            for entry in k.range(start, start + size):
+                with k.when(addresses[entry] >= 0):
+                    addresses[entry] = lines[addresses[entry]] - 1
+        with k.when(record[Field.ROWS].equals(0) | is_cached):
             for entry in k.range(start, start + size):
                 unknown[missing.value] = entry
                 missing.value += (addresses[entry] < 0).to(INT64)
@@ -123,7 +129,7 @@ def point_to_rows(
 
 @linear_kernel
 def _point_to_rows(k: Builder) -> None:
-    tables, places, starts = _Tables(k), k.array(INT64), k.array(INT64)
+    tables, places, starts = TablesIn(k), k.array(INT64), k.array(INT64)
     base, addresses, entries = k.integer(), k.array(INT64), tables.ids
     for span in k.range(tables.count):
         row_bytes = tables.record(span)[Field.SERVED_BYTES]
@@ -143,14 +149,14 @@ class Needs(NamedTuple):
 def find_needs(records: Array, ids: Array, bounds: Array, active: Array) -> Needs:
     """For the `active` spans, whose ids are distinct. It changes nothing."""
     positions, (new, by_hand) = np.empty(len(ids), INT64), np.empty((2, len(records) + 1), INT64)
-    tables = (len(records), records, ids, bounds, _map_kernels())
+    tables = (len(records), records, ids, bounds, map_kernels())
     count = _find_needs()(*tables, active, positions, new, by_hand)
     return Needs(positions, new[:-1], by_hand[:count], int(new[-1]))
 
 
 @linear_kernel
 def _find_needs(k: Builder) -> None:
-    tables, map_kernels, active = _Tables(k), k.array(INT64), k.array(BOOL).view(UINT8)
+    tables, map_table, active = TablesIn(k), k.array(INT64), k.array(BOOL).view(UINT8)
     positions, new, by_hand = k.array(INT64), k.array(INT64), k.array(INT64)
     left_to_python, size = k.variable(0), k.variable(0)
     for span in k.range(tables.count):
@@ -158,13 +164,15 @@ def _find_needs(k: Builder) -> None:
         is_active = active[span] > 0
         is_left = k.variable(is_active & (record[Field.BY_HAND] > 0))
         with k.when(is_active & ~is_left.value):
-            tables.find(span, map_kernels, positions)
+            tables.find(span, map_table, positions)
             with k.when(record[Field.ROWS].equals(0)):
                 for entry in k.range(tables.bounds[span], tables.bounds[span + 1]):
                     missing.value += (positions[entry] < 0).to(INT64)
                 rows = record[Field.COUNT] + missing.value
-                fills_holes = (missing.value > 0) & (record[Field.HOLES] > 0)
-                is_left.value = fills_holes | (rows > record[Field.ALLOCATED])
+                are_scattered = (record[Field.HOLES] > 0) | ~record[Field.LINES].equals(0)
+                is_left.value = ((missing.value > 0) & are_scattered) | (
+                    rows > record[Field.ALLOCATED]
+                )
                 with k.when(~is_left.value):
                     size.value += _growth(record, rows) * record[Field.BYTES_A_ROW]
         new[span] = select(is_left.value, 0, missing.value)
@@ -181,14 +189,14 @@ def _growth(record: Pointer, rows: Value) -> Value:
 def add_ids(records: Array, ids: Array, bounds: Array, needs: Needs) -> Array:
     """Give the new ids the next positions of their tables, in order, and return those ids."""
     added, work = np.empty((2, needs.new.sum()), INT64)
-    tables = (len(records), records, ids, bounds, _map_kernels())
+    tables = (len(records), records, ids, bounds, map_kernels())
     _add_ids()(*tables, needs.new, needs.positions, added, work, np.empty_like(work))
     return added  # type: ignore[no-any-return]
 
 
 @linear_kernel
 def _add_ids(k: Builder) -> None:
-    tables, map_kernels = _Tables(k), k.array(INT64)
+    tables, map_table = TablesIn(k), k.array(INT64)
     new, positions, added, work, taken = (k.array(INT64) for _ in range(5))
     done = k.variable(0)
     for span in k.range(tables.count):
@@ -199,7 +207,7 @@ def _add_ids(k: Builder) -> None:
                     positions[entry] = taken[count.value] = record[Field.COUNT] + count.value
                     own[count.value] = tables.ids[entry]
                     count.value += 1
-            k.call(map_kernels[1], *_map_of(record), own, count.value, work, taken)
+            k.call(map_table[1], *_map_of(record), own, count.value, work, taken)
             done.value += count.value
             record[Field.COUNT] += count.value
             growth = _growth(record, record[Field.COUNT])
@@ -217,7 +225,7 @@ def fill_rows(records: Array, ids: Array, bounds: Array, fills: Field, targets: 
 
 @kernel
 def _fill_rows(k: Builder) -> None:
-    tables, fills, targets, fill_count = _Tables(k), k.integer(), k.array(INT64), k.integer()
+    tables, fills, targets, fill_count = TablesIn(k), k.integer(), k.array(INT64), k.integer()
     for span in k.range(tables.count):
         record, ids, size = tables.record(span), tables.ids + tables.bounds[span], tables.size(span)
         for number in k.range(fill_count):

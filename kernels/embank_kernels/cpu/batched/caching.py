@@ -1,0 +1,142 @@
+"""The row caches of many tables, through their records: what is missing, and where the rest is.
+
+Such a table's arrays hold only some rows, each in a *line*. Its record points to an int32 for each
+position, which is the row's line plus one, or 0 if the cache lacks it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from embank_kernels.cpu.batched.locating import TablesIn, map_kernels
+from embank_kernels.dtypes import BOOL, INT32, INT64, UINT8, Array
+from embank_kernels.jit.builder import Builder, Pointer
+from embank_kernels.jit.compile import linear_kernel
+from embank_kernels.jit.functions import smaller
+from embank_kernels.jit.values import Value, select
+from embank_kernels.records import Field
+
+_MOST_USES = 3  # So many turns of the clock's hand a row outlasts without being used.
+
+
+def _is_cached(record: Pointer) -> Value:
+    return ~record[Field.LINES].equals(0)
+
+
+class Misses(NamedTuple):
+    positions: Array  # of stored rows that are not in the cache, once for each entry
+    bounds: Array  # where each span's start
+
+
+def find_misses(records: Array, ids: Array, bounds: Array) -> Misses:
+    """It counts hits and misses in the records, and a use in the line of each hit."""
+    positions, first_misses = np.empty(len(ids), INT64), np.empty(len(records) + 1, INT64)
+    tables = (len(records), records, ids, bounds, map_kernels())
+    count = _find_misses()(*tables, positions, first_misses)
+    return Misses(positions[:count], first_misses)
+
+
+@linear_kernel
+def _find_misses(k: Builder) -> None:
+    tables, map_table = TablesIn(k), k.array(INT64)
+    positions, first_misses, missing = k.array(INT64), k.array(INT64), k.variable(0)
+    for span in k.range(tables.count):
+        record, before = tables.record(span), missing.value
+        first_misses[span] = before
+        with k.when(_is_cached(record)):
+            lines = k.pointer(record[Field.LINES], INT32)
+            uses, hits = k.pointer(record[Field.LINE_USES], UINT8), k.variable(0)
+            tables.find(span, map_table, positions)
+            for entry in k.range(tables.bounds[span], tables.bounds[span + 1]):
+                position = positions[entry]
+                with k.when(position >= 0):
+                    line = lines[position] - 1
+                    positions[missing.value] = position
+                    missing.value += (line < 0).to(INT64)
+                    with k.when(line >= 0):
+                        uses[line] = smaller(uses[line] + 1, _MOST_USES)
+                        hits.value += 1
+            record.add_atomically(Field.CACHE_HITS, hits.value)
+            record.add_atomically(Field.CACHE_MISSES, missing.value - before)
+    first_misses[tables.count] = missing.value
+    k.finish(missing.value)
+
+
+def spans_with_misses(records: Array, active: Array, positions: Array, bounds: Array) -> list[int]:
+    """The `active` spans with a position that their table's cache lacks."""
+    spans = np.empty(len(records), INT64)
+    count = _spans_with_misses()(len(records), records, positions, bounds, active, spans)
+    return spans[:count].tolist()  # type: ignore[no-any-return]
+
+
+@linear_kernel
+def _spans_with_misses(k: Builder) -> None:
+    tables, active, spans = TablesIn(k), k.array(BOOL).view(UINT8), k.array(INT64)
+    positions, found = tables.ids, k.variable(0)
+    for span in k.range(tables.count):
+        record = tables.record(span)
+        with k.when((active[span] > 0) & _is_cached(record)):
+            lines, has_miss = k.pointer(record[Field.LINES], INT32), k.variable(0, BOOL)
+            for entry in k.range(tables.bounds[span], tables.bounds[span + 1]):
+                has_miss.value |= lines[positions[entry]].equals(0)
+            spans[found.value] = span
+            found.value += has_miss.value.to(INT64)
+    k.finish(found.value)
+
+
+def lines_to_update(records: Array, active: Array, positions: Array, bounds: Array) -> Array:
+    """The positions, with lines in their place where a table has a cache. Those become dirty.
+
+    All the rows must be in the cache. A negative position stays so.
+    """
+    places = np.empty_like(positions)
+    _lines_to_update()(len(records), records, positions, bounds, active, places)
+    return places
+
+
+@linear_kernel
+def _lines_to_update(k: Builder) -> None:
+    tables, active, places = TablesIn(k), k.array(BOOL).view(UINT8), k.array(INT64)
+    positions = tables.ids
+    for span in k.range(tables.count):
+        record, start = tables.record(span), tables.bounds[span]
+        k.copy(places + start, positions + start, tables.size(span) * INT64.itemsize)
+        with k.when((active[span] > 0) & _is_cached(record)):
+            lines = k.pointer(record[Field.LINES], INT32)
+            dirty = k.pointer(record[Field.DIRTY_LINES], UINT8)
+            for entry in k.range(start, tables.bounds[span + 1]):
+                with k.when(positions[entry] >= 0):
+                    line = places[entry] = lines[positions[entry]] - 1
+                    dirty[line] = 1
+
+
+def choose_victims(uses: Array, is_kept: Array, hand: int, wanted: int) -> tuple[Array, int]:
+    """CLOCK with counts: up to so many lines that are not kept, and where the hand stops.
+
+    The hand takes a use from each line that it passes, and chooses those that have none. Chosen
+    lines are marked as kept. Lookups may add uses meanwhile, so in the end it takes any.
+    """
+    victims, stop = np.empty(wanted, INT64), np.array([hand], INT64)
+    count = _choose_victims()(len(uses), uses, is_kept, stop, wanted, victims)
+    return victims[:count], int(stop[0])
+
+
+@linear_kernel
+def _choose_victims(k: Builder) -> None:
+    lines, uses, is_kept = k.integer(), k.array(UINT8), k.array(BOOL).view(UINT8)
+    stop, wanted, victims = k.array(INT64), k.integer(), k.array(INT64)
+    hand, passed, found = k.variable(stop[0]), k.variable(0), k.variable(0)
+    patience = lines * (_MOST_USES + 1)
+    for _ in k.repeat_while(lambda: (found.value < wanted) & (passed.value < patience + lines)):
+        line = select(hand.value < lines, hand.value, 0)
+        with k.when(is_kept[line].equals(0)):
+            left = uses[line]
+            is_victim = left.equals(0) | (passed.value >= patience)
+            uses[line] = select(is_victim, left * 0, left - 1)
+            is_kept[line] = is_victim
+            victims[found.value] = line
+            found.value += is_victim.to(INT64)
+        hand.value = line + 1
+        passed.value += 1
+    stop[0] = hand.value
+    k.finish(found.value)

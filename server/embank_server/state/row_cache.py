@@ -1,0 +1,185 @@
+"""`--row-cache`: the memory that a shard's disk and host tables share for their hot rows.
+
+It counts against `--memory-limit`, whole, while the shard holds such a table. Tables that fit in an
+equal share get all that they need, and the larger ones divide the rest evenly.
+
+A lookup or a push first calls `warm`, which reads the missing rows under no lock, and then takes a
+turn among the changes to give them lines. That may fail or be undone, which only costs time.
+A lookup then reads what is still missing for itself, and a change calls `hold` in its turn.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from embank_kernels.cpu.batched import caching
+from embank_kernels.cpu.group import distinct
+from embank_kernels.cpu.memory import total_memory
+from embank_kernels.device import Device
+from embank_kernels.dtypes import Array
+from embank_kernels.errors import Error, InvalidArgument, ResourceExhausted, about
+from embank_protos.limits import size_text
+from embank_protos.spec import TableSpec
+from embank_protos.v1 import shard_pb2 as pb
+from embank_server.state.call_memory import CallMemory
+from embank_server.state.rwlock import ReadWriteLock
+from embank_server.tables.backing import Backing
+from embank_server.tables.cache_lines import MOST_LINES
+from embank_server.tables.cached_storage import CachedStorage
+from embank_server.tables.disk_rows import DiskRows
+from embank_server.tables.host_rows import HostRows
+from embank_server.tables.row_files import RowFiles
+from embank_server.tables.table import Table
+from embank_server.tables.table_list import TableList
+
+_HOST_SHARE = 0.8
+_TURN_SECONDS = 0.05  # A lookup waits no longer for a change, and leaves its rows out of the cache.
+
+
+class RowCache:
+    def __init__(
+        self,
+        size: int,
+        device: Device,
+        lock: ReadWriteLock,
+        changing: threading.Lock,
+        calls: CallMemory,
+    ) -> None:
+        self.size = size
+        self.host_limit = int(
+            total_memory() * _HOST_SHARE
+        )  # For host tables' rows, on a GPU shard.
+        self.files: RowFiles | None = None  # Set if the shard has a data folder.
+        self.tables: list[tuple[Table, CachedStorage]] = []  # It is replaced, never changed.
+        self.is_over = False  # Whether a table may have more lines than its limit.
+        self._device = device
+        self._lock = lock
+        self._changing = changing
+        self._calls = calls
+        self._rows_wanted: dict[Table, int] = {}  # As the limits were worked out for.
+
+    @property
+    def counted_bytes(self) -> int:
+        return self.size if self.tables else 0
+
+    @property
+    def filled_bytes(self) -> int:
+        return sum(storage.cached_rows * storage.line_bytes for _, storage in self.tables)
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(table.host_bytes_at(table.index.capacity) for table, _ in self.tables)
+
+    def room(self, free_memory: int) -> pb.StorageRoom:
+        on_host = free_memory if self._device.name == "cpu" else self.host_limit - self.host_bytes
+        return pb.StorageRoom(
+            cache_bytes_to_come=self.size - self.counted_bytes,
+            free_disk_bytes=self.files.free_bytes() if self.files else None,
+            free_host_bytes=max(on_host, 0),
+        )
+
+    def backing_for(self, spec: TableSpec) -> Backing | None:
+        """`None` for a table that is to lie in the device's memory."""
+        if spec.storage == "disk":
+            if self.files is None:
+                raise InvalidArgument(
+                    f'{spec.label} has storage="disk", but this shard has no --data-dir'
+                )
+            return DiskRows(spec, self.files)
+        return HostRows(spec) if spec.storage == "host" and self._device.name != "cpu" else None
+
+    def needs_of_new(self, table: Table, rows: int) -> tuple[int, str]:
+        """The memory that a new table of so many rows brings beside its own, and the two's name.
+
+        It refuses one that the host has no room for.
+        """
+        self.require_on_host(table.host_bytes_at(rows), table.spec.label)
+        if table.backing and not self.tables:
+            return self.size, f"{table.spec.label}, with the row cache (--row-cache),"
+        return 0, table.spec.label
+
+    def require_on_host(self, size: int, what: str) -> None:
+        if size > 0 and (used := self.host_bytes) + size > self.host_limit:
+            raise ResourceExhausted(
+                f"{what} needs {size_text(size)} of the host's memory, but {size_text(used)} of "
+                f'the {size_text(self.host_limit)} for tables with storage="host" is in use'
+            )
+
+    def set_tables(self, tables: Iterable[Table]) -> None:
+        """All of the shard's, whenever one comes or goes."""
+        self.tables = [(table, table.cache) for table in tables if table.cache]
+        self._divide()
+
+    def warm(self, tables: TableList, ids: Array, bounds: Array) -> None:
+        """Under no lock: try to bring in the rows of these spans."""
+        with self._lock.shared:
+            positions, first_misses = caching.find_misses(tables.records, ids, bounds)
+        if not len(positions):
+            return
+        for span in np.flatnonzero(np.diff(first_misses)).tolist():
+            table = tables.tables[span]
+            storage = table.cache
+            assert storage
+            missing = distinct(positions[first_misses[span] : first_misses[span + 1]])[0]
+            self._calls.take_briefly(storage.bytes_to_read(len(missing)))
+            # Whoever needs a row meets the error again, and a full disk must not stop lookups.
+            with contextlib.suppress(Error):
+                self._bring_in(table, storage, np.sort(missing[: storage.limit]))
+
+    def hold(self, needs: Sequence[tuple[Table, Array]], are_replaced: bool = False) -> None:
+        """In `check`, once the tables have grown: `CachedStorage.hold` for distinct ids of each."""
+        if any(table.index.capacity > self._rows_wanted[table] for table, _ in needs):
+            self._divide()
+        self.trim()
+        for table, ids in needs:
+            storage = table.cache
+            assert storage
+            self._calls.take_briefly(storage.bytes_to_read(len(ids)))
+            if excess := storage.excess_bytes(len(ids)):
+                self._calls.take(excess)
+                self.is_over = True
+            try:
+                storage.hold(table.index.find(ids), self._lock.exclusive, are_replaced)
+            except Error as error:
+                raise about(table.spec.label, error) from None
+
+    def trim(self) -> None:
+        """In a turn, with nothing held: take back the lines beyond each table's limit."""
+        if self.is_over:
+            with self._device.call():
+                for _, storage in self.tables:
+                    storage.trim(self._lock.exclusive)
+            self.is_over = False
+
+    def _bring_in(self, table: Table, storage: CachedStorage, positions: Array) -> None:
+        for start in range(0, len(positions), storage.piece_rows):
+            fetched = storage.fetch(positions[start : start + storage.piece_rows])
+            if not self._changing.acquire(timeout=_TURN_SECONDS):
+                return
+            try:
+                if table not in self._rows_wanted:  # It was dropped.
+                    return
+                self.trim()
+                with self._device.call():
+                    storage.admit(fetched, self._lock.exclusive)
+            finally:
+                self._changing.release()
+
+    def _divide(self) -> None:
+        wanted = {table: _rows_wanted(table) for table, _ in self.tables}
+        left = self.size
+        by_size = sorted(self.tables, key=lambda pair: wanted[pair[0]] * pair[1].line_bytes)
+        for number, (table, storage) in enumerate(by_size):
+            share = left // (len(by_size) - number)
+            storage.limit = min(wanted[table], share // storage.line_bytes, MOST_LINES)
+            left -= storage.limit * storage.line_bytes
+            self.is_over |= storage.lines > storage.limit
+        self._rows_wanted = wanted
+
+
+def _rows_wanted(table: Table) -> int:
+    """A table that grows asks for up to twice its rows, so that the shares seldom change."""
+    capacity = table.index.capacity
+    return capacity if table.spec.rows else 1 << capacity.bit_length()

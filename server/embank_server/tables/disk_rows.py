@@ -1,0 +1,171 @@
+"""The rows of a table with `storage="disk"`: appended to row files, and found by their addresses.
+
+Writing a row again leaves its last copy dead in an earlier file. Each file counts its live rows, so
+that compaction can pick the emptiest, and a snapshot can tell which it no longer needs.
+"""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from embank_kernels.cpu import memory
+from embank_kernels.cpu.hashmap import MOST_POSITIONS
+from embank_kernels.dtypes import INT64, Array
+from embank_kernels.errors import DataLoss
+from embank_protos.codecs.chunks import Chunk
+from embank_protos.spec import TableSpec
+from embank_server.tables.row_files import NUMBER_SHIFT, RowFile, RowFiles, write_failure
+from embank_server.tables.stored_rows import ROW_MASK, StoredRows
+
+# A file takes this share of the table's live rows, within these bounds.
+_FILES_A_TABLE = 16
+_LEAST_FILE_BYTES, _MOST_FILE_BYTES = 1 << 20, 1 << 30
+
+
+@dataclass
+class Traffic:
+    """For metrics, since the process started. Readers add without a lock, and may lose a count."""
+
+    read_bytes: int = 0
+    written_bytes: int = 0
+    compacted_bytes: int = 0  # Of those written.
+
+
+class DiskRows:
+    """A `Backing`."""
+
+    def __init__(self, spec: TableSpec, folder: RowFiles) -> None:
+        self._folder = folder
+        self._stored = StoredRows(spec, folder.key)
+        self._files: dict[int, RowFile] = {}  # Those with live rows. Replaced, never changed.
+        self._newest: RowFile | None = None
+        self.traffic = Traffic()
+        most_rows = min(spec.most_rows or MOST_POSITIONS, memory.total_memory() // INT64.itemsize)
+        self.addresses = memory.allocate((0,), INT64, most_rows)
+
+    @property
+    def files(self) -> list[RowFile]:
+        """Those that have live rows."""
+        return list(self._files.values())
+
+    def grow(self, capacity: int) -> None:
+        if capacity > len(self.addresses):
+            self.addresses = memory.grow(self.addresses, capacity)
+
+    def read(self, positions: Array, addresses: Array) -> Chunk:
+        rows = self._stored.read(self._readable(), positions, addresses)
+        self.traffic.read_bytes += rows.nbytes
+        return self._stored.unpack(rows)
+
+    def read_ahead(self, addresses: Array) -> None:
+        with contextlib.suppress(DataLoss):  # The read will say so, if the address is still good.
+            self._stored.read_unchecked(self._readable(), addresses)
+
+    def write(self, chunk: Chunk, may_refuse: bool) -> None:
+        self._append(chunk.ids, self._stored.pack(chunk), may_refuse)
+
+    def forget(self, positions: Array) -> None:
+        self._count_live(self.addresses[positions], -1)
+        self.addresses[positions] = 0
+
+    def adopt(self, positions: Array, addresses: Array) -> None:
+        """Take a snapshot's addresses, which are not negative, for positions that have none."""
+        for number, _ in _rows_by_file(addresses):
+            file = self._files.get(number) or self._folder.open(number)
+            self._files = {**self._files, number: file}
+            last = int(addresses[addresses >> NUMBER_SHIFT == number].max()) & ROW_MASK
+            if (last + 1) * self._stored.bytes > file.bytes:
+                raise file.damaged(f"it ends before the row at byte {last * self._stored.bytes}")
+        self._count_live(addresses, 1)
+        self.addresses[positions] = addresses
+
+    def close_newest(self) -> None:
+        """Have later rows go to another file."""
+        if self._newest:
+            self._newest.is_open = False
+        self._newest = None
+
+    def live_rows(self, file: RowFile, piece_bytes: int) -> Iterator[tuple[Array, Array]]:
+        """The addresses and stored rows of a closed file, in pieces, under no lock.
+
+        It has all rows that stay live meanwhile, unless the position in one is damaged.
+        """
+        files = {file.number: file}
+        count = file.bytes // self._stored.bytes
+        step = max(1, piece_bytes // self._stored.bytes)
+        for start in range(0, count, step):
+            if not file.live_bytes:
+                return
+            addresses = _addresses(file, start, min(start + step, count))
+            rows = self._stored.read_unchecked(files, addresses)
+            self.traffic.read_bytes += rows.nbytes
+            live = self._still_live(addresses, rows)
+            addresses, rows = addresses[live], rows[live]
+            self._stored.check(files, rows, rows[:, 0].view(INT64), addresses)
+            yield addresses, rows
+
+    def rewrite(self, addresses: Array, rows: Array) -> Array:
+        """Append those of `live_rows` that still are, and return their positions."""
+        if len(live := self._still_live(addresses, rows)) < len(rows):
+            rows = rows[live]
+        positions = rows[:, 0].astype(INT64)
+        self._append(positions, rows, may_refuse=True)
+        self.traffic.compacted_bytes += rows.nbytes
+        return positions
+
+    def _readable(self) -> Mapping[int, RowFile]:
+        """Compaction may empty a file during a read, and a dropped table's leave the folder."""
+        return collections.ChainMap(self._files, self._folder.by_number)
+
+    def _still_live(self, addresses: Array, rows: Array) -> Array:
+        return np.flatnonzero(self.addresses.take(rows[:, 0].view(INT64), mode="clip") == addresses)
+
+    def _append(self, positions: Array, rows: Array, may_refuse: bool) -> None:
+        if not len(rows):
+            return
+        if may_refuse:
+            self._folder.require_room(rows.nbytes)
+        try:
+            file = self._open_file()
+            first = file.bytes // self._stored.bytes
+            addresses = _addresses(file, first, first + len(rows))
+            self._stored.seal(rows, addresses)
+            file.append(rows)
+        except OSError as error:
+            raise write_failure(error) from None
+        if file.number not in self._files:
+            self._files = {**self._files, file.number: file}
+        file.live_bytes += rows.nbytes
+        self._count_live(self.addresses[positions], -1)
+        self.addresses[positions] = addresses
+        self.traffic.written_bytes += rows.nbytes
+
+    def _open_file(self) -> RowFile:
+        if (file := self._newest) and file.is_open:
+            share = sum(each.live_bytes for each in self._files.values()) // _FILES_A_TABLE
+            if file.bytes < min(max(share, _LEAST_FILE_BYTES), _MOST_FILE_BYTES):
+                return file
+        self.close_newest()
+        self._newest = self._folder.create()
+        return self._newest
+
+    def _count_live(self, addresses: Array, sign: int) -> None:
+        for number, count in _rows_by_file(addresses):
+            file = self._files[number]
+            file.live_bytes += sign * count * self._stored.bytes
+            if not file.live_bytes:  # It is dead for good, since a snapshot may now remove it.
+                file.is_open = False
+                self._files = {n: kept for n, kept in self._files.items() if kept is not file}
+
+
+def _addresses(file: RowFile, start: int, stop: int) -> Array:
+    first = file.number << NUMBER_SHIFT
+    return np.arange(first + start, first + stop, dtype=INT64)
+
+
+def _rows_by_file(addresses: Array) -> Iterator[tuple[int, int]]:
+    numbers, counts = np.unique(addresses[addresses != 0] >> NUMBER_SHIFT, return_counts=True)
+    return zip(numbers.tolist(), counts.tolist(), strict=True)
