@@ -34,10 +34,17 @@ def batch_of(first_items: Array, address: int, stretch: slice) -> tuple[int, tup
     return items, (address + stretch.start * WORD, stretch.stop - stretch.start)
 
 
+def lengths(offsets: Array) -> Array:
+    """As `np.diff`, whose own overhead is several times the work on a small batch."""
+    differences: Array = offsets[1:] - offsets[:-1]
+    return differences
+
+
 def set_fields(structs: Array, *fields: Array | int) -> None:
     """Fill a `(spans, words)` array. Each field has a word for every span, or one for all."""
-    for column, field in zip(structs.T, fields, strict=True):
-        column[:] = field
+    assert len(fields) == structs.shape[1]
+    for column, field in enumerate(fields):
+        structs[:, column] = field
 
 
 def padded(sizes: Array) -> Array:

@@ -6,6 +6,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import cupy
@@ -112,20 +113,11 @@ class Gpu:
         except _FAILURES as error:
             raise self._explained(error) from error
 
-    @contextlib.contextmanager
-    def call(self) -> Iterator[None]:
-        thread = self._thread
-        with self._selected():
-            outer = thread.queue
-            thread.queue = queue = outer or self._idle_queue()
-            try:
-                with queue.stream:
-                    yield
-            finally:
-                thread.queue = outer
-                queue.finish()
-                if outer is None:
-                    self._idle.append(queue)
+    def call(self) -> AbstractContextManager[None]:
+        # Selecting the GPU costs as much as the rest of an empty call, and a step makes four.
+        if driver.ctxGetCurrent() == self._context:
+            return self._call()
+        return self._selected_call()
 
     @property
     def queue(self) -> Queue | None:
@@ -182,6 +174,28 @@ class Gpu:
 
     def _load(self, source: Callable[..., str], *settings: Any) -> _Module:
         return _Module(machine_code(source(*settings), self._architecture))
+
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[None]:
+        thread = self._thread
+        outer = thread.queue
+        try:
+            thread.queue = queue = outer or self._idle_queue()
+            try:
+                with queue.stream:
+                    yield
+            finally:
+                thread.queue = outer
+                queue.finish()
+                if outer is None:
+                    self._idle.append(queue)
+        except _FAILURES as error:
+            raise self._explained(error) from error
+
+    @contextlib.contextmanager
+    def _selected_call(self) -> Iterator[None]:
+        with self._selected(), self._call():
+            yield
 
     def _idle_queue(self) -> Queue:
         # The latest first: CuPy caches memory for each stream, so few streams waste least.

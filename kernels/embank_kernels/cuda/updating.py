@@ -19,13 +19,14 @@ from embank_kernels.cuda.batches import (
     ComputeTypes,
     batch_of,
     launch_groups,
+    lengths,
     padded,
     set_fields,
 )
 from embank_kernels.cuda.gpu import Gpu
 from embank_kernels.cuda.grids import teams
 from embank_kernels.cuda.update import FAN_IN_BITS, CudaUpdate, levels_for, places_at
-from embank_kernels.dtypes import INT32, INT64, UINT8, Array
+from embank_kernels.dtypes import INT32, INT64, Array
 from embank_kernels.offsets import running_totals
 from embank_kernels.records import Field
 from embank_kernels.types import SpanGroups, Terms
@@ -62,7 +63,7 @@ class _Arguments:
         words = self._template.copy()
         words[self._changing] = np.concatenate(self._fields)
         # A misaligned load would leave the GPU unusable for the rest of the process.
-        if (words[self._addresses] % PACK_BYTES).any():
+        if np.count_nonzero(words[self._addresses] % PACK_BYTES):
             raise TypeError(f"a batch's operands must start at multiples of {PACK_BYTES} bytes")
         return words
 
@@ -93,35 +94,42 @@ class CudaUpdates:
         self._dims = np.array([update.dim for update in ordered], INT64)
         self._wide = np.array([update.wide for update in ordered], INT64)
         self._reals = ComputeTypes([update.real for update in ordered])
+        self._any_wide = bool(self._wide.any())
+        self._row_bytes = self._dims * self._reals.itemsizes
 
     def __call__(self, active: Array, positions: Array, groups: SpanGroups, terms: Terms) -> Array:
         sizes = self._sizes(active, groups)
-        if not sizes.groups.any():
+        if not np.count_nonzero(sizes.groups):
             return np.zeros(len(active), INT64)
         return self._gpu.do(self._update, sizes, positions, groups, terms)
 
     def _sizes(self, active: Array, groups: SpanGroups) -> _Sizes:
-        order, origins = self._order, groups.starts[groups.first_groups]
-        entries = np.diff(origins)[order]
-        group_sizes = np.diff(groups.starts)
-        large = np.flatnonzero(group_sizes > 1 << FAN_IN_BITS)
-        largest = np.zeros(len(order), INT64)
-        spans = groups.first_groups.searchsorted(large, side="right") - 1
-        np.maximum.at(largest, spans, group_sizes[large])
-        largest = np.where(active, largest, 0)[order]
-        places = {
-            bits: np.where(largest > 1 << bits, places_at(bits, entries), 0)
-            for bits in levels_for(int(largest.max(initial=0)))
-        }
-        counts = np.where(active, np.diff(groups.first_groups), 0)[order]
-        return _Sizes(groups.first_groups[order], origins[order], counts, entries, places)
+        order, first_groups = self._order, groups.first_groups
+        origins = groups.starts[first_groups]
+        entries = lengths(origins)[order]
+        counts = (lengths(first_groups) * active)[order]
+        places = {}
+        group_sizes = lengths(groups.starts)
+        (large,) = (group_sizes > 1 << FAN_IN_BITS).nonzero()
+        if len(large):
+            largest = np.zeros(len(order), INT64)
+            np.maximum.at(
+                largest, first_groups[1:].searchsorted(large, "right"), group_sizes[large]
+            )
+            largest = (largest * active)[order]
+            for bits in levels_for(int(largest.max())):
+                places[bits] = (largest > 1 << bits) * places_at(bits, entries)
+        return _Sizes(first_groups[order], origins[order], counts, entries, places)
 
     def _update(
         self, gpu: Gpu, sizes: _Sizes, positions: Array, groups: SpanGroups, terms: Terms
     ) -> Array:
         order, count = self._order, len(self._order)
         # A line for each level of partial sums, and the last for the update itself.
-        first_items = np.stack([running_totals(n) for n in (*sizes.places.values(), sizes.groups)])
+        first_items = np.zeros((len(sizes.places) + 1, count + 1), INT64)
+        first_items[:, 1:] = [*sizes.places.values(), sizes.groups]
+        np.add.accumulate(first_items, axis=1, out=first_items)
+        with_entries = groups.entries is not groups.bags  # A plain push has one array for both.
         gradients = np.empty((count, _GRADIENT_WORDS), INT64)
         targets = np.empty((count, _TARGET_WORDS), INT64)
         arrays = {
@@ -132,25 +140,20 @@ class CudaUpdates:
             "arguments": self._arguments.read(),
             "positions": positions,
             "starts": groups.starts,
-            "entries": groups.entries,
+            "entries": groups.entries if with_entries else None,
             "bags": groups.bags,
             "values": terms.blocks.values,
             "winners": terms.blocks.winners,
         }
-        # The kernels get bare addresses. `upload` and `scratch` keep that memory until the end.
+        # The kernels get bare addresses. `upload` and `_scratch` keep that memory until the end.
         upload = memory.Upload([*arrays.values(), *self._reals.rounded(terms.weights)])
         at = dict(zip(arrays, upload.addresses, strict=False))
-        row_bytes = self._dims * self._reals.itemsizes
-        partial_bytes = padded(sum(sizes.places.values()) * row_bytes)
-        staged_bytes = padded(self._wide * sizes.groups * row_bytes)
-        first_bytes = running_totals(partial_bytes + staged_bytes)
-        scratch = cupy.empty(int(first_bytes[-1]), UINT8)
-        partials = scratch.data.ptr + first_bytes[:-1]
-        blocks, winners = terms.blocks.places[:, order]
+        _scratch, partials, staged = self._scratch(sizes)
+        blocks, winners = terms.blocks.places.take(order, axis=1)
         set_fields(
             gradients,
             at["starts"] + sizes.first_groups * WORD,
-            at["entries"] + sizes.origins * WORD,
+            at["entries" if with_entries else "bags"] + sizes.origins * WORD,
             at["bags"] + sizes.origins * WORD,
             at["values"] + blocks,
             self._reals.weights_at(upload.addresses[len(arrays) :], sizes.origins),
@@ -164,13 +167,24 @@ class CudaUpdates:
         set_fields(
             targets,
             at["positions"] + sizes.first_groups * WORD,
-            partials + partial_bytes,
+            staged,
             at["skipped"] + order * WORD,
         )
         upload.send(gpu)
         self._launch(gpu, list(sizes.places), first_items, at)
         skipped: Array = memory.download(gpu, [upload.on_device(0)])[0]
         return skipped
+
+    def _scratch(self, sizes: _Sizes) -> tuple[object, Array | int, Array | int]:
+        """A block on the GPU, and each span's addresses there for partial and for staged sums."""
+        if not (sizes.places or self._any_wide):
+            return None, 0, 0
+        partial_bytes = padded(sum(sizes.places.values()) * self._row_bytes)
+        staged_bytes = padded(self._wide * sizes.groups * self._row_bytes)
+        first_bytes = running_totals(partial_bytes + staged_bytes)
+        block = cupy.cuda.alloc(max(int(first_bytes[-1]), 1))
+        partials = block.ptr + first_bytes[:-1]
+        return block, partials, partials + partial_bytes
 
     def _launch(self, gpu: Gpu, levels: list[int], first_items: Array, at: dict[str, int]) -> None:
         """`at` has the addresses of the uploaded arrays."""
