@@ -53,14 +53,14 @@ bench: .venv/bench.done
 
 # These two install nothing, since GPU machines bring their own PyTorch and CuPy. See docs/gpu.md.
 CHECKOUT := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/server:$(CURDIR)/protos:$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}
+GPU_TESTS ?= tests/kernels tests/client tests/server
 .PHONY: test-gpu bench-gpu
 
 test-gpu:
-	$(CHECKOUT) $(PYTHON) -m pytest --device cuda -p tests.kernels.cuda.on_device \
-		tests/kernels tests/client tests/server $(ARGS)
+	$(CHECKOUT) $(PYTHON) -m pytest --device cuda -p tests.kernels.cuda.on_device $(GPU_TESTS) $(ARGS)
 
 bench-gpu:
-	$(CHECKOUT) $(PYTHON) -m benchmarks gpu
+	$(CHECKOUT) $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* .programs dist

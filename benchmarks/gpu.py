@@ -14,31 +14,41 @@ import torch
 
 import embank
 import embank_kernels as kernels
-from benchmarks.steps import embank_step
+from benchmarks import nearest
+from benchmarks.command import Part, main
+from benchmarks.embank_steps import checked_step
 from benchmarks.timing import Comparison, Figure, Result, Timing, in_turns
-from benchmarks.workloads import BATCHES, LR, MANY, SMALL, UNIFORM, WIDE, Workload
+from benchmarks.workloads import BATCHES, LR, UNIFORM, WIDE, WORKLOADS, Workload
 from embank_kernels import optim
 from embank_kernels.backends import open_device
 from embank_kernels.dtypes import FLOAT32
 from embank_kernels.optim.optimizer import trace
 from embank_kernels.types import Groups, Term
+from embank_server.config import usable_cores
 
 _LARGE = replace(UNIFORM, name="uniform with 65,536 bags", bags=65536)
 _DENSE_ELEMENTS = 1 << 24
 _QUEUED = 16
+_STEPS = {**WORKLOADS, UNIFORM.name: UNIFORM}
+_ON_THE_GPU = "the GPU shard"
+# More threads are not faster for every workload, so the GPU shard meets both settings.
+_CPU_SHARDS = {"a CPU shard": [], "a CPU shard with one thread": ["--threads=1"]}
 
 
-def run() -> Iterator[Result]:
+def machine() -> Iterator[Result]:
     memory = open_device("cuda").total_memory()
-    versions = f"CuPy {cupy.__version__}, PyTorch {torch.__version__}"
-    yield Figure(torch.cuda.get_device_name(), memory / 2**30, "GiB", note=versions)
+    note = f"CuPy {cupy.__version__}, PyTorch {torch.__version__}, {usable_cores()} cores"
+    yield Figure(torch.cuda.get_device_name(), memory / 2**30, "GiB", note=note)
+
+
+def pooling() -> Iterator[Result]:
     for workload in (WIDE, UNIFORM, _LARGE):
         yield from _pooling(workload)
+
+
+def rprop() -> Iterator[Result]:
     yield from _dense_rprop(_DENSE_ELEMENTS)
     yield from _dense_rprop(_DENSE_ELEMENTS + 1)
-    yield from _softmax()
-    yield from _updates()
-    yield from _steps()
 
 
 def _timed(calls: Mapping[str, Callable[[int], object]], queued: int = 1) -> dict[str, Timing]:
@@ -76,6 +86,16 @@ def _pooling(workload: Workload) -> Iterator[Result]:
         work = f"pooling, {workload.name}, {mode}" + (", calls queued" if queued > 1 else "")
         yield Comparison(work, "torch embedding_bag", times["ours"], times["peer"], 1)
 
+    device, bounds = open_device("cuda"), cupy.asarray(workload.offsets)
+
+    def unchecked(number: int) -> Any:
+        return device.pool(weight, ids[number % BATCHES], bounds)
+
+    np.testing.assert_allclose(unchecked(0).get(), theirs(0, "sum").cpu(), atol=1e-5)
+    times = _timed({"ours": unchecked, "peer": lambda number: theirs(number, "sum")}, _QUEUED)
+    work = f"pooling, {workload.name}, sum, the kernel without checks, calls queued"
+    yield Comparison(work, "torch embedding_bag", times["ours"], times["peer"], 1)
+
 
 def _dense_rprop(size: int) -> Iterator[Result]:
     torch.manual_seed(0)
@@ -108,7 +128,7 @@ def _dense_rprop(size: int) -> Iterator[Result]:
         yield Comparison(work, copy, times["ours"], times["copy"], 0.7)
 
 
-def _softmax(rows: int = 100_000, per_row: int = 20) -> Iterator[Result]:
+def softmax(rows: int = 100_000, per_row: int = 20) -> Iterator[Result]:
     rng, shape = np.random.default_rng(0), (rows, rows)
     # Adding 0, 1, 2, ... to sorted draws makes a row's columns distinct.
     columns = np.sort(rng.integers(0, rows - per_row, (rows, per_row))) + np.arange(per_row)
@@ -139,7 +159,7 @@ def _softmax(rows: int = 100_000, per_row: int = 20) -> Iterator[Result]:
         yield Comparison(work, "torch.sparse.softmax on COO", times["ours"], times["peer"])
 
 
-def _updates() -> Iterator[Result]:
+def updates() -> Iterator[Result]:
     """A shard's kernels for a push, with the ids already grouped and on the GPU."""
     wide, uniform = WIDE.ids()[:, 0], UNIFORM.ids()[:, 0]
     batches = {"wide": wide, "uniform": uniform, "one id throughout": np.zeros_like(wide)}
@@ -168,18 +188,62 @@ def _update(ids: Any) -> Callable[[int], None]:
     return push
 
 
-def _steps() -> Iterator[Result]:
+def steps(*workloads: str) -> Iterator[Result]:
+    for name in workloads:
+        with _clients() as clients:
+            checked = {who: checked_step(client, _STEPS[name], "Rprop") for who, client in clients}
+            times = in_turns(checked, turns=7, seconds=0.15)
+        for peer in _CPU_SHARDS:
+            yield Comparison(f"step, {name}, Rprop", peer, times[_ON_THE_GPU], times[peer], 1)
+
+
+def top_k() -> Iterator[Result]:
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((nearest.ROWS, nearest.DIM), np.float32)
+    with _clients() as clients:
+        tables = {}
+        for who, client in clients:
+            tables[who] = client.create_table(
+                "items", rows=nearest.ROWS, dim=nearest.DIM, optimizer=embank.optim.SGD()
+            )
+            tables[who].write(np.arange(nearest.ROWS), rows)
+        for count in nearest.QUERY_COUNTS:
+            queries = rng.standard_normal((count, nearest.DIM), np.float32)
+            best = np.sort(rows @ queries[0])[::-1][: nearest.K]
+            calls = {who: _asking(table, queries) for who, table in tables.items()}
+            for call in calls.values():
+                np.testing.assert_allclose(call(0)[1][0], best, rtol=1e-4)
+            times = in_turns(calls, turns=5, seconds=0.1)
+            work = f"top_k of {nearest.ROWS:,} x {nearest.DIM}, dot, queries: {count}"
+            for peer in _CPU_SHARDS:
+                yield Comparison(work, peer, times[_ON_THE_GPU], times[peer])
+
+
+def _asking(table: embank.Table, queries: Any) -> Callable[[int], Any]:
+    return lambda _: table.top_k(queries, nearest.K, metric="dot")
+
+
+@contextlib.contextmanager
+def _clients() -> Iterator[list[tuple[str, embank.Client]]]:
+    """A client of a new shard of each kind, with the kind's name."""
     with contextlib.ExitStack() as stack:
-        clients = {}
-        for device in ("cuda", "cpu"):
-            cluster = stack.enter_context(embank.LocalCluster(1, device=device))
-            clients[device] = stack.enter_context(embank.connect(cluster.addresses))
-        for workload in (WIDE, UNIFORM, MANY, SMALL):
-            steps = {
-                name: embank_step(client, workload, "Rprop") for name, client in clients.items()
-            }
-            for device, step in steps.items():
-                workload.check("Rprop", step, f"the shard on {device}")
-            times = in_turns(steps, turns=5, seconds=0.15)
-            work = f"step over loopback TCP, {workload.name}, Rprop"
-            yield Comparison(work, "a CPU shard", times["cuda"], times["cpu"])
+        clients = []
+        for who, options in {_ON_THE_GPU: [], **_CPU_SHARDS}.items():
+            device = "cuda" if who == _ON_THE_GPU else "cpu"
+            cluster = stack.enter_context(embank.LocalCluster(1, device=device, options=options))
+            clients.append((who, stack.enter_context(embank.connect(cluster.addresses))))
+        yield clients
+
+
+PARTS = {
+    "machine": Part(machine),
+    "pooling": Part(pooling),
+    "rprop": Part(rprop),
+    "softmax": Part(softmax),
+    "updates": Part(updates),
+    "steps": Part(steps, tuple(_STEPS)),
+    "top_k": Part(top_k),
+}
+
+if __name__ == "__main__":
+    main(PARTS, __doc__)
