@@ -33,7 +33,7 @@ from embank.table import Table
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank_kernels.checks import as_flag
-from embank_kernels.dtypes import float_type
+from embank_kernels.dtypes import table_type
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Init, Normal
 from embank_kernels.optim.optimizer import Optimizer, trace
@@ -179,7 +179,9 @@ class Client:
                 int64 is an id, and its row is stored by the first push or write that holds it.
             init: A row's first value, from `embank.init`.
             seed: The seed of `init`. `None` derives one from `name`, whatever the namespace.
-            dtype: float32, float64, float16 or bfloat16, by name or as a NumPy or PyTorch type.
+            dtype: float32, float64, float16 or bfloat16, by name or as a NumPy or PyTorch type. A
+                frozen table may be int8: a byte a value, with a scale and an offset for each row,
+                read as float32.
             master_weights: Whether half-precision rows are updated in a float32 master copy.
             update: The update mode, `Async(...)` or `Sync(...)`, of a new or an existing table.
                 `None` leaves it as it is, which for a new one is `Async()`. Changing one that is in
@@ -212,7 +214,7 @@ class Client:
             name=name,
             dim=dim,
             rows=rows,
-            dtype=float_type(dtype),
+            dtype=table_type(dtype),
             master_weights=master_weights,
             init=init,
             seed=default_seed(name) if seed is None else seed,
@@ -586,6 +588,7 @@ class Client:
         trim: bool | None = None,
         encoding: str | None = None,
         vocab_out: PathLike | None = None,
+        dtype: DTypeLike | None = None,
         progress: Progress | None = None,
     ) -> Table:
         """Write the rows of another program's file into a table, or make a frozen table of them.
@@ -607,6 +610,8 @@ class Client:
             trim: Whether spaces around a word in a CSV or TSV file are padding, and not part of it.
             encoding: That of a text file, if it is not UTF-8.
             vocab_out: A file to save the words in, which `export` takes as `vocab`.
+            dtype: The type of a new table, as in `create_table`, so "int8" quantizes. `None` takes
+                the file's. A table that exists must have it.
             progress: Called as `progress(activity, done, total)` with counts of bytes.
 
         Returns:
@@ -620,7 +625,10 @@ class Client:
             ResourceExhausted: The rows would pass a shard's memory limit or the table's `max_rows`,
                 or the temporary folder is full.
         """
-        options = Options(key=key, ids=ids, text=text, header=header, trim=trim, encoding=encoding)
+        wanted = None if dtype is None else table_type(dtype)
+        options = Options(
+            key=key, ids=ids, text=text, header=header, trim=trim, encoding=encoding, dtype=wanted
+        )
         import_rows(self._session, name, path, options, progress, vocab_out)
         return self.table(name)
 

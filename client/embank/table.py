@@ -189,7 +189,7 @@ class Table(Handle):
             ids: Integers of any shape.
 
         Returns:
-            The rows in the table's type, shaped `ids.shape + (dim,)`.
+            The rows in the table's type, or float32 for int8, shaped `ids.shape + (dim,)`.
 
         Raises:
             InvalidArgument: An id is not an integer, or is outside a table with `rows`.
@@ -232,12 +232,14 @@ class Table(Handle):
 
         Args:
             ids: Integers of any shape. Of repeated ids the last wins.
-            values: The rows, shaped `ids.shape + (dim,)`. `None` leaves them.
+            values: The rows, shaped `ids.shape + (dim,)`. `None` leaves them. A table of int8
+                quantizes them.
             state: Slots by name, shaped as `table.state(ids)` returns them. Other slots are left.
 
         Raises:
             InvalidArgument: An id is outside a table with `rows`, a slot is unknown, or an array
-                has a wrong shape or is not finite. Nothing is written.
+                has a wrong shape or is not finite, or a row for a table of int8 spans more than
+                float32's largest number. Nothing is written.
             ResourceExhausted: A shard has no room for the new rows.
             NotFound: The table has been dropped.
         """
@@ -383,8 +385,8 @@ class Table(Handle):
         Args:
             path: A file on this machine's disk: .safetensors, .npy, .npz, .parquet, or word2vec
                 text as .txt or .vec, with or without .gz.
-            dtype: The float type to write. `None` is the table's, except that bfloat16 goes to all
-                but .safetensors as float32.
+            dtype: The float type to write. `None` is the table's, except that int8 goes as
+                float32, and so does bfloat16 to all but .safetensors.
             vocab: Words to write in place of the ids, to word2vec text or Parquet: strings, or a
                 file with one on each line. In a table with `rows`, they are in the order of ids.
             progress: Called as `progress(activity, done, total)` with counts of bytes.

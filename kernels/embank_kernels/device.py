@@ -72,6 +72,9 @@ class Device(Protocol):
     Kernels trust their input: arrays are on this device and C-contiguous, `positions` and `offsets`
     are int64 and in range, and `offsets` has one more element than there are bags. Sums are taken
     in the compute type. Every method may be called from many threads.
+
+    `rows` that are only read or copied may be int8, as `embank_kernels.quantizing` lays them out.
+    Results then have the bits that float32 rows of the same values give, but for a GPU's `dot`.
     """
 
     name: str
@@ -114,7 +117,7 @@ class Device(Protocol):
         """Unlike the other kernels, this takes any int64 values."""
 
     def gather(self, rows: Array, positions: Array) -> Array:
-        """`rows[positions]`, for 1-D or 2-D `rows` of a float type or int64."""
+        """`rows[positions]`, for 1-D or 2-D `rows` of a table's type or int64."""
 
     def scatter(self, rows: Array, positions: Array, values: Array) -> None:
         """`rows[positions] = values`, for distinct positions and equal types."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from embank_kernels.checks import as_finite
-from embank_kernels.cpu.random import constant_kernel, draw_kernel
-from embank_kernels.dtypes import Array, DType
+from embank_kernels.cpu.random import coded_draw_kernel, constant_kernel, draw_kernel
+from embank_kernels.dtypes import INT8, Array, DType, stored_width
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.jit.entry import Kernel
 
@@ -80,19 +80,23 @@ class Constant(Init):
 
 
 def first_values(init: Init, seed: int, ids: Array, dim: int, dtype: DType) -> Array:
-    """The rows of these ids before any update, on the host, as float32 or float64."""
-    rows = np.empty((len(ids), dim), dtype)
-    kernel, shift, scale = first_values_kernel(init, dtype)
+    """The rows of these ids before any update, on the host, as `dtype` stores them."""
+    rows = np.empty((len(ids), stored_width(dtype, dim)), dtype)
+    kernel, shift, scale = first_values_kernel(init, dtype, dim)
     kernel(rows, ids, len(ids), dim, seed, shift, scale)
     return rows
 
 
-def first_values_kernel(init: Init, dtype: DType) -> tuple[Kernel, float, float]:
+def first_values_kernel(init: Init, dtype: DType, dim: int) -> tuple[Kernel, float, float]:
     """The kernel that writes first values as `dtype`, and the shift and scale to give it."""
+
+    def draw(normal: bool) -> Kernel:
+        return coded_draw_kernel(dim, normal) if dtype == INT8 else draw_kernel(dtype, normal)
+
     if isinstance(init, Normal):
-        return draw_kernel(dtype, True), init.mean, init.std
+        return draw(True), init.mean, init.std
     if isinstance(init, Uniform):
-        return draw_kernel(dtype, False), init.low, init.high - init.low
+        return draw(False), init.low, init.high - init.low
     assert isinstance(init, Constant)
     return constant_kernel(dtype), init.value, 0.0
 

@@ -243,12 +243,13 @@ def split_switches(
     return others, values
 
 
-def read_type_name(name: str, value: object) -> str:
+def read_type_name(name: str, value: object, or_int8: bool = False) -> str:
     """The plain name of a float type, given by any name or as a NumPy, PyTorch or JAX type."""
     text = value.__name__ if isinstance(value, type) else unquoted(str(value)).lower()
     word = _LIBRARY.sub("", text)
-    for plain, others in _TYPE_NAMES.items():
+    names = {**_TYPE_NAMES, "int8": ()} if or_int8 else _TYPE_NAMES
+    for plain, others in names.items():
         if word == plain or word in others:
             return plain
     why = "; float is float32 to PyTorch and float64 to NumPy" if word == "float" else ""
-    raise InvalidArgument(f"{name} is {value!r}, but must be one of {', '.join(_TYPE_NAMES)}{why}")
+    raise InvalidArgument(f"{name} is {value!r}, but must be one of {', '.join(names)}{why}")

@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from embank_kernels.dtypes import Array, DType, compute_type
+from embank_kernels.dtypes import Array, DType, compute_type, stored_width
 
 # Values of `Term.winners` that name no single entry.
 NO_ENTRY = -1
@@ -49,8 +49,12 @@ class RowFormat(NamedTuple):
         return compute_type(self.dtype)
 
     @property
+    def stored_width(self) -> int:
+        return stored_width(self.dtype, self.dim)
+
+    @property
     def stored_bytes(self) -> int:
-        return self.dim * self.dtype.itemsize
+        return self.stored_width * self.dtype.itemsize
 
     @property
     def real_bytes(self) -> int:
@@ -69,7 +73,7 @@ class Spans(NamedTuple):
 class SpanKind(enum.IntEnum):
     """What a span's block holds. The numbers are those of the protocol's `QueryKind`."""
 
-    ROWS = 1  # (entries, dim), in the table's own type
+    ROWS = 1  # (entries, stored width), as the table stores them
     SUM = 2  # (bags, dim), in the compute type
     MAX = 3  # as SUM, with (bags, dim) winners
 

@@ -11,11 +11,20 @@ import ml_dtypes
 import xxhash
 
 from embank_kernels.checks import as_count, as_finite, as_flag, as_integer
-from embank_kernels.dtypes import FLOATS, INT64, DType, compute_type, is_float
+from embank_kernels.dtypes import (
+    INT8,
+    INT64,
+    TABLE_TYPES,
+    DType,
+    compute_type,
+    read_type,
+    stored_width,
+)
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.init import Constant, Init, Normal, Uniform, largest_magnitude
 from embank_kernels.optim.rule import Rule
 from embank_kernels.program.graph import Kind
+from embank_kernels.quantizing import WIDEST_RANGE
 from embank_protos import limits
 
 NAME = re.compile(rf"[A-Za-z0-9_./-]{{1,{limits.MAX_NAME}}}")
@@ -62,8 +71,7 @@ class TableSpec:
         check_name(self.name)
         self._set("dim", as_count("dim", self.dim, 1, limits.MAX_DIM))
         self._set("seed", as_integer("seed", self.seed, high=2**64 - 1) % 2**64)
-        if not is_float(self.dtype):
-            raise InvalidArgument(f"dtype is {self.dtype}, but must be one of {', '.join(FLOATS)}")
+        self._check_type()
         half = self.dtype != self.compute_type
         self._set(
             "master_weights",
@@ -77,6 +85,20 @@ class TableSpec:
     @functools.cached_property
     def compute_type(self) -> DType:
         return compute_type(self.dtype)
+
+    @functools.cached_property
+    def read_type(self) -> DType:
+        """The type of the rows that callers get."""
+        return read_type(self.dtype)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype == INT8
+
+    @property
+    def stored_width(self) -> int:
+        """The elements of a row as it is stored, and as it travels in the table's own type."""
+        return stored_width(self.dtype, self.dim)
 
     @property
     def exact_type(self) -> DType:
@@ -99,7 +121,8 @@ class TableSpec:
         element_bytes = self.dtype.itemsize
         if self.master_weights:
             element_bytes += self.compute_type.itemsize
-        return self.dim * element_bytes + sum(column.row_bytes for column in self.slots.values())
+        slot_bytes = sum(column.row_bytes for column in self.slots.values())
+        return self.stored_width * element_bytes + slot_bytes
 
     @property
     def memory_row_bytes(self) -> int:
@@ -109,7 +132,7 @@ class TableSpec:
     @property
     def needs_late_format(self) -> bool:
         """Whether it takes version 7 of a data folder, and version 5 of a checkpoint."""
-        return self.storage != "memory"
+        return self.storage != "memory" or self.is_quantized
 
     @property
     def most_rows(self) -> int | None:
@@ -178,12 +201,26 @@ class TableSpec:
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
+    def _check_type(self) -> None:
+        if self.dtype not in TABLE_TYPES.values():
+            raise InvalidArgument(
+                f"dtype is {self.dtype}, but must be one of {', '.join(TABLE_TYPES)}"
+            )
+        if self.is_quantized and self.parameter_shape is not None:
+            raise InvalidArgument("dtype is int8, but a parameter must have a float type")
+        if self.is_quantized and self.rule is not None:
+            raise InvalidArgument(
+                f"dtype is int8, which is for frozen tables, but optimizer is {self.rule.name}; "
+                "pass optimizer=None, or train in a float type and load with rows_only=True"
+            )
+
     def _check_first_values(self) -> None:
         if not isinstance(self.init, Normal | Uniform | Constant):
             raise InvalidArgument(
                 f"init is {self.init!r}, but must be Normal, Uniform or Constant from embank.init"
             )
-        if largest_magnitude(self.init) > float(ml_dtypes.finfo(self.dtype).max):
+        most = WIDEST_RANGE / 2 if self.is_quantized else float(ml_dtypes.finfo(self.dtype).max)
+        if largest_magnitude(self.init) > most:
             raise InvalidArgument(f"init is {self.init}, whose values do not fit in {self.dtype}")
         if self.rule is None:
             return

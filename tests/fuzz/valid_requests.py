@@ -8,9 +8,10 @@ import functools
 import numpy as np
 
 from embank import optim
-from embank_kernels.dtypes import FLOATS
+from embank_kernels.dtypes import FLOATS, TABLE_TYPES
 from embank_kernels.init import Uniform
 from embank_kernels.optim.optimizer import trace
+from embank_kernels.quantizing import quantize
 from embank_protos.codecs.modes import Async, Sync, encode_mode
 from embank_protos.codecs.rules import encode_hyperparameters
 from embank_protos.codecs.specs import encode_spec
@@ -37,7 +38,7 @@ def tables():
 
     def spec(name, optimizer, dtype="float32", dim=3, rows=ROWS, **more):
         rule = optimizer and trace(optimizer)
-        return TableSpec(name, dim, rows, FLOATS[dtype], True, Uniform(-1, 1), 1, rule, **more)
+        return TableSpec(name, dim, rows, TABLE_TYPES[dtype], True, Uniform(-1, 1), 1, rule, **more)
 
     sgd = optim.SGD(lr=0.5)
     return (
@@ -49,6 +50,7 @@ def tables():
         (spec("paired", sgd), Sync(2, timeout=SHORT_WAIT)),
         (spec("paired/open", sgd, rows=None, max_rows=16), Sync(2, timeout=SHORT_WAIT)),
         (spec("frozen", None, "float16", shards=1), Async()),
+        (spec("coded", None, "int8", rows=None), Async()),
         (spec("loading", sgd, rows=None, admit_after=3, max_rows=10), Async()),
     )
 
@@ -301,7 +303,9 @@ class Requests:
     def _add_rows(self, call, rows, id, ids):
         spec = self.specs[id]
         call.add(rows.ids, ids)
-        call.add(rows.values, self._reals(spec, len(ids), spec.dim))
+        values = self._reals(spec, len(ids), spec.dim)
+        is_stored = spec.is_quantized and self._choices.one_in(2)
+        call.add(rows.values, quantize(values) if is_stored else values)
         for name, column in spec.slots.items():
             call.add(rows.slots[name], np.ones((len(ids), *column.shape), column.dtype))
 

@@ -19,13 +19,16 @@ ONES = np.ones((2, DIM), np.float32)
 class Raw:
     """Shard 0, through ordinary protobuf messages."""
 
-    def __init__(self, channel, table):
+    def __init__(self, channel, table, protocol=0):
         self.channel, self.table = channel, table
+        self.protocol = protocol
         self.client = self.call(pb.ChangeRequest(register=pb.Register())).client
         self.numbers = itertools.count(1)
         self.id = self.call(pb.DescribeRequest(name="t")).tables[0].id
 
     def call(self, request):
+        if self.protocol:
+            request.protocol = self.protocol
         name = type(request).__name__.removesuffix("Request")
         data = self.channel.unary_unary(f"/embank.v1.ShardService/{name}")(
             request.SerializeToString()

@@ -13,6 +13,7 @@ from embank.files.interchange.importing import import_rows
 from embank.files.interchange.options import Options
 from embank.tables.cursors import parse_cursor
 from embank.tables.handle import open_table_of
+from embank_kernels.dtypes import table_type
 from embank_kernels.errors import InvalidArgument
 from embank_kernels.spellings import unquoted
 
@@ -62,9 +63,16 @@ def import_(
         typer.Option("--encoding", metavar="NAME", help="That of a text file, if not UTF-8."),
     ] = None,
     timeout: Timeout = 60,
+    dtype: Annotated[
+        str | None,
+        typer.Option("--dtype", metavar="TYPE", help="A new table's float type, or int8."),
+    ] = None,
 ) -> None:
     """Fill a table with a file's rows, or make a frozen table of them."""
-    options = Options(key=key, ids=ids, text=text, header=header, trim=trim, encoding=encoding)
+    wanted = None if dtype is None else table_type(dtype)
+    options = Options(
+        key=key, ids=ids, text=text, header=header, trim=trim, encoding=encoding, dtype=wanted
+    )
     with embank.connect(addresses, timeout=timeout) as client, progress_bars() as progress:
         done = import_rows(session_of(client), table, file, options, progress, vocab_out)
     if done.deleted is None:

@@ -110,7 +110,7 @@ class PreparedAttention(_Scored):
         shape = (self.batch.bags, spec.dim)
         parts_of = _weighted_parts if len(answers) > 1 else bag_values
         values = add_bags(parts_of(answers, shape, spec.compute_type), shape, spec.compute_type)
-        return _Attended(self, HOST.cast(values, spec.dtype), seen_updates(answers), table_id)
+        return _Attended(self, HOST.cast(values, spec.read_type), seen_updates(answers), table_id)
 
 
 def _weighted_parts(
@@ -238,7 +238,7 @@ class _Normalised(Lookup):
     def __init__(
         self, query: PreparedCandidates, y: Array, seen: dict[int, int], table_id: int
     ) -> None:
-        values = HOST.cast(y.copy(), query.table.spec.dtype).reshape(query.batch.shape)
+        values = HOST.cast(y.copy(), query.table.spec.read_type).reshape(query.batch.shape)
         super().__init__(query.table, values, seen, table_id)
         self._query = query
         self._y = y

@@ -95,7 +95,7 @@ class PreparedBags(SpanQuery):
 
 class _Pooled(Lookup):
     def __init__(self, query: PreparedBags, result: SpanResult) -> None:
-        values = HOST.cast(result.values, query.table.spec.dtype)
+        values = HOST.cast(result.values, query.table.spec.read_type)
         super().__init__(query.table, values, result.seen, result.table_id)
         self._query = query
         self._winners = result.winners

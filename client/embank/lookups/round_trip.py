@@ -21,6 +21,7 @@ from embank_kernels.cpu.addresses import address_of
 from embank_kernels.cpu.batched import joining
 from embank_kernels.cpu.batched.outputs import Outputs
 from embank_kernels.dtypes import BOOL, INT64, Array
+from embank_kernels.quantizing import as_read
 from embank_kernels.types import SpanKind
 
 
@@ -71,8 +72,9 @@ def _batch_of(session: Session, queries: list[SpanQuery]) -> BatchQuery:
 def _span_results(batch: BatchQuery, queries: list[SpanQuery]) -> Iterator[SpanResult]:
     route, arrays = batch.route, list[Array]()
     for query, row in zip(queries, route.tables.formats.rows, strict=True):
-        dtype = row.dtype if query.kind is SpanKind.ROWS else row.real
-        arrays.append(batch.new_output((len(query.offsets) - 1, row.dim), dtype, len(queries) == 1))
+        is_rows = query.kind is SpanKind.ROWS
+        width, dtype = (row.stored_width, row.dtype) if is_rows else (row.dim, row.real)
+        arrays.append(batch.new_output((len(query.offsets) - 1, width), dtype, len(queries) == 1))
     outputs = Outputs(
         spans=np.arange(len(queries)),
         means=np.array([query.is_mean for query in queries], BOOL),
@@ -85,4 +87,4 @@ def _span_results(batch: BatchQuery, queries: list[SpanQuery]) -> Iterator[SpanR
     for span, (values, at) in enumerate(zip(arrays, batch.layout.places[1].tolist(), strict=True)):
         winners = None if at < 0 else all_winners[at : at + values.size].reshape(values.shape)
         seen = seen_by_table(batch.seen, span)
-        yield SpanResult(values, winners, seen, (route, span), route.tables.ids[span])
+        yield SpanResult(as_read(values), winners, seen, (route, span), route.tables.ids[span])

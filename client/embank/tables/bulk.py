@@ -24,6 +24,7 @@ from embank.sharding.table_ref import TableRef, following_moves
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import InvalidArgument, NotFound
+from embank_kernels.quantizing import as_read
 from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.spec import TableSpec
@@ -101,9 +102,10 @@ def rows_in_a_piece(session: Connected, table: TableRef) -> int:
 @_on_one_table
 def read_values(session: Session, table: TableRef, ids: Array) -> Array:
     spec = table.spec
-    values = np.empty((len(ids), spec.dim), spec.dtype)
+    values = np.empty((len(ids), spec.dim), spec.read_type)
     for piece, answers in _ask_in_pieces(session, table, pb.QUERY_KIND_ROWS, ids):
-        values[piece] = entry_values(answers, values[piece].shape, spec.dtype)
+        shape = (len(values[piece]), spec.stored_width)
+        values[piece] = as_read(entry_values(answers, shape, spec.dtype))
     return values
 
 
@@ -204,7 +206,8 @@ def _among(chosen: Array | slice, entries: Array) -> Array:
 def scan(session: Connected, table: TableRef, most_rows: int, with_state: bool) -> Iterator[Chunk]:
     """Every stored row, shard by shard, in read-only chunks that are never empty.
 
-    `with_state` adds the slots, and gives the master copy of the values if there is one.
+    `with_state` adds the slots, and gives the values that restore a row: its master copy if there
+    is one, and the stored bytes of int8.
     """
     query = pb.Query(kind=pb.QUERY_KIND_SCAN, with_state=with_state)
     for _, result, payload in pages(session, table, query, most_rows):
@@ -222,7 +225,7 @@ def scanned_chunk(
     slots = len(spec.slots) if with_state else 0
     if chunk.values is None or chunk.values.dtype != dtype or len(chunk.slots) != slots:
         raise InvalidArgument(f"a scan's answer must have values of {dtype}, and {slots} slots")
-    return chunk
+    return chunk if with_state else chunk._replace(values=as_read(chunk.values))
 
 
 def ask_each(session: Connected, queries: Mapping[int, pb.Query]) -> list[Page]:

@@ -23,7 +23,13 @@ from embank_kernels.errors import Error, InvalidArgument, NotFound, about
 from embank_kernels.gradient import row_term
 from embank_kernels.offsets import even_offsets
 from embank_kernels.optim.rule import Hyperparameter
-from embank_protos.codecs.chunks import Chunk, check_values, slot_column, slot_label
+from embank_protos.codecs.chunks import (
+    Chunk,
+    check_values,
+    quantized_if_due,
+    slot_column,
+    slot_label,
+)
 from embank_protos.codecs.modes import Mode, decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.spec import TableSpec
@@ -177,13 +183,16 @@ def _unpickle(ticket: Ticket, info: bytes) -> OpenTable:
 def checked_chunk(
     spec: TableSpec, ids: Array, values: ArrayLike | None, state: Mapping[str, ArrayLike] | None
 ) -> Chunk:
-    """Check the arguments of `write` and flatten them. `ids` have been checked already."""
+    """Check the arguments of `write` and flatten them. `ids` have been checked already.
+
+    The values for a table of int8 are quantized.
+    """
     try:
         if state is not None and not isinstance(state, Mapping):
             raise InvalidArgument(f"state is {type(state).__name__}, but must be a dict of slots")
         if values is not None:
             values = as_array("values", values)
-            dtype = spec.dtype if values.dtype == spec.dtype else spec.compute_type
+            dtype = spec.read_type if values.dtype == spec.read_type else spec.compute_type
             values = as_floats("values", values, dtype, (*ids.shape, spec.dim))
             values = values.reshape(-1, spec.dim)
         slots = {name: _slot(spec, name, given, ids.shape) for name, given in (state or {}).items()}
@@ -191,7 +200,7 @@ def checked_chunk(
         check_values(chunk, spec)
     except Error as error:
         raise about(spec.label, error) from None
-    return chunk
+    return quantized_if_due(chunk, spec)
 
 
 def _slot(spec: TableSpec, name: str, given: ArrayLike, shape: tuple[int, ...]) -> Array:

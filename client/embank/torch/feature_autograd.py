@@ -34,7 +34,7 @@ class Columns:
         numbers, spans = plan.order.numbers.tolist(), plan.order.spans.tolist()
         specs = [plan.tables.specs[span] for _, span in sorted(zip(numbers, spans, strict=True))]
         self.dims = [spec.dim for spec in specs]
-        self.dtypes: list[torch.dtype] = [getattr(torch, spec.dtype.name) for spec in specs]
+        self.dtypes: list[torch.dtype] = [getattr(torch, spec.read_type.name) for spec in specs]
         self.dtype = functools.reduce(torch.promote_types, self.dtypes)  # As `torch.cat` gives.
         self.is_mixed = len(set(self.dtypes)) > 1
         self.trained = numbers[: plan.trained_features]

@@ -131,7 +131,7 @@ class TableModule(TableHolder, Generic[Output]):
         # A cast is told from a move by its giving one type for all.
         probes = [torch.empty(0, dtype=own, device="cpu") for own in (torch.half, torch.double)]
         first, second = (str(fn(probe).dtype).removeprefix("torch.") for probe in probes)
-        others = [table.spec for table in self._held_tables() if table.spec.dtype.name != first]
+        others = [table.spec for table in self._held_tables() if table.spec.read_type.name != first]
         if first == second and others:
             warnings.warn(
                 f"casting a model to {first} does not reach {others[0].label}, whose rows stay "

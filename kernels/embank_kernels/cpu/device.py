@@ -16,7 +16,7 @@ from embank_kernels.cpu.batched.updating import CpuUpdates
 from embank_kernels.cpu.scoring import CpuScorer
 from embank_kernels.cpu.threads import Threads
 from embank_kernels.device import Reader, Update, Updates
-from embank_kernels.dtypes import INT32, Array, DType, compute_type
+from embank_kernels.dtypes import INT32, Array, DType, compute_type, dim_of
 from embank_kernels.nearest import Metric, Scorer
 from embank_kernels.offsets import even_offsets
 from embank_kernels.program.graph import Program
@@ -119,7 +119,7 @@ class CpuDevice:
         mean: bool,
         spare: Array | None = None,
     ) -> Array | None:
-        bags, dim = len(offsets) - 1, rows.shape[1]
+        bags, dim = len(offsets) - 1, dim_of(rows)
         out = np.empty((bags, dim), compute_type(rows.dtype))
         gave_up = self._threads.split(
             row_kernels.pool(rows.dtype, dim, out.dtype, weights is not None),
@@ -136,7 +136,7 @@ class CpuDevice:
         return None if gave_up else out
 
     def pool_max(self, rows: Array, positions: Array, offsets: Array) -> tuple[Array, Array]:
-        bags, dim = len(offsets) - 1, rows.shape[1]
+        bags, dim = len(offsets) - 1, dim_of(rows)
         out, winners = np.empty((bags, dim), compute_type(rows.dtype)), np.empty((bags, dim), INT32)
         self._threads.split(
             row_kernels.pool_max(rows.dtype, dim, out.dtype),
@@ -160,7 +160,7 @@ class CpuDevice:
         spare: Array | None = None,
     ) -> Array:
         out = np.empty(len(positions), compute_type(rows.dtype))
-        kernel, work = row_kernels.dot(rows.dtype, rows.shape[1]), len(positions) * rows.shape[1]
+        kernel, work = row_kernels.dot(rows.dtype, dim_of(rows)), len(positions) * rows.shape[1]
         source = _source(rows, positions, spare)
         self._threads.split(kernel, len(offsets) - 1, work, out, *source, offsets, queries)
         return out

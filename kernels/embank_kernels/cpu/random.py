@@ -6,11 +6,12 @@ operations that IEEE 754 defines exactly, and no function of the system's mathem
 
 import math
 
-from embank_kernels.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
-from embank_kernels.jit.builder import Builder
+from embank_kernels.cpu.codes import write_coded
+from embank_kernels.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, TRAILER_BYTES, UINT64, DType
+from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.functions import GOLDEN, mix, polynomial
-from embank_kernels.jit.values import Value, intrinsic
+from embank_kernels.jit.values import Number, Value, intrinsic
 
 _LANES = 16
 _SQRT_HALF_BITS = 0x3F3504F3
@@ -21,13 +22,19 @@ def draw_kernel(k: Builder, dtype: DType, normal: bool) -> None:
     """`shift + scale * x`, where `x` is standard normal, or uniform from 0 to 1."""
     rows, ids, count, dim = k.array(dtype), k.array(INT64), k.integer(), k.integer()
     seed, shift, scale = k.integer(), k.real(), k.real()
-    lanes = k.vector(range(_LANES), INT64)
     for row in k.range(count):
-        key = mix(mix(seed + GOLDEN) ^ ids[row].to(UINT64))
-        for column in k.range(0, dim, _LANES):
-            bits = mix(key + (lanes + column + 1).to(UINT64) * GOLDEN)
-            x = _normal(bits) if normal else _uniform(bits)
-            rows.store(row * dim + column, shift + scale * x.to(FLOAT64), lanes + column < dim)
+        _draw(k, rows + row * dim, dim, _key(seed, ids[row]), normal, shift, scale)
+
+
+@kernel
+def coded_draw_kernel(k: Builder, dim: int, normal: bool) -> None:
+    """Takes the arguments of `draw_kernel`, and quantizes its float32 rows."""
+    rows, ids, count, _ = k.array(INT8), k.array(INT64), k.integer(), k.integer()
+    seed, shift, scale = k.integer(), k.real(), k.real()
+    values = k.scratch(FLOAT32, dim + _LANES)
+    for row in k.range(count):
+        _draw(k, values, dim, _key(seed, ids[row]), normal, shift, scale)
+        write_coded(k, rows + row * (dim + TRAILER_BYTES), values, dim)
 
 
 @kernel
@@ -35,8 +42,28 @@ def constant_kernel(k: Builder, dtype: DType) -> None:
     """Takes the arguments of `draw_kernel`, and writes `shift` everywhere."""
     rows, _, count, dim = k.array(dtype), k.array(INT64), k.integer(), k.integer()
     _seed, shift, _scale = k.integer(), k.real(), k.real()
-    for index, lanes in k.blocks(count * dim, _LANES):
-        rows[index] = shift.spread(lanes)
+    if dtype == INT8:
+        k.clear(rows, count * (dim + TRAILER_BYTES))
+        for row in k.range(count):
+            trailer = (rows + (row * (dim + TRAILER_BYTES) + dim)).view(FLOAT32)
+            trailer[1] = shift.to(FLOAT32) + 0.0
+    else:
+        for index, lanes in k.blocks(count * dim, _LANES):
+            rows[index] = shift.spread(lanes)
+
+
+def _key(seed: Value, id: Value) -> Value:
+    return mix(mix(seed + GOLDEN) ^ id.to(UINT64))
+
+
+def _draw(
+    k: Builder, row: Pointer, dim: Number, key: Value, normal: bool, shift: Value, scale: Value
+) -> None:
+    lanes = k.vector(range(_LANES), INT64)
+    for column in k.range(0, dim, _LANES):
+        bits = mix(key + (lanes + column + 1).to(UINT64) * GOLDEN)
+        x = _normal(bits) if normal else _uniform(bits)
+        row.store(column, shift + scale * x.to(FLOAT64), lanes + column < dim)
 
 
 def _uniform(bits: Value) -> Value:

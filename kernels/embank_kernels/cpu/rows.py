@@ -7,10 +7,12 @@ memory, so each asks for rows well before it needs them.
 import operator
 
 from embank_kernels.cpu.addresses import address_of
+from embank_kernels.cpu.codes import CodedRow, prefetch_coded
 from embank_kernels.cpu.tiles import Pass, passes
 from embank_kernels.dtypes import (
     FLOAT32,
     FLOAT64,
+    INT8,
     INT32,
     INT64,
     UINT8,
@@ -34,11 +36,11 @@ class Source:
     """The arguments that say where each entry's row lies: at `base + positions[entry] * step`.
 
     A table has its address as `base` and the size of a row as `step`. With 0 and 1, the positions
-    are addresses themselves, so rows of many tables can be mixed.
+    are addresses themselves, so rows of many tables can be mixed. Only int8 rows need their `dim`.
     """
 
-    def __init__(self, k: Builder, dtype: DType) -> None:
-        self._k, self._dtype = k, dtype
+    def __init__(self, k: Builder, dtype: DType, dim: int = 0) -> None:
+        self._k, self._dtype, self._dim = k, dtype, dim
         self._base, self._step = k.integer(), k.integer()
         self.positions, self._entries = k.array(INT64), k.integer()
 
@@ -50,9 +52,17 @@ class Source:
     def row(self, entry: Value) -> Pointer:
         return self._k.pointer(self._base + self.positions[entry] * self._step, self._dtype)
 
+    def values(self, entry: Value) -> Pointer | CodedRow:
+        """The row, to load its columns in the compute type."""
+        return CodedRow(self.row(entry), self._dim) if self._dtype == INT8 else self.row(entry)
+
     def prefetch(self, entry: Value, part: Pass) -> None:
         """Ask for those columns of a row that will be needed soon."""
-        part.prefetch(self.row(smaller(entry + part.rows_ahead(self._dtype), self._entries - 1)))
+        row = self.row(smaller(entry + part.rows_ahead(self._dtype), self._entries - 1))
+        if self._dtype == INT8:
+            prefetch_coded(row, part, self._dim)
+        else:
+            part.prefetch(row)
 
 
 class Weights:
@@ -81,11 +91,11 @@ class Weights:
 class _Pooling:
     """The arguments of every pooling kernel. Bag `b` goes to the address `out + b * stride`."""
 
-    def __init__(self, k: Builder, dtype: DType, result: DType) -> None:
+    def __init__(self, k: Builder, dtype: DType, dim: int, result: DType) -> None:
         self._k, self._result = k, result
         self.first, self.last = k.integer(), k.integer()
         self._out, self._stride = k.integer(), k.integer()
-        self.source, self.offsets = Source(k, dtype), k.array(INT64)
+        self.source, self.offsets = Source(k, dtype, dim), k.array(INT64)
 
     def out(self, bag: Value) -> Pointer:
         return self._k.pointer(self._out + bag * self._stride, self._result)
@@ -119,7 +129,7 @@ def add_rows(k: Builder, dtype: DType, dim: int) -> None:
 @kernel
 def pool(k: Builder, dtype: DType, dim: int, result: DType, weighted: bool) -> None:
     """Gives up at a position that is not below `row_count`, and then returns 1."""
-    real, given = compute_type(dtype), _Pooling(k, dtype, result)
+    real, given = compute_type(dtype), _Pooling(k, dtype, dim, result)
     weights, mean, row_count = Weights(k), k.integer() > 0, k.integer().to(UINT64)
     source = given.source
     for bag in k.range(given.first, given.last):
@@ -130,7 +140,7 @@ def pool(k: Builder, dtype: DType, dim: int, result: DType, weighted: bool) -> N
                 source.prefetch(entry, part)
                 with k.when(source.positions[entry].to(UINT64) >= row_count):
                     k.finish(1)
-                row, weight = source.row(entry), weights.of(entry, real) if weighted else None
+                row, weight = source.values(entry), weights.of(entry, real) if weighted else None
                 for total, tile in zip(totals, part.tiles, strict=True):
                     total.value += row.load(*tile) if weight is None else row.load(*tile) * weight
             with k.when(mean):
@@ -144,7 +154,7 @@ def pool(k: Builder, dtype: DType, dim: int, result: DType, weighted: bool) -> N
 @kernel
 def pool_max(k: Builder, dtype: DType, dim: int, result: DType) -> None:
     """Bag `b` has its winners from `winners[b * dim]` on. They count entries from `origin`."""
-    real, given = compute_type(dtype), _Pooling(k, dtype, result)
+    real, given = compute_type(dtype), _Pooling(k, dtype, dim, result)
     winners, origin, source = k.pointer(k.integer(), INT32), k.integer(), given.source
     for bag in k.range(given.first, given.last):
         start, stop, out = given.offsets[bag], given.offsets[bag + 1], given.out(bag)
@@ -154,11 +164,11 @@ def pool_max(k: Builder, dtype: DType, dim: int, result: DType) -> None:
             tiles = list(zip(part.tiles, bests, leaders, strict=True))
             with k.when(start < stop):
                 for tile, best, leader in tiles:
-                    best.value = source.row(start).load(*tile)
+                    best.value = source.values(start).load(*tile)
                     leader.value = (start - origin).to(INT32)
             for entry in k.range(start, stop):
                 source.prefetch(entry, part)
-                row, number = source.row(entry), (entry - origin).to(INT32)
+                row, number = source.values(entry), (entry - origin).to(INT32)
                 for tile, best, leader in tiles:
                     values = row.load(*tile)
                     leader.value = select(values > best.value, number, leader.value)
@@ -172,7 +182,7 @@ def pool_max(k: Builder, dtype: DType, dim: int, result: DType) -> None:
 def dot(k: Builder, dtype: DType, dim: int) -> None:
     """Entry `e` of bag `b` goes to `out[e]`, and its query starts at `queries[b * dim]`."""
     real = compute_type(dtype)
-    first, last, out, source = k.integer(), k.integer(), k.array(real), Source(k, dtype)
+    first, last, out, source = k.integer(), k.integer(), k.array(real), Source(k, dtype, dim)
     offsets, queries = k.array(INT64), k.array(real)
     lanes = min(_DOT_LANES, 1 << (dim.bit_length() - 1))
     whole = dim - dim % lanes
@@ -180,7 +190,8 @@ def dot(k: Builder, dtype: DType, dim: int) -> None:
     for bag in k.range(first, last):
         for entry in k.range(offsets[bag], offsets[bag + 1]):
             source.prefetch(entry, coming)
-            row, query, sums = source.row(entry), queries + bag * dim, k.variable(0, real, lanes)
+            row, query = source.values(entry), queries + bag * dim
+            sums = k.variable(0, real, lanes)
             for column, _ in k.blocks(whole, lanes):
                 a, b = row.load(column, lanes), query.load(column, lanes)
                 sums.value = intrinsic("fmuladd", a, b, sums.value)

@@ -7,6 +7,8 @@ panel's columns with their sums in registers. Scores are compared there, and nev
 One group of queries would not repay the buffer. It is summed as the rows are transposed, and only
 the rare panel in which a score reaches its floor is then scored again in the usual way.
 
+Rows of int8 are transposed as words of four codes, which are then decoded a whole column at a time.
+
 Invariant: a score is summed over its columns in order, in a lane of its own. So its bits do not
 depend on where the row lies, on the threads, or on which other queries come with it.
 """
@@ -14,13 +16,26 @@ depend on where the row lies, on the threads, or on which other queries come wit
 import functools
 import itertools
 import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from embank_kernels.cpu.addresses import address_of
+from embank_kernels.cpu.codes import TOP_CODE, decoded
 from embank_kernels.cpu.threads import Threads
-from embank_kernels.dtypes import BOOL, FLOAT32, INT32, INT64, UINT8, Array, DType, compute_type
+from embank_kernels.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    Array,
+    DType,
+    compute_type,
+    stored_width,
+)
 from embank_kernels.jit.builder import CACHE_LINE, Builder, Pointer, Variable
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.functions import larger, smaller
@@ -44,7 +59,8 @@ class CpuScorer:
         self._kernel = _score(format.dtype, format.dim, metric)
         self._panel_rows = _VECTORS * register_bytes() // format.real.itemsize
         # The panel, and a copy of the last rows with room to read past their end.
-        self._buffer_bytes = 2 * self._panel_rows * format.real_bytes + 4 * CACHE_LINE
+        row_bytes = format.real_bytes + max(format.real_bytes, format.stored_bytes)
+        self._buffer_bytes = self._panel_rows * row_bytes + 4 * CACHE_LINE
         self.working_bytes = threads.count * self._buffer_bytes
         self.brief_work = _WORK_A_THREAD * min(threads.count, _MOST_THREADS_COUNTED)
 
@@ -114,6 +130,7 @@ class _Panel:
         self._k = k
         self._dtype = dtype
         self.dim = dim
+        self.width = stored_width(dtype, dim)
         self._real = compute_type(dtype)
         self._side = _SHUFFLE_BYTES // self._real.itemsize
         self.lanes = register_bytes() // self._real.itemsize
@@ -126,31 +143,60 @@ class _Panel:
 
     def source(self, rows: Pointer, left: Value) -> Pointer:
         """Where the first of the `left` rows can be read: in a copy, if loads would pass them."""
-        k, dim, size = self._k, self.dim, self._dtype.itemsize
+        k, width, size = self._k, self.width, self._dtype.itemsize
+        beyond = _SHUFFLE_BYTES if self._dtype == INT8 else -width % self._side
         address = k.variable(rows.address)
-        with k.when(left * dim < self.rows * dim + -dim % self._side):
-            k.clear(self._last_rows, k.constant((self.rows * dim + self._side) * size, INT64))
-            k.copy(self._last_rows, rows, smaller(left, self.rows) * (dim * size))
+        with k.when(left * width < self.rows * width + beyond):
+            k.clear(self._last_rows, k.constant((self.rows * width + beyond) * size, INT64))
+            k.copy(self._last_rows, rows, smaller(left, self.rows) * (width * size))
             address.value = self._last_rows.address
         return k.pointer(address.value, self._dtype)
 
     def read(self, source: Pointer, sums: _Sums | None) -> list[Value]:
         """Transpose rows into `sums`, or else into the panel. Gives their sums of squares."""
-        dim, side, squares = self.dim, self._side, self.zeros()
-        ahead = max(self.lanes * dim, _BYTES_AHEAD // self._dtype.itemsize)
+        squares = self.zeros()
+        transpose = self._decoded_columns if self._dtype == INT8 else self._float_columns
         for part, total in enumerate(squares):  # Fewer rows at a time come faster from memory.
             rows = range(part * self.lanes, (part + 1) * self.lanes)
-            for first, width in self._k.blocks(dim, side):
-                later = first * self.lanes + (rows.start * dim + ahead)
-                source.prefetch(later, width * self.lanes, to_l1=True)
-                columns = _transposed([source.load(first + row * dim, side) for row in rows])
-                for offset, column in enumerate(columns[:width]):
-                    total.value = intrinsic("fmuladd", column, column, total.value)
-                    if sums:
-                        sums.add(first, offset, {part: column})
-                    else:
-                        self._values[(first + offset) * self.rows + rows.start] = column
+            for first, offset, column in transpose(source, rows):
+                total.value = intrinsic("fmuladd", column, column, total.value)
+                if sums:
+                    sums.add(first, offset, {part: column})
+                else:
+                    self._values[(first + offset) * self.rows + rows.start] = column
         return [total.value for total in squares]
+
+    def _float_columns(self, source: Pointer, rows: range) -> Iterator[tuple[Number, int, Value]]:
+        """Loop over the columns of these rows. Yields each one's number, in two terms, and it."""
+        dim, side = self.dim, self._side
+        for first, count in self._k.blocks(dim, side):
+            self._prefetch(source, rows, first, count)
+            columns = _transposed([source.load(first + row * dim, side) for row in rows])
+            for offset, column in enumerate(columns[:count]):
+                yield first, offset, column
+
+    def _decoded_columns(self, source: Pointer, rows: range) -> Iterator[tuple[Number, int, Value]]:
+        """As `_float_columns`, for int8."""
+
+        def words_from(first: Number) -> list[Value]:
+            starts = [(source + (first + row * self.width)).view(INT32) for row in rows]
+            return _transposed([start.load(0, self._side) for start in starts])
+
+        self._prefetch(source, rows, self.dim, self.width - self.dim)
+        scales, offsets = (word.view(FLOAT32) for word in words_from(self.dim)[:2])
+        for first, count in self._k.blocks(self.dim, _SHUFFLE_BYTES):
+            self._prefetch(source, rows, first, count)
+            words = words_from(first)
+            for offset in range(count):
+                word, byte = divmod(offset, INT32.itemsize)
+                codes = (words[word] >> (8 * byte)) & TOP_CODE
+                yield first, offset, decoded(codes, scales, offsets)
+
+    def _prefetch(self, source: Pointer, rows: range, first: Number, count: int) -> None:
+        """Ask for as many bytes of later rows as these columns have."""
+        ahead = max(self.lanes * self.width, _BYTES_AHEAD // self._dtype.itemsize)
+        later = first * self.lanes + (rows.start * self.width + ahead)
+        source.prefetch(later, count * self.lanes, to_l1=True)
 
     def add_to(self, sums: _Sums) -> None:
         for first, width in self._k.blocks(self.dim, _UNROLLED):
@@ -244,7 +290,7 @@ def _score(k: Builder, dtype: DType, dim: int, metric: Metric) -> None:
                 found.append(query, floors[query], kept + number * panel.rows, own)
 
     for position in k.range(start, stop, panel.rows):
-        source = panel.source(rows + position * dim, stop - position)
+        source = panel.source(rows + position * panel.width, stop - position)
         is_wanted = k.variable(1, BOOL)
         for count in range(1, _GROUP + 1):
             with k.when(queries.equals(count)):

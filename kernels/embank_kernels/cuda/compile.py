@@ -6,7 +6,17 @@ from importlib import resources
 
 from cupy_backends.cuda.libs import nvrtc
 
-from embank_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT16, DType
+from embank_kernels.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    INT64,
+    UINT16,
+    DType,
+)
 from embank_kernels.errors import Internal, Unavailable
 from embank_kernels.jit import cache
 
@@ -15,6 +25,7 @@ TYPE_NAMES = {
     BFLOAT16: "bf16",
     FLOAT32: "float",
     FLOAT64: "double",
+    INT8: "code8",
     UINT16: "unsigned short",
     INT32: "int",
     INT64: "i64",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from embank_kernels.dtypes import DType
+from embank_kernels.dtypes import INT8, TRAILER_BYTES, DType
 
 WARP = 32
 _BLOCK = 128
@@ -32,8 +32,8 @@ def by_columns(items: int, packs: int) -> Grid:
 
 
 def vector_for(columns: int, dtype: DType) -> int:
-    """The most elements in one load that divide a row evenly."""
-    most = _VECTOR_BYTES // dtype.itemsize
+    """The most elements in one load that divide a row evenly, and an int8 row's trailer too."""
+    most = TRAILER_BYTES if dtype == INT8 else _VECTOR_BYTES // dtype.itemsize
     return min(most, columns & -columns) or 1
 
 

@@ -4,6 +4,7 @@ using i64 = long long;
 using u64 = unsigned long long;
 struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
+struct code8 { unsigned char bits; };  // A byte of an int8 row. See columns.cuh.
 
 // A stored number in its compute type.
 template <class T> __device__ inline T widen(T x) { return x; }

@@ -38,6 +38,7 @@ struct Bags {
 
 struct RowsByPosition {
   const Bags& bags;
+  i64 dim;
   const i64* entries;
   bool wrong;
 
@@ -45,8 +46,8 @@ struct RowsByPosition {
     const bool stored = u64(position) < u64(bags.row_count);
     const bool spare = u64(~position) < u64(bags.spare_count);
     wrong |= !stored && !spare;
-    if (spare) return bags.spare + ~position * bags.dim;
-    return stored && position != bags.padding ? bags.rows + position * bags.dim : nullptr;
+    if (spare) return bags.spare + ~position * stored_width(dim);
+    return stored && position != bags.padding ? bags.rows + position * stored_width(dim) : nullptr;
   }
 };
 
@@ -59,7 +60,7 @@ __device__ inline void store_result(Result* to, const Pack<Real>& pooled) {
 extern "C" __global__ void pool(Bags bags, Result* out, const Real* weights, i64 mean) {
   const i64 bag = team_item();
   if (bag >= bags.count) return;
-  RowsByPosition rows = {bags, bags.positions, false};
+  RowsByPosition rows = {bags, bags.dim, bags.positions, false};
   EACH_PACK(column, bags.dim) {
     const Pack<Real> total = bag_sum(rows, bags.find(bag), column, weights, mean != 0);
     store_result(out + bag * bags.dim + column, total);
@@ -71,7 +72,7 @@ extern "C" __global__ void pool(Bags bags, Result* out, const Real* weights, i64
 extern "C" __global__ void pool_max(Bags bags, Result* out, int* winners) {
   const i64 bag = team_item();
   if (bag >= bags.count) return;
-  RowsByPosition rows = {bags, bags.positions, false};
+  RowsByPosition rows = {bags, bags.dim, bags.positions, false};
   EACH_PACK(column, bags.dim) {
     Pack<int> winner;
     store_result(out + bag * bags.dim + column, bag_max(rows, bags.find(bag), column, winner));

@@ -12,6 +12,7 @@ struct Span {
 };
 
 struct RowsByAddress {
+  i64 dim;
   const i64* entries;
 
   __device__ const Stored* find(i64 address) const {
@@ -23,11 +24,12 @@ extern "C" __global__ void read_spans(Batch batch, const Span* spans) {
   i64 number, item;
   if (!batch.find(number, item)) return;
   const Span span = spans[number];
-  const RowsByAddress rows = {span.addresses};
+  const RowsByAddress rows = {span.dim, span.addresses};
   if (span.kind == ROWS) {
     const Stored* row = rows.find(span.addresses[item]);
-    Stored* out = reinterpret_cast<Stored*>(span.block) + item * span.dim;
-    EACH_PACK(column, span.dim) store(out + column, load(row + column));
+    const i64 width = stored_width(span.dim);
+    Stored* out = reinterpret_cast<Stored*>(span.block) + item * width;
+    EACH_PACK(column, width) store(out + column, load(row + column));
     return;
   }
   const i64 origin = span.offsets[0];

@@ -18,7 +18,7 @@ _SPAN_WORDS = 7  # of read.cu's `Span`
 
 
 def read_source(stored: DType, vector: int) -> str:
-    parts = text_of("batch.cuh"), text_of("pool.cuh"), text_of("read.cu")
+    parts = map(text_of, ("batch.cuh", "columns.cuh", "pool.cuh", "read.cu"))
     real = compute_type(stored)
     return assemble(
         *parts, vector=vector, Stored=stored, Real=real, ROWS=SpanKind.ROWS, SUM=SpanKind.SUM

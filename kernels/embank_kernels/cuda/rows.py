@@ -8,9 +8,9 @@ import cupy
 from embank_kernels.cuda.compile import assemble, text_of
 from embank_kernels.cuda.gpu import Gpu
 from embank_kernels.cuda.grids import aligned, by_columns, team_size, teams, vector_for
-from embank_kernels.dtypes import INT32, INT64, UINT16, DType, compute_type
+from embank_kernels.dtypes import INT8, INT32, INT64, UINT16, DType, compute_type, dim_of
 
-_WORDS = {2: UINT16, 4: INT32, 8: INT64}
+_WORDS = {1: INT8, 2: UINT16, 4: INT32, 8: INT64}
 _NO_PADDING = -1
 _ENTRIES_A_TEAM = 4
 
@@ -24,13 +24,14 @@ def copy_source(word: DType, vector: int) -> str:
 
 
 def pool_source(stored: DType, result: DType, vector: int) -> str:
-    parts = text_of("pool.cuh"), text_of("pool.cu")
+    parts = text_of("columns.cuh"), text_of("pool.cuh"), text_of("pool.cu")
     real = compute_type(stored)
     return assemble(*parts, vector=vector, Stored=stored, Real=real, Result=result)
 
 
 def dot_source(stored: DType, vector: int) -> str:
-    return assemble(text_of("dot.cu"), vector=vector, Stored=stored, Real=compute_type(stored))
+    parts = text_of("columns.cuh"), text_of("dot.cu")
+    return assemble(*parts, vector=vector, Stored=stored, Real=compute_type(stored))
 
 
 def cast(gpu: Gpu, array: Any, dtype: DType) -> Any:
@@ -63,13 +64,13 @@ def _copy(gpu: Gpu, name: str, packed: Any, rows: Any, positions: Any) -> None:
 def pool(
     gpu: Gpu, rows: Any, positions: Any, offsets: Any, weights: Any, mean: bool, spare: Any
 ) -> Any:
-    out = cupy.empty((len(offsets) - 1, rows.shape[1]), compute_type(rows.dtype))
+    out = cupy.empty((len(offsets) - 1, dim_of(rows)), compute_type(rows.dtype))
     _pool(gpu, "pool", out, rows, spare, positions, offsets, _NO_PADDING, None, weights, int(mean))
     return out
 
 
 def pool_max(gpu: Gpu, rows: Any, positions: Any, offsets: Any) -> tuple[Any, Any]:
-    shape = (len(offsets) - 1, rows.shape[1])
+    shape = (len(offsets) - 1, dim_of(rows))
     out, winners = cupy.empty(shape, compute_type(rows.dtype)), cupy.empty(shape, INT32)
     _pool(gpu, "pool_max", out, rows, None, positions, offsets, _NO_PADDING, None, winners)
     return out, winners
@@ -115,7 +116,7 @@ def _pool(
 
 
 def dot(gpu: Gpu, rows: Any, positions: Any, offsets: Any, queries: Any, spare: Any) -> Any:
-    bags, dim = len(offsets) - 1, rows.shape[1]
+    bags, dim = len(offsets) - 1, dim_of(rows)
     out = cupy.empty(len(positions), compute_type(rows.dtype))
     vector = aligned(vector_for(dim, rows.dtype), (rows, spare, queries))
     spread = len(positions) // (_ENTRIES_A_TEAM * bags or 1)

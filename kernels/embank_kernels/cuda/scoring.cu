@@ -5,8 +5,8 @@
 __device__ inline Real squares_of(const Stored* row, i64 dim, Real factor) {
   Real total = 0;
   for (i64 column = 0; column < dim; column += VECTOR) {
-    const Pack<Stored> values = load(row + column);
-    EACH_ELEMENT(i) total = fma(widen(values.at[i]) * factor, widen(values.at[i]) * factor, total);
+    const Columns<Stored> values = columns_of(row, column, dim);
+    EACH_ELEMENT(i) total = fma(values[i] * factor, values[i] * factor, total);
   }
   return total;
 }
@@ -26,7 +26,7 @@ extern "C" __global__ void score(const Stored* rows, i64 dim, i64 start, i64 sto
                                  Real* found_merits, u64* count, i64 most) {
   const i64 position = start + team_item();
   if (position >= stop) return;
-  const Stored* row = rows + position * dim;
+  const Stored* row = rows + position * stored_width(dim);
   Real factor = 1, length = 1;
   if (IS_COSINE) {
     Real squares = squares_of(row, dim, 1);
@@ -37,12 +37,12 @@ extern "C" __global__ void score(const Stored* rows, i64 dim, i64 start, i64 sto
   for (i64 first = i64(blockIdx.y) * GROUP; first < queries; first += i64(gridDim.y) * GROUP) {
     Real totals[GROUP] = {};
     for (i64 column = 0; column < dim; column += VECTOR) {
-      const Pack<Stored> values = load(row + column);
+      const Columns<Stored> values = columns_of(row, column, dim);
 #pragma unroll
       for (int n = 0; n < GROUP; ++n) {
         const Pack<Real> query = load(vectors + smaller(first + n, queries - 1) * dim + column);
         EACH_ELEMENT(i) {
-          const Real a = IS_COSINE ? widen(values.at[i]) * factor : widen(values.at[i]);
+          const Real a = IS_COSINE ? values[i] * factor : values[i];
           const Real b = query.at[i];
           totals[n] = IS_L2 ? fma(a - b, a - b, totals[n]) : fma(a, b, totals[n]);
         }

@@ -9,7 +9,7 @@ from embank_kernels.cuda import memory
 from embank_kernels.cuda.compile import assemble, text_of
 from embank_kernels.cuda.gpu import Gpu
 from embank_kernels.cuda.grids import teams, vector_for
-from embank_kernels.dtypes import INT64, Array, DType, compute_type
+from embank_kernels.dtypes import INT64, Array, DType, compute_type, dim_of
 from embank_kernels.nearest import Metric, Probes, Scored
 from embank_kernels.types import RowFormat
 
@@ -18,6 +18,7 @@ _GROUP = 4  # The queries that a thread takes at a time.
 
 def scoring_source(stored: DType, vector: int, metric: Metric) -> str:
     return assemble(
+        text_of("columns.cuh"),
         text_of("scoring.cu"),
         vector=vector,
         Stored=stored,
@@ -49,7 +50,7 @@ class CudaScorer:
     ) -> Scored | None:
         found = [cupy.empty(most, dtype) for dtype in (INT64, INT64, floors.dtype)]
         sent_floors, counter = memory.upload(gpu, [floors, np.zeros(1, INT64)])
-        given = (rows, rows.shape[1], start, stop, *probes, sent_floors, len(floors))
+        given = (rows, dim_of(rows), start, stop, *probes, sent_floors, len(floors))
         grid = teams(stop - start, 1, -(-len(floors) // _GROUP))
         gpu.launch(self._kernel, grid, (*given, *found, counter, most))
         count = int(memory.download(gpu, [counter])[0][0])

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from embank_kernels.checks import check_finite, first_where
-from embank_kernels.dtypes import INT64, Array
+from embank_kernels.dtypes import INT8, INT64, Array
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.quantizing import check_quantizable, check_quantized, quantize
 from embank_protos.spec import Column, TableSpec
 from embank_protos.v1 import arrays_pb2 as pb
 from embank_protos.wire.payload import INTEGERS, PayloadReader, PayloadWriter
@@ -15,7 +16,7 @@ from embank_protos.wire.payload import INTEGERS, PayloadReader, PayloadWriter
 
 class Chunk(NamedTuple):
     ids: Array  # int64 (n,)
-    values: Array | None  # (n, dim), in the table's type or its compute type
+    values: Array | None  # (n, dim) in the compute type, or as the table stores them
     slots: Mapping[str, Array]  # any of the table's
 
     def take(self, which: Array | slice) -> "Chunk":
@@ -37,7 +38,8 @@ def decode_chunk(message: pb.Rows, payload: PayloadReader, spec: TableSpec) -> C
     values = None
     if message.HasField("values"):
         types = dict.fromkeys((spec.dtype, spec.compute_type))
-        values = payload.take("values", message.values, types, (len(ids), spec.dim))
+        width = spec.stored_width if message.values.dtype == pb.D_TYPE_INT8 else spec.dim
+        values = payload.take("values", message.values, types, (len(ids), width))
     slots = {}
     for name, field in sorted(message.slots.items()):
         column = slot_column(spec, name)
@@ -60,11 +62,27 @@ def slot_label(name: str) -> str:
 def check_values(chunk: Chunk, spec: TableSpec) -> None:
     """Refuse what would not be finite once it is stored."""
     if chunk.values is not None:
-        with np.errstate(over="ignore"):
-            check_finite("values", chunk.values.astype(spec.dtype, copy=False))
+        _check_rows(chunk.values, spec)
     for name, array in chunk.slots.items():
         if array.dtype != INT64:
             check_finite(slot_label(name), array)
         elif (beyond := (array > 2**53) | (array < -(2**53))).any():
             wrong = first_where(slot_label(name), array, beyond)
             raise InvalidArgument(f"{wrong}, but a counter must be within 2**53 of 0")
+
+
+def quantized_if_due(chunk: Chunk, spec: TableSpec) -> Chunk:
+    """A checked chunk, whose floats become stored rows if the table is of int8."""
+    if not spec.is_quantized or chunk.values is None or chunk.values.dtype == INT8:
+        return chunk
+    return chunk._replace(values=quantize(chunk.values))
+
+
+def _check_rows(values: Array, spec: TableSpec) -> None:
+    if values.dtype == INT8:
+        check_quantized("values", values)
+    elif spec.is_quantized:
+        check_quantizable("values", values)
+    else:
+        with np.errstate(over="ignore"):
+            check_finite("values", values.astype(spec.dtype, copy=False))

@@ -76,7 +76,7 @@ def encode_spec(spec: TableSpec) -> pb.TableSpec:
 
 def decode_spec(message: pb.TableSpec) -> TableSpec:
     if message.dtype not in DTYPES:
-        raise InvalidArgument(f"dtype is {message.dtype}, but must be one of the four float types")
+        raise InvalidArgument(f"dtype is {message.dtype}, but must be a float type or int8")
     return TableSpec(
         name=message.name,
         dim=message.dim,

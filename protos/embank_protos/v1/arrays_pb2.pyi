@@ -16,6 +16,7 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     D_TYPE_INT32: _ClassVar[DType]
     D_TYPE_INT64: _ClassVar[DType]
     D_TYPE_UINT8: _ClassVar[DType]
+    D_TYPE_INT8: _ClassVar[DType]
 D_TYPE_UNSPECIFIED: DType
 D_TYPE_FLOAT32: DType
 D_TYPE_FLOAT64: DType
@@ -24,6 +25,7 @@ D_TYPE_BFLOAT16: DType
 D_TYPE_INT32: DType
 D_TYPE_INT64: DType
 D_TYPE_UINT8: DType
+D_TYPE_INT8: DType
 
 class Array(_message.Message):
     __slots__ = ("dtype", "shape", "offset")

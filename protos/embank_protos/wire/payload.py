@@ -30,6 +30,7 @@ DTYPES: dict[int, DType] = {
     pb.D_TYPE_INT32: dtypes.INT32,
     pb.D_TYPE_INT64: dtypes.INT64,
     pb.D_TYPE_UINT8: dtypes.UINT8,
+    pb.D_TYPE_INT8: dtypes.INT8,
 }
 CODES: dict[DType, pb.DType] = {dtype: code for code, dtype in DTYPES.items()}  # type: ignore[misc]
 INTEGERS = (dtypes.INT32, dtypes.INT64)

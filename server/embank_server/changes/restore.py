@@ -5,7 +5,7 @@ import contextlib
 from embank_kernels.checks import check_finite
 from embank_kernels.dtypes import FLOAT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
-from embank_protos.codecs.chunks import Chunk, check_values, decode_chunk
+from embank_protos.codecs.chunks import Chunk, check_values, decode_chunk, quantized_if_due
 from embank_protos.codecs.usage import Waiting, check_waiting, decode_waiting
 from embank_protos.v1 import arrays_pb2, table_pb2
 from embank_protos.v1 import shard_pb2 as pb
@@ -86,7 +86,7 @@ def read_whole_rows(
     table.check_ids(chunk.ids)
     check_values(chunk, spec)
     last = last_of_each(chunk.ids)
-    return chunk.take(last), None if times is None else times[last]
+    return quantized_if_due(chunk.take(last), spec), None if times is None else times[last]
 
 
 def read_waiting(table: Table, message: arrays_pb2.Waiting, reader: PayloadReader) -> Waiting:

@@ -7,7 +7,7 @@ import numpy as np
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import Array
 from embank_kernels.errors import Error, about
-from embank_protos.codecs.chunks import check_values, decode_chunk
+from embank_protos.codecs.chunks import check_values, decode_chunk, quantized_if_due
 from embank_protos.v1 import table_pb2
 from embank_protos.wire.payload import PayloadReader
 from embank_server.changes.base import Change
@@ -39,7 +39,7 @@ class Write(Change):
             check_values(chunk, table.spec)
         except Error as error:
             raise about(table.spec.label, error) from None
-        self._chunk = chunk.take(last_of_each(chunk.ids))
+        self._chunk = quantized_if_due(chunk.take(last_of_each(chunk.ids)), table.spec)
 
     def check(self) -> None:
         table = self.state.table(self.request.write.table, WRITABLE)

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from embank_kernels.checks import as_finite, as_integer
 from embank_kernels.cpu.group import distinct
 from embank_kernels.cpu.time_tree import FREE
-from embank_kernels.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT8, UINT64, Array, DType
+from embank_kernels.dtypes import BOOL, FLOAT64, INT64, TABLE_TYPES, UINT8, UINT64, Array, DType
 from embank_kernels.errors import InvalidArgument, about
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.codecs.sites import check_sites
@@ -34,7 +34,7 @@ from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.table import Table
 
-_DTYPES = {dtype.name: dtype for dtype in (*FLOATS.values(), INT64, UINT64, UINT8)}
+_DTYPES = {dtype.name: dtype for dtype in (*TABLE_TYPES.values(), INT64, UINT64, UINT8)}
 _MOST_COUNTED = 2**62  # Counters go on from a snapshot's, and must stay within int64.
 _MOST_SECONDS = 2.0**53
 _LARGEST_ID = 2**64 - 1
@@ -124,7 +124,7 @@ class SectionChecks:
         except InvalidArgument as error:
             raise about(spec.label, error) from None
         # Before any memory is taken for them: the rows must be in the file.
-        row_bytes = spec.dim * spec.exact_type.itemsize
+        row_bytes = spec.stored_width * spec.exact_type.itemsize
         if spec.storage == "disk":
             row_bytes = min(row_bytes, INT64.itemsize)
         self._unclaimed_bytes -= capacity * row_bytes
@@ -196,7 +196,7 @@ class SectionChecks:
             if _array(section, "rows.addresses", INT64, (count,)).min(initial=0) < 0:
                 raise InvalidArgument("rows.addresses must not be negative")
         else:
-            _array(section, "rows.values", spec.exact_type, (count, spec.dim))
+            _array(section, "rows.values", spec.exact_type, (count, spec.stored_width))
             for name, column in spec.slots.items():
                 _array(section, f"rows.slot.{name}", column.dtype, (count, *column.shape))
         if spec.rows is None:

@@ -143,7 +143,7 @@ class PooledQueries(_Pooled):
             result, row = response.results[self._numbers[span]], self.tables.formats.rows[span]
             result.updates = updates[span]
             if self._batch.kinds[span] == SpanKind.ROWS:
-                dtype, shape = row.dtype, (entries[span], row.dim)
+                dtype, shape = row.dtype, (entries[span], row.stored_width)
             else:
                 dtype, shape = row.real, (bags[span], row.dim)
             describe_array(result.values, dtype, shape, values_start + values_at)

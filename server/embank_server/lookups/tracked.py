@@ -58,7 +58,8 @@ class ChangedRows(Page):
     @property
     def _row_bytes(self) -> int:
         spec = self.table.spec
-        row_bytes = spec.row_bytes if self.message.with_state else spec.dim * spec.dtype.itemsize
+        served_bytes = spec.stored_width * spec.dtype.itemsize
+        row_bytes = spec.row_bytes if self.message.with_state else served_bytes
         time_bytes = FLOAT64.itemsize if self.message.with_times else 0
         return row_bytes + INT64.itemsize + time_bytes
 

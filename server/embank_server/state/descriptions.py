@@ -1,6 +1,6 @@
 """The tables in an answer to `Describe`. RENAMING in table.proto says what a rename shows."""
 
-from embank_protos.v1 import shard_pb2
+from embank_protos.v1 import arrays_pb2, shard_pb2
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.state.state import State
 from embank_server.tables.table import Table
@@ -40,4 +40,6 @@ def _for_protocol_0(info: pb.TableInfo) -> pb.TableInfo:
         info.stage = pb.STAGE_LOADING
     if info.renamed_from and info.spec.HasField("rule"):
         info.lineage = info.id
+    if info.spec.dtype == arrays_pb2.D_TYPE_INT8:  # The nearest type that such a client can name.
+        info.spec.dtype = arrays_pb2.D_TYPE_UINT8
     return info

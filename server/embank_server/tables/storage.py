@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from embank_kernels.device import Device
-from embank_kernels.dtypes import FLOAT64, UINT64, Array, DType
+from embank_kernels.dtypes import FLOAT64, UINT64, Array, DType, dim_of
 from embank_kernels.init import Constant, Init, first_values, first_values_kernel
 from embank_kernels.jit.entry import Kernel, entry_point
 from embank_kernels.records import Field, Fill
@@ -20,7 +20,7 @@ class Storage:
     def __init__(self, device: Device, spec: TableSpec, capacity: int, most_rows: int) -> None:
         self._device, self._spec = device, spec
         self._fill_kernels: list[Kernel] = []  # The record points to them.
-        shape = (capacity, spec.dim)
+        shape = (capacity, spec.stored_width)
         self.served = device.allocate(shape, spec.dtype, most_rows)
         self.master = (
             device.allocate(shape, spec.compute_type, most_rows) if spec.master_weights else None
@@ -78,7 +78,7 @@ class Storage:
         spec = self._spec
         sizes = [math.prod(operand.shape[1:]) * operand.itemsize for operand in self.operands]
         record[Field.OPERAND_BYTES : Field.OPERAND_BYTES + len(sizes)] = sizes
-        record[Field.SERVED_BYTES] = spec.dim * spec.dtype.itemsize
+        record[Field.SERVED_BYTES] = spec.stored_width * spec.dtype.itemsize
         if spec.rows:
             return
         inits = [
@@ -87,7 +87,7 @@ class Storage:
         ]
         inits += [] if self.master is None else [spec.init]
         fills = [
-            (init, operand.dtype, math.prod(operand.shape[1:]))
+            (init, operand.dtype, dim_of(operand) if operand.ndim == 2 else 1)
             for init, operand in zip(inits, self.operands, strict=True)
         ]
         for number, fill in enumerate(fills):
@@ -97,15 +97,16 @@ class Storage:
         record.view(UINT64)[Field.SEED] = spec.seed
 
     def _describe_fill(self, words: Array, init: Init, dtype: DType, width: int) -> None:
-        kernel, shift, scale = first_values_kernel(init, dtype)
+        kernel, shift, scale = first_values_kernel(init, dtype, width)
         self._fill_kernels.append(kernel)
         words[Fill.KERNEL], words[Fill.WIDTH] = entry_point(kernel), width
         words.view(FLOAT64)[[Fill.SHIFT, Fill.SCALE]] = shift, scale
 
     def first_rows(self, ids: Array, with_slots: bool = True) -> Chunk:
-        """What these ids hold before any update."""
+        """What these ids hold before any update: in the compute type, or as int8 stores it."""
         spec = self._spec
-        values = first_values(spec.init, spec.seed, ids, spec.dim, spec.compute_type)
+        dtype = spec.dtype if spec.is_quantized else spec.compute_type
+        values = first_values(spec.init, spec.seed, ids, spec.dim, dtype)
         slots = {
             name: np.full((len(ids), *spec.slots[name].shape), first, spec.slots[name].dtype)
             for name, _, first in (spec.rule.slots if spec.rule and with_slots else ())

@@ -27,7 +27,8 @@ class StoredRows:
     def __init__(self, spec: TableSpec, key: int) -> None:
         self._key = key
         self._slots = list(spec.slots)
-        columns = [Column(INT64, ()), Column(spec.exact_type, (spec.dim,)), *spec.slots.values()]
+        values = Column(spec.exact_type, (spec.stored_width,))
+        columns = [Column(INT64, ()), values, *spec.slots.values()]
         starts = np.cumsum([0, *(-(-column.row_bytes // _WORD) * _WORD for column in columns)])
         self.bytes = int(starts[-1]) + _WORD
         self._parts = np.dtype(

@@ -296,7 +296,12 @@ class Table:
         self.record[Field.IS_SYNC] = isinstance(mode, Sync)
 
     def check_protocol(self, protocol: int) -> None:
-        """Refuse a client that would spread the ids over all shards, if only some hold them."""
+        """Refuse a client that cannot read int8, or would send ids to shards without the table."""
+        if self.spec.is_quantized and not protocol:
+            raise InvalidArgument(
+                f"{self.spec.label} has dtype int8, which a client of protocol 0, such as embank "
+                "0.1, cannot read; upgrade the client, or load the rows into a table of floats"
+            )
         if self.placement and not protocol:
             raise InvalidArgument(
                 f"{self.spec.label} is on {len(self.placement)} of the {self._shards} shards, "
@@ -329,7 +334,7 @@ class Table:
             return positions, None
         entries = np.flatnonzero(positions < 0)
         unknown, places = distinct(ids[entries])
-        take(len(unknown) * self.spec.dim * self.spec.compute_type.itemsize)
+        take(len(unknown) * self.spec.stored_width * self.spec.compute_type.itemsize)
         positions[entries] = ~places
         if self.cache:
             take(self.cache.bytes_to_read(len(unknown)))

@@ -240,3 +240,10 @@ def test_the_manuals_example_learns(client):
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(compile(example, "jax.md", "exec"), names)
     assert names["loss"] < 0.01
+
+
+def test_an_int8_table_gives_float32(client):
+    table = client.create_table("t", rows=ROWS, dim=3, optimizer=None, dtype=jnp.int8)
+    values, _ = embank.jax.lookup(embank.Features({"t": table}), ALL.reshape(1, -1, 2))
+    assert values.dtype == jnp.float32
+    np.testing.assert_allclose(values, table.read(ALL).reshape(-1, 2, 3).sum(1), atol=1e-7)

@@ -120,7 +120,7 @@ def test_300_megabytes_are_written_read_and_pushed_as_one_update(client):
         ({"dim": 65_537}, "from 1 to 65536"),
         ({"dim": 2.5}, "integer"),
         ({"rows": -1}, "rows is -1"),
-        ({"dtype": "int8"}, "float32, float64, float16, bfloat16"),
+        ({"dtype": "int16"}, "float32, float64, float16, bfloat16, int8"),
         ({"optimizer": Rprop}, "must be an instance"),
         ({"init": "normal"}, "embank.init"),
         ({"init": Uniform(0, 1e6), "dtype": "float16"}, "do not fit"),

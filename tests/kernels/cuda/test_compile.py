@@ -10,7 +10,7 @@ from importlib import resources
 import pytest
 
 from embank_kernels import optim
-from embank_kernels.dtypes import FLOAT32, FLOATS, INT32, INT64, UINT16, compute_type
+from embank_kernels.dtypes import FLOAT32, FLOATS, INT8, INT32, INT64, UINT16, compute_type
 from embank_kernels.errors import Internal, Unavailable
 from embank_kernels.optim.optimizer import trace
 from embank_kernels.program.graph import Kind
@@ -67,6 +67,10 @@ def test_every_fixed_kernel_compiles():
         sources.add(update.sums_source(real, 16 // real.itemsize))
         sources |= {scoring.scoring_source(dtype, vector, metric) for metric in ("cosine", "l2")}
     sources.add(scoring.scoring_source(FLOAT32, 1, "dot"))
+    for vector in (1, 4, 8):  # Each reads a row's scale and offset in its own way.
+        sources |= {rows.pool_source(INT8, FLOAT32, vector), reading.read_source(INT8, vector)}
+    sources |= {rows.copy_source(INT8, 8), rows.dot_source(INT8, 8)}
+    sources.add(scoring.scoring_source(INT8, 8, "cosine"))
     assert_all_compile(sources)
     files = [f for f in resources.files("embank_kernels.cuda").iterdir() if f.name.endswith(".cu")]
     others = {file.name for file in files if not any(file.read_text() in s for s in sources)}

@@ -11,7 +11,11 @@ from tests.harness.needs import REPOSITORY, need
 
 SUITES = {
     "kernels": ["tests/kernels", "--ignore=tests/kernels/cuda"],
-    "shards": ["tests/kernels/cuda/test_gpu.py", "tests/kernels/cuda/test_shard.py"],
+    "shards": [
+        "tests/kernels/cuda/test_gpu.py",
+        "tests/kernels/cuda/test_shard.py",
+        "tests/kernels/cuda/test_int8_shard.py",
+    ],
 }
 
 

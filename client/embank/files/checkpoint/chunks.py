@@ -108,4 +108,4 @@ def _chunk(arrays: dict[str, Array], spec: TableSpec) -> Chunk:
 
 def _columns(spec: TableSpec) -> dict[str, Column]:
     slots = {_SLOT + name: column for name, column in spec.slots.items()}
-    return {"ids": _IDS, "weight": Column(spec.exact_type, (spec.dim,)), **slots}
+    return {"ids": _IDS, "weight": Column(spec.exact_type, (spec.stored_width,)), **slots}

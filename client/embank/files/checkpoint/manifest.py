@@ -25,7 +25,7 @@ _FIRST_VERSION = 1
 _SECOND_VERSION = 2  # Adds tables with `shards`.
 _THIRD_VERSION = 3  # Adds the ages of rows, and the ids that wait for admission.
 _FOURTH_VERSION = 4  # Adds deltas.
-_FIFTH_VERSION = 5  # Adds tables with a `storage`.
+_FIFTH_VERSION = 5  # Adds tables with a `storage`, and tables of int8.
 _LATEST_VERSION = _FIFTH_VERSION
 # Every file that a save makes, but for the manifest. No other name is ever opened or removed.
 FILE_NAME = re.compile(r"embank-[0-9a-f]{16}-[0-9]{6,}\.(safetensors|extra|manifest)")

@@ -17,6 +17,7 @@ from embank.tables.open_table import checked_chunk
 from embank_kernels.checks import check_ids
 from embank_kernels.dtypes import INT64
 from embank_kernels.errors import InvalidArgument, NotFound, about
+from embank_kernels.quantizing import as_read
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
 
@@ -85,7 +86,11 @@ def _chunks(folder: Path, saved: SavedTable, target: TableSpec, meter: Meter) ->
             check_ids(ids, ids.min(initial=0), ids.max(initial=0), target.rows)
         except InvalidArgument as error:
             raise about(f"the saved rows do not fit {target.label}", error) from None
-        yield checked_chunk(target, ids, chunk.values, None)
+        assert chunk.values is not None
+        if saved.spec.is_quantized and target.is_quantized:
+            yield chunk
+        else:
+            yield checked_chunk(target, ids, as_read(chunk.values), None)
 
 
 def _growth(

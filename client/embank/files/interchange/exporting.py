@@ -152,7 +152,7 @@ def _suffix_of(path: Path) -> str:
 def _type_to_write(spec: TableSpec, suffix: str, dtype: Any) -> DType:
     if dtype is None:
         # Other programs read bfloat16 from safetensors alone, and float32 holds it exactly.
-        return FLOAT32 if spec.dtype == BFLOAT16 and suffix != ".safetensors" else spec.dtype
+        return FLOAT32 if spec.dtype == BFLOAT16 and suffix != ".safetensors" else spec.read_type
     wanted = float_type(dtype)
     if wanted == BFLOAT16 and suffix == ".parquet":
         raise InvalidArgument("dtype is bfloat16, which Parquet lacks; float32 holds it exactly")
@@ -279,6 +279,6 @@ def _cast(spec: TableSpec, ids: Array, values: Array, dtype: DType) -> Array:
         row, column = np.argwhere(~finite)[0]
         raise InvalidArgument(
             f"{spec.label}: row {ids[row]} holds {values[row, column]}, which does not fit in "
-            f"{dtype}; export it as {spec.dtype}"
+            f"{dtype}; export it as {spec.read_type}"
         )
     return cast

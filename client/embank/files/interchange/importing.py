@@ -69,11 +69,16 @@ def _import(
     file = as_path(path)
     catalog = Catalog(session)
     table = _existing_table(session, name)
+    if table and options.dtype is not None and table.spec.dtype != options.dtype:
+        raise InvalidArgument(
+            f"--dtype is {options.dtype}, but {table.spec.label} exists as {table.spec.dtype}; "
+            "leave --dtype out, or import under another name"
+        )
     with contextlib.ExitStack() as files:
         vocab = None if vocab_out is None else files.enter_context(_new_vocabulary(vocab_out, file))
         source = open_source(file, options, table.spec if table else None, progress, files)
         try:
-            spec = table.spec if table else _frozen_spec(name, source)
+            spec = table.spec if table else _frozen_spec(name, source, options.dtype)
             _check_source(source, spec, vocab is not None)
         except InvalidArgument as error:
             raise about(str(file), error) from None
@@ -149,7 +154,7 @@ def _table_type(stored: DType) -> DType:
     return FLOAT16 if stored.itemsize == 1 else FLOAT64  # For 8-bit floats and long doubles.
 
 
-def _frozen_spec(name: str, source: Source) -> TableSpec:
+def _frozen_spec(name: str, source: Source, dtype: DType | None) -> TableSpec:
     """As `create_table` would make it, so that a trainer's call of that opens it."""
     if source.catchup and not source.catchup.full:
         raise InvalidArgument(
@@ -161,7 +166,7 @@ def _frozen_spec(name: str, source: Source) -> TableSpec:
         name=name,
         dim=dim,
         rows=rows if source.meaning is Meaning.COUNTED else None,
-        dtype=_table_type(source.weight.dtype),
+        dtype=_table_type(source.weight.dtype) if dtype is None else dtype,
         master_weights=True,
         init=Normal(),
         seed=default_seed(name),

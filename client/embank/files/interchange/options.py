@@ -4,6 +4,7 @@ import io
 from dataclasses import dataclass
 
 from embank_kernels.checks import as_flag
+from embank_kernels.dtypes import DType
 from embank_kernels.errors import InvalidArgument
 
 
@@ -17,6 +18,7 @@ class Options:
     header: bool | None = None
     trim: bool | None = None
     encoding: str | None = None
+    dtype: DType | None = None
 
     def __post_init__(self) -> None:
         for name in ("key", "ids", "encoding"):

@@ -20,7 +20,7 @@ from embank.torch.conversion.schedule import warn_of_kept_lr
 from embank.torch.conversion.stand_in import Conversion, StandIn
 from embank.torch.ranks import group_size, launched_size
 from embank_kernels.checks import as_finite, as_flag, as_integer
-from embank_kernels.dtypes import float_type
+from embank_kernels.dtypes import table_type
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.init import Init, Normal
 from embank_kernels.optim.optimizer import Optimizer, trace
@@ -204,13 +204,13 @@ def _plan(
             raise InvalidArgument(f"rows is {options['rows']}, but must be {rows} or None")
         table_name = f"{name}/{path}" if path else name
         given = {"rows": rows, "init": init or Normal(std=1.0), "master_weights": True, **options}
-        given["dtype"] = float_type(options.get("dtype", weight.dtype))
+        given["dtype"] = table_type(options.get("dtype", weight.dtype))
         if given.get("seed") is None:
             given["seed"] = default_seed(table_name)
         traced = None if rule is None else trace(rule)
         spec = TableSpec(name=table_name, dim=dim, rule=traced, **given)
         if not weight.is_meta:
-            check_finite("its weight", weight, getattr(torch, spec.dtype.name))
+            check_finite("its weight", weight, spec)
             if spec.evicts:
                 raise InvalidArgument(
                     "max_rows and expire_after would evict the rows of its weight; make the "
@@ -224,7 +224,7 @@ def _plan(
 def _needs_reference(spec: TableSpec, limit: int) -> bool:
     if spec.rows is None:
         why = "takes any id"
-    elif (size := spec.rows * spec.dim * spec.dtype.itemsize) > limit:
+    elif (size := spec.rows * spec.dim * spec.read_type.itemsize) > limit:
         why = f"has {size:,} bytes of rows, above state_dict_limit={limit:,}"
     else:
         return False

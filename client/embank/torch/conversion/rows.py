@@ -23,6 +23,8 @@ from embank.torch.conversion.gradient import HeldGradient
 from embank.torch.conversion.stand_in import StandIn
 from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.quantizing import WIDEST_RANGE
+from embank_protos.spec import TableSpec
 
 _SAMPLE_ROWS = 512
 _PIECE_ELEMENTS = 1 << 22
@@ -80,7 +82,7 @@ def load(stand_in: StandIn, key: str, value: object) -> None:
             f"size mismatch for {key}: it has shape {tuple(value.shape)}, but {spec.label} has "
             f"{spec.rows or 'its'} rows of {spec.dim}"
         )
-    check_finite(key, value, getattr(torch, spec.dtype.name))
+    check_finite(key, value, spec)
     stand_in.saved_rows = None
     stand_in.is_reloaded = stand_in.stamp.steps > 0
     for ids, values in pieces_of(value):
@@ -95,13 +97,20 @@ def pieces_of(weight: Tensor) -> Iterator[tuple[Array, Array]]:
         yield np.arange(start, start + len(values), dtype=INT64), values
 
 
-def check_finite(key: str, weight: Tensor, dtype: torch.dtype) -> None:
-    """`dtype` is the table's."""
+def check_finite(key: str, weight: Tensor, spec: TableSpec) -> None:
+    """Refuse rows that the table could not hold."""
+    dtype = getattr(torch, spec.read_type.name)
     if weight.is_meta:
         raise InvalidArgument(f"{key} is on the meta device, so it has no values")
     extremes = torch.stack(torch.aminmax(weight.detach()))
     if not extremes.to(dtype).isfinite().all():
         raise InvalidArgument(f"{key} has values that are not finite in {dtype}, the table's type")
+    if spec.is_quantized:
+        lowest, highest = (own.float().cpu().double() for own in weight.detach().aminmax(dim=1))
+        if (highest - lowest > WIDEST_RANGE).any():
+            raise InvalidArgument(
+                f"{key} has a row that spans over {WIDEST_RANGE:.7g}, which int8 cannot hold"
+            )
 
 
 def _sample_ids(stand_in: StandIn) -> Array:

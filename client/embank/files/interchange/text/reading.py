@@ -17,7 +17,7 @@ from embank.files.interchange.text.records import Dialect, find_dialect, sampled
 from embank.files.interchange.text.spool import Spool
 from embank.files.interchange.text.text_file import Line, TextFile
 from embank.files.progress import Progress
-from embank_kernels.dtypes import FLOAT32, FLOAT64, DType
+from embank_kernels.dtypes import FLOAT32, DType, compute_type
 from embank_kernels.errors import DataLoss, InvalidArgument
 from embank_protos.limits import MAX_DIM
 from embank_protos.spec import TableSpec
@@ -55,7 +55,8 @@ class _Reading:
         self._options = options
         self._table = table
         self._files = files
-        self._dtype: DType = FLOAT64 if table and table.dtype == FLOAT64 else FLOAT32
+        wanted = table.dtype if table else options.dtype
+        self._dtype: DType = FLOAT32 if wanted is None else compute_type(wanted)
 
     def source(self) -> Source:
         lines = self._file.lines()
