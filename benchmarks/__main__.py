@@ -31,6 +31,7 @@ BENCHMARKS = (
     "interrupts",
     "deadlines",
     "nearest",
+    "quantized",
     "changes",
     "renaming",
     "resharding",
