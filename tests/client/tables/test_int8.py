@@ -12,6 +12,7 @@ from embank.cli.app import app
 from embank.init import Constant, Normal, Uniform
 from embank_protos.v1 import shard_pb2 as pb
 from tests.harness.int8_model import assert_within_half_a_step, decoded, random_rows
+from tests.harness.needs import REPOSITORY
 from tests.harness.processes import metric
 from tests.harness.raw_calls import Raw
 from tests.kernels.device_cases import assert_same
@@ -202,3 +203,8 @@ def test_a_shard_takes_floats_or_stored_rows_from_any_client_and_checks_them(clu
     answer = result.results[0].values
     assert list(answer.shape) == [2, DIM + 8]
     assert result.payload[answer.offset :][: stored.size] == stored.tobytes()
+
+
+def test_the_example_in_the_manual_runs():
+    section = (REPOSITORY / "docs" / "tables.md").read_text().split("## int8 tables")[1]
+    exec(section.split("```python\n")[1].split("```")[0], {})
