@@ -115,7 +115,7 @@ class Workload(AnyWorkload):
     def ids(self) -> Array:
         """int64 `(BATCHES, tables, bags, bag_size)`."""
         rng, shape = np.random.default_rng(0), (BATCHES, self.bags, self.bag_size)
-        tables = [_draw_ids(rng, self.rows, shape, self.zipf) for _ in range(self.tables)]
+        tables = [draw_ids(rng, self.rows, shape, self.zipf) for _ in range(self.tables)]
         return np.stack(tables, axis=1)
 
     def gradients(self) -> Array:
@@ -208,7 +208,7 @@ MIXED = Uneven("mixed", _mixed_shapes(), bags=1024, longest=10)
 WORKLOADS = {workload.name: workload for workload in (WIDE, MANY, SMALL, CROWD, MIXED)}
 
 
-def _draw_ids(rng: np.random.Generator, rows: int, shape: Any, zipf: bool = True) -> Array:
+def draw_ids(rng: np.random.Generator, rows: int, shape: Any, zipf: bool = True) -> Array:
     odds = np.arange(1, rows + 1) ** (-_ZIPF_EXPONENT if zipf else 0.0)
     return rng.choice(rng.permutation(rows), shape, p=odds / odds.sum())
 
@@ -224,7 +224,7 @@ def _draw_rows(table: int, rows: int, dim: int) -> Array:
 
 def _table_batches(rng: np.random.Generator, shape: Shape, sizes: Array) -> list[Array]:
     """One table's ids in each batch."""
-    batches = np.split(_draw_ids(rng, shape.rows, sizes.sum()), sizes.cumsum()[:-1])
+    batches = np.split(draw_ids(rng, shape.rows, sizes.sum()), sizes.cumsum()[:-1])
     if shape.any_id:
         first_new = shape.rows
         for ids in batches:

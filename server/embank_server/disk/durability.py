@@ -192,6 +192,7 @@ class Durability:
         recovery = Recovery(self._shard, folder, self._increments, self._stopping)
         recovery.run()
         folder.remove_unlisted()
+        self._rows.remove_unnamed()
         self.name_cluster(state.config.cluster)
         self._room = FreeSpace(folder, state)
         file = recovery.resume_log()

@@ -9,7 +9,7 @@ failed checksum, a frame that makes no sense or an incomplete snapshot stops the
 last record is dropped, because its change was never acknowledged.
 
 `run` changes no file that counts, so a recovery that fails or is interrupted can be repeated. It
-only makes and removes row files that no snapshot names. `resume_log` makes the first other write.
+writes only row files that no snapshot names. `resume_log` makes the first other write.
 """
 
 import contextlib
@@ -34,6 +34,7 @@ from embank_server.shard import Shard
 from embank_server.state.record import Record
 
 _NO_LIMIT = 2**63
+_LEAST_FREE_BYTES = 4 << 20
 _logger = logging.getLogger(__name__)
 
 
@@ -64,11 +65,10 @@ class Recovery:
         self._logs = [self._folder.read(frames.LOG, number) for number in manifest.log_numbers]
         if manifest.snapshot:
             self._load(ListedSnapshot(self._folder))
-        if files := state.row_cache.files:
-            files.remove_unnamed()  # Or each recovery that is killed would leave more of them.
         self._increments.resume()
-        for log in self._logs:
-            self._replay(log)
+        with self._using_any_room():
+            for log in self._logs:
+                self._replay(log)
         if config.cluster and state.cluster not in ("", config.cluster):
             raise InvalidArgument(
                 f"the data folder {self._folder.path} belongs to cluster {state.cluster!r}, but "
@@ -110,6 +110,22 @@ class Recovery:
         except InvalidArgument as error:
             raise damaged(snapshot.path, str(error)) from None
         self.snapshot_bytes = snapshot.bytes
+
+    @contextlib.contextmanager
+    def _using_any_room(self) -> Iterator[None]:
+        """Replay spills rows again. If the disk is short, their copies from before the crash go."""
+        files = self._state.row_cache.files
+        assert files
+
+        def make_room(size: int) -> None:
+            if self._folder.free_bytes() < size + _LEAST_FREE_BYTES:
+                files.remove_unnamed()
+
+        usual, files.require_room = files.require_room, make_room
+        try:
+            yield
+        finally:
+            files.require_room = usual
 
     def _replay(self, log: FrameReader) -> None:
         for frame in log:

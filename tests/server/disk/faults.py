@@ -8,8 +8,9 @@ import socket
 import threading
 
 from embank_server import __main__ as server
-from embank_server.disk import durability, folder, increments, log, recovery, snapshot
+from embank_server.disk import compaction, durability, folder, increments, log, recovery, snapshot
 from embank_server.shard import Shard
+from embank_server.tables import disk_rows
 
 # Forking from a process that has imported the server makes a start several times as quick.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -93,6 +94,8 @@ def _serve(flags, point, count, reports):
     snapshot._PIECE_BYTES = 2048  # So that pushes come between the pieces of small tables.
     increments._LEAST_TABLE_BYTES = 0  # So that small tables get segments too.
     increments._MOST_BYTES_TO_TABLES = 4
+    disk_rows._LEAST_FILE_BYTES = 4096  # So that small disk tables are compacted too.
+    compaction._SLACK_BYTES = 0
     if point in _BEFORE:
         _wrap(*_BEFORE[point], before=arrive)
     elif point in _AFTER:

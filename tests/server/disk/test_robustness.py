@@ -77,7 +77,10 @@ def train_async(addresses, number, done):
     with embank.connect(addresses) as client:
         sgd, rprop = embank.optim.SGD(lr=1.0), embank.optim.Rprop()
         shared = client.create_table("shared", rows=ROWS, dim=DIM, optimizer=sgd, init=ZERO)
-        own = client.create_table(f"own{number}", dim=DIM, optimizer=rprop, init=ZERO)
+        storage = "disk" if number else "memory"
+        own = client.create_table(
+            f"own{number}", dim=DIM, optimizer=rprop, init=ZERO, storage=storage
+        )
         for step in itertools.count():
             if step % 7 == 3:
                 model.etas = (0.5, 1.1 + step % 5 / 10)
@@ -147,6 +150,7 @@ def test_every_acknowledged_push_is_there_exactly_once(tmp_path, device_name):
         for number in range(SHARDS):
             flags = [f"--shard={number}", f"--shards={SHARDS}", f"--device={device_name}"]
             flags += [f"--data-dir={tmp_path / str(number)}", "--snapshot-after=100KiB"]
+            flags += ["--row-cache=4KiB"]
             shard = FaultyShard([*flags, "--threads=1", *["--fsync"] * (number == 1)])
             shards.append(stack.enter_context(contextlib.closing(shard)))
             proxies.append(stack.enter_context(Proxy(shard.address)))

@@ -27,6 +27,8 @@ KINDS_OF_TABLE = {
     "any id": {"rows": None},
     "admitting": {"rows": None, "admit_after": 2},
     "evicting": {"rows": None, "max_rows": 2**18 + 1, "expire_after": 1e9},
+    "on disk": {"rows": 2**19, "storage": "disk"},
+    "any id, on disk": {"rows": None, "storage": "disk"},
 }
 shapes = pytest.mark.parametrize(("entries", "dim"), [NARROW, WIDE], ids=["narrow", "wide"])
 tables = pytest.mark.parametrize("options", KINDS_OF_TABLE.values(), ids=KINDS_OF_TABLE)
@@ -34,7 +36,7 @@ tables = pytest.mark.parametrize("options", KINDS_OF_TABLE.values(), ids=KINDS_O
 
 @pytest.fixture
 def shard(tmp_path):
-    with Driven(tmp_path, max_bytes_in_flight=16 << 20) as shard:
+    with Driven(tmp_path, max_bytes_in_flight=16 << 20, row_cache=1 << 20) as shard:
         yield shard
 
 
@@ -47,7 +49,7 @@ def check_counted(shard, work):
 
 def create(shard, entries, dim, options, **more):
     if options["rows"]:
-        options = {"rows": 3 * entries}
+        options = options | {"rows": 3 * entries}
     shard.create(1, dim=dim, optimizer=optim.Adam(), **options, **more)
 
 
@@ -164,7 +166,8 @@ def test_the_end_of_a_step(shard, entries, dim, rows, reduce, ending):
 
 @shapes
 @pytest.mark.parametrize("rows", [True, None])
-def test_each_kind_of_lookup(shard, entries, dim, rows):
+@pytest.mark.parametrize("storage", ["memory", "disk"])
+def test_each_kind_of_lookup(shard, entries, dim, rows, storage):
     def lookup(kind, count, as_batch):
         request, payload, ids = pb.LookupRequest(), PayloadWriter(), np.arange(count)
         if as_batch:
@@ -179,7 +182,7 @@ def test_each_kind_of_lookup(shard, entries, dim, rows):
             pb.LookupResponse(), PayloadWriter()
         )
 
-    create(shard, entries, dim, {"rows": rows}, dtype="float16")
+    create(shard, entries, dim, {"rows": rows}, dtype="float16", storage=storage)
     shard.write(1, np.arange(0, entries, 2), 1.0)
     pooled = (pb.QUERY_KIND_ROWS, pb.QUERY_KIND_SUM, pb.QUERY_KIND_MAX)
     cases = [(kind, False) for kind in pb.QueryKind.values() if kind]
@@ -189,7 +192,7 @@ def test_each_kind_of_lookup(shard, entries, dim, rows):
             check_counted(shard, lookup(kind, entries, as_batch))
 
 
-@pytest.mark.parametrize("kind", ["rows", "evicting"])
+@pytest.mark.parametrize("kind", ["rows", "evicting", "any id, on disk"])
 @pytest.mark.parametrize(
     ("rows", "dim", "queries", "k", "excluded"),
     [(2**18, 1, 2, 2**18, 0), (2**12, 1, 600, 500, 1), (64, 1, 4, 1, 2**17), (48, 2**14, 99, 1, 0)],

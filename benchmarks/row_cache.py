@@ -1,0 +1,185 @@
+"""A disk table that is ten times its row cache, beside the same table in memory.
+
+Both shards have a data folder, and log each push. Times are means, so that they include what
+compaction and snapshots take. The row files are in the page cache, except in the part `cold`.
+"""
+
+import contextlib
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import embank
+from benchmarks.command import Part, main
+from benchmarks.embank_steps import NO_SNAPSHOTS, Step, hashed, local_shards
+from benchmarks.timing import PACE, Figure, Result, repeat_for, take_turns, times_as_long
+from benchmarks.workloads import LR, WIDE, draw_ids
+from embank.cli.scrape import scrape
+from embank_kernels.dtypes import Array
+from embank_server.state.memory_rule import BYTES_A_TRAINER, OWN_BYTES, MemoryRule
+
+ROWS, DIM = 4_000_000, 64
+TABLE_BYTES = ROWS * DIM * 4 * 2  # With Adagrad's slot.
+CACHE_BYTES = TABLE_BYTES // 10
+_MEMORY_LIMIT, _BYTES_IN_FLIGHT = 400 << 20, 64 << 20  # Of the shard with the disk table.
+_ZIPF_BATCHES = 512  # Together they have several times the rows of the cache.
+_HOT_BATCHES = 8
+_WRITTEN_AT_ONCE = 1 << 16
+
+
+class _Shard(NamedTuple):
+    table: embank.Table
+    client: embank.Client
+    cluster: embank.LocalCluster
+    folder: Path
+
+    def metric(self, name: str) -> float:
+        return scrape(self.cluster.metrics_urls[0]).total(f"embank_{name}") or 0
+
+    def row_files(self) -> list[Path]:
+        return list(self.folder.rglob("rows-*"))
+
+    def file_bytes(self) -> int:
+        total = 0
+        for path in self.row_files():
+            with contextlib.suppress(FileNotFoundError):
+                total += path.stat().st_size
+        return total
+
+
+def steps(*kinds: str) -> Iterator[Result]:
+    """The table has "rows", or takes "any" id."""
+    for kind in kinds:
+        batches = _batches(kind)
+        with _filled("memory", kind) as memory, _filled("disk", kind) as disk:
+            _check_equal(memory, disk, batches)
+            for name, own, limit in (("hit", batches[:_HOT_BATCHES], 1.3), ("Zipf", batches, 5)):
+                turns = {"memory": _turn(_step(memory, own)), "disk": _turn(_step(disk, own))}
+                turns["disk"](2.0)
+                hits, misses = (disk.metric(f"row_cache_{n}_total") for n in ("hits", "misses"))
+                times = take_turns(turns, turns=9, seconds=1.0)
+                hits = disk.metric("row_cache_hits_total") - hits
+                misses = disk.metric("row_cache_misses_total") - misses
+                work = f"{name} steps, {kind}, {100 * misses / (hits + misses):.1f}% misses"
+                yield times_as_long(work, times["disk"], times["memory"], limit)
+
+
+def sustained() -> Iterator[Result]:
+    """Zipf steps without a pause, and then uniform ones, which dirty rows fastest."""
+    uniform = np.random.default_rng(0).integers(ROWS, size=(256, WIDE.bags, WIDE.bag_size))
+    with _filled("disk", "rows") as disk:
+        for name, batches in (("Zipf", _batches("rows")), ("uniform", uniform)):
+            turn, largest, times = _turn(_step(disk, batches)), 0, []
+            names = ("row_file_written_bytes_total", "row_file_compacted_bytes_total")
+            before = [disk.metric(name) for name in names]
+            end = time.monotonic() + (PACE.seconds or 30.0)
+            while time.monotonic() < end:
+                times.append(turn(0.1))
+                largest = max(largest, disk.file_bytes())
+            written, compacted = (disk.metric(n) - b for n, b in zip(names, before, strict=True))
+            note = (
+                f"{statistics.mean(times):.1f} ms a step, {written / TABLE_BYTES:.1f} tables "
+                f"written, {100 * compacted / written:.0f}% of that by compaction"
+            )
+            work = f"row files at their largest, {name}"
+            yield Figure(work, largest / TABLE_BYTES, "times the table", 3, note=note)
+        rule = MemoryRule(_MEMORY_LIMIT, _BYTES_IN_FLIGHT, 2**62)
+        most = _MEMORY_LIMIT + rule.allowance + OWN_BYTES + BYTES_A_TRAINER
+        note = f"the table has {TABLE_BYTES >> 20} MiB, and its cache {CACHE_BYTES >> 20}"
+        yield Figure("peak resident memory", _peak_bytes(disk) >> 20, "MiB", most >> 20, note=note)
+
+
+def cold() -> Iterator[Result]:
+    """Zipf steps, before each of which the row files are dropped from the page cache."""
+    batches = _batches("rows")
+    with _filled("disk", "rows") as disk:
+        step = _step(disk, batches)
+        first = len(repeat_for(3.0, step))
+        times, read_before = [], disk.metric("row_file_read_bytes_total")
+        for number in range(first, first + 20):
+            for path in disk.row_files():
+                with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                    os.fsync(file.fileno())
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            times += repeat_for(0, step, number)
+        rows = (disk.metric("row_file_read_bytes_total") - read_before) * ROWS / TABLE_BYTES
+        note = f"{1e3 * sum(times) / rows:.0f} us for each of {rows / len(times):,.0f} rows read"
+        yield Figure("a Zipf step, files not in memory", statistics.mean(times), "ms", note=note)
+
+
+@contextlib.contextmanager
+def _filled(storage: str, kind: str) -> Iterator[_Shard]:
+    flags = [NO_SNAPSHOTS]
+    if storage == "disk":
+        limits = f"--memory-limit={_MEMORY_LIMIT}", f"--max-bytes-in-flight={_BYTES_IN_FLIGHT}"
+        flags += [f"--row-cache={CACHE_BYTES}", *limits]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        local_shards(1, *flags, data_dir=Path(folder)) as (cluster, client),
+    ):
+        table = client.create_table(
+            "items",
+            rows=ROWS if kind == "rows" else None,
+            dim=DIM,
+            optimizer=embank.optim.Adagrad(lr=LR),
+            storage=storage,
+        )
+        rows = np.random.default_rng(0).random((_WRITTEN_AT_ONCE, DIM), np.float32)
+        for start in range(0, ROWS, _WRITTEN_AT_ONCE):
+            ids = np.arange(start, min(start + _WRITTEN_AT_ONCE, ROWS))
+            table.write(ids if kind == "rows" else hashed(ids), rows[: len(ids)])
+        client.purge()  # Its snapshot removes the log of the writes.
+        yield _Shard(table, client, cluster, Path(folder))
+
+
+def _batches(kind: str) -> Array:
+    ids = draw_ids(np.random.default_rng(0), ROWS, (_ZIPF_BATCHES, WIDE.bags, WIDE.bag_size))
+    return ids if kind == "rows" else hashed(ids)
+
+
+def _step(shard: _Shard, batches: Array) -> Step:
+    features = embank.Features({"items": shard.table})
+    gradient = np.random.default_rng(1).standard_normal((WIDE.bags, DIM), np.float32)
+
+    def step(number: int) -> Array:
+        found = features.lookup(batches[None, number % len(batches)])
+        shard.client.push(found.gradient(gradient))
+        return found.values
+
+    return step
+
+
+def _turn(step: Step) -> Callable[[float], float]:
+    count = 0
+
+    def turn(seconds: float) -> float:
+        nonlocal count
+        times = repeat_for(seconds, step, count)
+        count += len(times)
+        return statistics.mean(times)
+
+    return turn
+
+
+def _check_equal(memory: _Shard, disk: _Shard, batches: Array) -> None:
+    """Over enough steps to fill the cache, so that rows are spilled and read again."""
+    steps = _step(memory, batches), _step(disk, batches)
+    for number in range(64):
+        np.testing.assert_array_equal(*(step(number) for step in steps))
+
+
+def _peak_bytes(shard: _Shard) -> int:
+    status = Path(f"/proc/{shard.cluster.pids[0]}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
+
+PARTS = {"steps": Part(steps, ("rows", "any")), "sustained": Part(sustained), "cold": Part(cold)}
+
+if __name__ == "__main__":
+    main(PARTS, __doc__)
