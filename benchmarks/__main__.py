@@ -22,6 +22,7 @@ BENCHMARKS = (
     "memory",
     "overload",
     "disk",
+    "row_cache",
     "standby",
     "scaling",
     "shards",

@@ -225,7 +225,7 @@ class Shard:
         if state.memory.spare_room.most_bytes:
             state.fit_spare_room()
         if state.row_cache.is_over:
-            with contextlib.suppress(Error):  # The next change that needs a line is refused.
+            with contextlib.suppress(Error):  # As on a full disk. The next change tries again.
                 state.row_cache.trim()
 
     def _check_not_broken(self) -> None:

@@ -12,11 +12,9 @@ from embank_kernels.cpu.hashmap import BYTES_A_POSITION
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import ResourceExhausted
 from embank_protos import placement
-from embank_protos.codecs.specs import decode_spec
 from embank_protos.limits import size_text
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
-from embank_protos.v1 import table_pb2
 
 _TIME_BYTES_A_ROW = 10  # At most, in a table that evicts.
 
@@ -107,9 +105,7 @@ def check_storage(
         for spec, sizes in outside:
             check_storage_is_offered(shard, spec)
             needed[spec.storage] += stored_bytes(spec, sizes[number])
-        for info in shard.tables:
-            if info.spec.name in names and info.spec.storage == table_pb2.STORAGE_HOST:
-                needed["host"] -= info.rows * decode_spec(info.spec).row_bytes
+        needed["host"] -= sum(info.host_bytes for info in shard.tables if info.spec.name in names)
         free = {"disk": shard.storage.free_disk_bytes, "host": shard.storage.free_host_bytes}
         for storage, place in (("disk", "in the --data-dir"), ("host", "of the host's memory")):
             if needed[storage] > free[storage]:

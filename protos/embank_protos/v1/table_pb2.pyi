@@ -125,7 +125,7 @@ class UpdateMode(_message.Message):
     def __init__(self, asynchronous: _Optional[_Union[UpdateMode.Async, _Mapping]] = ..., synchronous: _Optional[_Union[UpdateMode.Sync, _Mapping]] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("id", "lineage", "spec", "stage", "mode", "hyperparameters", "rows", "bytes", "updates", "writes", "placement", "renamed_from", "rename")
+    __slots__ = ("id", "lineage", "spec", "stage", "mode", "hyperparameters", "rows", "bytes", "updates", "writes", "placement", "renamed_from", "rename", "host_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +139,7 @@ class TableInfo(_message.Message):
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     RENAMED_FROM_FIELD_NUMBER: _ClassVar[int]
     RENAME_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: int
     lineage: int
     spec: TableSpec
@@ -152,7 +153,8 @@ class TableInfo(_message.Message):
     placement: _containers.RepeatedScalarFieldContainer[int]
     renamed_from: int
     rename: Rename
-    def __init__(self, id: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., stage: _Optional[_Union[Stage, str]] = ..., mode: _Optional[_Union[UpdateMode, _Mapping]] = ..., hyperparameters: _Optional[_Iterable[_Union[_rule_pb2.Hyperparameter, _Mapping]]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., updates: _Optional[int] = ..., writes: _Optional[int] = ..., placement: _Optional[_Iterable[int]] = ..., renamed_from: _Optional[int] = ..., rename: _Optional[_Union[Rename, _Mapping]] = ...) -> None: ...
+    host_bytes: int
+    def __init__(self, id: _Optional[int] = ..., lineage: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., stage: _Optional[_Union[Stage, str]] = ..., mode: _Optional[_Union[UpdateMode, _Mapping]] = ..., hyperparameters: _Optional[_Iterable[_Union[_rule_pb2.Hyperparameter, _Mapping]]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., updates: _Optional[int] = ..., writes: _Optional[int] = ..., placement: _Optional[_Iterable[int]] = ..., renamed_from: _Optional[int] = ..., rename: _Optional[_Union[Rename, _Mapping]] = ..., host_bytes: _Optional[int] = ...) -> None: ...
 
 class Rename(_message.Message):
     __slots__ = ("table", "old_name", "new_id", "new_name", "replaces")

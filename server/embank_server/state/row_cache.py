@@ -53,7 +53,7 @@ class RowCache:
         )  # For host tables' rows, on a GPU shard.
         self.files: RowFiles | None = None  # Set if the shard has a data folder.
         self.tables: list[tuple[Table, CachedStorage]] = []  # It is replaced, never changed.
-        self.is_over = False  # Whether a table may have more lines than its limit.
+        self.is_over = False  # Whether a table may have outgrown its share.
         self._device = device
         self._lock = lock
         self._changing = changing
@@ -129,13 +129,14 @@ class RowCache:
                 self._bring_in(table, storage, np.sort(missing[: storage.limit]))
 
     def hold(self, needs: Sequence[tuple[Table, Array]], are_replaced: bool = False) -> None:
-        """In `check`, once the tables have grown: `CachedStorage.hold` for distinct ids of each."""
-        if any(table.index.capacity > self._rows_wanted[table] for table, _ in needs):
-            self._divide()
-        self.trim()
+        """In `check`, once the tables have grown: `CachedStorage.hold` for distinct ids of each.
+
+        It takes no line from any other table, which the change may have found to lack nothing.
+        """
         for table, ids in needs:
             storage = table.cache
             assert storage
+            self.is_over |= table.index.capacity > self._rows_wanted[table]
             self._calls.take_briefly(storage.bytes_to_read(len(ids)))
             if excess := storage.excess_bytes(len(ids)):
                 self._calls.take(excess)
@@ -146,8 +147,10 @@ class RowCache:
                 raise about(table.spec.label, error) from None
 
     def trim(self) -> None:
-        """In a turn, with nothing held: take back the lines beyond each table's limit."""
+        """In a turn, with nothing held: take back the lines beyond each table's share."""
         if self.is_over:
+            if any(table.index.capacity > rows for table, rows in self._rows_wanted.items()):
+                self._divide()
             with self._device.call():
                 for _, storage in self.tables:
                     storage.trim(self._lock.exclusive)

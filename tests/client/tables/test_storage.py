@@ -92,6 +92,17 @@ def test_every_call_gives_the_bits_of_a_table_in_memory(own_client, where):
         np.testing.assert_equal(found, expected)
 
 
+def test_a_table_that_grows_takes_no_row_from_another_in_the_same_push(own_client):
+    options = {"dim": 64, "optimizer": optim.SGD(1), "init": embank.init.Constant(0)}
+    settled = own_client.create_table("settled", rows=250, storage="disk", **options)
+    growing = own_client.create_table("growing", storage="disk", **options)
+    ids, ones = np.arange(250), np.ones((250, 64))
+    for step in range(3):
+        own_client.push(settled.gradient(ids, ones), growing.gradient(ids + 250 * step, ones))
+    assert (settled.read(ids) == -3).all()
+    assert (growing.read(np.arange(750)) == -1).all()
+
+
 @storages
 def test_sync_steps_over_more_rows_than_the_cache_has(shards, own_client, where):
     def rank(number):
@@ -150,10 +161,11 @@ def test_lookup_async_brings_rows_in_and_the_metrics_say_so(shards, own_client):
         return metric(shards.metrics_urls, f"embank_{name}", table="t")
 
     table = own_client.create_table("t", rows=4000, dim=DIM, optimizer=optim.SGD(1), storage="disk")
-    table.write(np.arange(4000), np.ones((4000, DIM)))
+    for ids in np.arange(4000).reshape(8, -1):
+        table.write(ids, np.ones((500, DIM)))
     assert total("row_file_live_bytes") == total("row_file_written_bytes_total") > 0
     assert 0 < total("row_cache_bytes") <= total("row_cache_limit_bytes") <= 2 * 40_000
-    cold = np.arange(3000, 3100)
+    cold = np.arange(100)
     own_client.lookup_async(embank.Rows(table, cold)).result()
     assert (total("row_cache_hits_total"), total("row_cache_misses_total")) == (0, 100)
     assert total("row_file_read_bytes_total") == 100 * (4 * DIM + 16)
@@ -165,7 +177,14 @@ def test_lookup_async_brings_rows_in_and_the_metrics_say_so(shards, own_client):
 
 def test_the_commands_show_and_change_the_storage(shards, own_client, tmp_path):
     def run(*words):
-        command = [sys.executable, "-m", "embank.cli", *words, "--addresses", ",".join(shards.addresses)]
+        command = [
+            sys.executable,
+            "-m",
+            "embank.cli",
+            *words,
+            "--addresses",
+            ",".join(shards.addresses),
+        ]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
     own_client.create_table("t", rows=10, dim=DIM, optimizer=None)
@@ -193,7 +212,7 @@ def test_what_cannot_be_kept_is_refused_before_anything_changes(own_client, clus
 
 
 def test_a_damaged_row_reaches_the_trainer_as_data_loss(tmp_path, device_name):
-    flags = [f"--data-dir={tmp_path}", "--row-cache=1", f"--device={device_name}"]
+    flags = [f"--data-dir={tmp_path}", "--row-cache=1B", f"--device={device_name}"]
     with Shards(1, flags) as shards, embank.connect(shards.addresses) as client:
         table = client.create_table("t", rows=9, dim=DIM, optimizer=optim.SGD(1), storage="disk")
         table.write([3], np.ones((1, DIM)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from embank_kernels.cpu.batched.locating import TablesIn, map_kernels
 from embank_kernels.dtypes import BOOL, INT32, INT64, UINT8, Array
+from embank_kernels.errors import Internal
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import linear_kernel
 from embank_kernels.jit.functions import smaller
@@ -90,7 +91,8 @@ def lines_to_update(records: Array, active: Array, positions: Array, bounds: Arr
     All the rows must be in the cache. A negative position stays so.
     """
     places = np.empty_like(positions)
-    _lines_to_update()(len(records), records, positions, bounds, active, places)
+    if _lines_to_update()(len(records), records, positions, bounds, active, places):
+        raise Internal("a row that is to be updated is not in the row cache")
     return places
 
 
@@ -107,6 +109,8 @@ def _lines_to_update(k: Builder) -> None:
             for entry in k.range(start, tables.bounds[span + 1]):
                 with k.when(positions[entry] >= 0):
                     line = places[entry] = lines[positions[entry]] - 1
+                    with k.when(line < 0):
+                        k.finish(1)
                     dirty[line] = 1
 
 
