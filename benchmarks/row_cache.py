@@ -1,10 +1,11 @@
 """A disk table that is ten times its row cache, beside the same table in memory.
 
 Both shards have a data folder, and log each push. Times are means, so that they include what
-compaction and snapshots take. The row files are in the page cache, except in the part `cold`.
+compaction and snapshots take. The row files are left to the page cache, except in the part `cold`.
 """
 
 import contextlib
+import mmap
 import os
 import statistics
 import tempfile
@@ -42,6 +43,16 @@ class _Shard(NamedTuple):
     def metric(self, name: str) -> float:
         return scrape(self.cluster.metrics_urls[0]).total(f"embank_{name}") or 0
 
+    def reads(self) -> Array:
+        """The row cache's hits and misses so far, and the pages that came from the disk itself."""
+        hits, misses = (self.metric(f"row_cache_{name}_total") for name in ("hits", "misses"))
+        return np.array([hits, misses, self.told("io", "read_bytes") / mmap.PAGESIZE])
+
+    def told(self, file: str, field: str) -> int:
+        """A number that Linux keeps for the process."""
+        text = Path(f"/proc/{self.cluster.pids[0]}/{file}").read_text()
+        return int(text.partition(f"\n{field}:")[2].split()[0])
+
     def row_files(self) -> list[Path]:
         return list(self.folder.rglob("rows-*"))
 
@@ -62,11 +73,13 @@ def steps(*kinds: str) -> Iterator[Result]:
             for name, own, limit in (("hit", batches[:_HOT_BATCHES], 1.3), ("Zipf", batches, 5)):
                 turns = {"memory": _turn(_step(memory, own)), "disk": _turn(_step(disk, own))}
                 turns["disk"](2.0)
-                hits, misses = (disk.metric(f"row_cache_{n}_total") for n in ("hits", "misses"))
+                before = disk.reads()
                 times = take_turns(turns, turns=9, seconds=1.0)
-                hits = disk.metric("row_cache_hits_total") - hits
-                misses = disk.metric("row_cache_misses_total") - misses
-                work = f"{name} steps, {kind}, {100 * misses / (hits + misses):.1f}% misses"
+                hits, misses, pages = disk.reads() - before
+                work = (
+                    f"{name} steps, {kind}: {100 * misses / (hits + misses):.1f}% of ids miss, and "
+                    f"{100 * pages / max(misses, 1):.0f}% of those the page cache too"
+                )
                 yield times_as_long(work, times["disk"], times["memory"], limit)
 
 
@@ -92,7 +105,8 @@ def sustained() -> Iterator[Result]:
         rule = MemoryRule(_MEMORY_LIMIT, _BYTES_IN_FLIGHT, 2**62)
         most = _MEMORY_LIMIT + rule.allowance + OWN_BYTES + BYTES_A_TRAINER
         note = f"the table has {TABLE_BYTES >> 20} MiB, and its cache {CACHE_BYTES >> 20}"
-        yield Figure("peak resident memory", _peak_bytes(disk) >> 20, "MiB", most >> 20, note=note)
+        peak = disk.told("status", "VmHWM") >> 10
+        yield Figure("peak resident memory", peak, "MiB", most >> 20, note=note)
 
 
 def cold() -> Iterator[Result]:
@@ -172,11 +186,6 @@ def _check_equal(memory: _Shard, disk: _Shard, batches: Array) -> None:
     steps = _step(memory, batches), _step(disk, batches)
     for number in range(64):
         np.testing.assert_array_equal(*(step(number) for step in steps))
-
-
-def _peak_bytes(shard: _Shard) -> int:
-    status = Path(f"/proc/{shard.cluster.pids[0]}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) << 10
 
 
 PARTS = {"steps": Part(steps, ("rows", "any")), "sustained": Part(sustained), "cold": Part(cold)}
