@@ -256,6 +256,17 @@ tests:
           - {labels: '{instance="frozen"}', value: 1}
           - {labels: '{instance="sealed"}', value: 1}
 
+  - name: a damaged row file
+    interval: 1m
+    input_series:
+      - {series: 'embank_row_files_damaged{instance="a", table="damaged"}', values: 0 0 1}
+      - {series: 'embank_row_files_damaged{instance="a", table="sound"}', values: 0x2}
+    promql_expr_test:
+      - expr: count by (table) (ALERTS{alertname="EmbankRowFileDamaged", alertstate="firing"})
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{table="damaged"}', value: 1}
+
   - name: a shard without a leader, but not a failover, or a shard without followers
     interval: 1m
     input_series:

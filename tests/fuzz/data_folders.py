@@ -137,7 +137,12 @@ def outcome_of_start(folder, stored, changed_files, allowed_contents=None):
             assert shard.contents() in allowed_contents, "damage changed the data unnoticed"
             return "started"
         _use(shard)
-        contents = shard.contents()
+        try:
+            contents = shard.contents()
+        except embank.DataLoss as error:  # A disk table's addresses are checked as they are read.
+            if str(folder / "rows-") not in str(error):
+                raise
+            return "started, with a lost row"
         assert shard.disk.snapshot(), "the shard started, but cannot take a snapshot"
     with _open(folder, stored) as shard:
         assert shard.contents() == contents, "the data differs after another restart"

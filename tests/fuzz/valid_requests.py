@@ -51,6 +51,8 @@ def tables():
         (spec("paired/open", sgd, rows=None, max_rows=16), Sync(2, timeout=SHORT_WAIT)),
         (spec("frozen", None, "float16", shards=1), Async()),
         (spec("coded", None, "int8", rows=None), Async()),
+        (spec("stored", sgd, storage="disk"), Async()),
+        (spec("stored/open", sgd, rows=None, max_rows=16, storage="disk"), Async()),
         (spec("loading", sgd, rows=None, admit_after=3, max_rows=10), Async()),
     )
 

@@ -181,6 +181,13 @@ groups:
           summary: Shard {{ $labels.instance }} serves nothing until it learns how a move has ended.
           action: Bring old shard 0 back, or let this shard reach it. `embank status` names the fault.
 
+      - alert: EmbankRowFileDamaged
+        expr: embank_row_files_damaged > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Shard {{ $labels.instance }} cannot read some rows of table {{ $labels.table }}.
+          action: Its output names the file. Replace the disk, and copy from another member or load a checkpoint.
+
       - alert: EmbankSnapshotsFailing
         expr: |
           increase(embank_snapshot_failures_total[30m]) > 0

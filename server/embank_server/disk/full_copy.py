@@ -12,9 +12,9 @@ from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import table_pb2
 from embank_server.disk.frames import Frame
 from embank_server.disk.sections import decode_section, frame_of, rows_section
+from embank_server.disk.table_arrays import ADDRESSES, named_arrays
 from embank_server.tables.row_files import RowFile
 from embank_server.tables.stored_rows import StoredRows
-from embank_server.tables.table import ADDRESSES, named_arrays
 
 _PREFIX = "rows."
 

@@ -24,6 +24,7 @@ from embank_server.disk.frames import (
     Frame,
     FrameWriter,
 )
+from embank_server.disk.table_arrays import export_rows, import_rows, import_state
 from embank_server.state.epochs import Mark
 from embank_server.state.state import State
 from embank_server.tables.hash_index import HashIndex
@@ -120,7 +121,7 @@ def capture_rows(table: Table, id: int, positions: Array) -> Section:
 
     `id` is the table's at the snapshot's moment. A rename may have given it another since.
     """
-    return rows_section(id, positions, table.export_rows(positions))
+    return rows_section(id, positions, export_rows(table, positions))
 
 
 def rows_section(id: int, positions: Array, rows: dict[str, Array]) -> Section:
@@ -132,7 +133,7 @@ def rows_section(id: int, positions: Array, rows: dict[str, Array]) -> Section:
 
 
 def _capture_table(table: Table) -> list[Section]:
-    arrays = {f"index.{name}": array for name, array in table.export_state().items()}
+    arrays = {f"index.{name}": array for name, array in table.index.export_state().items()}
     arrays["info"] = np.frombuffer(table.info().SerializeToString(), UINT8)
     sections = [Section("table", {}, arrays)]
     if steps := table.steps:
@@ -194,7 +195,7 @@ def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array
     state.memory.require(size + beside, what)
     table.allocate(state.device, state.memory.limit, fill=False)
     with state.device.call():
-        table.import_state(_within("index.", arrays))
+        import_state(table, _within("index.", arrays))
     state.add(table)
 
 
@@ -221,13 +222,12 @@ def _restore_rows(state: State, values: dict[str, Any], arrays: dict[str, Array]
     if positions is None:
         positions = np.arange(values["start"], values["start"] + values["count"], dtype=INT64)
     with state.device.call():
-        state.tables[values["table"]].import_rows(positions, _within("rows.", arrays))
+        import_rows(state.tables[values["table"]], positions, _within("rows.", arrays))
 
 
 def _restore_end(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
     for table in state.all_tables():
-        with state.device.call():
-            table.finish_import()
+        table.index.finish_import()
 
 
 def _within(prefix: str, arrays: dict[str, Array]) -> dict[str, Array]:

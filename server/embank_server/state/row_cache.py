@@ -34,7 +34,7 @@ from embank_server.tables.row_files import RowFiles
 from embank_server.tables.table import Table
 from embank_server.tables.table_list import TableList
 
-_HOST_SHARE = 0.8
+_HOST_SHARE = 0.8  # Of the host's memory, for the rows of host tables on a GPU shard.
 _TURN_SECONDS = 0.05  # A lookup waits no longer for a change, and leaves its rows out of the cache.
 
 
@@ -48,9 +48,7 @@ class RowCache:
         calls: CallMemory,
     ) -> None:
         self.size = size
-        self.host_limit = int(
-            total_memory() * _HOST_SHARE
-        )  # For host tables' rows, on a GPU shard.
+        self.host_limit = int(total_memory() * _HOST_SHARE)
         self.files: RowFiles | None = None  # Set if the shard has a data folder.
         self.tables: list[tuple[Table, CachedStorage]] = []  # It is replaced, never changed.
         self.is_over = False  # Whether a table may have outgrown its share.

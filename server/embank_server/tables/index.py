@@ -80,7 +80,8 @@ class Index(Protocol):
     def expire(self, now: float, watcher: Watcher) -> int:
         """Evict a batch of the rows that are due, and say how many."""
 
-    def export_state(self) -> dict[str, Array]: ...
+    def export_state(self) -> dict[str, Array]:
+        """A copy of what belongs to no one position. `capacity` says how many positions exist."""
 
     def export_rows(self, positions: Array) -> dict[str, Array]: ...
 

@@ -25,7 +25,6 @@ from embank_protos.spec import CACHED_ROW_BYTES, TableSpec
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.tables.backing import Backing
 from embank_server.tables.cached_storage import CachedStorage
-from embank_server.tables.disk_rows import DiskRows
 from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.index import Capacity, DenseIndex, Index, Watcher
 from embank_server.tables.search_counts import SearchCounts
@@ -37,8 +36,6 @@ from embank_server.tables.update_stats import UpdateStats
 
 _FILL_BYTES = 1 << 20  # First values are made in pieces that stay in the cache.
 _GPU_SPARE_SHARE = 8  # A table on a GPU grows by copying, and so by an eighth at a time.
-_SLOT_PREFIX = "slot."
-ADDRESSES = "addresses"  # What a snapshot has in the place of a disk table's rows.
 # A table that grows makes spare rows ready, which kernels then add without any Python: an eighth of
 # its rows, but at least so many bytes and at most so many rows, which bounds the pause.
 _LEAST_SPARE_BYTES, _MOST_SPARE_ROWS = 256 << 10, 1 << 16
@@ -125,7 +122,7 @@ class Table:
     def allocate(self, device: Device, memory_limit: int, fill: bool = True) -> None:
         """Compile the rule and give every row its first values. Slow, so never under a lock.
 
-        Without `fill` the rows are left to `import_rows` or `restore_rows`.
+        Without `fill` the rows are left to recovery, or to `restore_rows`.
         """
         spec, capacity, parts = self.spec, self.index.capacity, len(self._holders)
         self._device = device
@@ -412,48 +409,6 @@ class Table:
     def expire(self, now: float) -> None:
         self.record[Field.ROWS_EVICTED] += self.index.expire(now, self._before_change)
 
-    def export_state(self) -> dict[str, Array]:
-        """A copy of what belongs to no one position. `capacity` says how many positions exist.
-
-        Snapshots hold the keys of this and of `export_rows`, so they never change.
-        """
-        return self.index.export_state()
-
-    def export_rows(self, positions: Array) -> dict[str, Array]:
-        """A copy, on the host, of all that these positions hold.
-
-        A free one gives zeros. Its memory still has its last row, which may have been deleted.
-        A disk table gives addresses, and its files must be synced before those are relied on.
-        """
-        if self.cache and isinstance(self.backing, DiskRows):
-            return {ADDRESSES: self.cache.addresses(positions), **self.index.export_rows(positions)}
-        arrays = named_arrays(self.storage.read(positions, positions, exact=True, slots=True))
-        free = np.flatnonzero(~self.index.in_use(positions))
-        for array in arrays.values():
-            array[free] = 0
-        return arrays | self.index.export_rows(positions)
-
-    def import_state(self, state: dict[str, Array]) -> None:
-        """On a new table: this, then `import_rows` for every position, then `finish_import`."""
-        self.index.import_state(state)
-        if self.spec.rows is None:
-            self.grow(self.index.room)
-
-    def import_rows(self, positions: Array, arrays: dict[str, Array]) -> None:
-        self.index.import_rows(positions, arrays)
-        if ADDRESSES in arrays and isinstance(self.backing, DiskRows):
-            self.backing.adopt(positions, arrays[ADDRESSES])
-            return
-        slots = {name: arrays[_SLOT_PREFIX + name] for name in self.spec.slots}
-        chunk = Chunk(positions, arrays["values"], slots)
-        if self.cache:
-            self.cache.put(chunk)
-        else:
-            self.storage.write(positions, chunk)
-
-    def finish_import(self) -> None:
-        self.index.finish_import()
-
     def _fill(self, ids: Array, positions: Array) -> None:
         step = max(1, _FILL_BYTES // self.spec.row_bytes)
         for start in range(0, len(ids), step):
@@ -486,13 +441,6 @@ class Table:
         if spec.master_weights:
             program, dtypes = program.with_served_copy(), [*dtypes, spec.dtype]
         return device.compile_update(program, dtypes, spec.dim)
-
-
-def named_arrays(chunk: Chunk) -> dict[str, Array]:
-    """Whole rows, under the names that a snapshot gives them."""
-    assert chunk.values is not None
-    slots = {_SLOT_PREFIX + name: slot for name, slot in chunk.slots.items()}
-    return {"values": chunk.values, **slots}
 
 
 def _merged(known: Array, stored: Array, fresh: Array | float | None) -> Array:

@@ -25,7 +25,7 @@ from tests.harness.processes import Shards
 _REQUESTS_A_TAPE = 40
 _TAPES_A_START = 6
 _ANSWER_SECONDS = 60
-_FLAGS = ("--memory-limit=32MiB", "--max-call-bytes=4MiB", "--threads=1")
+_FLAGS = ("--memory-limit=32MiB", "--max-call-bytes=4MiB", "--row-cache=400B", "--threads=1")
 _MOST_RESIDENT = 1 << 30
 _MOST_ROWS_COMPARED = 64
 _SMALL_TABLE_BYTES = 64 << 10

@@ -16,6 +16,11 @@ SUITES = {
         "tests/kernels/cuda/test_shard.py",
         "tests/kernels/cuda/test_int8_shard.py",
     ],
+    "row cache": [
+        "tests/server/disk/test_row_cache.py",
+        "tests/client/tables/test_storage.py",
+        *("-k", "host or (every_call and disk)"),
+    ],
 }
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from embank import optim
 from embank_kernels.backends import open_device
-from embank_kernels.dtypes import float_type
+from embank_kernels.dtypes import TABLE_TYPES
 from embank_kernels.gradient import row_term
 from embank_kernels.init import Constant
 from embank_kernels.optim.optimizer import trace
@@ -35,6 +35,7 @@ class Driven:
         self.state, self.counts = self.shard.state, self.shard.disk_counts
         self.disk = Durability(self.shard, folder, lambda: False)
         self.client, self.number = 0, 0
+        self.protocol = 0
         self.move = 0  # The move that its changes are part of.
 
     def __enter__(self):
@@ -53,6 +54,7 @@ class Driven:
         if not self.client:
             self.register()
         request = pb.ChangeRequest(client=self.client, number=self.number + 1, **change)
+        request.protocol = self.protocol
         if self.move:
             request.to.move = self.move
         frame = (payload or PayloadWriter()).whole(request)
@@ -61,7 +63,7 @@ class Driven:
         return repeated
 
     def create(self, id, rows=8, dim=2, optimizer=SGD, mode=None, ready=True, **more):
-        dtype, rule = float_type(more.pop("dtype", "float32")), optimizer and trace(optimizer)
+        dtype, rule = TABLE_TYPES[more.pop("dtype", "float32")], optimizer and trace(optimizer)
         spec = encode_spec(TableSpec(f"t{id}", dim, rows, dtype, True, ZERO, 1, rule, **more))
         stage, mode = table_pb2.STAGE_LOADING, encode_mode(mode or Async())
         self.send(

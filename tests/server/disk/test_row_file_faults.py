@@ -11,6 +11,7 @@ import pytest
 
 import embank
 from embank_protos.v1 import shard_pb2 as pb
+from tests.fuzz.data_folders import join_file, split_file
 from tests.server.disk import cached_work as work
 from tests.server.disk.driving import Driven
 from tests.server.disk.test_full_disk import disk  # noqa: F401
@@ -170,6 +171,18 @@ def test_a_start_names_a_row_file_that_is_missing_or_short(start, folder, row_fi
     with pytest.raises(embank.DataLoss, match=row_file.name):
         start()
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("address", [2**32 + 6, 2**32 + ROWS, 2**33, 5, -1])
+def test_a_sealed_snapshot_with_a_wrong_address_gives_no_wrong_row(
+    start, folder, row_file, address
+):
+    (path,) = folder.glob("snapshot-*")
+    head, frames = split_file(path.read_bytes())
+    right, wrong = (np.int64(each).tobytes() for each in (2**32 + 5, address))
+    path.write_bytes(join_file(head, [[f, payload.replace(right, wrong)] for f, payload in frames]))
+    with pytest.raises(embank.DataLoss, match=str(folder)), start() as shard:
+        shard.read(1, [5])
 
 
 def test_another_shards_row_file_is_refused(start, row_file, tmp_path):

@@ -11,6 +11,7 @@ from embank_server.shard import Shard
 from embank_server.state.standing import MemberCounts
 from embank_server.state.state import State
 from tests.harness.needs import REPOSITORY
+from tests.server.disk.driving import Driven
 
 
 def test_a_scrape_is_answered_while_an_update_holds_the_locks():
@@ -26,12 +27,15 @@ def test_a_scrape_is_answered_while_an_update_holds_the_locks():
     assert seen.total("embank_rpc_duration_seconds_bucket", le="0.025") == 2
 
 
-def test_the_manual_lists_exactly_the_metrics_that_there_are():
+def test_the_manual_lists_exactly_the_metrics_that_there_are(tmp_path):
     other = Address("127.0.0.1", 1)
     every_role = Config(peer=other, arbiter="file://arbiter", replica_of=(other,))
     metrics = Metrics(Shard(State(every_role, open_device("cpu"))))
     metrics.watch(lambda: pb.Standing(role=pb.ROLE_LEADER), MemberCounts())
     text = b"".join(metrics.render(openmetrics=False))
+    with Driven(tmp_path) as with_a_disk_table:
+        with_a_disk_table.create(1, storage="disk")
+        text += b"".join(Metrics(with_a_disk_table.shard).render(openmetrics=False))
     names = set(re.findall(r"^# TYPE (embank_\w+)", text.decode(), re.MULTILINE))
     manual = (REPOSITORY / "docs" / "metrics.md").read_text()
     assert set(re.findall(r"`(embank_\w+)`", manual)) - {"embank_cluster"} == names

@@ -15,6 +15,7 @@ from embank_protos import placement
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
 from embank_server.changes.room import make_room
+from embank_server.disk import table_arrays
 from embank_server.state.memory import Memory
 from embank_server.state.memory_rule import MemoryRule
 from embank_server.tables import admission, hash_index
@@ -116,7 +117,9 @@ def change(table, ids, now, admit_all):
 
 
 def everything(table):
-    arrays = table.export_state() | table.export_rows(np.arange(table.index.capacity))
+    arrays = table.index.export_state() | table_arrays.export_rows(
+        table, np.arange(table.index.capacity)
+    )
     return {name: array.tobytes() for name, array in arrays.items()}
 
 
@@ -145,22 +148,22 @@ def test_a_copy_taken_while_the_table_changes_replays_to_the_same_bits(device, o
     table, log = new_table(device, **options), list(changes(1, 200, options.get("rows")))
     for record in log[:30]:
         change(table, *record)
-    state, saved = table.export_state(), {}
+    state, saved = table.index.export_state(), {}
 
     def save(positions):
         for position in set(positions.tolist()) & set(range(state["capacity"].item())):
             if position not in saved:
-                saved[position] = table.export_rows(np.array([position]))
+                saved[position] = table_arrays.export_rows(table, np.array([position]))
 
     table.watcher = save
     handed_out = [change(table, *record) for record in log[30:]]
     save(np.arange(table.index.capacity))
 
     copy = new_table(device, fill=False, **options)
-    copy.import_state(state)
+    table_arrays.import_state(copy, state)
     for position, arrays in saved.items():
-        copy.import_rows(np.array([position]), arrays)
-    copy.finish_import()
+        table_arrays.import_rows(copy, np.array([position]), arrays)
+    copy.index.finish_import()
     assert [change(copy, *record) for record in log[30:]] == handed_out
     assert everything(copy) == everything(table)
 
