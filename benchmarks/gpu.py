@@ -14,7 +14,7 @@ import torch
 
 import embank
 import embank_kernels as kernels
-from benchmarks import nearest
+from benchmarks import nearest, row_cache
 from benchmarks.command import Part, main
 from benchmarks.embank_steps import checked_step
 from benchmarks.timing import Comparison, Figure, Result, Timing, in_turns
@@ -219,6 +219,11 @@ def top_k() -> Iterator[Result]:
                 yield Comparison(work, peer, times[_ON_THE_GPU], times[peer])
 
 
+def host() -> Iterator[Result]:
+    """A table in the host's memory that is ten times its cache, beside one in the GPU's."""
+    yield from row_cache.beside_memory("host", "rows", "cuda")
+
+
 def _asking(table: embank.Table, queries: Any) -> Callable[[int], Any]:
     return lambda _: table.top_k(queries, nearest.K, metric="dot")
 
@@ -243,6 +248,7 @@ PARTS = {
     "updates": Part(updates),
     "steps": Part(steps, tuple(_STEPS)),
     "top_k": Part(top_k),
+    "host": Part(host),
 }
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """A disk table that is ten times its row cache, beside the same table in memory.
 
-Both shards have a data folder, and log each push. Times are means, so that they include what
-compaction and snapshots take. The row files are left to the page cache, except in the part `cold`.
+On a CPU, both shards have a data folder, and log each push. Times are means, so that they include
+what compaction and snapshots take. The row files are left to the page cache, except in the part
+`cold`.
 """
 
 import contextlib
@@ -46,7 +47,8 @@ class _Shard(NamedTuple):
     def reads(self) -> Array:
         """The row cache's hits and misses so far, and the pages that came from the disk itself."""
         hits, misses = (self.metric(f"row_cache_{name}_total") for name in ("hits", "misses"))
-        return np.array([hits, misses, self.told("io", "read_bytes") / mmap.PAGESIZE])
+        from_disk = self.told("io", "read_bytes") if self.row_files() else 0
+        return np.array([hits, misses, from_disk / mmap.PAGESIZE])
 
     def told(self, file: str, field: str) -> int:
         """A number that Linux keeps for the process."""
@@ -67,20 +69,23 @@ class _Shard(NamedTuple):
 def steps(*kinds: str) -> Iterator[Result]:
     """The table has "rows", or takes "any" id."""
     for kind in kinds:
-        batches = _batches(kind)
-        with _filled("memory", kind) as memory, _filled("disk", kind) as disk:
-            _check_equal(memory, disk, batches)
-            for name, own, limit in (("hit", batches[:_HOT_BATCHES], 1.3), ("Zipf", batches, 5)):
-                turns = {"memory": _turn(_step(memory, own)), "disk": _turn(_step(disk, own))}
-                turns["disk"](2.0)
-                before = disk.reads()
-                times = take_turns(turns, turns=9, seconds=1.0)
-                hits, misses, pages = disk.reads() - before
-                work = (
-                    f"{name} steps, {kind}: {100 * misses / (hits + misses):.1f}% of ids miss, and "
-                    f"{100 * pages / max(misses, 1):.0f}% of those the page cache too"
-                )
-                yield times_as_long(work, times["disk"], times["memory"], limit)
+        yield from beside_memory("disk", kind, "cpu")
+
+
+def beside_memory(storage: str, kind: str, device: str) -> Iterator[Result]:
+    batches = _batches(kind)
+    with _filled("memory", kind, device) as memory, _filled(storage, kind, device) as cached:
+        _check_equal(memory, cached, batches)
+        for name, own, limit in (("hit", batches[:_HOT_BATCHES], 1.3), ("Zipf", batches, 5)):
+            turns = {"memory": _turn(_step(memory, own)), storage: _turn(_step(cached, own))}
+            turns[storage](2.0)
+            before = cached.reads()
+            times = take_turns(turns, turns=9, seconds=1.0)
+            hits, misses, pages = cached.reads() - before
+            work = f"{name} steps, {storage}, {kind}, {100 * misses / (hits + misses):.1f}% misses"
+            if storage == "disk" and misses:
+                work += f", {100 * pages / misses:.0f}% of them not in the page cache"
+            yield times_as_long(work, times[storage], times["memory"], limit)
 
 
 def sustained() -> Iterator[Result]:
@@ -128,15 +133,15 @@ def cold() -> Iterator[Result]:
 
 
 @contextlib.contextmanager
-def _filled(storage: str, kind: str) -> Iterator[_Shard]:
-    flags = [NO_SNAPSHOTS]
-    if storage == "disk":
+def _filled(storage: str, kind: str, device: str = "cpu") -> Iterator[_Shard]:
+    flags = [NO_SNAPSHOTS, f"--device={device}"]
+    if storage != "memory":
         limits = f"--memory-limit={_MEMORY_LIMIT}", f"--max-bytes-in-flight={_BYTES_IN_FLIGHT}"
         flags += [f"--row-cache={CACHE_BYTES}", *limits]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        local_shards(1, *flags, data_dir=Path(folder)) as (cluster, client),
-    ):
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        data_dir = folder if device == "cpu" else None
+        cluster, client = stack.enter_context(local_shards(1, *flags, data_dir=data_dir))
         table = client.create_table(
             "items",
             rows=ROWS if kind == "rows" else None,
@@ -149,7 +154,7 @@ def _filled(storage: str, kind: str) -> Iterator[_Shard]:
             ids = np.arange(start, min(start + _WRITTEN_AT_ONCE, ROWS))
             table.write(ids if kind == "rows" else hashed(ids), rows[: len(ids)])
         client.purge()  # Its snapshot removes the log of the writes.
-        yield _Shard(table, client, cluster, Path(folder))
+        yield _Shard(table, client, cluster, folder)
 
 
 def _batches(kind: str) -> Array:
@@ -181,9 +186,9 @@ def _turn(step: Step) -> Callable[[float], float]:
     return turn
 
 
-def _check_equal(memory: _Shard, disk: _Shard, batches: Array) -> None:
+def _check_equal(memory: _Shard, cached: _Shard, batches: Array) -> None:
     """Over enough steps to fill the cache, so that rows are spilled and read again."""
-    steps = _step(memory, batches), _step(disk, batches)
+    steps = _step(memory, batches), _step(cached, batches)
     for number in range(64):
         np.testing.assert_array_equal(*(step(number) for step in steps))
 

@@ -1,21 +1,19 @@
-"""The tests here that use a shared cluster also run on disk tables, with a tiny row cache."""
+"""The tests here that use any shared cluster also run on disk tables, with a tiny row cache."""
 
 import pytest
 
 from tests.harness.shared_clusters import cluster_for
 
-
-@pytest.fixture(params=[(1, None), (3, None), (3, "disk")], ids=["1shard", "3shards", "disk"])
-def layout(request):
-    shards, storage = request.param
-    return shards, storage or request.config.getoption("--storage")
+ON_DISK = "disk"
 
 
 @pytest.fixture
-def storage(layout):
-    return layout[1]
+def storage(request):
+    is_on_disk = request.node.callspec.params["cluster"] == ON_DISK
+    return "disk" if is_on_disk else request.config.getoption("--storage")
 
 
-@pytest.fixture
-def cluster(layout, clusters, monkeypatch):
-    return cluster_for(*layout, clusters, monkeypatch)
+@pytest.fixture(params=[1, 3, ON_DISK], ids=["1shard", "3shards", "disk"])
+def cluster(request, clusters, storage, monkeypatch):
+    shards = 3 if request.param == ON_DISK else request.param
+    return cluster_for(shards, storage, clusters, monkeypatch)
