@@ -129,6 +129,13 @@ class TableSpec:
         """What a row counts against `--memory-limit`, without its id. For "host", on a GPU."""
         return self.row_bytes if self.storage == "memory" else CACHED_ROW_BYTES
 
+    @functools.cached_property
+    def disk_row_bytes(self) -> int:
+        """What a row takes in a row file: its position, its parts in whole words, a checksum."""
+        values = self.stored_width * self.exact_type.itemsize
+        parts = (values, *(column.row_bytes for column in self.slots.values()))
+        return INT64.itemsize * (2 + sum(-(-size // INT64.itemsize) for size in parts))
+
     @property
     def needs_late_format(self) -> bool:
         """Whether it takes version 7 of a data folder, and version 5 of a checkpoint."""

@@ -71,7 +71,8 @@ class Shard:
         response = self.introduce()
         response.tables.extend(infos)
         response.load = load
-        response.storage.CopyFrom(state.row_cache.room(state.memory.limit - state.memory.used))
+        if not request.name:
+            response.storage.CopyFrom(state.row_cache.room())
         if report:
             response.move_report.CopyFrom(report)
         return response
@@ -182,10 +183,14 @@ class Shard:
                 self._check_not_broken()
                 if state.move.is_active:
                     change.check_level()
-                self._check(change)
-                position = state.history.mark.position + 1
-                record = Record(epoch, position, state.now(), request, payload)
-                self.log.append(record, change.is_synced)
+                try:
+                    self._check(change)
+                    position = state.history.mark.position + 1
+                    record = Record(epoch, position, state.now(), request, payload)
+                    self.log.append(record, change.is_synced)
+                except Error:
+                    self._trim_row_cache()
+                    raise
                 self._apply(change, record)
         return True
 
@@ -225,8 +230,12 @@ class Shard:
         if state.memory.spare_room.most_bytes:
             state.fit_spare_room()
         if state.row_cache.is_over:
-            with contextlib.suppress(Error):  # As on a full disk. The next change tries again.
-                state.row_cache.trim()
+            self._trim_row_cache()
+
+    def _trim_row_cache(self) -> None:
+        """At the end of a change's turn: take back the lines that it has borrowed."""
+        with contextlib.suppress(Error):  # As on a full disk. The next change tries again.
+            self.state.row_cache.trim()
 
     def _check_not_broken(self) -> None:
         if self.broken:

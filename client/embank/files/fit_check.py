@@ -30,8 +30,11 @@ def bytes_by_part(spec: TableSpec, rows: Array) -> list[int]:
 
 
 def stored_bytes(spec: TableSpec, memory_bytes: int) -> int:
-    """Of the rows and slots of a part that takes so much memory, wherever they are kept."""
-    return memory_bytes // _memory_a_row(spec) * spec.row_bytes
+    """What the rows of a part that takes so much memory need on its disk, or on its host."""
+    rows = memory_bytes // _memory_a_row(spec)
+    if spec.storage != "disk":
+        return rows * spec.row_bytes
+    return rows * (spec.disk_row_bytes + INT64.itemsize) + memory_bytes  # With room for a snapshot.
 
 
 def _memory_a_row(spec: TableSpec) -> int:
@@ -87,16 +90,30 @@ def check_memory(
             )
 
 
+def on_devices(
+    shards: Sequence[pb.DescribeResponse], spec: TableSpec, sizes: Sequence[int]
+) -> list[int]:
+    """The memory that `bytes_by_part` gave, as each shard counts it. A CPU holds host rows."""
+    if spec.storage != "host":
+        return list(sizes)
+    more_a_row = spec.row_bytes - spec.memory_row_bytes
+    return [
+        size + (size // _memory_a_row(spec) * more_a_row if shard.device == "cpu" else 0)
+        for shard, size in zip(shards, sizes, strict=True)
+    ]
+
+
 def check_storage(
     shards: Sequence[pb.DescribeResponse],
     tables: Sequence[tuple[TableSpec, Sequence[int]]],
     what: str,
     replaces: bool = False,
 ) -> None:
-    """Refuse rows that have no room on a disk or a host.
+    """Refuse rows that have no room on a disk, or on a GPU's host. `shards` were asked no name.
 
-    Each table comes with the memory that it adds to each shard. If it `replaces` the one of its
-    name, that gives back its part of a host's memory at once, and of a disk only later.
+    Each table comes with the memory of its rows on each shard: those that are written if it is on
+    disk, and else those that are added. If it `replaces` the one of its name, that gives back its
+    part of a host's memory at once, and of a disk only later.
     """
     outside = [(spec, sizes) for spec, sizes in tables if spec.storage != "memory"]
     names = {spec.name for spec, _ in tables} if replaces else set()
@@ -104,7 +121,8 @@ def check_storage(
         needed = {"disk": 0, "host": 0}
         for spec, sizes in outside:
             check_storage_is_offered(shard, spec)
-            needed[spec.storage] += stored_bytes(spec, sizes[number])
+            if spec.storage == "disk" or shard.device != "cpu":
+                needed[spec.storage] += stored_bytes(spec, sizes[number])
         needed["host"] -= sum(info.host_bytes for info in shard.tables if info.spec.name in names)
         free = {"disk": shard.storage.free_disk_bytes, "host": shard.storage.free_host_bytes}
         for storage, place in (("disk", "in the --data-dir"), ("host", "of the host's memory")):

@@ -63,8 +63,8 @@ class CreateTable(Change):
         if message.mode.WhichOneof("kind"):
             table.set_mode(mode)
         self._reservation = cleanup.enter_context(contextlib.ExitStack())
-        beside, what = state.row_cache.needs_of_new(table, table.index.capacity)
-        self._reservation.enter_context(state.memory.reserve(table.bytes + beside, what))
+        self._cache_bytes, what = state.row_cache.needs_of_new(table, table.index.capacity)
+        self._reservation.enter_context(state.memory.reserve(table.bytes + self._cache_bytes, what))
         # A move brings every row before anything reads one.
         table.allocate(state.device, state.memory.limit, fill=not self.request.to.move)
         self._table = table
@@ -72,6 +72,9 @@ class CreateTable(Change):
     def check(self) -> None:
         if self._table:
             self._check_id()
+            # The last table that used the row cache may have been dropped since.
+            size, what = self.state.row_cache.needs_of_new(self._table, self._table.index.capacity)
+            self.state.memory.require(size - self._cache_bytes, what)
         elif not self.state.named(self.request.create_table.spec.name):
             raise NotFound("the table of that name was dropped meanwhile; create it again")
 

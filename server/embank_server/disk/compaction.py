@@ -2,33 +2,48 @@
 
 A file is read under no lock, and each piece is written in a turn among the changes. Its positions
 then count as unsaved, so the next snapshot has their new addresses, and removes the file.
-
-A purge rewrites every file that has a dead row, since any of those may be of a deleted id.
 """
 
 import logging
 import threading
 from collections.abc import Callable
 
-from embank_kernels.errors import DataLoss, Error
+from embank_kernels.errors import DataLoss, Error, about
 from embank_server.disk.free_space import FreeSpace
+from embank_server.state.row_cache import DiskTable
 from embank_server.state.state import State
-from embank_server.tables.cached_storage import CachedStorage
-from embank_server.tables.disk_rows import DiskRows
 from embank_server.tables.row_files import RowFile, RowFiles
-from embank_server.tables.table import Table
+from embank_server.tables.stored_rows import RowLost
 
 # As shares of the live rows: what a table's files may take before one is compacted, the same on a
 # disk that is filling up, and what dead files may take before a snapshot is taken to remove them.
 _MOST_SHARE, _MOST_SHARE_IF_SHORT, _MOST_DEAD_SHARE = 1.75, 1.125, 0.25
 _SLACK_BYTES = 4 << 20
 _PIECE_BYTES = 4 << 20
-_POLL_SECONDS, _RETRY_SECONDS = 0.05, 1.0
+_POLL_SECONDS, _RETRY_SECONDS = 0.05, 0.25
 _logger = logging.getLogger(__name__)
 
 
 class _Stopped(Exception):
     pass
+
+
+def rewrite(
+    state: State, owner: DiskTable, file: RowFile, check_wanted: Callable[[], None]
+) -> None:
+    """Leave a closed file without a live row, unless its table is dropped. Under no lock."""
+    table, cache, rows = owner
+    try:
+        for addresses, stored in rows.live_rows(file, _PIECE_BYTES):
+            check_wanted()
+            with state.changing, cache.writing:
+                if state.tables.get(table.id) is not table:
+                    return
+                table.unsaved.note(rows.rewrite(addresses, stored))
+        if file.live_bytes and (position := rows.left_in(file)) is not None:
+            raise RowLost(file.damaged("a row in it has a wrong position"), position)
+    except RowLost as lost:
+        raise about(table.spec.label, lost.with_id(table.index)) from None
 
 
 class Compaction:
@@ -60,62 +75,31 @@ class Compaction:
     def wants_snapshot(self, spare_bytes: int) -> bool:
         """Whether dead files take enough of the disk."""
         dead = sum(file.bytes for file in self._dead_files())
-        live = sum(file.live_bytes for _, _, rows in self._disk_tables() for file in rows.files)
+        live = sum(file.live_bytes for file in self._live_files())
         return dead > min(_MOST_DEAD_SHARE * live + _SLACK_BYTES, max(spare_bytes, 0))
 
     def compact_one(self) -> bool:
         """The emptiest file of each table that has too many dead rows. Returns whether any had."""
         spare, has_worked = self._room.spare_bytes(), False
-        for table, storage, rows in self._disk_tables():
-            files = [file for file in rows.files if not file.is_damaged]
+        for owner in self._state.row_cache.disk_tables:
+            files = [file for file in owner.rows.files if not file.is_damaged]
             live = sum(file.live_bytes for file in files)
-            share = _MOST_SHARE_IF_SHORT if spare < live // 4 else _MOST_SHARE
+            most = _MOST_SHARE * live + _SLACK_BYTES
+            if spare < live // 4 + _SLACK_BYTES:
+                most = _MOST_SHARE_IF_SHORT * live
             closed = [file for file in files if not file.is_open and file.live_bytes < file.bytes]
-            if closed and sum(file.bytes for file in files) > share * live + _SLACK_BYTES:
+            if closed and sum(file.bytes for file in files) > most:
                 emptiest = min(closed, key=lambda file: file.live_bytes / file.bytes)
-                self._rewrite(table, storage, rows, emptiest, self._check_open)
+                rewrite(self._state, owner, emptiest, self._check_open)
                 has_worked = True
         return has_worked
 
-    def purge(self, check_wanted: Callable[[], None]) -> None:
-        """Leave no row that is dead by now in a file that the next snapshot keeps."""
-        for table, storage, rows in self._disk_tables():
-            with storage.writing:
-                rows.close_newest()
-                tainted = [file for file in rows.files if file.live_bytes != file.bytes]
-            for file in tainted:
-                self._rewrite(table, storage, rows, file, check_wanted)
-
-    def _rewrite(
-        self,
-        table: Table,
-        storage: CachedStorage,
-        rows: DiskRows,
-        file: RowFile,
-        check_wanted: Callable[[], None],
-    ) -> None:
-        state = self._state
-        for addresses, stored in rows.live_rows(file, _PIECE_BYTES):
-            check_wanted()
-            with state.changing, storage.writing:
-                if state.tables.get(table.id) is not table:
-                    return
-                table.unsaved.note(rows.rewrite(addresses, stored))
-        with storage.writing:
-            if file.live_bytes:
-                raise file.damaged("a row in it has lost its position")
+    def _live_files(self) -> set[RowFile]:
+        return {file for owner in self._state.row_cache.disk_tables for file in owner.rows.files}
 
     def _dead_files(self) -> list[RowFile]:
-        files = self._files.by_number.values()
-        live = {file for _, _, rows in self._disk_tables() for file in rows.files}
+        files, live = self._files.by_number.values(), self._live_files()
         return [file for file in files if file not in live]
-
-    def _disk_tables(self) -> list[tuple[Table, CachedStorage, DiskRows]]:
-        return [
-            (table, storage, storage.backing)
-            for table, storage in self._state.row_cache.tables
-            if isinstance(storage.backing, DiskRows)
-        ]
 
     def _check_open(self) -> None:
         if self._closing.is_set():
@@ -132,5 +116,5 @@ class Compaction:
                 pause = _POLL_SECONDS
             except (Error, OSError) as error:
                 if type(error).__name__ != last_failure:
-                    _logger.warning("row files cannot be compacted: %s", error)
+                    _logger.warning("row files cannot be compacted for now: %s", error)
                 pause, last_failure = _RETRY_SECONDS, type(error).__name__

@@ -20,6 +20,7 @@ from embank_server.disk.free_space import FreeSpace
 from embank_server.disk.increments import Increments
 from embank_server.disk.log import Bookmark, DiskLog
 from embank_server.disk.recovery import Recovery
+from embank_server.disk.row_purge import RowPurge
 from embank_server.disk.sections import END, capture, write_section
 from embank_server.disk.snapshot import Abandoned, Snapshot
 from embank_server.disk.tails import Tails
@@ -80,7 +81,7 @@ class Durability:
     def purge_failure(self) -> str:
         """Why the last purge has not been carried out, if its snapshot has failed."""
         due, failure = self._failure
-        return failure if due == self._state.purges.due > self._snapshot_position else ""
+        return failure if due == self._state.purges.due > self._purged_position else ""
 
     def start(self) -> None:
         """Take snapshots in the background from now on."""
@@ -183,7 +184,11 @@ class Durability:
         position = self._state.history.mark.position
         self._snapshot_bytes = recovery.snapshot_bytes
         self._snapshot_position = position - recovery.records
-        self._files_begin = self._snapshot_position  # No file has a record from up to here.
+        # The listed snapshot has carried out every purge up to the first of these. The files that
+        # it has replaced are gone up to the second.
+        self._purged_position = 0 if self._state.purges.is_unfinished else self._snapshot_position
+        self._files_begin = self._purged_position
+        self._row_purge.forget()
         self._counts.log_bytes = recovery.log_bytes
         self._log.begin(Bookmark(self._snapshot_position, self._folder.manifest.snapshot), position)
 
@@ -198,7 +203,8 @@ class Durability:
         file = recovery.resume_log()
         self._log = DiskLog(file, folder, self._room, self._counts, state.config.fsync)
         self._shard.log = self._log
-        self._rows.require_room = self._room.require
+        self._rows.require_room, self._rows.spare_bytes = self._room.require, self._room.spare_bytes
+        self._row_purge = RowPurge(state, self._room)
         self._compaction = Compaction(state, self._rows, self._room)
         self.tails = Tails(folder, self._log, self._rows)
         self._go_on_from(recovery)
@@ -214,7 +220,7 @@ class Durability:
             self._compaction.look()
             if self.tails.kept:
                 self._tidy()
-            has_new_purge = self._state.purges.due > max(self._snapshot_position, self._failure[0])
+            has_new_purge = self._state.purges.due > max(self._purged_position, self._failure[0])
             if time.monotonic() < retry_at and not has_new_purge:
                 continue
             if self._is_due() and not self.snapshot():
@@ -231,7 +237,7 @@ class Durability:
     def _note_removals(self) -> None:
         if not self.tails.kept:
             sync_folder(self._folder.path)  # Or a power cut could bring purged files back.
-            self._files_begin = self._snapshot_position
+            self._files_begin = self._purged_position
 
     def _wait_for_purge(
         self, position: int, _: Sequence[str], still_wanted: Callable[[], None]
@@ -246,10 +252,12 @@ class Durability:
 
     def _is_due(self) -> bool:
         log_bytes, room = self._counts.log_bytes, self._room
-        if not (log_bytes or self._rows.by_number) or self._shard.broken:
+        if self._shard.broken:
             return False
-        if self._state.purges.due > self._snapshot_position:
+        if self._state.purges.due > self._purged_position and self._row_purge.is_worth_a_round:
             return True
+        if not (log_bytes or self._rows.by_number):
+            return False
         try:
             spare = room.spare_bytes()
         except OSError:  # The attempt will report it.
@@ -282,8 +290,9 @@ class Durability:
         self._check_wanted()
         if self._rows.sync_failure:
             raise OSError(self._rows.sync_failure)
-        if (purged := state.purges.due) > self._snapshot_position:
-            self._compaction.purge(self._check_wanted)
+        if (due := state.purges.due) > self._purged_position:
+            self._row_purge.run_round(self._compaction.wants_snapshot(0), self._check_wanted)
+            self._failure = (due, self._row_purge.obstacle)
         if not self._room.fits_snapshot():
             raise OSError(
                 f"it needs up to {size_text(self._room.snapshot_bytes)}, but the disk has "
@@ -298,9 +307,9 @@ class Durability:
                 turn.enter_context(state.changing)
                 with state.lock.exclusive, state.device.call():
                     self._check_wanted()
-                    if state.purges.due > purged and self._rows.by_number:
-                        raise Abandoned  # The next attempt begins by rewriting the row files.
-                    must_be_whole = state.purges.due > self._snapshot_position
+                    is_purging = state.purges.due > self._purged_position
+                    must_be_whole = is_purging and self._row_purge.is_done
+                    state.purges.is_unfinished = is_purging and not must_be_whole
                     dead = self._compaction.close_dead_files()
                     snapshot = Snapshot(state, file, increment.begin(must_be_whole))
                     idle_log = self._log.switch(idle_log)
@@ -314,6 +323,8 @@ class Durability:
         finally:
             idle_log.close()
         self._snapshot_position = start.position
+        if not state.purges.is_unfinished:
+            self._purged_position = start.position
         self._snapshot_bytes = file.size + folder.bytes_of_snapshots(folder.manifest.segments)
         with state.changing:
             self._counts.log_bytes -= replaced

@@ -32,6 +32,7 @@ from embank_server.disk.sections import END, restore
 from embank_server.disk.segments import ListedSnapshot
 from embank_server.shard import Shard
 from embank_server.state.record import Record
+from embank_server.tables.backing import Room
 
 _NO_LIMIT = 2**63
 _LEAST_FREE_BYTES = 4 << 20
@@ -63,10 +64,10 @@ class Recovery:
         state.config = dataclasses.replace(config, max_call_bytes=_NO_LIMIT)
         state.cluster = manifest.cluster
         self._logs = [self._folder.read(frames.LOG, number) for number in manifest.log_numbers]
-        if manifest.snapshot:
-            self._load(ListedSnapshot(self._folder))
-        self._increments.resume()
         with self._using_any_room():
+            if manifest.snapshot:
+                self._load(ListedSnapshot(self._folder))
+            self._increments.resume()
             for log in self._logs:
                 self._replay(log)
         if config.cluster and state.cluster not in ("", config.cluster):
@@ -113,11 +114,15 @@ class Recovery:
 
     @contextlib.contextmanager
     def _using_any_room(self) -> Iterator[None]:
-        """Replay spills rows again. If the disk is short, their copies from before the crash go."""
+        """Rows are written again. If the disk is short, their copies from before the crash go.
+
+        Every file that counts is open by then: only a full copy holds rows in the place of
+        addresses, and that is the oldest of the listed snapshots, which is read last.
+        """
         files = self._state.row_cache.files
         assert files
 
-        def make_room(size: int) -> None:
+        def make_room(size: int, _: Room) -> None:
             if self._folder.free_bytes() < size + _LEAST_FREE_BYTES:
                 files.remove_unnamed()
 

@@ -101,6 +101,8 @@ def capture(state: State) -> list[Section]:
     """Copy everything but the rows. Call under the lock; later changes do not alter the copy."""
     epoch, position = state.history.mark
     values = {"cluster": state.cluster, "time": state.now(), "epoch": epoch, "position": position}
+    if state.purges.is_unfinished:
+        values["purging"] = True
     arrays = {
         "clients": _pairs(state.clients.last.items()),
         "epochs": _pairs(state.history.ends.items()),
@@ -166,6 +168,8 @@ def _restore_shard(state: State, values: dict[str, Any], arrays: dict[str, Array
     state.cluster = values["cluster"] or state.cluster
     state.history.mark = Mark(values["epoch"], values["position"])
     state.history.ends = dict(arrays["epochs"].tolist())
+    if values.get("purging"):
+        state.purges.due, state.purges.is_unfinished = values["position"], True
     state.dropped = dict.fromkeys(arrays["dropped"].tolist())
     if "move" in arrays:
         state.move.store(move_pb2.MoveState.FromString(arrays["move"].tobytes()))

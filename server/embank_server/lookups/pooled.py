@@ -65,9 +65,11 @@ class _Pooled:
         ids, first_ids, places = grouping.distinct(spans.ids[found.unknown], bounds)
         layout = lay_out(tables.formats, tables.as_rows, first_ids, first_ids)
         if layout.value_bytes > self._state.config.max_call_bytes:
-            largest = (np.diff(first_ids) * tables.formats.stored_bytes).argmax()
-            what = f"{tables.label(largest)}: the rows of a lookup's unknown ids"
-            check_call_bytes(what, layout.value_bytes, self._state.config.max_call_bytes)
+            # What a cache holds must not decide whether a lookup is refused.
+            sizes = np.diff(first_ids) * tables.formats.stored_bytes * ~tables.cached
+            what = f"{tables.label(sizes.argmax())}: the rows of a lookup's unknown ids"
+            size = int(sizes.sum()) if tables.any_cached else layout.value_bytes
+            check_call_bytes(what, size, self._state.config.max_call_bytes)
         self._state.memory.calls.take(layout.value_bytes)
         values, starts = np.empty(layout.value_bytes, UINT8), layout.places[0]
         targets = (starts + address_of(values)).reshape(-1, 1)

@@ -133,7 +133,8 @@ class Dot(QueryOfIds):
 
     def _take_for_unknown(self, size: int) -> None:
         what = f"{self.table.spec.label}: the rows of a lookup's unknown ids"
-        check_call_bytes(what, size, self.state.config.max_call_bytes)
+        if not self.table.cache:  # What that holds must not decide whether a lookup is refused.
+            check_call_bytes(what, size, self.state.config.max_call_bytes)
         self.state.memory.calls.take(size)
 
     def _on_device(self) -> list[Any]:

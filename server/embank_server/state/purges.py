@@ -10,6 +10,7 @@ Wait = Callable[[int, Sequence[str], Callable[[], None]], None]
 class Purges:
     def __init__(self) -> None:
         self.due = 0  # The position of the last purge. A snapshot must replace all before it.
+        self.is_unfinished = False  # Whether the last snapshot has had to leave one undone.
         self.waits: list[Wait] = []
 
     def wait(self, position: int, forget: Sequence[str], still_wanted: Callable[[], None]) -> None:

@@ -11,6 +11,7 @@ A lookup then reads what is still missing for itself, and a change calls `hold` 
 import contextlib
 import threading
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,12 @@ _HOST_SHARE = 0.8  # Of the host's memory, for the rows of host tables on a GPU 
 _TURN_SECONDS = 0.05  # A lookup waits no longer for a change, and leaves its rows out of the cache.
 
 
+class DiskTable(NamedTuple):
+    table: Table
+    cache: CachedStorage
+    rows: DiskRows
+
+
 class RowCache:
     def __init__(
         self,
@@ -63,19 +70,27 @@ class RowCache:
         return self.size if self.tables else 0
 
     @property
-    def filled_bytes(self) -> int:
-        return sum(storage.cached_rows * storage.line_bytes for _, storage in self.tables)
+    def disk_tables(self) -> list[DiskTable]:
+        return [
+            DiskTable(table, storage, storage.backing)
+            for table, storage in self.tables
+            if isinstance(storage.backing, DiskRows)
+        ]
 
     @property
     def host_bytes(self) -> int:
         return sum(table.host_bytes_at(table.index.capacity) for table, _ in self.tables)
 
-    def room(self, free_memory: int) -> pb.StorageRoom:
-        on_host = free_memory if self._device.name == "cpu" else self.host_limit - self.host_bytes
+    def room(self) -> pb.StorageRoom:
+        spare = None
+        if self.files:
+            spare = 0
+            with contextlib.suppress(OSError):  # Whoever writes will report it.
+                spare = max(self.files.spare_bytes(), 0)
         return pb.StorageRoom(
             cache_bytes_to_come=self.size - self.counted_bytes,
-            free_disk_bytes=self.files.free_bytes() if self.files else None,
-            free_host_bytes=max(on_host, 0),
+            free_disk_bytes=spare,
+            free_host_bytes=max(self.host_limit - self.host_bytes, 0),
         )
 
     def backing_for(self, spec: TableSpec) -> Backing | None:

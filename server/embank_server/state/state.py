@@ -179,7 +179,7 @@ class State:
             self.drop(id)
         self.dropped = {}
         self.clients, self.history = ClientNumbers(self.config.max_clients), Epochs()
-        self.purges.due = 0
+        self.purges.due, self.purges.is_unfinished = 0, False
         self.move.store(move_pb2.MoveState())
 
     def fit_spare_room(self) -> None:

@@ -1,9 +1,18 @@
 """What keeps all the rows of a table whose device holds only the hot ones."""
 
+import enum
 from typing import Protocol
 
 from embank_kernels.dtypes import Array
 from embank_protos.codecs.chunks import Chunk
+
+
+class Room(enum.Enum):
+    """Which of the disk's free space a write may take."""
+
+    SPARE = enum.auto()
+    FOR_COMPACTION = enum.auto()  # That too which lets one file be compacted.
+    FOR_DIRTY_LINES = enum.auto()  # That which is kept for the cache's lines. It is never refused.
 
 
 class Backing(Protocol):
@@ -26,11 +35,8 @@ class Backing(Protocol):
     def read_ahead(self, addresses: Array) -> None:
         """Under no lock: make a `read` of these quick, if it comes soon."""
 
-    def write(self, chunk: Chunk, may_refuse: bool) -> None:
-        """At distinct positions. If it raises, all keep their rows.
-
-        Only a snapshot passes `may_refuse=False`, and may use the room that is kept for it.
-        """
+    def write(self, chunk: Chunk, room: Room) -> None:
+        """At distinct positions. If it raises, all keep their rows."""
 
     def forget(self, positions: Array) -> None:
         """Give these distinct positions the address 0."""

@@ -29,10 +29,11 @@ from embank_kernels.dtypes import INT32, INT64, Array
 from embank_kernels.errors import ResourceExhausted
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
-from embank_server.tables.backing import Backing
+from embank_server.tables.backing import Backing, Room
 from embank_server.tables.cache_lines import BYTES_A_LINE, MOST_LINES, CacheLines
 from embank_server.tables.index import Index
 from embank_server.tables.storage import Storage
+from embank_server.tables.stored_rows import RowLost
 
 PIECE_BYTES = 4 << 20  # Of the rows that are read or spilled at once.
 _COPIES = 4  # Of a piece, on its way.
@@ -150,12 +151,12 @@ class CachedStorage(Storage):
     def put(self, chunk: Chunk) -> None:
         """In recovery: whole rows, straight to the backing. The chunk's `ids` are positions."""
         with self.writing:
-            self.backing.write(chunk, may_refuse=False)
+            self.backing.write(chunk, Room.FOR_DIRTY_LINES)
 
     def addresses(self, positions: Array) -> Array:
         """For a snapshot, under the lock: bring the backing up to date, and say where they are."""
         lines = self._lines.of(positions)
-        self._spill(lines[lines >= 0], may_refuse=False)
+        self._spill(lines[lines >= 0], Room.FOR_DIRTY_LINES)
         addresses: Array = self.backing.addresses[positions]
         return addresses
 
@@ -163,12 +164,12 @@ class CachedStorage(Storage):
         """What the backing has, or else first values. It needs no lock: `admit` checks."""
         addresses = self.backing.addresses[positions]
         if addresses.all():
-            return Fetched(self.backing.read(positions, addresses), addresses)
+            return Fetched(self._read_backing(positions, addresses), addresses)
         _, first, slots = self.first_rows(self._index.ids_at(positions))
         assert first is not None
         values = HOST.cast(first, self.exact.dtype)
         if len(written := np.flatnonzero(addresses)):
-            stored = self.backing.read(positions[written], addresses[written])
+            stored = self._read_backing(positions[written], addresses[written])
             values[written] = stored.values
             for name, slot in slots.items():
                 slot[written] = stored.slots[name]
@@ -202,9 +203,16 @@ class CachedStorage(Storage):
     def trim(self, exclusive: Lock) -> None:
         """In a turn: give up the lines beyond the limit."""
         for start in range(self.limit, self.lines, self.piece_rows):
-            self._evict(self._lines.in_use(start, start + self.piece_rows), exclusive)
+            lines = self._lines.in_use(start, start + self.piece_rows)
+            self._evict(lines, Room.FOR_DIRTY_LINES, exclusive)
         if self.lines > self.limit:
             self._set_lines(self.limit, exclusive)
+
+    def _read_backing(self, positions: Array, addresses: Array) -> Chunk:
+        try:
+            return self.backing.read(positions, addresses)
+        except RowLost as lost:
+            raise lost.with_id(self._index) from None
 
     def _free_lines(self, wanted: int, pinned: Array, exclusive: Lock) -> None:
         lines = self._lines
@@ -214,7 +222,7 @@ class CachedStorage(Storage):
             self._set_lines(min(doubled, self.limit), exclusive)
         if wanted > lines.free:
             for victims in self._pieces(lines.victims(wanted - lines.free, pinned)):
-                self._evict(victims, exclusive)
+                self._evict(victims, Room.SPARE, exclusive)
         if wanted > lines.free:
             self._set_lines(lines.count + wanted - lines.free, exclusive)
 
@@ -232,8 +240,8 @@ class CachedStorage(Storage):
             finally:  # Some arrays may have moved before another was refused.
                 self.publish(self._record)
 
-    def _evict(self, lines: Array, exclusive: Lock) -> None:
-        self._spill(lines, may_refuse=True)
+    def _evict(self, lines: Array, room: Room, exclusive: Lock) -> None:
+        self._spill(lines, room)
         with exclusive:
             self._lines.release(lines)
 
@@ -250,13 +258,13 @@ class CachedStorage(Storage):
                 self._lines.release(lines)
                 raise
 
-    def _spill(self, lines: Array, may_refuse: bool) -> None:
+    def _spill(self, lines: Array, room: Room) -> None:
         with self.writing:
             dirty = lines[self._lines.dirty[lines] > 0]
             # In order of position, so that a scan finds neighbours side by side.
             for positions in self._pieces(np.sort(self._lines.positions_in(dirty))):
                 own = self._lines.of(positions)
-                self.backing.write(super().read(positions, own, True, True), may_refuse)
+                self.backing.write(super().read(positions, own, True, True), room)
                 self._lines.dirty[own] = 0
 
     def _pieces(self, items: Array) -> Iterator[Array]:

@@ -17,12 +17,14 @@ from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import DataLoss
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
+from embank_server.tables.backing import Room
 from embank_server.tables.row_files import NUMBER_SHIFT, RowFile, RowFiles, write_failure
 from embank_server.tables.stored_rows import ROW_MASK, StoredRows
 
 # A file takes this share of the table's live rows, within these bounds.
 _FILES_A_TABLE = 16
 _LEAST_FILE_BYTES, _MOST_FILE_BYTES = 1 << 20, 1 << 30
+_SEARCHED_AT_ONCE = 1 << 20
 
 
 @dataclass
@@ -64,8 +66,8 @@ class DiskRows:
         with contextlib.suppress(DataLoss):  # The read will say so, if the address is still good.
             self._stored.read_unchecked(self._readable(), addresses)
 
-    def write(self, chunk: Chunk, may_refuse: bool) -> None:
-        self._append(chunk.ids, self._stored.pack(chunk), may_refuse)
+    def write(self, chunk: Chunk, room: Room) -> None:
+        self._append(chunk.ids, self._stored.pack(chunk), room)
 
     def forget(self, positions: Array) -> None:
         self._count_live(self.addresses[positions], -1)
@@ -91,7 +93,7 @@ class DiskRows:
     def live_rows(self, file: RowFile, piece_bytes: int) -> Iterator[tuple[Array, Array]]:
         """The addresses and stored rows of a closed file, in pieces, under no lock.
 
-        It has all rows that stay live meanwhile, unless the position in one is damaged.
+        It has all rows that stay live meanwhile, unless one's position is damaged: see `left_in`.
         """
         files = {file.number: file}
         count = file.bytes // self._stored.bytes
@@ -107,12 +109,20 @@ class DiskRows:
             self._stored.check(files, rows, rows[:, 0].view(INT64), addresses)
             yield addresses, rows
 
+    def left_in(self, file: RowFile) -> int | None:
+        """The position of some live row of the file. It searches all addresses, under no lock."""
+        for start in range(0, len(self.addresses), _SEARCHED_AT_ONCE):
+            numbers = self.addresses[start : start + _SEARCHED_AT_ONCE] >> NUMBER_SHIFT
+            if len(found := np.flatnonzero(numbers == file.number)):
+                return start + int(found[0])
+        return None
+
     def rewrite(self, addresses: Array, rows: Array) -> Array:
         """Append those of `live_rows` that still are, and return their positions."""
         if len(live := self._still_live(addresses, rows)) < len(rows):
             rows = rows[live]
         positions = rows[:, 0].astype(INT64)
-        self._append(positions, rows, may_refuse=True)
+        self._append(positions, rows, Room.FOR_COMPACTION)
         self.traffic.compacted_bytes += rows.nbytes
         return positions
 
@@ -123,11 +133,10 @@ class DiskRows:
     def _still_live(self, addresses: Array, rows: Array) -> Array:
         return np.flatnonzero(self.addresses.take(rows[:, 0].view(INT64), mode="clip") == addresses)
 
-    def _append(self, positions: Array, rows: Array, may_refuse: bool) -> None:
+    def _append(self, positions: Array, rows: Array, room: Room) -> None:
         if not len(rows):
             return
-        if may_refuse:
-            self._folder.require_room(rows.nbytes)
+        self._folder.require_room(rows.nbytes, room)
         try:
             file = self._open_file()
             first = file.bytes // self._stored.bytes

@@ -7,6 +7,7 @@ from embank_kernels.cpu import memory
 from embank_kernels.dtypes import INT64, Array
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
+from embank_server.tables.backing import Room
 from embank_server.tables.storage import Storage
 
 
@@ -32,7 +33,7 @@ class HostRows:
     def read_ahead(self, addresses: Array) -> None:
         pass
 
-    def write(self, chunk: Chunk, may_refuse: bool) -> None:
+    def write(self, chunk: Chunk, room: Room) -> None:
         self._rows.write(chunk.ids, chunk)
         self._writes += 1
         self.addresses[chunk.ids] = self._writes

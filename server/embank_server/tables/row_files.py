@@ -17,7 +17,6 @@ import errno
 import logging
 import os
 import re
-import shutil
 import threading
 import weakref
 from collections.abc import Callable, Collection
@@ -26,6 +25,7 @@ from pathlib import Path
 from embank_kernels.dtypes import UINT8, Array
 from embank_kernels.errors import DataLoss, Error, Internal, ResourceExhausted
 from embank_protos.folders import sync_folder
+from embank_server.tables.backing import Room
 
 NUMBER_SHIFT = 32  # An address is `number << NUMBER_SHIFT | row`.
 _NAME = re.compile(r"rows-([0-9]{10})")
@@ -79,18 +79,14 @@ class RowFiles:
     def __init__(self, folder: Path, key: int) -> None:
         """`key` goes into each row's checksum."""
         self.key = key % 2**63
-        self.require_room: Callable[[int], None] = lambda _: None  # It may refuse so many bytes.
+        # The first may refuse so many bytes. The second gives what there is for a change.
+        self.require_room: Callable[[int, Room], None] = lambda size, room: None
+        self.spare_bytes: Callable[[], int] = lambda: 0
         self.by_number: dict[int, RowFile] = {}  # It is replaced, never changed.
         self.sync_failure = ""
         self._folder = folder
         self._lock = threading.Lock()
         self._last_number = max(self._on_disk(), default=0)
-
-    def free_bytes(self) -> int:
-        try:
-            return shutil.disk_usage(self._folder).free
-        except OSError:  # Whoever writes will report it.
-            return 0
 
     def create(self) -> RowFile:
         with self._lock:

@@ -15,10 +15,23 @@ from embank_kernels.dtypes import INT64, UINT64, Array
 from embank_kernels.errors import DataLoss
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import Column, TableSpec
+from embank_server.tables.index import Index
 from embank_server.tables.row_files import NUMBER_SHIFT, RowFile
 
 _WORD = UINT64.itemsize
 ROW_MASK = (1 << NUMBER_SHIFT) - 1
+
+
+class RowLost(DataLoss):
+    """A damaged row. Whoever has the index adds its id, by which a user can delete it."""
+
+    def __init__(self, damage: DataLoss, position: int) -> None:
+        super().__init__(str(damage))
+        self.position = position
+
+    def with_id(self, index: Index) -> DataLoss:
+        (id,) = index.ids_at(np.array([self.position], INT64))
+        return DataLoss(f"the row of id {id} is lost, since {self}")
 
 
 class StoredRows:
@@ -30,7 +43,7 @@ class StoredRows:
         values = Column(spec.exact_type, (spec.stored_width,))
         columns = [Column(INT64, ()), values, *spec.slots.values()]
         starts = np.cumsum([0, *(-(-column.row_bytes // _WORD) * _WORD for column in columns)])
-        self.bytes = int(starts[-1]) + _WORD
+        self.bytes = spec.disk_row_bytes
         self._parts = np.dtype(
             {
                 "names": [f"part{number}" for number in range(len(columns))],
@@ -60,11 +73,13 @@ class StoredRows:
 
     def read(self, files: Mapping[int, RowFile], positions: Array, addresses: Array) -> Array:
         """Raises `DataLoss` unless each address has an intact row of that position."""
-        rows = self.read_unchecked(files, addresses)
+        rows = self.read_unchecked(files, addresses, positions)
         self.check(files, rows, positions, addresses)
         return rows
 
-    def read_unchecked(self, files: Mapping[int, RowFile], addresses: Array) -> Array:
+    def read_unchecked(
+        self, files: Mapping[int, RowFile], addresses: Array, positions: Array | None = None
+    ) -> Array:
         numbers = addresses >> NUMBER_SHIFT
         known, places = distinct(numbers)
         if not all(number in files for number in known.tolist()):
@@ -74,7 +89,8 @@ class StoredRows:
         rows = self.empty(len(addresses))
         if (failed := row_files.read_rows(descriptors[places], offsets, rows)) >= 0:
             file, offset = files[int(numbers[failed])], int(offsets[failed])
-            raise file.damaged(f"the row at byte {offset} {self._why_unread(file, offset)}")
+            damage = file.damaged(f"the row at byte {offset} {self._why_unread(file, offset)}")
+            raise damage if positions is None else RowLost(damage, int(positions[failed]))
         return rows
 
     def check(
@@ -84,7 +100,8 @@ class StoredRows:
         first = wrong[0] if len(wrong) else row_files.first_damaged(rows, addresses, self._key)
         if first >= 0:
             number, row = divmod(int(addresses[first]), 1 << NUMBER_SHIFT)
-            raise files[number].damaged(f"the row at byte {row * self.bytes} fails its checksum")
+            damage = files[number].damaged(f"the row at byte {row * self.bytes} fails its checksum")
+            raise RowLost(damage, int(positions[first]))
 
     def _split(self, rows: Array) -> list[Array]:
         parts = rows.view(self._parts).reshape(-1)

@@ -252,7 +252,6 @@ class Table:
             self.storage.publish(self.record)
 
     def info(self) -> pb.TableInfo:
-        is_host = self.spec.storage == "host"
         return pb.TableInfo(
             id=self.id,
             lineage=self.lineage,
@@ -267,7 +266,7 @@ class Table:
             placement=self.placement,
             renamed_from=self.renamed_from,
             rename=self.rename,
-            host_bytes=self.index.capacity * self.spec.row_bytes if is_host else 0,
+            host_bytes=self.host_bytes_at(self.index.capacity),
         )
 
     def take_name(self, name: str, id: int, lineage: int) -> None:

@@ -211,6 +211,63 @@ def test_what_cannot_be_kept_is_refused_before_anything_changes(own_client, clus
         client.drop_table("t")
 
 
+def test_a_load_counts_host_rows_with_the_others_on_a_cpu(own_client, tmp_path):
+    for storage in ("memory", "host"):
+        own_client.create_table(storage, rows=600, dim=256, optimizer=None, storage=storage)
+    own_client.save(tmp_path)
+    with (
+        embank.LocalCluster(1, options=["--memory-limit=1MiB"]) as cluster,
+        embank.connect(cluster.addresses) as client,
+    ):
+        with pytest.raises(embank.ResourceExhausted, match="nothing was changed"):
+            client.load(tmp_path)
+        assert not client.tables()
+        for _ in range(2):
+            client.load(tmp_path, tables=["host"])
+
+
+@pytest.mark.parametrize("how", ["load", "rows_only", "import"])
+def test_rows_that_have_no_room_on_the_disk_are_refused_first(
+    own_client, tmp_path, monkeypatch, how
+):
+    def describe_with_a_short_disk(*arguments, **options):
+        shards = describe(*arguments, **options)
+        for shard in shards:
+            if shard.HasField("storage"):
+                shard.storage.free_disk_bytes = 500 * 20  # A row of 8 bytes takes 24 in its file.
+        return shards
+
+    table = own_client.create_table("t", rows=1000, dim=2, optimizer=None, storage="disk")
+    own_client.save(tmp_path / "saved")
+    table.export(tmp_path / "t.npy")
+    table.write([0], [[7, 7]])
+    describe = own_client._session.cluster.describe
+    monkeypatch.setattr(
+        type(own_client._session.cluster), "describe", staticmethod(describe_with_a_short_disk)
+    )
+    calls = {
+        "load": lambda: own_client.load(tmp_path / "saved"),
+        "rows_only": lambda: own_client.load(tmp_path / "saved", rows_only=True),
+        "import": lambda: own_client.import_table("t", tmp_path / "t.npy"),
+    }
+    with pytest.raises(embank.ResourceExhausted, match="in the --data-dir"):
+        calls[how]()
+    assert table.read([0]).tolist() == [[7, 7]]
+
+
+def test_what_the_cache_holds_does_not_count_against_the_size_of_a_call(tmp_path, device_name):
+    flags = ["--row-cache=1B", "--max-call-bytes=100KB"]
+    with (
+        embank.LocalCluster(1, device=device_name, data_dir=tmp_path, options=flags) as cluster,
+        embank.connect(cluster.addresses) as client,
+    ):
+        one = embank.init.Constant(1)
+        table = client.create_table("t", rows=999, dim=64, optimizer=None, init=one, storage="disk")
+        bag = np.arange(999)[None]
+        assert (table.embedding_bag(bag, mode="sum").values == 999).all()
+        assert np.allclose(table.candidate_softmax(np.ones((1, 64)), bag).values, 1 / 999)
+
+
 def test_a_damaged_row_reaches_the_trainer_as_data_loss(tmp_path, device_name):
     flags = [f"--data-dir={tmp_path}", "--row-cache=1B", f"--device={device_name}"]
     with Shards(1, flags) as shards, embank.connect(shards.addresses) as client:

@@ -1,7 +1,6 @@
 """A disk that fills up or fails costs pushes, and never data."""
 
 import errno
-import os
 
 import numpy as np
 import pytest
@@ -12,27 +11,6 @@ from embank_server.disk.frames import FrameWriter
 
 MEBIBYTE = 1 << 20
 ROWS = np.arange(256)  # With dim=1024, a mebibyte.
-
-
-@pytest.fixture
-def disk(folder, monkeypatch):
-    """Holds the folder on a disk of `disk.size` bytes."""
-
-    class Disk:
-        size = 12 * MEBIBYTE
-
-        def free(self):
-            return self.size - sum(path.stat().st_size for path in folder.iterdir())
-
-    def write(file, data, offset):
-        if disk.free() <= 0:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return pwrite(file, data[: disk.free()], offset)
-
-    disk, pwrite = Disk(), os.pwrite
-    monkeypatch.setattr(Folder, "free_bytes", lambda _: disk.free())
-    monkeypatch.setattr(os, "pwrite", write)
-    return disk
 
 
 def push_until_refused(shard):

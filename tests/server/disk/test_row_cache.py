@@ -9,6 +9,7 @@ import embank
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk import snapshot
 from embank_server.tables import cached_storage
+from embank_server.tables.table import Table
 from tests.harness.remnants import names_found
 from tests.server.disk import cached_work as work
 from tests.server.disk.driving import Driven
@@ -155,7 +156,7 @@ def test_a_purge_that_comes_as_a_snapshot_begins_is_not_taken_for_done(start, mo
         with monkeypatch.context() as patch:
             late = lambda: (shard.send(purge=pb.Purge()), add_log())[1]  # noqa: E731
             patch.setattr(shard.disk.folder, "add_log", late)
-            assert not shard.disk.snapshot()
+            assert shard.disk.snapshot()
         assert shard.disk.purged() < shard.state.purges.due
         assert shard.disk.snapshot()
         assert shard.disk.purged() == shard.state.purges.due
@@ -182,6 +183,20 @@ def test_the_cache_counts_against_the_memory_limit_only_while_a_table_uses_it(st
         shard.drop(3)
         shard.drop(4)
         assert shard.state.memory.used == 0
+
+
+def test_a_table_is_refused_if_the_caches_memory_is_taken_while_it_is_made(start, monkeypatch):
+    def allocate_late(table, *arguments, **options):
+        shard.state.drop(1)
+        shard.state.memory.reserved += 5000
+        allocate(table, *arguments, **options)
+
+    allocate = Table.allocate
+    with start(row_cache=6000, memory_limit=10_000) as shard:
+        shard.create(1, storage="disk")
+        monkeypatch.setattr(Table, "allocate", allocate_late)
+        with pytest.raises(embank.ResourceExhausted, match="with the row cache"):
+            shard.create(2, storage="disk")
 
 
 def test_host_tables_are_bounded_by_the_hosts_memory(start, device_name):

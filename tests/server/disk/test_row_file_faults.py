@@ -1,4 +1,4 @@
-"""Disk tables through kills, power cuts, damage and a full disk."""
+"""Disk tables through kills, power cuts, damage and failed writes."""
 
 import errno
 import os
@@ -14,7 +14,6 @@ from embank_protos.v1 import shard_pb2 as pb
 from tests.fuzz.data_folders import join_file, split_file
 from tests.server.disk import cached_work as work
 from tests.server.disk.driving import Driven
-from tests.server.disk.test_full_disk import disk  # noqa: F401
 
 ROWS, DIM = 100, 6
 STORED_BYTES = 8 + 4 * DIM + 8
@@ -130,7 +129,7 @@ def flip(path, byte):
 
 
 def test_each_flipped_byte_of_a_row_is_data_loss_that_names_the_file(start, row_file):
-    message = f"{row_file} is damaged: the row at byte {5 * STORED_BYTES} fails its checksum"
+    message = f"id 5 is lost, since {row_file} is damaged: the row at byte {5 * STORED_BYTES} fails"
     with start(row_cache=1) as shard:
         for byte in range(5 * STORED_BYTES, 6 * STORED_BYTES):
             flip(row_file, byte)
@@ -151,12 +150,18 @@ def test_a_damaged_row_is_never_compacted_into_a_sound_one_and_can_be_deleted(
     with start(row_cache=1) as shard:
         shard.push(1, np.arange(10, ROWS))
         shard.send(purge=pb.Purge())
-        assert not shard.disk.snapshot()
-        assert row_file.name in shard.disk.purge_failure
+        while not shard.disk.purge_failure:
+            assert shard.disk.snapshot()
+        assert f"id 5 is lost, since {row_file}" in shard.disk.purge_failure
+        assert not shard.counts.log_bytes
+        assert not shard.disk._is_due()
+    with start(row_cache=1) as shard:
+        assert shard.disk.purged() == 0
         with pytest.raises(embank.DataLoss, match=row_file.name):
             shard.read(1, [5])
         shard.delete(1, [5])
         assert shard.disk.snapshot()
+        assert shard.disk.purged() == shard.state.history.mark.position
         assert not row_file.exists()
         assert shard.read(1, [4, 5, 6, 10]) == [4, 0, 6, 9]
 
@@ -193,23 +198,6 @@ def test_another_shards_row_file_is_refused(start, row_file, tmp_path):
     shutil.copy(tmp_path / "other" / row_file.name, row_file)
     with start() as shard, pytest.raises(embank.DataLoss, match=row_file.name):
         shard.read(1, [0])
-
-
-def test_a_full_disk_refuses_a_push_whose_rows_need_a_spill(start, disk):  # noqa: F811
-    wide = np.arange(64)  # With dim=1024 and Adam, 768 KiB. The log gets a third of that.
-    options = {"rows": 4096, "dim": 1024, "optimizer": embank.optim.Adam(lr=1.0), "storage": "disk"}
-    with start(row_cache=1 << 20) as shard:
-        shard.create(1, **options)
-        with pytest.raises(embank.ResourceExhausted, match="for its next snapshot"):
-            [shard.push(1, wide + 64 * number) for number in range(64)]
-        taken = shard.state.tables[1].updates
-        expected = [-1] * taken + [0]
-        assert taken > 2
-        assert shard.read(1, 64 * np.arange(taken + 1)) == pytest.approx(expected, abs=1e-5)
-    with start(row_cache=1 << 20) as shard:  # Its replay spills the same rows again.
-        assert shard.read(1, 64 * np.arange(taken + 1)) == pytest.approx(expected, abs=1e-5)
-        assert shard.disk.snapshot()
-        shard.push(1, wide[:8])
 
 
 def test_a_spill_that_fails_halfway_changes_nothing(start, monkeypatch):

@@ -240,9 +240,10 @@ def _in_an_order_that_fits(
 ) -> list[_Plan]:
     """Order the tables so that those which free memory go first, and check that each fits."""
     sizes = [{info.spec.name: info.bytes for info in shard.tables} for shard in shards]
+    needs = [fit_check.on_devices(shards, plan.table.spec, plan.sizes) for plan in plans]
     growth = [
-        [new - old.get(table.spec.name, 0) for new, old in zip(need, sizes, strict=True)]
-        for table, _, need, _ in plans
+        [new - old.get(plan.table.spec.name, 0) for new, old in zip(need, sizes, strict=True)]
+        for plan, need in zip(plans, needs, strict=True)
     ]
     order = sorted(range(len(plans)), key=lambda number: sum(growth[number]))
     more = [0] * len(shards)

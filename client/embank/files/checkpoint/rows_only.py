@@ -42,9 +42,12 @@ def load_rows(
     more = np.zeros(session.shards, INT64)
     needs = []
     for saved, target in pairs:
-        sizes = _growth(session, target, _chunks(folder, saved, target.spec, meter), allow_eviction)
-        more += sizes
-        needs.append((target.spec, sizes))
+        spec = target.spec
+        added, written = _sizes(
+            session, target, _chunks(folder, saved, spec, meter), allow_eviction
+        )
+        more += fit_check.on_devices(shards, spec, added)
+        needs.append((spec, written if spec.storage == "disk" else added))
         fit_check.check_memory(shards, more.tolist(), f"loading {target.spec.label}")
     fit_check.check_storage(shards, needs, "the load")
     meter = Meter(progress, "loading", total)
@@ -93,13 +96,15 @@ def _chunks(folder: Path, saved: SavedTable, target: TableSpec, meter: Meter) ->
             yield checked_chunk(target, ids, as_read(chunk.values), None)
 
 
-def _growth(
+def _sizes(
     session: Session, target: TableRef, chunks: Iterator[Chunk], allow_eviction: bool
-) -> list[int]:
-    """The bytes that writing these rows adds to each shard."""
+) -> tuple[list[int], list[int]]:
+    """For each shard, the memory of those of these rows that are added, and of them all."""
     spec, holders = target.spec, target.shards
     new = np.zeros(len(holders), INT64)
+    written = np.zeros_like(new)
     for ids, _, _ in chunks:
+        written += fit_check.rows_by_part(ids, len(holders))
         if spec.rows is None:
             new += fit_check.rows_by_part(ids[~bulk.contains(session, target, ids)], len(holders))
     shards = session.cluster.describe(spec.name)
@@ -107,4 +112,8 @@ def _growth(
     if not allow_eviction:
         fit_check.check_max_rows(spec, stored + new, holders, session.shards, _WITHOUT_ROOM)
     added = np.minimum(new, fit_check.shares_of_max_rows(spec, len(holders)) - stored)
-    return fit_check.by_shard(fit_check.bytes_by_part(spec, added), holders, session.shards)
+    of_added, of_written = (
+        fit_check.by_shard(fit_check.bytes_by_part(spec, rows), holders, session.shards)
+        for rows in (added, written)
+    )
+    return of_added, of_written

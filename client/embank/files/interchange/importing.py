@@ -195,7 +195,10 @@ def _check_rows(
     """New rows take the room of those that are `gone`."""
     holders = table.shards if table else range(session.shards)
     new = np.zeros(len(holders), INT64)
+    written = np.zeros_like(new)
     for ids, _, _ in chunks:
+        if spec.storage == "disk":
+            written += fit_check.rows_by_part(ids, len(holders))
         if table is None:
             new += fit_check.rows_by_part(ids, len(holders))
         elif spec.rows is None:
@@ -205,7 +208,12 @@ def _check_rows(
         new = np.maximum(new - fit_check.rows_by_part(gone, len(holders)), 0)
     shards = session.cluster.describe(spec.name)
     more = fit_check.by_shard(fit_check.bytes_by_part(spec, new), holders, len(shards))
-    fit_check.check_storage(shards, [(spec, more)], f"importing {spec.label}")
+    if spec.storage != "memory":
+        rows = written if spec.storage == "disk" else new
+        sizes = fit_check.by_shard(fit_check.bytes_by_part(spec, rows), holders, len(shards))
+        everything = session.cluster.describe()
+        fit_check.check_storage(everything, [(spec, sizes)], f"importing {spec.label}")
+        more = fit_check.on_devices(shards, spec, more)
     if table:
         stored = [sum(info.rows for info in shards[shard].tables) for shard in holders]
         advice = "make it with a larger max_rows"
