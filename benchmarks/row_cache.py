@@ -20,7 +20,7 @@ import numpy as np
 import embank
 from benchmarks.command import Part, main
 from benchmarks.embank_steps import NO_SNAPSHOTS, Step, hashed, local_shards
-from benchmarks.timing import PACE, Figure, Result, repeat_for, take_turns, times_as_long
+from benchmarks.timing import PACE, Figure, Result, repeat_for, take_turns, timed, times_as_long
 from benchmarks.workloads import LR, WIDE, draw_ids
 from embank.cli.scrape import scrape
 from embank_kernels.dtypes import Array
@@ -58,6 +58,15 @@ class _Shard(NamedTuple):
     def row_files(self) -> list[Path]:
         return list(self.folder.rglob("rows-*"))
 
+    def read_files(self) -> float:
+        """Some systems drop idle pages from the page cache, though they have memory to spare."""
+        buffer = bytearray(1 << 20)
+        for path in self.row_files():
+            with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+        return 0.0
+
     def file_bytes(self) -> int:
         total = 0
         for path in self.row_files():
@@ -76,15 +85,20 @@ def beside_memory(storage: str, kind: str, device: str) -> Iterator[Result]:
     batches = _batches(kind)
     with _filled("memory", kind, device) as memory, _filled(storage, kind, device) as cached:
         _check_equal(memory, cached, batches)
-        for name, own, limit in (("hit", batches[:_HOT_BATCHES], 1.3), ("Zipf", batches, 5)):
-            turns = {"memory": _turn(_step(memory, own)), storage: _turn(_step(cached, own))}
+        cases = [("hit", batches[:_HOT_BATCHES], 1.3, False), ("Zipf", batches, 5, False)]
+        if storage == "disk":
+            cases.append(("Zipf", batches, 5, True))
+        for name, own, limit, is_read_first in cases:
+            turns = {"memory": _turn(memory, own), storage: _turn(cached, own)}
             turns[storage](2.0)
             before = cached.reads()
-            times = take_turns(turns, turns=9, seconds=1.0)
+            reading = {"reading": lambda _: cached.read_files()} if is_read_first else {}
+            times = take_turns({**reading, storage: turns[storage], **turns}, turns=9, seconds=1.0)
             hits, misses, pages = cached.reads() - before
             work = f"{name} steps, {storage}, {kind}, {100 * misses / (hits + misses):.1f}% misses"
             if storage == "disk" and misses:
                 work += f", {100 * pages / misses:.0f}% of them not in the page cache"
+            work += ", the files read before each turn" if is_read_first else ""
             yield times_as_long(work, times[storage], times["memory"], limit)
 
 
@@ -93,7 +107,7 @@ def sustained() -> Iterator[Result]:
     uniform = np.random.default_rng(0).integers(ROWS, size=(256, WIDE.bags, WIDE.bag_size))
     with _filled("disk", "rows") as disk:
         for name, batches in (("Zipf", _batches("rows")), ("uniform", uniform)):
-            turn, largest, times = _turn(_step(disk, batches)), 0, []
+            turn, largest, times = _turn(disk, batches), 0, []
             names = ("row_file_written_bytes_total", "row_file_compacted_bytes_total")
             before = [disk.metric(name) for name in names]
             end = time.monotonic() + (PACE.seconds or 30.0)
@@ -174,16 +188,8 @@ def _step(shard: _Shard, batches: Array) -> Step:
     return step
 
 
-def _turn(step: Step) -> Callable[[float], float]:
-    count = 0
-
-    def turn(seconds: float) -> float:
-        nonlocal count
-        times = repeat_for(seconds, step, count)
-        count += len(times)
-        return statistics.mean(times)
-
-    return turn
+def _turn(shard: _Shard, batches: Array) -> Callable[[float], float]:
+    return timed(_step(shard, batches), statistics.mean)
 
 
 def _check_equal(memory: _Shard, cached: _Shard, batches: Array) -> None:

@@ -115,7 +115,7 @@ def in_turns(
     contenders: Mapping[str, Callable[[int], object]], turns: int = 7, seconds: float = 0.25
 ) -> dict[str, Timing]:
     """Time calls in turns. Each is given a count that rises, to rotate through its batches."""
-    return take_turns({name: _timed(call) for name, call in contenders.items()}, turns, seconds)
+    return take_turns({name: timed(call) for name, call in contenders.items()}, turns, seconds)
 
 
 def repeat_for(seconds: float, call: Callable[[int], object], first: int = 0) -> list[float]:
@@ -139,13 +139,16 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(clock.value)
 
 
-def _timed(call: Callable[[int], object]) -> Callable[[float], float]:
+def timed(
+    call: Callable[[int], object], average: Callable[[list[float]], float] = statistics.median
+) -> Callable[[float], float]:
+    """A contender for `take_turns`."""
     count = 0
 
     def turn(seconds: float) -> float:
         nonlocal count
         times = repeat_for(seconds, call, count)
         count += len(times)
-        return statistics.median(times)
+        return average(times)
 
     return turn

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from embank_kernels.cpu.addresses import address_of
-from embank_kernels.cpu.batched import counting, grouping, joining, locating
+from embank_kernels.cpu.batched import caching, counting, grouping, joining, locating
 from embank_kernels.cpu.batched.blocks import lay_out
 from embank_kernels.cpu.batched.packing import LOOKUP_LINES, Line
 from embank_kernels.dtypes import INT32, INT64, UINT8, Array
@@ -35,10 +35,20 @@ class _Pooled:
         self.is_plain = batch.weights is None and not batch.layout.winner_count
         self.size = batch.layout.value_bytes + batch.layout.winner_count * INT32.itemsize
 
-    def warm(self) -> None:
-        """Under no lock, before `run`."""
-        if self.tables.any_cached:
-            self._state.row_cache.warm(self.tables, self.spans.ids, self.spans.first_entries)
+    def find(self) -> caching.Misses | None:
+        """Under the shared lock, before `run`. Returns the rows that row caches lack, if any.
+
+        Call it again if the lock is released in between.
+        """
+        records, spans = self.tables.records, self.spans
+        is_first = not self._is_counted
+        found = self._found = locating.find_rows(records, spans.ids, spans.first_entries, is_first)
+        self._is_counted = True
+        if not (is_first and self.tables.any_cached and len(found.unknown)):
+            return None
+        bounds = found.unknown.searchsorted(spans.first_entries)
+        misses = caching.find_misses(records, spans.ids[found.unknown], bounds)
+        return misses if len(misses.positions) else None
 
     def uncount(self) -> None:
         """Take its ids out of the metrics again, since the request will be run anew."""
@@ -49,8 +59,7 @@ class _Pooled:
     def _read(self) -> tuple[Blocks, Array]:
         """Under the shared lock: the results, and how many updates each table has had."""
         spans, kinds, weights, layout = self._batch
-        found = locating.find_rows(self.tables.records, spans.ids, spans.first_entries)
-        self._is_counted = True
+        found = self._found
         _first_values = self._place_unknown(found) if len(found.unknown) else None  # Kept alive.
         rows = Spans(found.addresses, *spans[1:])
         return self.tables.read(rows, kinds, weights, layout), found.updates

@@ -1,6 +1,7 @@
 """A lookup: all its parts checked first, and then all but the long ones run against one state."""
 
 from embank_kernels.cpu.batched import joining
+from embank_kernels.cpu.batched.caching import Misses
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.types import SpanKind, Spans
 from embank_protos.limits import MAX_QUERIES, check_call_bytes
@@ -13,7 +14,7 @@ from embank_server.lookups.tracked import ChangedRows, RemovedIds, Round
 from embank_server.state import working_bytes
 from embank_server.state.call_memory import Crowded
 from embank_server.state.state import State
-from embank_server.tables.table_list import key_of
+from embank_server.tables.table_list import TableList, key_of
 
 _POOLED_KINDS = frozenset[int](SpanKind)
 KINDS: dict[int, type[Query]] = {
@@ -58,18 +59,13 @@ class PreparedLookup:
         for _ in range(self._count):
             response.results.add()
         if self._state.row_cache.tables:
-            for each in (*self._pooled, *self._others.values()):
-                each.warm()
+            for query in self._others.values():
+                query.warm()
         done: list[Query] = []
         try:
-            with self._state.lock.shared, self._state.device.call():
-                for pooled in self._pooled:
-                    pooled.run(response, payload)
-                for number, query in self._others.items():
-                    response.results[number].updates = query.table.updates
-                    if not query.takes_the_lock:
-                        query.run(response.results[number], payload)
-                        done.append(query)
+            while misses := self._run_briefly(response, payload, done):
+                for tables, own in misses:
+                    self._state.row_cache.bring_in(tables, own)
         except Crowded:
             for part in (*self._pooled, *done):
                 part.uncount()
@@ -77,6 +73,22 @@ class PreparedLookup:
         for number, query in self._others.items():
             if query.takes_the_lock:
                 query.run(response.results[number], payload)
+
+    def _run_briefly(
+        self, response: pb.LookupResponse, payload: PayloadWriter, done: list[Query]
+    ) -> list[tuple[TableList, Misses]]:
+        """All but the long queries, under the lock. Or, once, the rows to bring in before that."""
+        with self._state.lock.shared, self._state.device.call():
+            if misses := [(each.tables, own) for each in self._pooled if (own := each.find())]:
+                return misses
+            for pooled in self._pooled:
+                pooled.run(response, payload)
+            for number, query in self._others.items():
+                response.results[number].updates = query.table.updates
+                if not query.takes_the_lock:
+                    query.run(response.results[number], payload)
+                    done.append(query)
+        return []
 
     def expected_push(self) -> tuple[Spans, bool] | None:
         """The bags that its push would most likely bring, and whether with weights or winners."""

@@ -128,7 +128,12 @@ class RowCache:
     def warm(self, tables: TableList, ids: Array, bounds: Array) -> None:
         """Under no lock: try to bring in the rows of these spans."""
         with self._lock.shared:
-            positions, first_misses = caching.find_misses(tables.records, ids, bounds)
+            misses = caching.find_misses(tables.records, ids, bounds)
+        self.bring_in(tables, misses)
+
+    def bring_in(self, tables: TableList, misses: caching.Misses) -> None:
+        """The second half of `warm`."""
+        positions, first_misses = misses
         if not len(positions):
             return
         for span in np.flatnonzero(np.diff(first_misses)).tolist():
@@ -139,7 +144,7 @@ class RowCache:
             self._calls.take_briefly(storage.bytes_to_read(len(missing)))
             # Whoever needs a row meets the error again, and a full disk must not stop lookups.
             with contextlib.suppress(Error):
-                self._bring_in(table, storage, np.sort(missing[: storage.limit]))
+                self._admit(table, storage, np.sort(missing[: storage.limit]))
 
     def hold(self, needs: Sequence[tuple[Table, Array]], are_replaced: bool = False) -> None:
         """In `check`, once the tables have grown: `CachedStorage.hold` for distinct ids of each.
@@ -169,7 +174,7 @@ class RowCache:
                     storage.trim(self._lock.exclusive)
             self.is_over = False
 
-    def _bring_in(self, table: Table, storage: CachedStorage, positions: Array) -> None:
+    def _admit(self, table: Table, storage: CachedStorage, positions: Array) -> None:
         for start in range(0, len(positions), storage.piece_rows):
             fetched = storage.fetch(positions[start : start + storage.piece_rows])
             if not self._changing.acquire(timeout=_TURN_SECONDS):

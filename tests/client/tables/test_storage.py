@@ -163,7 +163,7 @@ def test_lookup_async_brings_rows_in_and_the_metrics_say_so(shards, own_client):
     table = own_client.create_table("t", rows=4000, dim=DIM, optimizer=optim.SGD(1), storage="disk")
     for ids in np.arange(4000).reshape(8, -1):
         table.write(ids, np.ones((500, DIM)))
-    assert total("row_file_live_bytes") == total("row_file_written_bytes_total") > 0
+    assert 80_000 < total("row_file_live_bytes") <= total("row_file_written_bytes_total") <= 160_000
     assert 0 < total("row_cache_bytes") <= total("row_cache_limit_bytes") <= 2 * 40_000
     cold = np.arange(100)
     own_client.lookup_async(embank.Rows(table, cold)).result()

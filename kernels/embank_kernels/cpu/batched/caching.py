@@ -8,16 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from embank_kernels.cpu.batched.locating import TablesIn, map_kernels
+from embank_kernels.cpu.batched.locating import (
+    MOST_USES,
+    TablesIn,
+    count_uses,
+    map_kernels,
+    to_lines,
+)
 from embank_kernels.dtypes import BOOL, INT32, INT64, UINT8, Array
 from embank_kernels.errors import Internal
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import linear_kernel
-from embank_kernels.jit.functions import smaller
 from embank_kernels.jit.values import Value, select
 from embank_kernels.records import Field
-
-_MOST_USES = 3  # So many turns of the clock's hand a row outlasts without being used.
 
 
 def _is_cached(record: Pointer) -> Value:
@@ -31,33 +34,27 @@ class Misses(NamedTuple):
 
 def find_misses(records: Array, ids: Array, bounds: Array) -> Misses:
     """It counts hits and misses in the records, and a use in the line of each hit."""
-    positions, first_misses = np.empty(len(ids), INT64), np.empty(len(records) + 1, INT64)
+    (positions, lines), first_misses = np.empty((2, len(ids)), INT64), np.empty_like(bounds)
     tables = (len(records), records, ids, bounds, map_kernels())
-    count = _find_misses()(*tables, positions, first_misses)
+    count = _find_misses()(*tables, positions, lines, first_misses)
     return Misses(positions[:count], first_misses)
 
 
 @linear_kernel
 def _find_misses(k: Builder) -> None:
     tables, map_table = TablesIn(k), k.array(INT64)
-    positions, first_misses, missing = k.array(INT64), k.array(INT64), k.variable(0)
+    positions, lines, first_misses = k.array(INT64), k.array(INT64), k.array(INT64)
+    missing = k.variable(0)
     for span in k.range(tables.count):
-        record, before = tables.record(span), missing.value
-        first_misses[span] = before
+        record, start, size = tables.record(span), tables.bounds[span], tables.size(span)
+        before = first_misses[span] = missing.value
         with k.when(_is_cached(record)):
-            lines = k.pointer(record[Field.LINES], INT32)
-            uses, hits = k.pointer(record[Field.LINE_USES], UINT8), k.variable(0)
             tables.find(span, map_table, positions)
-            for entry in k.range(tables.bounds[span], tables.bounds[span + 1]):
-                position = positions[entry]
-                with k.when(position >= 0):
-                    line = lines[position] - 1
-                    positions[missing.value] = position
-                    missing.value += (line < 0).to(INT64)
-                    with k.when(line >= 0):
-                        uses[line] = smaller(uses[line] + 1, _MOST_USES)
-                        hits.value += 1
-            record.add_atomically(Field.CACHE_HITS, hits.value)
+            to_lines(k, record, positions + start, lines + start, size)
+            count_uses(k, record, lines + start, size)
+            for entry in k.range(start, start + size):
+                position = positions[missing.value] = positions[entry]
+                missing.value += ((position >= 0) & (lines[entry] < 0)).to(INT64)
             record.add_atomically(Field.CACHE_MISSES, missing.value - before)
     first_misses[tables.count] = missing.value
     k.finish(missing.value)
@@ -130,7 +127,7 @@ def _choose_victims(k: Builder) -> None:
     lines, uses, is_kept = k.integer(), k.array(UINT8), k.array(BOOL).view(UINT8)
     stop, wanted, victims = k.array(INT64), k.integer(), k.array(INT64)
     hand, passed, found = k.variable(stop[0]), k.variable(0), k.variable(0)
-    patience = lines * (_MOST_USES + 1)
+    patience = lines * (MOST_USES + 1)
     for _ in k.repeat_while(lambda: (found.value < wanted) & (passed.value < patience + lines)):
         line = select(hand.value < lines, hand.value, 0)
         with k.when(is_kept[line].equals(0)):

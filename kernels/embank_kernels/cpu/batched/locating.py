@@ -13,11 +13,13 @@ from embank_kernels.cpu.addresses import kernel_table
 from embank_kernels.dtypes import BOOL, INT32, INT64, UINT8, UINT64, Array
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import kernel, linear_kernel
-from embank_kernels.jit.functions import larger
+from embank_kernels.jit.functions import larger, smaller
 from embank_kernels.jit.values import Value, select
 from embank_kernels.records import Field, Fill
 
+MOST_USES = 3  # So many turns of the clock's hand a cached row outlasts without being used.
 _LANES = 8
+_AHEAD = 32
 _MAP_WORDS = Field.COUNT - Field.MAP
 
 
@@ -47,6 +49,32 @@ class TablesIn:
             k.call(record[Field.BLOCKS], *arguments)
         with k.when(record[Field.ROWS].equals(0)):
             k.call(map_table[0], *_map_of(record), *arguments)
+
+
+def to_lines(k: Builder, record: Pointer, positions: Pointer, lines: Pointer, size: Value) -> None:
+    """Within a kernel: each position's line in the table's row cache, or -1. It may be in place.
+
+    No branch depends on a line, so many of them are on their way from memory at once.
+    """
+    known = k.pointer(record[Field.LINES], INT32)
+    for entry in k.range(size):
+        known.prefetch(positions[smaller(entry + _AHEAD, size - 1)])
+        line = k.variable(-1)
+        with k.when(positions[entry] >= 0):
+            line.value = known[positions[entry]] - 1
+        lines[entry] = line.value
+
+
+def count_uses(k: Builder, record: Pointer, lines: Pointer, size: Value) -> None:
+    """Within a kernel: count a hit, and a use of its line, for each line that is not -1."""
+    uses, hits = k.pointer(record[Field.LINE_USES], UINT8), k.variable(0)
+    for entry in k.range(size):
+        uses.prefetch(lines[smaller(entry + _AHEAD, size - 1)])
+        line = lines[entry]
+        with k.when(line >= 0):
+            uses[line] = smaller(uses[line] + 1, MOST_USES)
+            hits.value += 1
+    record.add_atomically(Field.CACHE_HITS, hits.value)
 
 
 def _map_of(record: Pointer) -> list[Value]:
@@ -82,12 +110,12 @@ class Found(NamedTuple):
     unknown: Array  # the entries whose rows are not on the device, and whose addresses are not set
 
 
-def find_rows(records: Array, ids: Array, bounds: Array) -> Found:
-    """For a lookup, which it counts in the records."""
+def find_rows(records: Array, ids: Array, bounds: Array, is_counted: bool = True) -> Found:
+    """For a lookup, which it counts in the records unless told not to."""
     addresses, unknown = np.empty(len(ids), INT64), np.empty(len(ids) + 1, INT64)
     updates = np.empty(len(records), INT64)
     tables = (len(records), records, ids, bounds, map_kernels())
-    count = _find_rows()(*tables, addresses, updates, unknown)
+    count = _find_rows()(*tables, addresses, updates, unknown, is_counted)
     return Found(addresses, updates, unknown[:count])
 
 
@@ -95,17 +123,17 @@ def find_rows(records: Array, ids: Array, bounds: Array) -> Found:
 def _find_rows(k: Builder) -> None:
     tables, map_table = TablesIn(k), k.array(INT64)
     addresses, updates, unknown, missing = *(k.array(INT64) for _ in range(3)), k.variable(0)
+    is_counted = k.integer() > 0
     for span in k.range(tables.count):
         record, start, size = tables.record(span), tables.bounds[span], tables.size(span)
         updates[span] = record[Field.UPDATES]
-        record.add_atomically(Field.IDS_LOOKED_UP, size)
+        record.add_atomically(Field.IDS_LOOKED_UP, size * is_counted.to(INT64))
         tables.find(span, map_table, addresses)
         is_cached = ~record[Field.LINES].equals(0)
         with k.when(is_cached):
-            lines = k.pointer(record[Field.LINES], INT32)
-            for entry in k.range(start, start + size):
-                with k.when(addresses[entry] >= 0):
-                    addresses[entry] = lines[addresses[entry]] - 1
+            to_lines(k, record, addresses + start, addresses + start, size)
+            with k.when(is_counted):
+                count_uses(k, record, addresses + start, size)
         with k.when(record[Field.ROWS].equals(0) | is_cached):
             for entry in k.range(start, start + size):
                 unknown[missing.value] = entry
