@@ -3,7 +3,7 @@
 import pytest
 
 from embank_kernels.backends import open_device
-from tests.harness.shared_clusters import client, cluster, clusters, storage  # noqa: F401
+from tests.harness.shared_clusters import client, cluster, clusters, table_storage  # noqa: F401
 
 
 def pytest_addoption(parser):

@@ -139,3 +139,24 @@ def test_a_step_makes_the_same_calls_for_any_number_of_tables(addresses, calls, 
     assert few["client", "kernel"] > 0
     assert few["shard", "Pending._add_rows"] == len(addresses)
     assert many == few
+
+
+def test_so_does_a_step_on_disk_tables_whose_rows_are_in_the_cache(addresses, calls):
+    def count_a_repeated_step(client, count):
+        options = {"dim": 4, "optimizer": optim.SGD(), "storage": "disk"}
+        tables = [
+            client.create_table(f"{count}/{number}", rows=[999, None][number % 2], **options)
+            for number in range(count)
+        ]
+        features = embank.Features({table.name: table for table in tables})
+        ids = np.tile(np.arange(2 * BATCH).reshape(BATCH, 2), (count, 1, 1))
+        for _ in range(4):
+            calls.counts.clear()
+            found = calls.of(features.lookup, ids)
+            calls.of(client.push, calls.of(found.gradient, np.ones_like(found.values)))
+        return {key: number for key, number in calls.counts.items() if key[0] == "shard"}
+
+    with embank.connect(addresses) as client:
+        few, many = (count_a_repeated_step(client, count) for count in (10, 200))
+    assert few["shard", "lines_to_update"] == len(addresses)
+    assert many == few

@@ -30,13 +30,13 @@ def clusters(device_name, tmp_path_factory):
 
 
 @pytest.fixture
-def storage(request):
+def table_storage(request):
     return request.config.getoption("--storage")
 
 
 @pytest.fixture(params=[1, 3], ids=["1shard", "3shards"])
-def cluster(request, clusters, storage, monkeypatch):
-    return cluster_for(request.param, storage, clusters, monkeypatch)
+def cluster(request, clusters, table_storage, monkeypatch):
+    return cluster_for(request.param, table_storage, clusters, monkeypatch)
 
 
 def cluster_for(shards, storage, clusters, monkeypatch):

@@ -29,12 +29,12 @@ def bytes_by_part(spec: TableSpec, rows: Array) -> list[int]:
     return [int(count) * _memory_a_row(spec) for count in rows]
 
 
-def stored_bytes(spec: TableSpec, memory_bytes: int) -> int:
-    """What the rows of a part that takes so much memory need on its disk, or on its host."""
+def bytes_outside(shard: pb.DescribeResponse, spec: TableSpec, memory_bytes: int) -> int:
+    """What a part that takes so much memory needs on the shard's disk, or on its GPU's host."""
     rows = memory_bytes // _memory_a_row(spec)
-    if spec.storage != "disk":
-        return rows * spec.row_bytes
-    return rows * (spec.disk_row_bytes + INT64.itemsize) + memory_bytes  # With room for a snapshot.
+    if spec.storage == "disk":  # With the room that the shard keeps for a snapshot.
+        return rows * (spec.disk_row_bytes + INT64.itemsize) + memory_bytes
+    return rows * spec.row_bytes if spec.storage == "host" and shard.device != "cpu" else 0
 
 
 def _memory_a_row(spec: TableSpec) -> int:
@@ -121,8 +121,7 @@ def check_storage(
         needed = {"disk": 0, "host": 0}
         for spec, sizes in outside:
             check_storage_is_offered(shard, spec)
-            if spec.storage == "disk" or shard.device != "cpu":
-                needed[spec.storage] += stored_bytes(spec, sizes[number])
+            needed[spec.storage] += bytes_outside(shard, spec, sizes[number])
         needed["host"] -= sum(info.host_bytes for info in shard.tables if info.spec.name in names)
         free = {"disk": shard.storage.free_disk_bytes, "host": shard.storage.free_host_bytes}
         for storage, place in (("disk", "in the --data-dir"), ("host", "of the host's memory")):

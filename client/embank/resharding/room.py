@@ -91,18 +91,12 @@ class Room:
 
     def _check_totals(self) -> None:
         needs = [(spec, sizes) for spec, _, sizes in self._sizes.values()]
-        totals = np.sum(
-            [fit_check.on_devices(self._looks, *need) for need in needs], axis=0
-        ).tolist()
+        on_devices = [fit_check.on_devices(self._looks, spec, sizes) for spec, sizes in needs]
+        totals = np.sum(on_devices, axis=0).tolist()
         fit_check.check_storage(self._looks, needs, "the move")
         fit_check.check_memory(self._looks, totals, "the move", [spec for spec, _ in needs])
-        outside = [(spec, sizes) for spec, sizes in needs if spec.storage != "memory"]
-        for number, (look, in_memory) in enumerate(zip(self._looks, totals, strict=True)):
-            size = in_memory + sum(
-                fit_check.stored_bytes(spec, sizes[number])
-                for spec, sizes in outside
-                if spec.storage == "disk" or look.device != "cpu"
-            )
+        for number, (look, size) in enumerate(zip(self._looks, totals, strict=True)):
+            size += sum(fit_check.bytes_outside(look, spec, own[number]) for spec, own in needs)
             if _COPIES_ON_DISK * size > (free := look.move_report.free_disk_bytes):
                 raise ResourceExhausted(
                     f"the move needs {size_text(_COPIES_ON_DISK * size)} in the --data-dir of "

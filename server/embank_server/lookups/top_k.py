@@ -161,7 +161,9 @@ class TopK(QueryOfIds):
     ) -> Scored | None:
         served, first = self.table.storage.served_range(start, stop)
         scored = self._scorer(served, start - first, stop - first, probes, floors, most_pairs)
-        return scored and scored._replace(positions=scored.positions + first) if first else scored
+        if scored is None or not first:
+            return scored
+        return scored._replace(positions=scored.positions + first)
 
     @staticmethod
     def _rows_that_fit(rows: int, scored: Scored) -> int:

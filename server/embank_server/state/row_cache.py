@@ -3,8 +3,8 @@
 It counts against `--memory-limit`, whole, while the shard holds such a table. Tables that fit in an
 equal share get all that they need, and the larger ones divide the rest evenly.
 
-A lookup or a push first calls `warm`, which reads the missing rows under no lock, and then takes a
-turn among the changes to give them lines. That may fail or be undone, which only costs time.
+A lookup or a push first has its missing rows brought in: they are read under no lock, and then get
+lines in a turn among the changes. That may fail or be undone, which only costs time.
 A lookup then reads what is still missing for itself, and a change calls `hold` in its turn.
 """
 
@@ -132,7 +132,7 @@ class RowCache:
         self.bring_in(tables, misses)
 
     def bring_in(self, tables: TableList, misses: caching.Misses) -> None:
-        """The second half of `warm`."""
+        """As `warm`, for a caller that has found the misses."""
         positions, first_misses = misses
         if not len(positions):
             return

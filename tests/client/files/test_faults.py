@@ -75,7 +75,7 @@ def test_a_flip_in_any_byte_of_the_manifest_is_detected(table, tmp_path):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda m: m.update(version=5), embank.InvalidArgument, "version 5.*upgrade"),
+        (lambda m: m.update(version=6), embank.InvalidArgument, "version 6.*upgrade"),
         (lambda m: m["extra"].update(name="../other"), embank.DataLoss, "not the name"),
         (lambda m: m["tables"][0]["chunks"].pop(), embank.DataLoss, "chunks hold 50"),
         (lambda m: m["tables"][0]["spec"].update(dim=5), embank.DataLoss, "weight is"),

@@ -8,12 +8,12 @@ ON_DISK = "disk"
 
 
 @pytest.fixture
-def storage(request):
+def table_storage(request):
     is_on_disk = request.node.callspec.params["cluster"] == ON_DISK
     return "disk" if is_on_disk else request.config.getoption("--storage")
 
 
 @pytest.fixture(params=[1, 3, ON_DISK], ids=["1shard", "3shards", "disk"])
-def cluster(request, clusters, storage, monkeypatch):
+def cluster(request, clusters, table_storage, monkeypatch):
     shards = 3 if request.param == ON_DISK else request.param
-    return cluster_for(shards, storage, clusters, monkeypatch)
+    return cluster_for(shards, table_storage, clusters, monkeypatch)

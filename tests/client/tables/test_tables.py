@@ -31,14 +31,14 @@ def at_once(*calls):
         return list(threads.map(run, calls))
 
 
-def test_a_table_is_listed_described_and_dropped(client, cluster, storage, device_name):
+def test_a_table_is_listed_described_and_dropped(client, cluster, table_storage, device_name):
     table = client.create_table("a/b.c-d", rows=1000, dim=8, optimizer=Rprop(lr=0.5))
     info = client.table("a/b.c-d").info()
     assert client.tables() == ["a/b.c-d"]
-    is_cached = storage == "disk" or (storage == "host" and device_name != "cpu")
+    is_cached = table_storage == "disk" or (table_storage == "host" and device_name != "cpu")
     size = 1000 * (12 if is_cached else 8 * 4 * 3)
     assert (info.rows, info.dim, info.dtype, info.bytes) == (1000, 8, "float32", size)
-    assert info.storage == storage
+    assert info.storage == table_storage
     assert (sum(info.rows_per_shard), len(info.rows_per_shard)) == (1000, len(cluster.addresses))
     assert max(info.rows_per_shard) - min(info.rows_per_shard) <= 1
     assert (info.hyperparameters["lr"], info.update) == (0.5, embank.Async())
