@@ -1,7 +1,7 @@
 # From the repository's root:
-#   docker build -f deploy/Dockerfile -t embank:0.1.0 .
-#   docker build -f deploy/Dockerfile -t embank:0.1.0-cuda --target cuda .
-#   docker build -f deploy/Dockerfile -t embank:0.1.0-trainer --target trainer .
+#   docker build -f deploy/Dockerfile -t embank:0.2.0 .
+#   docker build -f deploy/Dockerfile -t embank:0.2.0-cuda --target cuda .
+#   docker build -f deploy/Dockerfile -t embank:0.2.0-trainer --target trainer .
 ARG PYTHON=python:3.12-slim
 
 FROM ${PYTHON} AS wheel

@@ -28,7 +28,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
-          image: embank:0.1.0-trainer
+          image: embank:0.2.0-trainer
           command: [torchrun]
           args:
             - --nnodes=2
