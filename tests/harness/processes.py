@@ -7,13 +7,18 @@ import sys
 
 from embank.cli.scrape import scrape
 
+TODAY = (sys.executable, "-m", "embank_server")
+
 
 class Shards:
-    """`flags` may hold `{shard}`. `command` stands in for `python -m embank_server`."""
+    """`flags` may hold `{shard}`. `command` stands in for `python -m embank_server`.
+
+    `start` uses `flags`, `command` and `env` as they then are, so a test may change them.
+    """
 
     def __init__(self, count=1, flags=(), command=None, env=None):
         self.count, self.flags, self.env = count, list(flags), env or {}
-        self.command = command or [sys.executable, "-m", "embank_server"]
+        self.command = command or TODAY
         self.addresses, self.metrics_urls = ["127.0.0.1:0"] * count, [None] * count
         self.processes = [self._launch(shard) for shard in range(count)]
         try:

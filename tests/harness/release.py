@@ -42,6 +42,11 @@ class Release:
         return [sys.executable, "-S", "-P"]
 
     @property
+    def server(self):
+        """The command of its `embank-server`, which also needs `env`."""
+        return [*self.python, "-m", "embank_server"]
+
+    @property
     def env(self):
         """The variables that `python` needs on top of this process's."""
         sources = [str(self.folder / source) for source in _SOURCES]
@@ -61,7 +66,7 @@ class Release:
 
     def shards(self, count=1, flags=()):
         """Start this release's shards on loopback. The caller closes them."""
-        return Shards(count, flags, command=[*self.python, "-m", "embank_server"], env=self.env)
+        return Shards(count, flags, command=self.server, env=self.env)
 
 
 def unpack(version, folder):
