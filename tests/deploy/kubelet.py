@@ -62,11 +62,15 @@ class Kubelet:
         listed = [address.split(":") for address in data["EMBANK_ADDRESSES"].split(",")]
         return [f"{self._names[name]}:{port}" for name, port in listed]
 
-    def roll_out(self, *settings):
+    def roll_out(self, *settings, chart=DEPLOY / "chart"):
         """Installs or upgrades, on top of the earlier settings."""
         flags = ["--install", "--reuse-values", "--force-conflicts"]
         flags += [f"--set={setting}" for setting in ("shards=1", *settings)]
-        self._kubernetes.helm(self.namespace, "upgrade", "embank", DEPLOY / "chart", *flags)
+        self._kubernetes.helm(self.namespace, "upgrade", "embank", chart, *flags)
+        self.settle()
+
+    def roll_back(self, revision):
+        self._kubernetes.helm(self.namespace, "rollback", "embank", revision)
         self.settle()
 
     def account_of_members(self):

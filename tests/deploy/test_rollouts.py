@@ -1,9 +1,10 @@
-"""The chart's standbys and replicas, while a trainer counts its pushes."""
+"""The chart's upgrades, standbys and replicas, while a trainer counts its pushes."""
 
 import contextlib
 import math
 import shutil
 import threading
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.deploy.kubelet import Kubelet
 from tests.deploy.programs import eventually
 from tests.deploy.prometheus import FOLLOWERS_ROW, RULES, dashboard_queries, scraping
 from tests.harness.counter import COUNTER, IDS, ONES
+from tests.harness.needs import REPOSITORY
 
 # The tests' machine may be busy, and these tests are not about false failovers.
 STANDBY = "standby.enabled=true", "standby.failoverAfter=5"
@@ -88,6 +90,27 @@ def test_a_running_release_gains_standbys_is_upgraded_and_loses_them(kubelet):
     assert kubelet.account_of_members() == "default"  # The release's own has been deleted.
     with connect(kubelet) as client:
         np.testing.assert_array_equal(client.table("counter").read(IDS), rows)
+
+
+def test_a_release_of_an_earlier_chart_is_upgraded_and_rolled_back(kubelet, release):
+    """As docs/upgrading.md says. Pods run today's code whatever their image."""
+
+    def image_and_last_flag():
+        container = kubelet.running["embank-0"].container
+        return container["image"], container["args"][-1]
+
+    kubelet.roll_out(chart=release.folder / "deploy/chart")
+    first = image_and_last_flag()
+    version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
+    with connect(kubelet) as client:
+        client.create_table("counter", **COUNTER)
+        with pushing(client):
+            kubelet.roll_out()
+            assert image_and_last_flag() == (f"embank:{version}", first[1])
+            kubelet.roll_out("extraArgs={--whole-snapshots}")
+            assert image_and_last_flag() == (f"embank:{version}", "--whole-snapshots")
+            kubelet.roll_back(1)
+            assert image_and_last_flag() == first
 
 
 def test_under_mutual_tls_a_shard_outlives_its_leaders_volume_and_is_counted_once(kubelet):
