@@ -8,7 +8,7 @@
 {{- $running := dig "metadata" "annotations" dict (lookup "apps/v1" "StatefulSet" .Release.Namespace $name) }}
 {{- $before := get $running "embank/shards" }}
 {{- if and $before (ne (int $before) (int .Values.shards)) }}
-{{- fail (printf "shards is %d, but the rows are spread over %s: run `embank save`, install a new release and run `embank load`" (int .Values.shards) $before) }}
+{{- fail (printf "shards is %d, but the rows are spread over %s: install a second release and run `embank reshard`: see \"Changing the shard count\" in docs/operations.md" (int .Values.shards) $before) }}
 {{- end }}
 {{- $arbiter := include "embank.arbiter" . }}
 {{- $arbiterBefore := get $running "embank/arbiter" }}
