@@ -1,5 +1,6 @@
 """The Python examples of the README and the docs run, given what their pages take for granted."""
 
+import collections
 import re
 
 import numpy as np
@@ -10,7 +11,7 @@ import embank
 from tests.harness.needs import REPOSITORY
 
 # The tests of their own topics run these pages.
-ELSEWHERE = ("jax.md", "migrating.md", "optimizers.md", "tables.md")
+ELSEWHERE = ("jax.md", "migrating.md", "optimizers.md", "tables.md", "tutorial.md")
 PAGES = [
     page
     for page in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md")))
@@ -58,6 +59,7 @@ def test_the_examples_run(page, client, cluster, device_name, tmp_path, monkeypa
     if page.name == "gpu.md" and device_name == "cpu":
         pytest.skip("needs a GPU: make test-gpu")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EMBANK_ADDRESSES", ",".join(cluster.addresses))
     names = {"np": np, "embank": embank, "client": client, "cluster": cluster}
     names |= given(page.name, client)
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
@@ -66,7 +68,31 @@ def test_the_examples_run(page, client, cluster, device_name, tmp_path, monkeypa
         exec(compile(example, page.name, "exec"), names)
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them of the headings. A repeated one gets a number."""
+    seen = collections.Counter()
+    for heading in re.findall(r"^#+ (.*)", prose(page), re.MULTILINE):
+        anchor = re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+        yield f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor
+        seen[anchor] += 1
+
+
 def test_the_links_lead_somewhere():
+    broken = []
     for page in (*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")):
-        for target in re.findall(r"\]\(([^):#]+)[)#]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for link in re.findall(r"\]\(([^):]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name} links to {link}")
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    readme = (REPOSITORY / "README.md").read_text()
+    pages = [page.name for page in REPOSITORY.glob("docs/*.md")]
+    assert not [page for page in pages if f"(docs/{page})" not in readme]
