@@ -14,7 +14,7 @@ import sys
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import typer
 from numpy.typing import NDArray
@@ -116,7 +116,7 @@ def _shorten_annotations(modules: Mapping[str, doc.Module]) -> None:
     def public_name(path: re.Match[str]) -> str:
         return public.get(path[0], path[0].rpartition(".")[2])
 
-    def shorten(annotation: object, written: ast.expr | None) -> object:
+    def shorten(annotation: object, written: ast.expr | None) -> Any:
         if annotation is inspect.Parameter.empty:
             return annotation
         text = inspect.formatannotation(annotation)
@@ -126,7 +126,8 @@ def _shorten_annotations(modules: Mapping[str, doc.Module]) -> None:
         return _Annotation(re.sub(r"\bembank[\w.]+", public_name, text))
 
     def shorten_signature(function: doc.Function) -> None:
-        tree, signature = doc_ast.parse(function.obj), function.signature
+        tree = doc_ast.parse(cast(types.FunctionType, function.obj))
+        signature = function.signature
         arguments = [node for node in ast.walk(tree.args) if isinstance(node, ast.arg)]
         written = {argument.arg: argument.annotation for argument in arguments}
         function.signature = signature.replace(
@@ -137,7 +138,8 @@ def _shorten_annotations(modules: Mapping[str, doc.Module]) -> None:
             return_annotation=shorten(signature.return_annotation, tree.returns),
         )
 
-    for owner in (*modules.values(), *classes):
+    owners: list[doc.Module | doc.Class] = [*modules.values(), *classes]
+    for owner in owners:
         for member in owner.members.values():
             if isinstance(member, doc.Function):
                 shorten_signature(member)
