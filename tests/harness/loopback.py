@@ -1,13 +1,26 @@
 """Ports and raw gRPC channels on this machine."""
 
+import collections
 import socket
 
 import grpc
 
+_MOST_RESERVED = 100
+_reserved = collections.deque()
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A port that refuses connections, and that a server with SO_REUSEADDR can listen on.
+
+    A socket stays bound to it, so that the system gives it to no test that runs beside this one.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _reserved.append(holder)
+    if len(_reserved) > _MOST_RESERVED:
+        _reserved.popleft().close()
+    return holder.getsockname()[1]
 
 
 def channel_to(address):

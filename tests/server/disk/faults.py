@@ -1,7 +1,9 @@
 """A shard that kills itself at a named point. The points wrap the product, which has no hooks."""
 
+import ctypes
 import itertools
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import socket
@@ -36,59 +38,86 @@ _AFTER = {
 
 
 class FaultyShard:
-    """Keeps its port between lives."""
+    """Keeps its port between lives. Its output is appended to the file `events`, if given."""
 
-    def __init__(self, flags):
+    def __init__(self, flags, events=None):
         self._port = socket.socket()
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._port.bind(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._port.getsockname()[1]}"
-        self._flags = [f"--listen={self.address}", "--metrics-listen=127.0.0.1:0", *flags]
+        self.flags = [f"--listen={self.address}", "--metrics-listen=127.0.0.1:0", *flags]
+        self._events = events
         self._process = None
 
-    def start(self, point=None, count=1):
-        """It dies when it comes to `point` for the `count`-th time."""
+    def start(self, point=None, count=1, is_armed=True):
+        """It dies when it comes to `point` for the `count`-th time since it was armed."""
         self._reports, theirs = _CONTEXT.Pipe(duplex=False)
-        process = _CONTEXT.Process(target=_serve, args=(self._flags, point, count, theirs))
-        with _STATUSES:
-            process.start()
-        self._process = process
+        self._is_armed = _CONTEXT.RawValue(ctypes.c_bool, is_armed)
+        arguments = (self.flags, point, count, self._is_armed, theirs, self._events)
+        self._process = started(_serve, *arguments)
         theirs.close()
+
+    def arm(self):
+        self._is_armed.value = True
+
+    def ends_within(self, seconds):
+        """Whether its fault fires in that time, or it ends otherwise."""
+        return self._reports.poll(seconds)
+
+    def send_signal(self, number):
+        os.kill(self._process.pid, number)
+
+    def kill(self):
+        self._process.kill()
+        return joined(self._process)
 
     def wait_for_fault(self, seconds=120):
         """The point at which it killed itself."""
         assert self._reports.poll(seconds), "the fault did not fire"
         point = self._reports.recv()
-        status = self._join()
+        status = joined(self._process)
         assert status == -signal.SIGKILL, f"it ended with {status} {point}"
         return point
 
     def stop(self):
         self._process.terminate()
-        return self._join()
+        return joined(self._process)
 
     def close(self):
         if self._process:
-            self._process.kill()
-            self._join()
+            self.kill()
         self._port.close()
 
-    def _join(self):
-        with _STATUSES:
-            self._process.join()
-            return self._process.exitcode
+
+def started(function, *arguments):
+    """A new process that calls the function."""
+    process = _CONTEXT.Process(target=function, args=arguments)
+    with _STATUSES:
+        process.start()
+    return process
 
 
-def _serve(flags, point, count, reports):
+def joined(process):
+    """Wait until it has ended, and return its status."""
+    multiprocessing.connection.wait([process.sentinel])
+    with _STATUSES:
+        process.join()
+        return process.exitcode
+
+
+def _serve(flags, point, count, is_armed, reports, events):
     def end_with_the_test():
         multiprocessing.parent_process().join()
         os._exit(1)
 
-    def arrive():
-        if next(arrivals) == count:
+    def arrive(last_act=lambda: None):
+        if is_armed.value and next(arrivals) == count:
+            last_act()
             reports.send(point)
             os.kill(os.getpid(), signal.SIGKILL)
 
+    if events:
+        os.dup2(os.open(events, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     arrivals = itertools.count(1)
     threading.Thread(target=end_with_the_test, daemon=True).start()
     snapshot._PIECE_BYTES = 2048  # So that pushes come between the pieces of small tables.
@@ -101,7 +130,7 @@ def _serve(flags, point, count, reports):
     elif point in _AFTER:
         _wrap(*_AFTER[point], after=arrive)
     elif point == "mid-write of the log":
-        _tear_a_record(arrive, count)
+        _tear_a_record(arrive)
     elif point == "before old files are removed":
         _wrap(durability.Durability, "start", before=lambda: _arm_removal(arrive))
     elif point == "at any moment":
@@ -136,14 +165,12 @@ def _tick(arrive):
     threading.Thread(target=run, daemon=True).start()
 
 
-def _tear_a_record(arrive, count):
-    append, numbers = log.DiskLog.append, itertools.count(1)
+def _tear_a_record(arrive):
+    append = log.DiskLog.append
 
     def torn(self, record, synced):
         start = self.file.size
         append(self, record, synced)
-        if next(numbers) == count:
-            self.file.cut(start + 1 + record.epoch % (self.file.size - start - 1))
-        arrive()
+        arrive(lambda: self.file.cut(start + 1 + record.epoch % (self.file.size - start - 1)))
 
     log.DiskLog.append = torn
