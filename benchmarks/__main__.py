@@ -12,6 +12,7 @@ from benchmarks.command import parse, run_parts, show
 BENCHMARKS = (
     "steps",
     "variants",
+    "network",
     "torch_modules",
     "converted",
     "in_process",

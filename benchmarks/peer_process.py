@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _ENVIRONMENT = {
@@ -19,10 +19,15 @@ _ENVIRONMENT = {
 
 
 @contextlib.contextmanager
-def started(module: str, *arguments: str) -> Iterator["subprocess.Popen[str]"]:
-    """Call `serve(*arguments)` of a module in a new process, which ends with this block."""
+def started(
+    module: str, *arguments: str, prefix: Sequence[str] = ()
+) -> Iterator["subprocess.Popen[str]"]:
+    """Call `serve(*arguments)` of a module in a new process, which ends with this block.
+
+    `prefix` goes before the command.
+    """
     with subprocess.Popen(
-        [sys.executable, "-m", __name__, module, *arguments],
+        [*prefix, sys.executable, "-m", __name__, module, *arguments],
         cwd=Path(__file__).parent.parent,
         env=os.environ | _ENVIRONMENT,
         stdin=subprocess.PIPE,

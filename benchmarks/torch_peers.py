@@ -1,4 +1,4 @@
-"""Two parameter servers on `torch.distributed.rpc`, each a process, over loopback TCP.
+"""Two parameter servers on `torch.distributed.rpc`, each a process, over TCP.
 
 One is the recipe of PyTorch's documentation. The other is tuned by hand: FBGEMM behind two calls a
 step, 32-bit ids sent once, lengths only where bags are uneven, and no distributed autograd.
@@ -9,7 +9,7 @@ import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch.distributed import autograd, rpc
@@ -30,25 +30,25 @@ _served: dict[str, FusedTables] = {}
 
 
 @contextlib.contextmanager
-def servers() -> Iterator[None]:
-    """`tuned` and `recipe` work inside this block."""
+def servers(prefix: Sequence[str] = (), interface: str = "lo") -> Iterator[None]:
+    """`tuned` and `recipe` work inside this block. `prefix` goes before the servers' commands."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         for name in ("tuned", "recipe"):
-            stack.enter_context(started(__name__, name, folder))
-        _join("trainer", folder)
+            stack.enter_context(started(__name__, name, folder, interface, prefix=prefix))
+        _join("trainer", folder, interface)
         yield
         rpc.shutdown()
 
 
-def serve(name: str, folder: str) -> None:
+def serve(name: str, folder: str, interface: str) -> None:
     logging.captureWarnings(True)  # DistributedOptimizer forces one past the filters.
     logging.getLogger("py.warnings").setLevel(logging.ERROR)
-    _join(name, folder)
+    _join(name, folder, interface)
     rpc.shutdown()  # Serves until the trainer shuts down too.
 
 
-def _join(name: str, folder: str) -> None:
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
+def _join(name: str, folder: str, interface: str) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, TP_SOCKET_IFNAME=interface)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module=r"torch\.distributed")  # Of its own deprecated calls.
     # Left to choose, TensorPipe would use shared memory, which does not reach another machine.
