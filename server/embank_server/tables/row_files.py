@@ -61,7 +61,7 @@ class RowFile:
             try:
                 os.ftruncate(self.descriptor, self.bytes)
             except OSError:  # What is left counts as dead rows, which a purge must see.
-                self.bytes += rows.nbytes
+                self.bytes = offset
                 self.is_open = False
             raise
         self.bytes = offset

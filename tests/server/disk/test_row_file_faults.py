@@ -223,6 +223,34 @@ def test_a_spill_that_fails_halfway_changes_nothing(start, monkeypatch):
         assert shard.read(1, [0, 1, 50, 51]) == [-3, -1, 0, -1]
 
 
+def test_a_failed_spill_that_cannot_be_cut_off_does_not_block_a_purge(start, folder, monkeypatch):
+    def fail_halfway(file, data, offset):
+        if len(data) < 2 * STORED_BYTES:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return pwrite(file, data[: len(data) - STORED_BYTES - 1], offset)
+
+    def fail(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    pwrite = os.pwrite
+    with start(row_cache=1 << 20) as shard:
+        shard.create(1, rows=ROWS, dim=DIM, storage="disk")
+        shard.push(1, np.arange(10))
+        assert shard.disk.snapshot()
+        (first_file,) = folder.glob("rows-*")
+        shard.push(1, np.arange(5))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "pwrite", fail_halfway)
+            patch.setattr(os, "ftruncate", fail)
+            with pytest.raises(embank.Internal, match="cannot write rows"):
+                shard.state.tables[1].cache.addresses(np.arange(5))
+        shard.send(purge=pb.Purge())
+        assert shard.disk.snapshot()
+        assert shard.disk.purged() == shard.state.purges.due
+        assert not first_file.exists()
+        assert shard.read(1, [4, 5, 10]) == [-2, -1, 0]
+
+
 def test_after_a_failed_sync_no_snapshot_relies_on_the_file(start, monkeypatch):
     def fail(_):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
