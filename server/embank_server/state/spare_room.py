@@ -30,12 +30,13 @@ class SpareRoom:
     def fit(self, tables: Sequence[Table], free: int, shrink: Callable[[Table], None]) -> None:
         """Have the tables with most spare room give it up, until the rest is at most `free`."""
         self.most_bytes = sum(table.spare_bytes for table in tables)
-        for table in sorted(tables, key=lambda table: -table.spare_bytes):
+        # Only these may shrink: a row cache, for one, can have more lines than its table has rows.
+        with_room = [table for table in tables if table.spare_bytes > 0]
+        for table in sorted(with_room, key=lambda table: -table.spare_bytes):
             if self.most_bytes <= max(free, 0):
                 return
             before = table.spare_bytes
-            with contextlib.suppress(
-                ResourceExhausted
-            ):  # It takes a copy. The next change retries.
+            # Shrinking copies the arrays, which may be refused. The next change tries again.
+            with contextlib.suppress(ResourceExhausted):
                 shrink(table)
                 self.most_bytes -= before
