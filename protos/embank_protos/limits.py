@@ -10,6 +10,8 @@ MAX_TRAINERS = 65_536
 MAX_ADMIT_AFTER = 255
 MAX_QUERIES = 65_536  # in one lookup
 MAX_ARRAY_DIMENSIONS = 32
+# Of a counter that a snapshot or a move brings. It goes on rising, and must stay within int64.
+MAX_COUNTER = 2**62
 
 MAX_NODES = 1_000
 MAX_SLOTS = 16

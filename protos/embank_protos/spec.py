@@ -142,6 +142,11 @@ class TableSpec:
         return self.storage != "memory" or self.is_quantized
 
     @property
+    def unknown_init(self) -> Init:
+        """What gives the row that a lookup reads for an id that is not stored."""
+        return Constant(0) if self.unknown == "zeros" else self.init
+
+    @property
     def most_rows(self) -> int | None:
         """The most rows that it can have, or `None` if nothing bounds them."""
         return self.rows or self.max_rows

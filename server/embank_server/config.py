@@ -28,7 +28,7 @@ from embank_kernels.spellings import (
 )
 from embank_protos import limits
 
-__all__ = ["Address", "Config", "Share", "metrics_address", "parse_config"]
+__all__ = ["Address", "Config", "Share", "check_needed_flags", "metrics_address", "parse_config"]
 
 _MOST_DEFAULT_THREADS = 8
 _METRICS_PORT_OFFSET = 2400  # 7070 gives 9470, and shards on one machine do not collide.
@@ -240,6 +240,16 @@ def _for_argparse(read: _Reader, flag: str) -> Callable[[str], object]:
             raise argparse.ArgumentError(None, str(error)) from None
 
     return parse
+
+
+def check_needed_flags(*needs: tuple[str, object, str, object]) -> None:
+    """Refuse a flag that is given without the one it needs.
+
+    Each need is a flag's name and value, and then those of the flag that it needs.
+    """
+    for flag, value, needed, needed_value in needs:
+        if value and not needed_value:
+            raise InvalidArgument(f"{flag} needs {needed}")
 
 
 def metrics_address(config: Config) -> Address:

@@ -65,9 +65,10 @@ class Shard:
             infos = described_tables(state, request)
             load = 0 if request.name else self._load()
             report = move_report(state, request) if request.to.move else None
-        for info in infos if request.all_tables else ():
-            for graph in ("nodes", "checks", "requirements") if info.spec.HasField("rule") else ():
-                info.spec.rule.ClearField(graph)
+        for info in infos:
+            if request.all_tables and info.spec.HasField("rule"):  # A listing leaves graphs out.
+                for graph in ("nodes", "checks", "requirements"):
+                    info.spec.rule.ClearField(graph)
         response = self.introduce()
         response.tables.extend(infos)
         response.load = load

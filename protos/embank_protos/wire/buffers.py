@@ -25,14 +25,14 @@ class Buffers:
     def take(self, size: int) -> list[Buffer]:
         """Remove the first `size` bytes, and return them."""
         parts = self.parts
-        self.size = self.size - size
+        self.size -= size
         if not self.size:
             self.parts = []
             return parts
         whole = 0
         while (length := _length(parts[whole])) <= size:
-            whole = whole + 1
-            size = size - length
+            whole += 1
+            size -= length
         taken = parts[:whole]
         del parts[:whole]
         if size:

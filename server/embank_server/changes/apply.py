@@ -55,9 +55,11 @@ class Pending:
         return [self._need(span) for span in self._needs.by_hand.tolist()]
 
     def uncached(self) -> list[Need]:
-        tables, (positions, _, by_hand, _) = self.tables, self._needs
+        tables = self.tables
         if not tables.any_cached:
             return []
+        positions = self._needs.positions
+        by_hand = self._needs.by_hand
         are_found = self._active.copy()
         are_found[by_hand] = False
         bounds = self._groups.first_groups

@@ -8,11 +8,10 @@ from embank_protos.codecs.modes import Sync
 from embank_protos.codecs.status import DroppedMeanwhile
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.state.call_memory import POLL_SECONDS
+from embank_server.state.claims import StillWanted
 from embank_server.state.state import State
 from embank_server.tables.sync_steps import SyncSteps
 
-# Raises when the caller has gone or the shard is stopping.
-StillWanted = Callable[[], None]
 # Of all the ranks that wait for one step. A thousand that polled often would keep the last one out.
 _POLLS_A_SECOND = 256
 _LONGEST_POLL = 4.0  # Seconds. A shard that stops waits so long for them.

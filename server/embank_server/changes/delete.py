@@ -11,9 +11,10 @@ from embank_kernels.errors import Error, about
 from embank_kernels.records import Field
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import INTEGERS, PayloadReader
-from embank_server.changes.base import Change, StillWanted
+from embank_server.changes.base import Change
 from embank_server.changes.rows import WRITABLE
 from embank_server.state import working_bytes
+from embank_server.state.claims import StillWanted
 from embank_server.tables.sync_steps import Held
 
 _SEARCH_BYTES = 24  # For each held id, to find whether it is deleted.

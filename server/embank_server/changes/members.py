@@ -5,8 +5,9 @@ from embank_protos.codecs.modes import encode_mode
 from embank_protos.codecs.status import ModeChanged
 from embank_protos.spec import check_name
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.changes.base import Change, StillWanted
+from embank_server.changes.base import Change
 from embank_server.changes.step_end import finish_steps, make_room_for_steps
+from embank_server.state.claims import StillWanted
 from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.table import Table
 

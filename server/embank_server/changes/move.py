@@ -16,9 +16,10 @@ from embank_protos.codecs.sites import (
 )
 from embank_protos.v1 import move_pb2 as pb
 from embank_protos.v1 import shard_pb2
-from embank_server.changes.base import Change, StillWanted
-from embank_server.changes.rename import free_in_background
+from embank_server.changes.base import Change
+from embank_server.changes.freeing import free_in_background
 from embank_server.changes.seal import Seal
+from embank_server.state.claims import StillWanted
 from embank_server.state.state import State
 
 _COPYING, _FROZEN = pb.MOVE_PHASE_COPYING, pb.MOVE_PHASE_FROZEN

@@ -5,7 +5,8 @@ snapshot that replaces its older files.
 """
 
 from embank_protos.v1 import shard_pb2 as pb
-from embank_server.changes.base import Change, StillWanted
+from embank_server.changes.base import Change
+from embank_server.state.claims import StillWanted
 
 
 class Purge(Change):

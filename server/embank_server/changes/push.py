@@ -16,7 +16,7 @@ from embank_protos.codecs.status import ModeChanged
 from embank_protos.limits import check_call_bytes
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.changes.apply import Pending, Update
-from embank_server.changes.base import Change, StillWanted
+from embank_server.changes.base import Change
 from embank_server.changes.push_forms import BatchForm, ListForm, Outline
 from embank_server.changes.room import (
     Need,
@@ -27,6 +27,7 @@ from embank_server.changes.room import (
     may_not_fit,
 )
 from embank_server.changes.step_end import release, step_update
+from embank_server.state.claims import StillWanted
 from embank_server.state.cohorts import Cohort
 from embank_server.state.move import HeldByAMove
 from embank_server.state.state import State

@@ -6,15 +6,13 @@ it, and any client can read there what remains to be done.
 
 import contextlib
 import logging
-import threading
-import weakref
 
 from embank_kernels.errors import AlreadyExists, InvalidArgument, NotFound
 from embank_kernels.records import Field
 from embank_protos.spec import check_name
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.changes.base import Change
-from embank_server.tables.search_counts import SearchCounts
+from embank_server.tables.counts import SearchCounts
 from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.table import Table
 
@@ -100,23 +98,3 @@ class RenameTable(Change):
         table.searches = SearchCounts()
         state.add(table)
         _logger.info('renamed "%s" to "%s"', rename.old_name, rename.new_name)
-
-
-def free_in_background(*tables: Table) -> None:
-    """Have a thread of its own free the tables' memory, once all else has let go of them.
-
-    Unmapping gigabytes takes long, and would otherwise fall to the change that holds the lock, or
-    to the last lookup that reads a table.
-    """
-    waiting = []
-    for table in tables:
-        is_unused = threading.Event()
-        weakref.finalize(table, is_unused.set).atexit = False
-        waiting.append((is_unused, table.storage, table.index))
-
-    def free() -> None:
-        while waiting:
-            waiting[-1][0].wait()
-            waiting.pop()
-
-    threading.Thread(target=free, name="embank-free", daemon=True).start()

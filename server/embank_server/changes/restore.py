@@ -10,10 +10,11 @@ from embank_protos.codecs.usage import Waiting, check_waiting, decode_waiting
 from embank_protos.v1 import arrays_pb2, table_pb2
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader
-from embank_server.changes.base import Change, StillWanted
+from embank_server.changes.base import Change
 from embank_server.changes.room import grow_tables, hold_rows, make_room
 from embank_server.changes.rows import last_of_each
 from embank_server.state import working_bytes
+from embank_server.state.claims import StillWanted
 from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.table import Table
 

@@ -7,12 +7,11 @@ from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.modes import Mode, Sync, decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters
+from embank_protos.limits import MAX_COUNTER
 from embank_protos.v1 import move_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_server.state.state import State
 from embank_server.tables.table import Table
-
-_MOST_COUNTED = 2**62  # Counters go on from these, and must stay within int64.
 
 
 class _Arrival(NamedTuple):
@@ -55,7 +54,7 @@ class Seal:
 
 
 def _checked(table: Table, message: pb.Move.Arrival, barrier: pb.Barrier | None) -> _Arrival:
-    as_integer("updates", message.updates, 0, _MOST_COUNTED)
+    as_integer("updates", message.updates, 0, MAX_COUNTER)
     mode = decode_mode(message.mode) if message.mode.WhichOneof("kind") else None
     hyperparameters = {}
     if rule := table.spec.rule:
@@ -64,7 +63,7 @@ def _checked(table: Table, message: pb.Move.Arrival, barrier: pb.Barrier | None)
     if barrier:
         if not isinstance(mode, Sync) or len(barrier.ranks) != len(barrier.trainers):
             raise InvalidArgument("a barrier needs the mode Sync, and a trainer for each rank")
-        as_integer("round", barrier.round, 0, _MOST_COUNTED)
-        as_integer("step", barrier.step, 0, _MOST_COUNTED)
+        as_integer("round", barrier.round, 0, MAX_COUNTER)
+        as_integer("step", barrier.step, 0, MAX_COUNTER)
         as_integer("a rank", max((0, *barrier.left, *barrier.ranks)), 0, mode.trainers - 1)
     return _Arrival(message, mode, hyperparameters, barrier)

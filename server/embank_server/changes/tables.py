@@ -20,9 +20,10 @@ from embank_protos.limits import MAX_TABLES, size_text
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
-from embank_server.changes.base import Change, StillWanted
-from embank_server.changes.rename import free_in_background
+from embank_server.changes.base import Change
+from embank_server.changes.freeing import free_in_background
 from embank_server.changes.step_end import finish_steps, make_room_for_steps
+from embank_server.state.claims import StillWanted
 from embank_server.tables.table import Table
 
 _FIRST_STAGES = (table_pb2.STAGE_CREATING, table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
@@ -135,13 +136,17 @@ class SetStage(Change):
             raise InvalidArgument(f"stage is {stage}, but must be READY or DROPPING")
         allowed = (*_FIRST_STAGES, stage) if stage == table_pb2.STAGE_READY else None
         id = self.request.set_stage.table
-        for rename in self.state.renames() if stage == table_pb2.STAGE_DROPPING else ():
+        if stage == table_pb2.STAGE_DROPPING:
+            self._check_not_being_renamed(id)
+        self._table = self.state.table(id, allowed)
+
+    def _check_not_being_renamed(self, id: int) -> None:
+        for rename in self.state.renames():
             if id in (rename.table, rename.new_id, rename.replaces):
                 raise InvalidArgument(
                     f'table "{rename.old_name}" is being renamed to "{rename.new_name}", so '
                     "neither can be dropped yet; try again, with a client that can rename"
                 )
-        self._table = self.state.table(id, allowed)
 
     def apply(self, now: float) -> None:
         if self._table.stage != table_pb2.STAGE_REPLACED:  # Or it would have its name back.

@@ -25,6 +25,7 @@ from embank_server.disk.sections import END, capture, write_section
 from embank_server.disk.snapshot import Abandoned, Snapshot
 from embank_server.disk.tails import Tails
 from embank_server.shard import Shard
+from embank_server.state.claims import StillWanted
 from embank_server.state.state import State
 from embank_server.tables.row_files import RowFiles
 
@@ -211,7 +212,10 @@ class Durability:
         self._counts.recovery_seconds = time.monotonic() - started
         _logger.info(
             "recovered %d tables from %s in %.2f s, with %d changes from the log",
-            *(len(state.tables), folder.path, self._counts.recovery_seconds, recovery.records),
+            len(state.tables),
+            folder.path,
+            self._counts.recovery_seconds,
+            recovery.records,
         )
 
     def _watch(self) -> None:
@@ -239,9 +243,7 @@ class Durability:
             sync_folder(self._folder.path)  # Or a power cut could bring purged files back.
             self._files_begin = self._purged_position
 
-    def _wait_for_purge(
-        self, position: int, _: Sequence[str], still_wanted: Callable[[], None]
-    ) -> None:
+    def _wait_for_purge(self, position: int, _: Sequence[str], still_wanted: StillWanted) -> None:
         while self.purged() < position:
             if failure := self.purge_failure:
                 raise MemberMissing(f"the snapshot that a purge needs has failed: {failure}")

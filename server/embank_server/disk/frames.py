@@ -151,7 +151,7 @@ class FrameWriter:
             while part:
                 written = os.pwrite(self._file, part, end)
                 part = part[written:]
-                end = end + written
+                end += written
         self.size = end
 
 

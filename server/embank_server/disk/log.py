@@ -1,12 +1,11 @@
 """The log on disk: one frame for each change."""
 
-import errno
 import logging
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from embank_kernels.errors import Error, Internal, ResourceExhausted
+from embank_kernels.errors import Error, Internal
 from embank_protos.codecs.specs import decode_spec
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk.folder import Folder
@@ -24,6 +23,7 @@ from embank_server.disk.frames import (
 )
 from embank_server.disk.free_space import FreeSpace
 from embank_server.state.record import DiskCounts, Record
+from embank_server.tables.write_errors import write_error
 
 _STAMP = struct.Struct("<QQd")  # epoch, position, time
 # Other changes are small, and a user needs them to connect and to drop tables on a full disk.
@@ -31,7 +31,6 @@ _NEED_ROOM = ("push", "push_batch", "write", "restore", "receive", "create_table
 _SMALL_DELETE_BYTES = 256 << 10  # A delete with no more payload counts as one of those.
 _SINCE_SECOND_VERSION = ("push_batch", "set_many_hyperparameters")
 _SINCE_FOURTH_VERSION = ("delete", "purge", "rename_table")
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _BOOKMARK_BYTES = 16 << 20
 _logger = logging.getLogger(__name__)
 
@@ -157,4 +156,4 @@ class DiskLog:
         except OSError:
             self.refusal = f"{problem}; it takes no more changes until it is restarted"
             return Internal(self.refusal)
-        return ResourceExhausted(problem) if error.errno in _DISK_FULL else Internal(problem)
+        return write_error(problem, error)

@@ -146,7 +146,7 @@ class Recovery:
             with self._step(log.path):
                 self._shard.replay(record)
             self._served = record.time
-            self.records = self.records + 1
+            self.records += 1
         self.log_bytes += log.end - frames.HEAD_BYTES
 
     def _cut_short_before(self, log: FrameReader) -> FrameReader:

@@ -57,7 +57,8 @@ class RowPurge:
                 except DataLoss as error:
                     self.obstacle = str(error)
                 except Error as error:
-                    self.obstacle = self.obstacle if frees_files else str(error)
+                    if not frees_files:  # Otherwise the next round will have more room.
+                        self.obstacle = str(error)
         if has_rewritten:  # The next round meets it again, if it is still there.
             self.obstacle = ""
         self._retry_at = time.monotonic() + _RETRY_SECONDS if self.obstacle else 0.0

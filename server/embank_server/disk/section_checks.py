@@ -23,6 +23,7 @@ from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.codecs.sites import check_sites
 from embank_protos.codecs.specs import decode_spec
 from embank_protos.codecs.usage import MOST_WAITING
+from embank_protos.limits import MAX_COUNTER
 from embank_protos.placement import rows_on
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import move_pb2
@@ -35,7 +36,6 @@ from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.table import Table
 
 _DTYPES = {dtype.name: dtype for dtype in (*TABLE_TYPES.values(), INT64, UINT64, UINT8)}
-_MOST_COUNTED = 2**62  # Counters go on from a snapshot's, and must stay within int64.
 _MOST_SECONDS = 2.0**53
 _LARGEST_ID = 2**64 - 1
 _ROWS_AT_ONCE = 1 << 18
@@ -102,7 +102,7 @@ class SectionChecks:
             raise InvalidArgument(f"cluster is {cluster!r:.40}, but must be text")
         check_time("time", section.values.get("time"))
         _number(section, "epoch", _LARGEST_ID)
-        _number(section, "position", _MOST_COUNTED)
+        _number(section, "position", MAX_COUNTER)
         _array(section, "clients", UINT64, (None, 2))
         _array(section, "epochs", UINT64, (None, 2))
         _array(section, "dropped", UINT64, (None,))
@@ -143,11 +143,9 @@ class SectionChecks:
         if spec.rows is not None:
             rows = 0 if part is None else rows_on(spec.rows, part, len(holders))
             return as_integer("index.capacity", capacity, rows, rows)
-        most = 0 if part is None else spec.share_of_max_rows(part, len(holders)) or _MOST_COUNTED
+        most = 0 if part is None else spec.share_of_max_rows(part, len(holders)) or MAX_COUNTER
         may_overfill = most and self._version >= FIFTH_VERSION
-        capacity = as_integer(
-            "index.capacity", capacity, 0, _MOST_COUNTED if may_overfill else most
-        )
+        capacity = as_integer("index.capacity", capacity, 0, MAX_COUNTER if may_overfill else most)
         is_receiving = self._state.move.stored.phase == move_pb2.MOVE_PHASE_RECEIVING
         count = _array(section, "index.count", INT64, (1,)).item()
         as_integer("index.count", count, 0, capacity if is_receiving else min(capacity, most))
@@ -164,8 +162,8 @@ class SectionChecks:
 
     def _check_steps(self, section: Section) -> None:
         steps = _steps_of(self._table_of(section))
-        _number(section, "round", _MOST_COUNTED)
-        _number(section, "step", _MOST_COUNTED)
+        _number(section, "round", MAX_COUNTER)
+        _number(section, "step", MAX_COUNTER)
         check_time("opened", section.values.get("opened"))
         left = _array(section, "left", INT64, (None,))
         owners = _array(section, "owners", UINT64, (None, 2))
@@ -309,8 +307,8 @@ def _check_info(info: pb.TableInfo, spec: TableSpec) -> None:
         raise InvalidArgument("it must have a rename exactly if it is RENAMING or REPLACED")
     if info.stage == pb.STAGE_RENAMING and info.rename.table != info.id:
         raise InvalidArgument("its rename is of another table")
-    as_integer("updates", info.updates, 0, _MOST_COUNTED)
-    as_integer("writes", info.writes, 0, _MOST_COUNTED)
+    as_integer("updates", info.updates, 0, MAX_COUNTER)
+    as_integer("writes", info.writes, 0, MAX_COUNTER)
     if spec.rule:
         values = decode_hyperparameters(info.hyperparameters)
         if missing := spec.rule.hyperparameters.keys() - values.keys():

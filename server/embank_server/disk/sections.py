@@ -134,6 +134,19 @@ def rows_section(id: int, positions: Array, rows: dict[str, Array]) -> Section:
     return Section("rows", {"table": id, "start": start, "count": count}, arrays)
 
 
+def row_positions(section: Section) -> Array:
+    """The positions that a section of rows holds."""
+    if "positions" in section.arrays:
+        return section.arrays["positions"]
+    start = section.values["start"]
+    return np.arange(start, start + section.values["count"], dtype=INT64)
+
+
+def row_arrays(section: Section) -> dict[str, Array]:
+    """The arrays of a section of rows, by the names that `rows_section` was given."""
+    return _within("rows.", section.arrays)
+
+
 def _capture_table(table: Table) -> list[Section]:
     arrays = {f"index.{name}": array for name, array in table.index.export_state().items()}
     arrays["info"] = np.frombuffer(table.info().SerializeToString(), UINT8)
@@ -161,10 +174,11 @@ def _pairs(items: Iterable[tuple[int, int]]) -> Array:
 
 def restore(state: State, section: Section) -> None:
     """Put sections, in their order, into a state that nothing else uses yet."""
-    _RESTORERS[section.kind](state, section.values, section.arrays)
+    _RESTORERS[section.kind](state, section)
 
 
-def _restore_shard(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+def _restore_shard(state: State, section: Section) -> None:
+    _, values, arrays = section
     state.cluster = values["cluster"] or state.cluster
     state.history.mark = Mark(values["epoch"], values["position"])
     state.history.ends = dict(arrays["epochs"].tolist())
@@ -180,7 +194,8 @@ def _restore_shard(state: State, values: dict[str, Any], arrays: dict[str, Array
         state.clients.record(client, number)
 
 
-def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+def _restore_table(state: State, section: Section) -> None:
+    arrays = section.arrays
     info = pb.TableInfo.FromString(arrays["info"].tobytes())
     table = state.new_table(info.id, info.lineage, decode_spec(info.spec), info.placement)
     table.stage = info.stage
@@ -203,7 +218,8 @@ def _restore_table(state: State, values: dict[str, Any], arrays: dict[str, Array
     state.add(table)
 
 
-def _restore_steps(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+def _restore_steps(state: State, section: Section) -> None:
+    _, values, arrays = section
     steps = state.tables[values["table"]].steps
     assert steps
     steps.round = values["round"]
@@ -213,7 +229,8 @@ def _restore_steps(state: State, values: dict[str, Any], arrays: dict[str, Array
     steps.owners = dict(arrays["owners"].tolist())
 
 
-def _restore_held(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+def _restore_held(state: State, section: Section) -> None:
+    _, values, arrays = section
     table = state.tables[values["table"]]
     held = Held.of_rows(arrays["ids"], arrays["rows"])
     assert table.steps
@@ -221,15 +238,13 @@ def _restore_held(state: State, values: dict[str, Any], arrays: dict[str, Array]
     table.record[Field.HELD_BYTES] += held.table_bytes()[0]
 
 
-def _restore_rows(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
-    positions = arrays.get("positions")
-    if positions is None:
-        positions = np.arange(values["start"], values["start"] + values["count"], dtype=INT64)
+def _restore_rows(state: State, section: Section) -> None:
+    table = state.tables[section.values["table"]]
     with state.device.call():
-        import_rows(state.tables[values["table"]], positions, _within("rows.", arrays))
+        import_rows(table, row_positions(section), row_arrays(section))
 
 
-def _restore_end(state: State, values: dict[str, Any], arrays: dict[str, Array]) -> None:
+def _restore_end(state: State, section: Section) -> None:
     for table in state.all_tables():
         table.index.finish_import()
 

@@ -60,7 +60,8 @@ class _Pooled:
         """Under the shared lock: the results, and how many updates each table has had."""
         spans, kinds, weights, layout = self._batch
         found = self._found
-        _first_values = self._place_unknown(found) if len(found.unknown) else None  # Kept alive.
+        if len(found.unknown):
+            _kept_alive = self._place_unknown(found)  # `found.addresses` now points into it.
         rows = Spans(found.addresses, *spans[1:])
         return self.tables.read(rows, kinds, weights, layout), found.updates
 

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from embank_kernels.cpu.batched import counting
+from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import FLOAT64, INT64, UINT8, Array
 from embank_kernels.errors import InvalidArgument
+from embank_kernels.init import first_values
 from embank_kernels.records import Field
 from embank_protos.codecs.chunks import Chunk, encode_chunk
 from embank_protos.codecs.gradients import decode_bags
@@ -131,14 +133,30 @@ class Dot(QueryOfIds):
         record: Array = np.array([self.table.record_address], INT64)
         counting.add_to_field(record, Field.IDS_LOOKED_UP, np.array([ids], INT64))
 
-    def _take_for_unknown(self, size: int) -> None:
-        what = f"{self.table.spec.label}: the rows of a lookup's unknown ids"
-        if not self.table.cache:  # What that holds must not decide whether a lookup is refused.
-            check_call_bytes(what, size, self.state.config.max_call_bytes)
-        self.state.memory.calls.take(size)
+    def _find_rows(self) -> tuple[Array, Array | None]:
+        """The `positions` and `spare` that `Device.dot` takes for the ids, on the host.
+
+        `spare` has the rows that the device lacks: unknown ids, and misses of the row cache.
+        """
+        table, spec = self.table, self.table.spec
+        positions = table.storage.places(table.index.find(self.ids))
+        if (spec.rows and not table.cache) or positions.min(initial=0) >= 0:
+            return positions, None
+        entries = np.flatnonzero(positions < 0)
+        absent, places = distinct(self.ids[entries])
+        positions[entries] = ~places
+        size = len(absent) * spec.stored_width * spec.compute_type.itemsize
+        calls = self.state.memory.calls
+        if table.cache:  # What a cache holds must not decide whether --max-call-bytes is passed.
+            calls.take(size + table.cache.bytes_to_read(len(absent)))
+            return positions, table.read(absent, slots=False).values
+        what = f"{spec.label}: the rows of a lookup's unknown ids"
+        check_call_bytes(what, size, self.state.config.max_call_bytes)
+        calls.take(size)
+        return positions, first_values(spec.unknown_init, spec.seed, absent, spec.dim, spec.dtype)
 
     def _on_device(self) -> list[Any]:
-        positions, spare = self.table.rows_for(self.ids, self._take_for_unknown)
+        positions, spare = self._find_rows()
         self._count(len(self.ids))
         return self.state.device.upload([positions, self.offsets, self.queries, spare])
 
@@ -168,6 +186,14 @@ class Page(Query):
         super().__init__(state, table, message, reader)
         if not message.count:
             raise InvalidArgument("count is 0, but a scan must cover at least one place")
+
+    def _answer_range(self, result: pb.Result, payload: PayloadWriter, count: int) -> None:
+        """Answer with the rows among `count` positions from `start`. Under the shared lock."""
+        index = self.table.index
+        stop = min(self.message.start + count, index.capacity)
+        ids, positions = index.stored(min(self.message.start, stop), stop)
+        self._answer_rows(result, payload, ids, positions)
+        result.next = stop if stop < index.capacity else 0
 
     def _answer_rows(
         self, result: pb.Result, payload: PayloadWriter, ids: Array, positions: Array
@@ -200,11 +226,7 @@ class Scan(Page):
             self.table.cache.read_ahead_range(start, start + self.message.count)
 
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
-        table, message = self.table, self.message
-        stop = min(message.start + message.count, table.index.capacity)
-        ids, positions = table.index.stored(min(message.start, stop), stop)
-        self._answer_rows(result, payload, ids, positions)
-        result.next = stop if stop < table.index.capacity else 0
+        self._answer_range(result, payload, self.message.count)
 
 
 class WaitingIds(Page):

@@ -1,6 +1,6 @@
 """The queries that follow a table's changes. See FOLLOWING CHANGES in shard.proto."""
 
-from embank_kernels.dtypes import FLOAT64, INT64, Array
+from embank_kernels.dtypes import FLOAT64, INT64
 from embank_protos.codecs.cursors import decode_cursor, encode_cursor
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
@@ -71,21 +71,17 @@ class ChangedRows(Page):
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
         state, table, start = self.state, self.table, self.message.start
         tracker, since = table.tracker, decode_cursor(self.message.since)
-        changed: Array | None = None
-        if tracker and tracker.gave(since):
-            result.tracked = True
-            stop = start + _MOST_SEARCHED
-            changed, result.next = tracker.changed(since, start, stop, self._most_rows)
-        if table.cache and changed is None:
-            table.cache.read_ahead_range(start, start + self._most_rows)
-        elif table.cache and changed is not None:
+        if not (tracker and tracker.gave(since)):  # The reader gets every row.
+            if table.cache:
+                table.cache.read_ahead_range(start, start + self._most_rows)
+            with state.lock.shared, state.device.call():
+                self._answer_range(result, payload, self._most_rows)
+            return
+        result.tracked = True
+        stop = start + _MOST_SEARCHED
+        changed, result.next = tracker.changed(since, start, stop, self._most_rows)
+        if table.cache:
             table.cache.read_ahead(changed)
         with state.lock.shared, state.device.call():
-            if changed is None:
-                stop = min(start + self._most_rows, table.index.capacity)
-                ids, positions = table.index.stored(min(start, stop), stop)
-                result.next = stop if stop < table.index.capacity else 0
-            else:
-                positions = changed[table.index.in_use(changed)]
-                ids = table.index.ids_at(positions)
-            self._answer_rows(result, payload, ids, positions)
+            positions = changed[table.index.in_use(changed)]
+            self._answer_rows(result, payload, table.index.ids_at(positions), positions)

@@ -6,13 +6,14 @@ import time
 from embank_kernels.errors import Error, InvalidArgument, Unavailable
 from embank_protos.v1 import members_pb2 as pb
 from embank_server.members import clock, election
-from embank_server.members.election import Decision, Move
+from embank_server.members.election import Move
 from embank_server.members.follower import Follower
 from embank_server.members.identity import CopiedFolder, Identity
 from embank_server.members.link import Link, NoMembers
+from embank_server.members.notes import Notes
 from embank_server.members.promise import Promise
 from embank_server.members.register import READ_SECONDS, Reading, Register
-from embank_server.members.retries import Notes, Retries
+from embank_server.members.retries import Retries
 from embank_server.shard import random_id
 
 _LOOK_SECONDS = 0.1  # Between looks at the record and the peer, while it does not follow.
@@ -40,7 +41,7 @@ class Candidate:
         # The version that a swap of unknown outcome was made on. It may yet land.
         self._unsettled: str | None = None
         self._peer_failure = ""
-        self._has_a_twin = False  # When the peer last answered, it had this member's folder id.
+        self._has_copied_folder = False  # As in `election.View`.
         self.follower: Follower | None = None
         self.is_peer_single = False  # It serves the shard, and is yet to be given --peer.
 
@@ -111,15 +112,17 @@ class Candidate:
         # Asking a leader that is silent would only add the timeout to the pause.
         is_due = is_silent and election.is_recorded_standby(me, record)
         peer = None if is_due else self._greet()
-        silence = self._promise.silence if is_silent else 0.0
-        view = election.View(me, peer, record, self._identity.state.history.includes, silence)
+        view = election.View(
+            me=me,
+            peer=peer,
+            record=record,
+            includes=self._identity.state.history.includes,
+            silence=self._promise.silence if is_silent else 0.0,
+            is_peer_single=self.is_peer_single and not is_due,
+            has_copied_folder=self._has_copied_folder,
+            has_unsettled_swap=self._unsettled is not None,
+        )
         decision = election.decide(view)
-        if self.is_peer_single and not is_due:
-            decision = Decision(Move.WAIT, f"{self._link.address} runs without --peer, and leads")
-        if self._has_a_twin:
-            decision = Decision(Move.WAIT, "its folder or its peer's is a copy of the other")
-        if self._unsettled is not None:  # Only a swap settles it, and it was free to make one.
-            decision = Decision(Move.LEAD, "its swap has been tried again")
         if decision.move is Move.FOLLOW:
             self._follow(may_copy=True)
         elif decision.move is Move.WAIT:
@@ -189,9 +192,9 @@ class Candidate:
         except Error as error:
             self._peer_failure = str(error)
             self.is_peer_single = isinstance(error, NoMembers)
-            self._has_a_twin = self._has_a_twin or isinstance(error, CopiedFolder)
+            self._has_copied_folder |= isinstance(error, CopiedFolder)
             return None
-        self._has_a_twin = False
+        self._has_copied_folder = False
         self.is_peer_single = peer.leads and not peer.peer
         return peer
 

@@ -29,6 +29,9 @@ class View(NamedTuple):
     record: pb.Leadership | None
     includes: Callable[[shard_pb2.Mark], bool]  # Whether this member's data has that change.
     silence: float  # Seconds since it started, or last acknowledged a heartbeat.
+    is_peer_single: bool  # The peer has just been found to lead without --peer.
+    has_copied_folder: bool  # When the peer last answered, it had this member's folder id.
+    has_unsettled_swap: bool  # This member has tried to take the lead, with an unknown outcome.
 
 
 def is_recorded_standby(me: pb.Greeting, record: pb.Leadership | None) -> bool:
@@ -45,6 +48,12 @@ def may_follow(me: pb.Greeting, peer: pb.Greeting | None) -> bool:
 
 
 def decide(view: View) -> Decision:
+    if view.has_unsettled_swap:  # Only another swap settles it, and it was free to make the first.
+        return Decision(Move.LEAD, "its swap has been tried again")
+    if view.has_copied_folder:
+        return Decision(Move.WAIT, "its folder or its peer's is a copy of the other")
+    if view.is_peer_single:
+        return Decision(Move.WAIT, f"{view.me.peer} runs without --peer, and leads")
     me, peer, record = view.me, view.peer, view.record
     if record is None or is_outdated(record, me, peer):
         return _by_meeting(me, peer)

@@ -19,6 +19,7 @@ from embank_server.disk.tail import Tail
 from embank_server.members import clock
 from embank_server.members.gate import Gate
 from embank_server.members.identity import Identity
+from embank_server.state.claims import StillWanted
 
 _IDLE_SECONDS = 0.25  # An idle follower hears from the leader this often.
 _LEAST_IDLE_SECONDS = 0.02
@@ -58,7 +59,7 @@ class Feed:
         self,
         requests: Iterator[pb.FeedRequest],
         check_may_copy: Callable[[], None],
-        still_wanted: Callable[[], None],
+        still_wanted: StillWanted,
     ) -> Iterator[bytes]:
         identity, follower = self._identity, self._first.follower
         is_included = identity.state.history.includes(follower.mark)
@@ -89,15 +90,16 @@ class Feed:
                 "folder lead"
             )
 
-    def _copy(self, tail: Tail, still_wanted: Callable[[], None]) -> Iterator[bytes]:
+    def _copy(self, tail: Tail, still_wanted: StillWanted) -> Iterator[bytes]:
         if not self._first.may_copy:
             raise Unavailable("it needs a full copy, and cannot check with the arbiter who leads")
         version = tail.snapshot.version if tail.snapshot else 1
         self._check_version(version)
         leader = self._identity.greeting(leads=True)
         yield pb.FeedMessage(leader=leader, snapshot_version=version).SerializeToString()
-        for frame in tail.sections() if tail.snapshot else ():
-            yield from self._encoded(pb.FeedMessage(section=frame.fields), frame)
+        if tail.snapshot:
+            for frame in tail.sections():
+                yield from self._encoded(pb.FeedMessage(section=frame.fields), frame)
         if self._is_gated:
             self._gate.wait(tail.position, False, still_wanted)
         yield pb.FeedMessage(ends_snapshot=True).SerializeToString()
@@ -118,7 +120,7 @@ class Feed:
         self.awaited_bytes = 0
         self.active_at = clock.now()
 
-    def _batch(self, tail: Tail, still_wanted: Callable[[], None]) -> Iterator[bytes]:
+    def _batch(self, tail: Tail, still_wanted: StillWanted) -> Iterator[bytes]:
         identity = self._identity
         tail.wait(self._idle_seconds)
         last = self._gated_position(still_wanted) if self._is_gated else identity.disk.logged
@@ -139,7 +141,7 @@ class Feed:
             if message.ends_batch:
                 return
 
-    def _gated_position(self, still_wanted: Callable[[], None]) -> int:
+    def _gated_position(self, still_wanted: StillWanted) -> int:
         state = self._identity.state
         if state.history.mark.position < self._identity.disk.logged:
             with state.changing:  # Let the change that woke the tail be applied.

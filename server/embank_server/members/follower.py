@@ -96,7 +96,7 @@ class Follower:
         message, _ = self._stream.receive()
         leader = message.leader
         identity.check_same_shard(leader)
-        if leader.lineage == identity.lineage and leader.term < identity.term:
+        if identity.is_of_earlier_term(leader):
             raise InvalidArgument(f"it leads in term {leader.term}, and this is {identity.term}")
         self.leader = leader
         if message.snapshot_version:

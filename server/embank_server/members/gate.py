@@ -13,11 +13,11 @@ Invariant: `wait` is given a position that was read before it looks at the gate.
 
 import enum
 import threading
-from collections.abc import Callable
 
 from embank_kernels.errors import Unavailable
 from embank_server.members import clock
 from embank_server.state.call_memory import POLL_SECONDS
+from embank_server.state.claims import StillWanted
 
 
 class Hold(enum.IntEnum):
@@ -37,7 +37,7 @@ class Gate:
         self.logged = 0  # By the standby.
         self._lease_end = 0.0
 
-    def wait(self, position: int, is_change: bool, still_wanted: Callable[[], None]) -> None:
+    def wait(self, position: int, is_change: bool, still_wanted: StillWanted) -> None:
         while not self._lets_pass(position, is_change):
             with self._changed:
                 if not self._lets_pass(position, is_change):

@@ -70,6 +70,10 @@ class Identity:
             format_version=LATEST_VERSION,
         )
 
+    def is_of_earlier_term(self, leader: pb.Greeting) -> bool:
+        """Whether that leader shares this member's history, and has been replaced since."""
+        return leader.lineage == self.lineage and leader.term < self.term
+
     def check_same_shard(self, other: pb.Greeting) -> None:
         config, name = self.config, other.member.address
         if (other.shard, other.shards) != (config.shard, config.shards):

@@ -13,7 +13,7 @@ nothing while it has no standby, unless the operator or the standby has let it g
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from embank_kernels.errors import Unavailable
 from embank_protos.v1 import members_pb2 as pb
@@ -23,14 +23,20 @@ from embank_server.members.gate import Gate, Hold
 from embank_server.members.heartbeats import Beat, Heartbeats
 from embank_server.members.identity import Identity
 from embank_server.members.link import Link
+from embank_server.members.notes import Notes
 from embank_server.members.register import READ_SECONDS, Reading, Register
-from embank_server.members.retries import Notes
 from embank_server.members.standby import Standby
+from embank_server.state.claims import StillWanted
 
 _RETRY_SECONDS = 0.1
 _ADD_AGAIN_SECONDS = 0.5  # So that a follower which cannot keep up stalls the leader less often.
 _MOST_ADD_AGAIN_SECONDS = 30.0
 _HAND_OVER_SECONDS = 5.0
+_WHAT_WAITS = {
+    Hold.NOTHING: "",
+    Hold.CHANGES: "; changes wait for it",
+    Hold.ALL: "; calls wait for it, or for `embank promote`",
+}
 _logger = logging.getLogger(__name__)
 
 
@@ -77,8 +83,7 @@ class Leader:
             return self._problem
         beat, peer = self._heartbeats.last, self._link.address
         said = self._heartbeats.failure or (beat.response.note if beat else "")
-        held = ("", "; changes wait for it", "; calls wait for it, or for `embank promote`")
-        return f"its peer {peer} is not in sync ({said}){held[self.gate.hold]}"
+        return f"its peer {peer} is not in sync ({said}){_WHAT_WAITS[self.gate.hold]}"
 
     def tick(self) -> None:
         """Raises `Deposed`."""
@@ -109,7 +114,7 @@ class Leader:
         self._stalls.was_busy()
 
     def feed(
-        self, first: pb.FeedRequest, requests: Iterator[pb.FeedRequest], wanted: Callable[[], None]
+        self, first: pb.FeedRequest, requests: Iterator[pb.FeedRequest], wanted: StillWanted
     ) -> Iterator[bytes]:
         """For the peer, on the thread of its call."""
         feed = Feed(self._identity, self.gate, first, gated=False)

@@ -15,14 +15,14 @@ from embank_server.arbiters.base import Arbiter
 from embank_server.members import clock
 from embank_server.members.candidate import Candidate
 from embank_server.members.feed import Feed
+from embank_server.members.feeding import Feeding
 from embank_server.members.gate import Gate, Hold
 from embank_server.members.identity import Identity
 from embank_server.members.leader import Deposed, Leader
 from embank_server.members.link import Link, Plea
 from embank_server.members.promise import Promise
 from embank_server.members.register import Register
-from embank_server.members.role import StillWanted
-from embank_server.members.sole import Feeding
+from embank_server.state.claims import StillWanted
 
 T = TypeVar("T")
 _PLEA_SECONDS = 10.0
@@ -120,8 +120,7 @@ class Paired(Feeding):
         identity, leader, part = self._identity, request.leader, self._part
         identity.check_same_shard(leader)
         response = pb.HeartbeatResponse(greeting=self.greeting())
-        is_kin = leader.lineage == identity.lineage
-        if isinstance(part, Leader) or (is_kin and leader.term < identity.term):
+        if isinstance(part, Leader) or identity.is_of_earlier_term(leader):
             response.note = f"it is in term {identity.term}"
             return response
         response.acknowledged = self._promise.renew()
@@ -130,7 +129,8 @@ class Paired(Feeding):
             response.busy = follower.is_busy()
         is_named = response.acknowledged and request.standby == identity.member.process
         self._named_at = clock.now() if is_named else -float("inf")
-        if is_kin and request.replicas != identity.acquaintance.known.replicas:
+        shares_history = leader.lineage == identity.lineage
+        if shares_history and request.replicas != identity.acquaintance.known.replicas:
             self._replicas.adopt(request.replicas)
         return response
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from embank_protos.codecs.status import MemberMissing
 from embank_server.members import clock
 from embank_server.members.feed import Feed
+from embank_server.state.claims import StillWanted
 
 _POLL_SECONDS = 0.05
 # A follower gets so long to come back, as after a failover, and may be silent for as long.
@@ -15,9 +16,7 @@ _PATIENCE_SECONDS = 5.0
 Followers = Callable[[], list[tuple[str, Feed | None]]]
 
 
-def wait_for_followers(
-    followers: Followers, position: int, still_wanted: Callable[[], None]
-) -> None:
+def wait_for_followers(followers: Followers, position: int, still_wanted: StillWanted) -> None:
     began = clock.now()
     heard: dict[str, float] = {}
     while True:

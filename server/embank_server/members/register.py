@@ -25,7 +25,6 @@ class Register:
         self._arbiter = arbiter
         self._counts = counts
         self._timeout = max(_TIMEOUT_SECONDS, failover_after / 2)
-        self.label = arbiter.label
 
     def read(self) -> Reading:
         try:

@@ -16,7 +16,8 @@ from embank_server.members.follower import Follower
 from embank_server.members.gate import Gate
 from embank_server.members.identity import Identity
 from embank_server.members.link import Connect, Link
-from embank_server.members.retries import Notes, Retries
+from embank_server.members.notes import Notes
+from embank_server.members.retries import Retries
 from embank_server.members.role import Role
 
 _LOOK_SECONDS = 0.1
@@ -150,8 +151,7 @@ class Replica(Role):
                 problems.append(f"{address}: {error}")
                 continue
             self._members.add(address)
-            is_kin = greeting.lineage == identity.lineage
-            if greeting.leads and not (is_kin and greeting.term < identity.term):
+            if greeting.leads and not identity.is_of_earlier_term(greeting):
                 self._learn_of(greeting.peer)
                 self._links[address] = self._links.pop(address)
                 return link, greeting

@@ -1,15 +1,14 @@
 """What the server asks of a process's role. This class is the role of a shard without a folder."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from embank_kernels.errors import InvalidArgument
 from embank_protos.v1 import members_pb2 as pb
 from embank_protos.v1 import shard_pb2
 from embank_server.members.gate import Gate
 from embank_server.members.link import Plea
+from embank_server.state.claims import StillWanted
 from embank_server.state.standing import MemberCounts
-
-StillWanted = Callable[[], None]
 
 
 class Role:

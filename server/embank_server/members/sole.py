@@ -1,51 +1,16 @@
 """The role of a shard with a data folder and no peer. It always leads, and may have replicas."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from embank_protos.v1 import members_pb2 as pb
 from embank_protos.v1 import shard_pb2
-from embank_server.members.feed import Feed
+from embank_server.members.feeding import Feeding
 from embank_server.members.gate import Gate
 from embank_server.members.identity import Identity
-from embank_server.members.purging import wait_for_followers
-from embank_server.members.replicas import Replicas
-from embank_server.members.role import Role, StillWanted
+from embank_server.state.claims import StillWanted
 
 _logger = logging.getLogger(__name__)
-
-
-class Feeding(Role):
-    """What the roles that can lead have in common."""
-
-    def __init__(self, identity: Identity) -> None:
-        self._identity = identity
-        self.counts = identity.counts
-        self._replicas = Replicas(identity.acquaintance)
-        # Before the folder's own wait, since files are kept for a follower that is behind.
-        identity.state.purges.waits.insert(0, self._wait_for_purge)
-
-    def _replicate(
-        self,
-        gate: Gate,
-        first: pb.FeedRequest,
-        requests: Iterator[pb.FeedRequest],
-        wanted: StillWanted,
-    ) -> Iterator[bytes]:
-        feed = Feed(self._identity, gate, first, gated=True)
-        with self._replicas.serving(feed):
-            gate.check_open()  # Or it might have missed being cut.
-            yield from feed.messages(requests, lambda: None, wanted)
-
-    def _followers(self) -> list[tuple[str, Feed | None]]:
-        return [
-            (f"the replica {replica.address}", self._replicas.feeds.get(replica.folder))
-            for replica in self._replicas.known()
-        ]
-
-    def _wait_for_purge(self, position: int, forget: Sequence[str], wanted: StillWanted) -> None:
-        self._replicas.forget(forget)
-        wait_for_followers(self._followers, position, wanted)
 
 
 class Sole(Feeding):

@@ -2,7 +2,7 @@
 
 from embank_kernels.errors import InvalidArgument
 from embank_server.arbiters.base import Arbiter
-from embank_server.config import Config
+from embank_server.config import Config, check_needed_flags
 from embank_server.members.identity import Identity
 from embank_server.members.link import Connect
 from embank_server.members.paired import Paired
@@ -13,7 +13,7 @@ from embank_server.members.sole import Sole
 
 def check_member_flags(config: Config) -> None:
     """Refuse flags that would have no effect, since each promises something."""
-    for flag, given, needed, has in (
+    check_needed_flags(
         ("--peer", config.peer, "--data-dir", config.data_dir),
         ("--replica-of", config.replica_of, "--data-dir", config.data_dir),
         ("--arbiter", config.arbiter, "--peer", config.peer),
@@ -23,9 +23,7 @@ def check_member_flags(config: Config) -> None:
         ("--arbiter-key", config.arbiter_key, "--arbiter", config.arbiter),
         ("--peer-ca", config.peer_ca, "--data-dir", config.data_dir),
         ("--peer-name", config.peer_name, "--data-dir", config.data_dir),
-    ):
-        if given and not has:
-            raise InvalidArgument(f"{flag} needs {needed}")
+    )
     if config.peer and config.replica_of:
         raise InvalidArgument("a replica never leads, so --replica-of cannot go with --peer")
     if config.peer and config.peer in (config.listen, config.advertise):

@@ -16,7 +16,7 @@ import grpc
 from embank_kernels.errors import Error, InvalidArgument, PermissionDenied, Unauthenticated
 from embank_protos.codecs import status
 from embank_protos.wire.grpc_options import SERVICE, check_token
-from embank_server.config import Config
+from embank_server.config import Config, check_needed_flags
 
 _HEALTH = "/grpc.health.v1.Health/"
 _READS = ("Describe", "Probe", "Lookup", "LookupStream", "Softmax", "SoftmaxStream")
@@ -28,14 +28,12 @@ _logger = logging.getLogger(__name__)
 
 def check_exposure(config: Config) -> None:
     """Refuse incomplete security flags, and a public address without authentication."""
-    for flag, given, needed, has in (
+    check_needed_flags(
         ("--tls-cert", config.tls_cert, "--tls-key", config.tls_key),
         ("--tls-key", config.tls_key, "--tls-cert", config.tls_cert),
         ("--tls-client-ca", config.tls_client_ca, "--tls-cert", config.tls_cert),
         ("--read-token-file", config.read_token_file, "--token-file", config.token_file),
-    ):
-        if given and not has:
-            raise InvalidArgument(f"{flag} needs {needed}")
+    )
     if _is_loopback(config.listen.host):
         return
     if not (config.token_file or config.tls_client_ca or config.insecure):

@@ -220,8 +220,12 @@ class Service:
         self, method: _Method, frame: bytes, frames: Iterator[bytes], call: _Call
     ) -> tuple[Any, Error | None, int]:
         """The response, the error if any, and the bytes of the payload that were left unread."""
-        start, error, response, size, unread = time.perf_counter(), None, method.response(), 0, 0
-        gate, is_held = None, False
+        start = time.perf_counter()
+        response = method.response()
+        error: Error | None = None
+        size = unread = 0
+        gate: Gate | None = None
+        is_held = False
         try:
             request, first = parse(method.request, frame)
             size = max(request.payload_size, len(first))

@@ -11,6 +11,9 @@ import threading
 import time
 from collections.abc import Callable
 
+# Raises if the caller has gone or the shard is stopping. Whatever waits calls it now and then.
+StillWanted = Callable[[], None]
+
 _SLOW_SECONDS = 0.5
 # Under overload every call is slow, so only so many pools' worth of those that move are passed.
 _MOST_SLOW_POOLS = 2
@@ -22,7 +25,7 @@ class Claim:
     `still_wanted` raises if the call should give up waiting, and `hang_up` ends the stream.
     """
 
-    def __init__(self, still_wanted: Callable[[], None], hang_up: Callable[[], object]) -> None:
+    def __init__(self, still_wanted: StillWanted, hang_up: Callable[[], object]) -> None:
         self.still_wanted = still_wanted
         self.hang_up = hang_up
         self.in_use = 0  # For work. The claim holds at least this, unless it is too small to count.

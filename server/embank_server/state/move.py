@@ -24,6 +24,7 @@ from embank_protos.codecs.status import Moved
 from embank_protos.v1 import move_pb2 as pb
 from embank_protos.v1 import shard_pb2
 from embank_server.state.call_memory import POLL_SECONDS
+from embank_server.state.claims import StillWanted
 
 _PACED_KINDS = ("push", "push_batch", "write")
 
@@ -119,7 +120,7 @@ class Move:
             return InvalidArgument(f"the move was aborted: {reason}")
         return InvalidArgument(f"the shard is not in move {move:016x}, which must have ended")
 
-    def let_in(self, request: Request, still_wanted: Callable[[], None]) -> None:
+    def let_in(self, request: Request, still_wanted: StillWanted) -> None:
         """Wait until a call may go on, or refuse it. A change is refused later, if at all."""
         is_change = isinstance(request, shard_pb2.ChangeRequest)
         kind = request.WhichOneof("change") if is_change else None
@@ -131,7 +132,7 @@ class Move:
         if not is_change and (refusal := self._closed()):
             raise refusal
 
-    def let_describe(self, still_wanted: Callable[[], None]) -> None:
+    def let_describe(self, still_wanted: StillWanted) -> None:
         """As `let_in`. A frozen shard still tells which tables it has."""
         if self.stored.phase == pb.MOVE_PHASE_SEALED:
             self._sit_out_pause(still_wanted)
@@ -185,7 +186,7 @@ class Move:
     def _is_steered(self) -> bool:
         return self._now() - self.steered_at < STEERING_SECONDS
 
-    def _pace(self, still_wanted: Callable[[], None]) -> None:
+    def _pace(self, still_wanted: StillWanted) -> None:
         arrived = self._now()
         with self._changed:
             turn = max(self._next_push, arrived)
@@ -200,7 +201,7 @@ class Move:
         with self._changed:
             self.counts.delay_seconds += self._now() - arrived
 
-    def _sit_out_pause(self, still_wanted: Callable[[], None]) -> None:
+    def _sit_out_pause(self, still_wanted: StillWanted) -> None:
         """Past `max_pause` calls are refused instead, so that their own timeouts run."""
         while (stored := self.stored).phase in PAUSED_PHASES and self._holds_calls(stored.phase):
             if (left := stored.since + stored.max_pause - self._now()) <= 0:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from embank_server.state.claims import StillWanted
+
 # Given a purge's position, the replicas to forget, and a function that raises if the caller has
 # gone. It returns when the files that it answers for begin after that position.
-Wait = Callable[[int, Sequence[str], Callable[[], None]], None]
+Wait = Callable[[int, Sequence[str], StillWanted], None]
 
 
 class Purges:
@@ -13,6 +15,6 @@ class Purges:
         self.is_unfinished = False  # Whether the last snapshot has had to leave one undone.
         self.waits: list[Wait] = []
 
-    def wait(self, position: int, forget: Sequence[str], still_wanted: Callable[[], None]) -> None:
+    def wait(self, position: int, forget: Sequence[str], still_wanted: StillWanted) -> None:
         for wait in self.waits:
             wait(position, forget, still_wanted)

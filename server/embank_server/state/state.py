@@ -105,12 +105,9 @@ class State:
         """The table with this id, if it is at one of the stages. `None` stands for any."""
         table = self.tables.get(id)
         if table is None:
-            was = (
-                "has been dropped or renamed"
-                if id in self.dropped
-                else f"with id {id} does not exist"
-            )
-            raise NotFound(f"the table {was}")
+            if id in self.dropped:
+                raise NotFound("the table has been dropped or renamed")
+            raise NotFound(f"the table with id {id} does not exist")
         if stages is not None and table.stage not in stages:
             if table.stage == pb.STAGE_REPLACED:
                 raise NotFound(

@@ -54,8 +54,11 @@ class CacheLines:
             free = free[free < count]
             self.free = len(free)
             self._free[: self.free] = free
-        for name in ("_positions", "_uses", "_is_kept", "_free", "dirty"):
-            setattr(self, name, memory.grow(getattr(self, name), count))
+        self._positions = memory.grow(self._positions, count)
+        self._uses = memory.grow(self._uses, count)
+        self._is_kept = memory.grow(self._is_kept, count)
+        self._free = memory.grow(self._free, count)
+        self.dirty = memory.grow(self.dirty, count)
         added = np.arange(count - 1, self.count - 1, -1, dtype=INT64)
         self.count = count
         self._mark_free(added)

@@ -196,9 +196,11 @@ class CachedStorage(Storage):
         stored = positions[positions >= 0]
         lines = self._lines.of(stored)
         misses = stored[lines < 0]
-        self._free_lines(len(positions) - len(stored) + len(misses), lines[lines >= 0], exclusive)
-        for piece in () if are_replaced else self._pieces(np.sort(misses)):
-            self._install(self.fetch(piece).rows, exclusive)
+        new_rows = len(positions) - len(stored)
+        self._free_lines(new_rows + len(misses), lines[lines >= 0], exclusive)
+        if not are_replaced:
+            for piece in self._pieces(np.sort(misses)):
+                self._install(self.fetch(piece).rows, exclusive)
 
     def trim(self, exclusive: Lock) -> None:
         """In a turn: give up the lines beyond the limit."""

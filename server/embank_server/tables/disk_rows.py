@@ -18,8 +18,9 @@ from embank_kernels.errors import DataLoss
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
 from embank_server.tables.backing import Room
-from embank_server.tables.row_files import NUMBER_SHIFT, RowFile, RowFiles, write_failure
+from embank_server.tables.row_files import NUMBER_SHIFT, RowFile, RowFiles
 from embank_server.tables.stored_rows import ROW_MASK, StoredRows
+from embank_server.tables.write_errors import write_error
 
 # A file takes this share of the table's live rows, within these bounds.
 _FILES_A_TABLE = 16
@@ -144,7 +145,8 @@ class DiskRows:
             self._stored.seal(rows, addresses)
             file.append(rows)
         except OSError as error:
-            raise write_failure(error) from None
+            problem = f"the shard cannot write rows to its --data-dir: {error.strerror}"
+            raise write_error(problem, error) from None
         if file.number not in self._files:
             self._files = {**self._files, file.number: file}
         file.live_bytes += rows.nbytes

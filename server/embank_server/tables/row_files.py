@@ -13,7 +13,6 @@ Invariants:
 """
 
 import contextlib
-import errno
 import logging
 import os
 import re
@@ -23,13 +22,12 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from embank_kernels.dtypes import UINT8, Array
-from embank_kernels.errors import DataLoss, Error, Internal, ResourceExhausted
+from embank_kernels.errors import DataLoss
 from embank_protos.folders import sync_folder
 from embank_server.tables.backing import Room
 
 NUMBER_SHIFT = 32  # An address is `number << NUMBER_SHIFT | row`.
 _NAME = re.compile(r"rows-([0-9]{10})")
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _logger = logging.getLogger(__name__)
 
 
@@ -151,8 +149,3 @@ class RowFiles:
     def _on_disk(self) -> set[int]:
         names = (_NAME.fullmatch(path.name) for path in self._folder.iterdir())
         return {int(name[1]) for name in names if name}
-
-
-def write_failure(error: OSError) -> Error:
-    problem = f"the shard cannot write rows to its --data-dir: {error.strerror}"
-    return ResourceExhausted(problem) if error.errno in _DISK_FULL else Internal(problem)

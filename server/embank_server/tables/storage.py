@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from embank_kernels.device import Device
+from embank_kernels.device import Device, Update
 from embank_kernels.dtypes import FLOAT64, UINT64, Array, DType, dim_of
 from embank_kernels.init import Constant, Init, first_values, first_values_kernel
 from embank_kernels.jit.entry import Kernel, entry_point
+from embank_kernels.program.graph import GRADIENT
 from embank_kernels.records import Field, Fill
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.spec import TableSpec
@@ -92,8 +93,7 @@ class Storage:
         ]
         for number, fill in enumerate(fills):
             self._describe_fill(record[Field.FILLS + number * len(Fill) :], *fill)
-        unknown = Constant(0) if spec.unknown == "zeros" else spec.init
-        self._describe_fill(record[Field.UNKNOWN_FILL :], unknown, spec.dtype, spec.dim)
+        self._describe_fill(record[Field.UNKNOWN_FILL :], spec.unknown_init, spec.dtype, spec.dim)
         record.view(UINT64)[Field.SEED] = spec.seed
 
     def _describe_fill(self, words: Array, init: Init, dtype: DType, width: int) -> None:
@@ -137,3 +137,16 @@ class Storage:
                 device.scatter(rows, where, device.cast(values, rows.dtype))
         for name, slot in zip(chunk.slots, slots, strict=True):
             device.scatter(self.slots[name], where, slot)
+
+
+def compile_rule(device: Device, spec: TableSpec) -> Update | None:
+    """The table's rule as a kernel over `Storage.operands`, or `None` if the table is frozen."""
+    if spec.rule is None:
+        return None
+    program = spec.rule.program
+    dtypes = [spec.exact_type, *(column.dtype for column in spec.slots.values())]
+    dtypes.insert(GRADIENT, spec.compute_type)
+    if spec.master_weights:
+        program = program.with_served_copy()
+        dtypes.append(spec.dtype)
+    return device.compile_update(program, dtypes, spec.dim)

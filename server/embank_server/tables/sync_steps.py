@@ -170,7 +170,7 @@ class SyncSteps:
         gradients = [self.held[rank].popleft() for rank in sorted(self.held)]
         if gradients:
             self.held = {rank: queue for rank, queue in self.held.items() if queue}
-            self.step = self.step + 1
+            self.step += 1
             self.opened = now
             self.announce()
         return gradients

@@ -1,21 +1,18 @@
 """One shard's part of a table. The caller holds the shard's lock and brackets the device."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from embank_kernels.checks import check_ids, first_where
 from embank_kernels.cpu import routing
 from embank_kernels.cpu.addresses import address_of, kernel_table
-from embank_kernels.cpu.group import distinct
 from embank_kernels.cpu.hashmap import MOST_POSITIONS
 from embank_kernels.device import Device, Update
 from embank_kernels.dtypes import FLOAT64, INT64, Array
 from embank_kernels.errors import InvalidArgument
-from embank_kernels.init import Constant, first_values
 from embank_kernels.optim.rule import Hyperparameter
-from embank_kernels.program.graph import GRADIENT
 from embank_kernels.records import Field
 from embank_protos.codecs.chunks import Chunk
 from embank_protos.codecs.modes import Async, Mode, Sync, encode_mode
@@ -25,10 +22,10 @@ from embank_protos.spec import CACHED_ROW_BYTES, TableSpec
 from embank_protos.v1 import table_pb2 as pb
 from embank_server.tables.backing import Backing
 from embank_server.tables.cached_storage import CachedStorage
+from embank_server.tables.counts import Counts, SearchCounts
 from embank_server.tables.hash_index import HashIndex
 from embank_server.tables.index import Capacity, DenseIndex, Index, Watcher
-from embank_server.tables.search_counts import SearchCounts
-from embank_server.tables.storage import Storage
+from embank_server.tables.storage import Storage, compile_rule
 from embank_server.tables.sync_steps import SyncSteps
 from embank_server.tables.tracker import Tracker
 from embank_server.tables.unsaved import Unsaved
@@ -39,23 +36,6 @@ _GPU_SPARE_SHARE = 8  # A table on a GPU grows by copying, and so by an eighth a
 # A table that grows makes spare rows ready, which kernels then add without any Python: an eighth of
 # its rows, but at least so many bytes and at most so many rows, which bounds the pause.
 _LEAST_SPARE_BYTES, _MOST_SPARE_ROWS = 256 << 10, 1 << 16
-
-
-@dataclass(frozen=True)
-class Counts:
-    """Since the process started. They are for metrics, and no part of the table's state."""
-
-    updates: int = 0
-    rows_updated: int = 0
-    rows_skipped: int = 0
-    ids_looked_up: int = 0
-    pushes_rejected: int = 0
-    pushes_repeated: int = 0
-    pushes_stale: int = 0
-    rows_evicted: int = 0
-    rows_deleted: int = 0
-    row_cache_hits: int = 0
-    row_cache_misses: int = 0
 
 
 class Table:
@@ -126,7 +106,7 @@ class Table:
         """
         spec, capacity, parts = self.spec, self.index.capacity, len(self._holders)
         self._device = device
-        self.update: Update | None = self._compile(device)
+        self.update: Update | None = compile_rule(device, spec)
         self._routing = kernel_table(
             (routing.any_foreign(parts) if parts > 1 else None, routing.blocks_kernel(parts))
         )
@@ -144,8 +124,10 @@ class Table:
         self.storage.describe(self.record)
         self.storage.publish(self.record)
         self.storage.first_rows(np.empty(0, INT64))  # Compiles what new rows will need.
+        if not fill or self.cache:  # Behind a cache, a row that was never written needs no filling.
+            return
         step = max(1, _FILL_BYTES // spec.row_bytes)
-        for start in range(0, capacity if fill and not self.cache else 0, step):
+        for start in range(0, capacity, step):
             with device.call():
                 ids, positions = self.index.stored(start, start + step)
                 self.storage.write(positions, self.storage.first_rows(ids))
@@ -322,23 +304,6 @@ class Table:
                 f"but this is shard {self._shard} of {self._shards}"
             )
 
-    def rows_for(self, ids: Array, take: Callable[[int], None]) -> tuple[Array, Array | None]:
-        """On the host, the positions and `spare` rows that `Device.pool` takes for these ids.
-
-        `take` hears of the bytes of those rows before they are made, and may refuse them.
-        """
-        positions = self.storage.places(self.index.find(ids))
-        if (self.spec.rows and not self.cache) or positions.min(initial=0) >= 0:
-            return positions, None
-        entries = np.flatnonzero(positions < 0)
-        unknown, places = distinct(ids[entries])
-        take(len(unknown) * self.spec.stored_width * self.spec.compute_type.itemsize)
-        positions[entries] = ~places
-        if self.cache:
-            take(self.cache.bytes_to_read(len(unknown)))
-            return positions, self.read(unknown, slots=False).values
-        return positions, self._unknown_rows(unknown)
-
     def read(self, ids: Array, slots: bool, for_update: bool = False) -> Chunk:
         """Served rows, and their state if asked, with first values for unknown ids.
 
@@ -420,26 +385,10 @@ class Table:
         wanted = max(rows // 8, _LEAST_SPARE_BYTES // int(self.record[Field.BYTES_A_ROW]))
         return max(0, min(wanted, _MOST_SPARE_ROWS, self._most_rows - rows))
 
-    def _unknown_rows(self, ids: Array) -> Array:
-        spec = self.spec
-        init = Constant(0) if spec.unknown == "zeros" else spec.init
-        return first_values(init, spec.seed, ids, spec.dim, spec.dtype)
-
     def _before_change(self, positions: Array) -> None:
         self.unsaved.note(positions)
         if self.watcher and len(positions):
             self.watcher(positions)
-
-    def _compile(self, device: Device) -> Update | None:
-        spec = self.spec
-        if spec.rule is None:
-            return None
-        program, dtypes = spec.rule.program, [spec.exact_type]
-        dtypes.insert(GRADIENT, spec.compute_type)
-        dtypes += [column.dtype for column in spec.slots.values()]
-        if spec.master_weights:
-            program, dtypes = program.with_served_copy(), [*dtypes, spec.dtype]
-        return device.compile_update(program, dtypes, spec.dim)
 
 
 def _merged(known: Array, stored: Array, fresh: Array | float | None) -> Array:

@@ -7,7 +7,7 @@ import pytest
 
 import embank
 from embank_server.disk import frames
-from embank_server.tables.table import Counts
+from embank_server.tables.counts import Counts
 from tests.server.disk import driving
 from tests.server.disk.driving import DENSE, check_went_on, fill, go_on
 

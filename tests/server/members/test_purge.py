@@ -5,6 +5,7 @@ import pytest
 
 import embank
 from tests.harness.processes import Shards
+from tests.harness.remnants import files_with
 from tests.server.members.pairs import eventually
 
 DIM = 8
@@ -12,20 +13,13 @@ USER, OTHER = 123, 7
 RNG = np.random.default_rng(0)
 
 
-def traces(*folders, of):
-    """The files that hold the first 12 bytes of any of these rows."""
-    patterns = [np.asarray(row, np.float32).tobytes()[:12] for row in of]
-    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
-    return [path for path in files if any(pattern in path.read_bytes() for pattern in patterns)]
-
-
 def train_a_user(client, **options):
-    """The table, and every form that the user's row has had."""
+    """The table, and every form that the user's row has had, as float32."""
     table = client.create_table("users", dim=DIM, optimizer=embank.optim.Adagrad(), **options)
-    forms = [RNG.normal(size=DIM)]
+    forms = [RNG.standard_normal(DIM, np.float32)]
     table.write([USER, OTHER], [forms[0], np.ones(DIM)])
     for _ in range(3):
-        gradient = RNG.normal(size=(1, DIM))
+        gradient = RNG.standard_normal((1, DIM), np.float32)
         table.push([USER], gradient)
         forms += [gradient[0], table.read([USER])[0], *table.state([USER]).popitem()[1]]
     return table, forms
@@ -39,14 +33,14 @@ def test_neither_the_row_nor_its_gradients_are_left_on_any_shard(tmp_path, optio
     ):
         table, forms = train_a_user(client, **options)
         client.purge()  # So that a snapshot holds the row, and then a log its gradient.
-        forms.append(RNG.normal(size=DIM))
+        forms.append(RNG.standard_normal(DIM, np.float32))
         table.push([USER], [forms[-1]])
         forms.append(table.read([USER])[0])
         assert table.delete([USER]) == 1
-        assert {path.name[:3] for path in traces(tmp_path, of=forms)} == {"log", "sna"}
+        assert {path.name[:3] for path in files_with(tmp_path, forms)} == {"log", "sna"}
         first_values = table.read([USER])
         client.purge()
-        assert traces(tmp_path, of=forms) == []
+        assert files_with(tmp_path, forms) == []
         for shard in range(2):
             shards.kill(shard)
             shards.start(shard)
@@ -65,12 +59,12 @@ def test_it_reaches_the_standby_and_the_replicas(start_pair):
     replica = pair.add_replica()
     client = pair.connect()
     table, forms = train_a_user(client)
-    eventually(lambda: traces(replica.folder, of=forms), "the replica did not follow")
-    assert traces(leader.folder, of=forms)
-    assert traces(standby.folder, of=forms)
+    eventually(lambda: files_with(replica.folder, forms), "the replica did not follow")
+    assert files_with(leader.folder, forms)
+    assert files_with(standby.folder, forms)
     table.delete([USER])
     client.purge()
-    assert traces(pair.folder, of=forms) == []
+    assert files_with(pair.folder, forms) == []
     pair.settled()[0].lose()
     assert not table.contains([USER]).any()
 
@@ -81,7 +75,7 @@ def test_a_member_that_is_out_of_reach_is_named_also_by_the_next_leader(start_pa
     client = pair.connect()
     table, forms = train_a_user(client)
     for follower in (replica, gone):
-        eventually(lambda one=follower: traces(one.folder, of=forms), "it did not follow")
+        eventually(lambda one=follower: files_with(one.folder, forms), "it did not follow")
     eventually(lambda: gone.address.encode() in (new.folder / "members").read_bytes(), "not known")
     replica.pause()
     gone.lose()
@@ -97,7 +91,7 @@ def test_a_member_that_is_out_of_reach_is_named_also_by_the_next_leader(start_pa
     pair.settled()
     eventually(lambda: new.metric("embank_replicas") == 1, pair.events)
     client.purge()
-    assert traces(pair.folder, of=forms) == []
+    assert files_with(pair.folder, forms) == []
 
 
 def test_a_snapshot_that_fails_fails_the_purge(tmp_path):
@@ -113,4 +107,4 @@ def test_a_snapshot_that_fails_fails_the_purge(tmp_path):
             client.purge()
         obstacle.rmdir()
         client.purge()
-        assert traces(tmp_path, of=forms) == []
+        assert files_with(tmp_path, forms) == []

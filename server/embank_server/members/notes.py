@@ -1,0 +1,25 @@
+"""Telling the operator what a member is waiting for, without flooding the log."""
+
+import logging
+
+from embank_server.members import clock
+
+_QUIET_SECONDS = 30.0
+_logger = logging.getLogger(__name__)
+
+
+class Notes:
+    """What a member waits for. Each is logged, but not again soon."""
+
+    def __init__(self) -> None:
+        self.latest = "it is starting"
+        self._logged_at: dict[str, float] = {}
+
+    def say(self, note: str) -> None:
+        moment = clock.now()
+        self.latest = note
+        recent = moment - _QUIET_SECONDS
+        self._logged_at = {text: at for text, at in self._logged_at.items() if at > recent}
+        if note not in self._logged_at:
+            self._logged_at[note] = moment
+            _logger.warning("%s", note)
