@@ -25,7 +25,7 @@ MAX_FAILURE_TEXT = 2_000  # gRPC turns a much longer status into another error.
 
 
 def size_text(size: float) -> str:
-    """Such as `1.5 GiB`."""
+    """A number of bytes for people, such as `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if size < 1024:
             return f"{size:.4g} {unit}"

@@ -51,6 +51,8 @@ class Column:
 
 @dataclass(frozen=True)
 class TableSpec:
+    """What is fixed about a table when it is created. Making one validates it."""
+
     name: str
     dim: int
     rows: int | None
@@ -163,7 +165,7 @@ class TableSpec:
 
     @property
     def label(self) -> str:
-        """How messages name it."""
+        """How messages name the table, such as `table "users"`."""
         return f'{"table" if self.parameter_shape is None else "parameter"} "{self.name}"'
 
     def share_of_max_rows(self, shard: int, shards: int) -> int | None:

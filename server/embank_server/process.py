@@ -24,7 +24,7 @@ def trim_freed_buffers() -> None:
 
 
 def resident_bytes() -> int:
-    """0 where the system does not tell."""
+    """The process's resident memory, or 0 where the system does not tell."""
     try:
         with open("/proc/self/statm", "rb", buffering=0) as sizes:
             return int(sizes.read(256).split()[1]) * resource.getpagesize()
@@ -40,10 +40,10 @@ def allow_many_connections() -> None:
 
 
 def allow_many_threads() -> None:
-    """Each stream has a thread that waits.
+    """Enlarge the kernel's futex table, since each stream has a thread that waits.
 
-    Since 6.17, Linux keeps a process's waiting threads in a hash table that it sizes by the number
-    of cores, so each wake-up would search through hundreds. Older kernels refuse the call.
+    Since 6.17, Linux sizes that hash table by the number of cores, so each wake-up would search
+    through hundreds of threads. Older kernels refuse the call.
     """
     if sys.platform == "linux":
         arguments = map(ctypes.c_ulong, (_SET_SLOTS, _FUTEX_SLOTS, 0, 0))

@@ -1,4 +1,13 @@
-"""A shard: its state, and the one road by which that changes."""
+"""A shard: its state, and the one road by which that changes.
+
+A change is prepared under no lock. Then, in its turn, it is checked, logged and applied. `_commit`
+does that for clients, `follow` for a leader's records, and `replay` for the shard's own log.
+`changes/base.py` says what each phase may do.
+
+Invariant: a change that is refused leaves nothing in the log or the rows, and one that is logged is
+applied. If `apply` fails anyway, the shard is `broken`, and takes no change until a restart replays
+the log.
+"""
 
 import contextlib
 import logging
@@ -79,7 +88,7 @@ class Shard:
         return response
 
     def introduce(self) -> pb.DescribeResponse:
-        """What it may tell in any role. It takes no lock."""
+        """The part of `describe` that a member may tell in any role. It takes no lock."""
         state = self.state
         return pb.DescribeResponse(
             shard=state.config.shard,
@@ -156,7 +165,7 @@ class Shard:
                     self.change_by_itself(request)
 
     def _load(self) -> int:
-        """Tables that are on all shards load them equally, and are left out."""
+        """The load of tables with a placement. The others load all shards alike."""
         return sum(
             table.spec.load_of_part(len(table.placement), table.bytes)
             for table in self.state.all_tables()
@@ -168,6 +177,7 @@ class Shard:
             return table.stage == table_pb2.STAGE_READY and table.index.is_due(now)
 
     def _commit(self, change: Change, payload: memoryview, numbered: bool) -> bool:
+        """Take a change through its phases. Returns False for a repeat, which is not applied."""
         state, request, epoch = self.state, change.request, self._epoch
         if self._is_repeat(request, numbered):
             return False
@@ -196,7 +206,7 @@ class Shard:
         return True
 
     def _is_repeat(self, request: pb.ChangeRequest, numbered: bool) -> bool:
-        """It raises for a new change that a move keeps out."""
+        """Whether the change was applied before. Raises for a new one that a move keeps out."""
         state = self.state
         # Asked first: only once the shard is retired are its client numbers final.
         refusal = state.move.refusal(request) if state.move.is_active or request.to.move else None
@@ -234,7 +244,7 @@ class Shard:
             self._trim_row_cache()
 
     def _trim_row_cache(self) -> None:
-        """At the end of a change's turn: take back the lines that it has borrowed."""
+        """Take back the cache lines that a change has borrowed, at the end of its turn."""
         with contextlib.suppress(Error):  # As on a full disk. The next change tries again.
             self.state.row_cache.trim()
 

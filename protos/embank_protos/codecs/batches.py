@@ -35,7 +35,7 @@ def encode_batch(
     packed: Packed,
     weights: Array | None,
 ) -> None:
-    """`lines` are int64, in order, with `packed.counts` among them."""
+    """Write a batch. `lines` has an int64 array for each `Line`, including `packed.counts`."""
     count, joined = packed.counts.shape[1], b"".join(lines)  # type: ignore[arg-type]
     payload.add(message.spans, np.ndarray((len(joined) // (8 * count), count), INT64, joined))
     payload.add(message.ids, packed.ids)
@@ -62,7 +62,7 @@ def decode_batch(
     label: Label,
     most_bytes: int,
 ) -> DecodedBatch:
-    """Refuses one whose blocks would take over `most_bytes`, before it takes any memory."""
+    """Decode a batch's bags. One whose blocks would pass `most_bytes` is refused beforehand."""
     measured = packing.measure(lines, formats)
     if isinstance(measured, int):
         raise about(label(measured), _impossible_span(lines[:, measured].tolist()))

@@ -33,7 +33,7 @@ def encode_chunk(message: pb.Rows, payload: PayloadWriter, chunk: Chunk) -> None
 
 
 def decode_chunk(message: pb.Rows, payload: PayloadReader, spec: TableSpec) -> Chunk:
-    """Checks types and shapes, and not yet ids or values."""
+    """Decode rows, checking types and shapes. The caller checks the ids and the values."""
     ids = payload.take("ids", message.ids, INTEGERS, (None,)).astype(INT64, copy=False)
     values = None
     if message.HasField("values"):

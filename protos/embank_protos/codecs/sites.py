@@ -16,7 +16,7 @@ def moved_id(table: int, move: int) -> int:
 
 
 def knows_of_commit(state: pb.MoveState, move: int) -> bool:
-    """As a source, or as a target that has not finished the move yet."""
+    """Whether a shard knows that the move was committed. A target forgets that when it finishes."""
     is_retired = state.id == move and state.phase in RETIRED_PHASES
     return is_retired or any(origin.move == move for origin in state.origins)
 
@@ -35,7 +35,7 @@ def addresses_of(site: pb.Site) -> list[str]:
 
 
 def site_text(site: pb.Site) -> str:
-    """As `--addresses` takes it."""
+    """A site's addresses, as `--addresses` takes them."""
     return ",".join(addresses_of(site))
 
 

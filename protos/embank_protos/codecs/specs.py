@@ -19,7 +19,7 @@ _STORAGE_CODES: dict[StorageKind, pb.Storage] = {
 
 
 def differences(existing: TableSpec, wanted: TableSpec) -> list[str]:
-    """Such as `dim is 64, not 32`."""
+    """Each way in which two specs differ, such as `dim is 64, not 32`."""
     found = [
         f"{field.name} is {getattr(existing, field.name)}, not {getattr(wanted, field.name)}"
         for field in fields(TableSpec)

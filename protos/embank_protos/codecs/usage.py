@@ -32,7 +32,7 @@ def encode_waiting(message: pb.Waiting, payload: PayloadWriter, waiting: Waiting
 
 
 def decode_waiting(message: pb.Waiting, payload: PayloadReader) -> Waiting:
-    """Checks types and shapes, and not yet the counts."""
+    """Decode admission counts, checking types and shapes. `check_waiting` checks the counts."""
     ids = payload.take("ids", message.ids, INTEGERS, (None,)).astype(INT64, copy=False)
     return Waiting(ids, payload.take("pushes", message.pushes, (UINT8,), (len(ids),)))
 

@@ -1,4 +1,4 @@
-"""How both ends use gRPC. It ignores a misspelt option, so tests cover those that matter."""
+"""How both ends use gRPC. Since gRPC ignores a misspelt option, tests cover those that matter."""
 
 import re
 
@@ -48,7 +48,7 @@ SERVER_OPTIONS = (
 
 
 def check_token(name: str, token: object) -> str:
-    """The token, which may be a file's text or bytes, alone. An error never shows it."""
+    """A token from a file's text or bytes, without what surrounds it. An error never shows it."""
     text = decoded(token) if isinstance(token, bytes) else token
     if not isinstance(text, str) or not re.fullmatch("[!-~]{1,4096}", trimmed(text)):
         raise InvalidArgument(f"{name} must be 1 to 4096 visible ASCII characters, on one line")

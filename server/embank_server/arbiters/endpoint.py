@@ -169,7 +169,7 @@ def next_finished(finished: "queue.SimpleQueue[Exchange]", deadline: float) -> E
 def _round_trip(
     connection: socket.socket, address: Address, request: Request
 ) -> tuple[Answer, bool]:
-    """Also whether the connection can take another request."""
+    """Send a request. Returns its answer, and whether the connection can take another."""
     client = http.client.HTTPConnection(*address)
     client.sock = connection
     body = None if request.body is None else json.dumps(request.body).encode()

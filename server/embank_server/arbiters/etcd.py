@@ -87,7 +87,7 @@ class EtcdArbiter:
 
 
 def _decoded(exchange: Exchange, decode: Callable[[dict[str, Any]], _Result]) -> _Result | None:
-    """`None` if it failed. Its `failure` then says why."""
+    """An exchange's result, or `None` if it failed. Its `failure` then says why."""
     answer = exchange.answer
     if answer is None:
         return None

@@ -59,7 +59,7 @@ class FolderArbiter:
             return True
 
     def _try_to_read(self) -> Entry | None:
-        """`None` if a swap got in the way."""
+        """The current entry, or `None` if a swap got in the way."""
         try:
             names = os.listdir(self._markers)
         except FileNotFoundError:

@@ -53,7 +53,7 @@ class LeaseArbiter:
         return False
 
     def _get(self, deadline: float) -> _Lease:
-        """An empty Lease without a `uid` if there is none."""
+        """The Lease, or an empty one without a `uid` if there is none."""
         answer = self._call("GET", None, deadline)
         if answer.status == 200 and _is_lease(answer.body):
             return answer.body

@@ -26,7 +26,7 @@ class Update(Protocol):
     """
 
     def by_hand(self) -> list[Need]:
-        """The tables whose ids are placed one table at a time."""
+        """The tables whose ids Python must place, since a kernel cannot, each with those ids."""
 
     def uncached(self) -> list[Need]:
         """The tables whose caches may lack a line for one of their ids."""
@@ -37,7 +37,7 @@ class Update(Protocol):
     def sample_before(self) -> None: ...
 
     def apply(self, device: Device, now: float) -> None:
-        """Under the exclusive lock."""
+        """Place the ids and run the rules. Needs the exclusive lock."""
 
     def sample_after(self) -> None: ...
 

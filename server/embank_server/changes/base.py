@@ -48,7 +48,10 @@ class Change:
         """Decode, validate and do the slow work. `cleanup` unwinds when its turn has ended."""
 
     def check_level(self) -> None:
-        """Before `check`, during a move, and never in recovery: refuse to open a Sync step."""
+        """Refuse to open a new Sync step while a move is bringing all shards to the same one.
+
+        It runs just before `check`, only during a move, and never in recovery.
+        """
 
     def check(self) -> None:
         """Refuse if the state does not allow the change, and take the memory that it needs.
@@ -60,7 +63,7 @@ class Change:
         """Change the state. It is logged already, so this must not refuse, or read a clock."""
 
     def applied(self) -> None:
-        """Take the samples that metrics want of it."""
+        """Take the samples that metrics want of the change. Lookups have resumed."""
 
     def refused(self) -> None:
         """Count a refused change in the metrics."""

@@ -68,7 +68,7 @@ class Delete(Change):
         response.deleted = self._count
 
     def _remove_held(self) -> None:
-        """The ranks keep their places in their steps, even with nothing left of a gradient."""
+        """Take the ids out of held gradients. A rank still counts as having pushed its step."""
         table = self._table
         self.state.cohorts.separate(table)
         assert table.steps
@@ -83,5 +83,6 @@ class Delete(Change):
                     queue[place] = kept
 
     def _stays(self, ids: Array) -> Array:
+        """Whether each of these ids is not among the deleted ones."""
         stays: Array = self._ids.take(self._ids.searchsorted(ids), mode="clip") != ids
         return stays

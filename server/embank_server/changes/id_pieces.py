@@ -1,4 +1,4 @@
-"""The ids that several ranks have pushed, in memory that does not grow with the number of ranks."""
+"""The ids that many ranks have pushed, worked through in pieces of a bounded size."""
 
 from collections.abc import Callable, Sequence
 
@@ -50,7 +50,10 @@ def count_unknown(parts: Sequence[Array], find: Callable[[Array], Array], calls:
 
 
 def distinct_ids(parts: Sequence[Array], calls: CallMemory) -> Array:
-    """In order of first appearance. What it counts is also enough for placing them all at once."""
+    """The parts' distinct ids, in order of first appearance.
+
+    The memory that it counts is also enough to place them all at once.
+    """
     known = np.empty(0, INT64)
     waiting: list[Array] = []
     waiting_ids = 0

@@ -244,7 +244,7 @@ class MoveStep(Change):
         _logger.info("move %016x: %s", self._message.id, move.note() or "the shard serves")
 
     def _free_all(self) -> None:
-        """From its files too, with the next snapshot."""
+        """Discard all tables, and have the next snapshot purge them from the files."""
         self._free(list(self.state.tables))
         self.state.purges.due = self.state.history.mark.position + 1
 

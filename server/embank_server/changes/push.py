@@ -1,4 +1,12 @@
-"""A push: gradients for several tables, applied or deposited together."""
+"""A push: gradients for several tables, applied or deposited together.
+
+A span for an `Async` table becomes an update at once, unless it is too stale. A span with a step is
+summed by id and *deposited* in its `Sync` table's barrier. The push that completes a step also
+applies it, and the answers of the other ranks wait for that.
+
+Invariant: `check` takes all the memory and cache lines that `apply` needs. It also refuses a
+deposit whose rows could not fit later, since every push that ends its step would then be refused.
+"""
 
 import contextlib
 import itertools
@@ -184,10 +192,11 @@ class Push(Change):
         return form
 
     def _let_go(self) -> None:
-        """These hold the payload, and the answer may be long in coming."""
+        """Drop what refers to the payload, since the answer may wait long for a step."""
         self._prepared, self._updates, self._deposits = None, [], []
 
     def _summed(self, tables: TableList, terms: Terms, groups: SpanGroups, spans: Array) -> Held:
+        """The gradients of these spans, summed by id, as a barrier holds them."""
         sizes = (np.diff(groups.first_groups) * tables.formats.real_bytes)[spans]
         what = f"{tables.label(spans[sizes.argmax()])}: the gradient, as rows held for its step,"
         check_call_bytes(what, int(sizes.max()), self.state.config.max_call_bytes)
@@ -197,6 +206,7 @@ class Push(Change):
         return Held.of_terms(summed, tables.formats.take(spans))
 
     def _check_step(self, cohort: Cohort, step: int) -> None:
+        """Check the rank's step in one cohort. Plan its deposit, and any update that follows."""
         steps = cohort.steps
         rank = self._message.rank
         tables = self.state.table_list(cohort.key)
@@ -218,6 +228,7 @@ class Push(Change):
             self._updates.append(step_update(tables, gradients, calls, calls.usual_bytes()))
 
     def _held_for(self, cohort: Cohort, tables: TableList) -> Held:
+        """The part of the push's summed gradients that belongs to one cohort."""
         assert self._prepared
         stepping, held = self._prepared.stepping, self._prepared.held
         assert held
@@ -230,6 +241,7 @@ class Push(Change):
         return Held.of_terms(own, tables.formats)
 
     def _make_room(self) -> None:
+        """Grow the tables for new rows, and reserve the memory of deposits that will wait."""
         memory = self.state.memory
         needs: list[Need] = []
         size = 0
@@ -262,6 +274,7 @@ class Push(Change):
             self._cleanup.enter_context(memory.reserve(size, purpose))
 
     def _hold_rows(self) -> None:
+        """Bring the updates' rows into the row caches, and check that a waiting step's would fit."""
         for steps, tables, _, held in self._deposits:
             if held and not steps.waits_only_for(self._message.rank):
                 for span in np.flatnonzero(tables.cached).tolist():

@@ -31,6 +31,8 @@ class Outline(NamedTuple):
 
 
 class BatchForm:
+    """One batch for all the tables, as clients of protocol 1 send it."""
+
     def __init__(self, message: pb.PushBatch, payload: memoryview, most_bytes: int) -> None:
         self._message, self._most_bytes = message, most_bytes
         self._payload = payload
@@ -79,7 +81,7 @@ class ListForm:
         )
 
     def working_bytes(self) -> int:
-        """The gradients are copied into one batch."""
+        """The memory to work on the push. That includes copying its gradients into one batch."""
         return len(self._payload) + sum(
             working_bytes.of_bags(gradient.bags, self._payload, working_bytes.CHANGE_ENTRY)
             for gradient in self._gradients

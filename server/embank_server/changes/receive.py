@@ -25,7 +25,7 @@ _LOADING = (table_pb2.STAGE_LOADING,)
 
 
 class _Part(NamedTuple):
-    """It has one of the three. Its ids are distinct."""
+    """What is received for one table. Exactly one field is set, and its ids are distinct."""
 
     rows: tuple[Chunk, Array | None] | None = None  # With their update times.
     removed: Array | None = None

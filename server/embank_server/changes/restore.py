@@ -75,7 +75,7 @@ class Restore(Change):
 def read_whole_rows(
     table: Table, rows: arrays_pb2.Rows, update_times: arrays_pb2.Array, reader: PayloadReader
 ) -> tuple[Chunk, Array | None]:
-    """Of distinct ids, with their times if the table evicts."""
+    """Decode and check whole rows, with their times if the table evicts. The last of an id wins."""
     spec = table.spec
     chunk = decode_chunk(rows, reader, spec)
     if chunk.values is None or len(chunk.slots) < len(spec.slots):
@@ -91,7 +91,7 @@ def read_whole_rows(
 
 
 def read_waiting(table: Table, message: arrays_pb2.Waiting, reader: PayloadReader) -> Waiting:
-    """Of distinct ids."""
+    """Decode and check admission counts. The last of a repeated id wins."""
     waiting = decode_waiting(message, reader)
     check_waiting(waiting, table.spec)
     table.check_owned(waiting.ids)

@@ -79,9 +79,10 @@ def grow_tables(
 
 
 def hold_rows(state: State, needs: Sequence[Need], are_replaced: bool = False) -> None:
-    """Once room is made: bring the rows into the caches of those tables that have one, or refuse.
+    """Bring the rows into the caches of those tables that have one, or refuse.
 
-    A change calls it once, with each table once. Rows that `are_replaced` whole are not read.
+    A change calls it once, after `make_room`, with each table once. Rows that `are_replaced` whole
+    are not read.
     """
     calls = state.memory.calls
     cached = [

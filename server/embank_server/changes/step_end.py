@@ -90,13 +90,13 @@ def _plan(
 
 
 def _held_rows(gradients: Sequence[Held]) -> Array:
-    """For each table."""
+    """How many rows these gradients have for each table."""
     rows: Array = np.diff(np.sum([held.first_ids for held in gradients], axis=0))
     return rows
 
 
 def _work_bytes(tables: TableList, rows: Array | int) -> Array:
-    """For each table, to sum so many held rows at once. A mean copies them a second time."""
+    """The memory to sum so many held rows of each table at once. A mean copies them twice."""
     copies = 2 if _takes_mean(tables) else 1
     sizes: Array = rows * (copies * tables.formats.real_bytes + CHANGE_ENTRY)
     return sizes
@@ -119,7 +119,7 @@ def _whole_tables(tables: TableList, gradients: Sequence[Held], active: Array) -
 
 
 def _reduced(tables: TableList, sources: Sequence[_Source]) -> tuple[Terms, SpanGroups]:
-    """One source for each rank."""
+    """Join the ranks' gradients, one source each, and group them by id. A mean is taken here."""
     formats = tables.formats
     terms = joining.join(sources, formats)
     groups = grouping.group(terms.spans, False)

@@ -177,7 +177,7 @@ class SetMode(Change):
 
 
 class SetHyperparameters(Change):
-    """Of one table, or of many."""
+    """Set the hyperparameters of one table, or of many at once."""
 
     def check(self) -> None:
         request = self.request

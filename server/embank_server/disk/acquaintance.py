@@ -33,7 +33,7 @@ class Acquaintance:
                 ) from None
 
     def update(self, change: Callable[[pb.Acquaintance], None]) -> None:
-        """When this returns, the change is synced. Raises `OSError`."""
+        """Let `change` edit a copy of `known`, and store and sync that. Raises `OSError`."""
         with self._lock:
             changed = pb.Acquaintance()
             changed.CopyFrom(self.known)

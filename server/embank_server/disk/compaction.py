@@ -1,7 +1,11 @@
-"""Keeping row files small: writing the live rows of the emptiest again, so that it can go.
+"""Compacting row files: copying the live rows of the emptiest file, so that it can be removed.
 
-A file is read under no lock, and each piece is written in a turn among the changes. Its positions
-then count as unsaved, so the next snapshot has their new addresses, and removes the file.
+A background thread does so whenever a table's files take too much more than its live rows. It reads
+the file under no lock, and appends each piece in a turn, leaving out the rows that have died
+meanwhile.
+
+Invariant: a row that has moved is marked as unsaved. So the next snapshot has its new address, and
+only that snapshot removes the old file, which the listed one may still name.
 """
 
 import logging
@@ -15,9 +19,10 @@ from embank_server.state.state import State
 from embank_server.tables.row_files import RowFile, RowFiles
 from embank_server.tables.stored_rows import RowLost
 
-# As shares of the live rows: what a table's files may take before one is compacted, the same on a
-# disk that is filling up, and what dead files may take before a snapshot is taken to remove them.
-_MOST_SHARE, _MOST_SHARE_IF_SHORT, _MOST_DEAD_SHARE = 1.75, 1.125, 0.25
+# These are multiples of the live rows' bytes.
+_MOST_SHARE = 1.75  # What a table's files may take before one is compacted.
+_MOST_SHARE_IF_SHORT = 1.125  # The same on a disk that is filling up.
+_MOST_DEAD_SHARE = 0.25  # What dead files may take before a snapshot is taken to remove them.
 _SLACK_BYTES = 4 << 20
 _PIECE_BYTES = 4 << 20
 _POLL_SECONDS, _RETRY_SECONDS = 0.05, 0.25
@@ -31,7 +36,10 @@ class _Stopped(Exception):
 def rewrite(
     state: State, owner: DiskTable, file: RowFile, check_wanted: Callable[[], None]
 ) -> None:
-    """Leave a closed file without a live row, unless its table is dropped. Under no lock."""
+    """Move all live rows out of a closed file, unless its table is dropped. Call under no lock.
+
+    Raises `DataLoss` if a live row is damaged, and `ResourceExhausted` if the disk has no room.
+    """
     table, cache, rows = owner
     try:
         for addresses, stored in rows.live_rows(file, _PIECE_BYTES):
@@ -55,7 +63,7 @@ class Compaction:
         self._thread: threading.Thread | None = None
 
     def look(self) -> None:
-        """Start its thread, once there is a row file. One thread calls this and `close`."""
+        """Start the thread if there is a row file by now. One thread calls this and `close`."""
         if self._files.by_number and not self._thread:
             self._thread = threading.Thread(target=self._run, name="embank-compact", daemon=True)
             self._thread.start()
@@ -66,20 +74,23 @@ class Compaction:
             self._thread.join()
 
     def close_dead_files(self) -> list[RowFile]:
-        """At a snapshot's moment: the files that may go once it is listed."""
+        """Close and return the files without a live row, at a snapshot's moment.
+
+        They may be removed once that snapshot is listed.
+        """
         dead = self._dead_files()
         for file in dead:  # An empty one, which a failed write has left, is still open.
             file.is_open = False
         return dead
 
     def wants_snapshot(self, spare_bytes: int) -> bool:
-        """Whether dead files take enough of the disk."""
+        """Whether dead files take so much of the disk that a snapshot should remove them."""
         dead = sum(file.bytes for file in self._dead_files())
         live = sum(file.live_bytes for file in self._live_files())
         return dead > min(_MOST_DEAD_SHARE * live + _SLACK_BYTES, max(spare_bytes, 0))
 
     def compact_one(self) -> bool:
-        """The emptiest file of each table that has too many dead rows. Returns whether any had."""
+        """Compact the emptiest file of each table with too many dead rows. True if any had."""
         spare, has_worked = self._room.spare_bytes(), False
         for owner in self._state.row_cache.disk_tables:
             files = [file for file in owner.rows.files if not file.is_damaged]

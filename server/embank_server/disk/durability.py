@@ -1,4 +1,15 @@
-"""Keeping a shard in its data folder: recover, log, and take snapshots when they are due."""
+"""Keeping a shard in its data folder: recover, log, and take snapshots when they are due.
+
+A background thread takes a snapshot when the log has grown long, when that would free room that the
+disk needs, or when a purge asks for one. A failed one is retried with exponential backoff.
+
+A snapshot's *moment* is one hold of the exclusive lock, in which the shard switches to a new log.
+The snapshot is the state just before that log, and is written while changes go on. Then the row
+files are synced, the manifest lists the snapshot, and the files that it replaces are removed.
+
+Invariant: until the manifest lists a snapshot, the old files still give the whole state. So a
+snapshot may fail or be abandoned at any point.
+"""
 
 import contextlib
 import dataclasses
@@ -49,7 +60,7 @@ class Durability:
         self._closing = threading.Event()
         self._stopping = stopping
         self._writing = threading.Lock()  # Held while a snapshot is taken or received.
-        self._is_copy_due = False  # A snapshot of the old state is then of no use.
+        self._is_copy_due = False  # A full copy is waiting, so a running snapshot gives up.
         self._put_off_until = 0.0
         self._failure = (0, "")  # The purge that was due when a snapshot last failed, and why.
         self._thread = threading.Thread(target=self._watch, name="embank-snapshot", daemon=True)
@@ -75,12 +86,12 @@ class Durability:
 
     @property
     def is_sound(self) -> bool:
-        """After either fault the state and the log may disagree, and the log is right."""
+        """False after a failed `apply` or log write. The state may then differ from the log."""
         return not (self._shard.broken or self._log.refusal)
 
     @property
     def purge_failure(self) -> str:
-        """Why the last purge has not been carried out, if its snapshot has failed."""
+        """Why the last purge is not done, if its snapshot has failed or its round is stuck."""
         due, failure = self._failure
         return failure if due == self._state.purges.due > self._purged_position else ""
 
@@ -168,6 +179,7 @@ class Durability:
             self._state.cluster = self._state.cluster or name
 
     def _load_copy(self) -> None:
+        """Replace the state in memory by the snapshot that `replace` has just listed."""
         state = self._state
         with state.changing, state.lock.exclusive:
             self._counts.is_loading_copy = True
@@ -182,11 +194,12 @@ class Durability:
         self.tails.remove_unneeded()
 
     def _go_on_from(self, recovery: Recovery) -> None:
+        """Reset what this class knows of the folder to what a recovery has found."""
         position = self._state.history.mark.position
         self._snapshot_bytes = recovery.snapshot_bytes
         self._snapshot_position = position - recovery.records
-        # The listed snapshot has carried out every purge up to the first of these. The files that
-        # it has replaced are gone up to the second.
+        # The listed snapshot has carried out every purge up to `_purged_position`. `_files_begin`
+        # catches up with that once the files that the snapshot has replaced are gone.
         self._purged_position = 0 if self._state.purges.is_unfinished else self._snapshot_position
         self._files_begin = self._purged_position
         self._row_purge.forget()
@@ -234,11 +247,13 @@ class Durability:
                 pause = 0.0
 
     def _tidy(self) -> None:
+        """Remove the replaced files that followers no longer need."""
         with self._writing, contextlib.suppress(OSError):  # The next snapshot will report it.
             self.tails.tidy(self._room.spare_bytes())
             self._note_removals()
 
     def _note_removals(self) -> None:
+        """Count purges as done once no replaced file is left."""
         if not self.tails.kept:
             sync_folder(self._folder.path)  # Or a power cut could bring purged files back.
             self._files_begin = self._purged_position
@@ -253,6 +268,7 @@ class Durability:
             still_wanted()
 
     def _is_due(self) -> bool:
+        """Whether to take a snapshot now."""
         log_bytes, room = self._counts.log_bytes, self._room
         if self._shard.broken:
             return False
@@ -282,12 +298,12 @@ class Durability:
         return self._snapshot_bytes > most or self._compaction.wants_snapshot(spare_bytes)
 
     def _is_disk_short(self, spare_bytes: int) -> bool:
-        """Whether it needs the space that a whole snapshot would give back."""
+        """Whether a whole snapshot would give back more room than the disk has to spare."""
         gain = self._counts.log_bytes + self._snapshot_bytes - self._room.table_bytes
         return gain > max(spare_bytes, _LEAST_GAIN_BYTES)
 
     def _take_snapshot(self) -> int:
-        """Returns the bytes written."""
+        """Take a snapshot, and return the bytes written."""
         state, folder = self._state, self._folder
         self._check_wanted()
         if self._rows.sync_failure:

@@ -49,7 +49,7 @@ class Manifest:
     since: dict[int, int] = dataclasses.field(default_factory=dict)
 
     def segments_for(self, since: dict[int, int]) -> tuple[int, ...]:
-        """Those of the next snapshot, if that is its `since`."""
+        """The segments that the next snapshot needs, if this is its `since`."""
         first = min(since.values(), default=_MOST_FILES)
         return tuple(number for number in (*self.segments, self.snapshot) if number >= first)
 
@@ -92,6 +92,7 @@ class Folder:
         return reader
 
     def add_log(self) -> FrameWriter:
+        """Create the next log, sync it, and list it in the manifest."""
         number = self.manifest.log_numbers.stop
         log = FrameWriter(self.file(frames.LOG, number), Head(frames.LOG, self.id, number))
         try:
@@ -104,7 +105,7 @@ class Folder:
         return log
 
     def sync_logs(self) -> None:
-        """From any thread. A log that is gone meanwhile has been replaced by a synced snapshot."""
+        """Sync the listed logs, from any thread. One that has gone is in a synced snapshot."""
         for number in self.manifest.log_numbers:
             with (
                 contextlib.suppress(FileNotFoundError),
@@ -118,9 +119,7 @@ class Folder:
         return FrameWriter(path, Head(frames.SNAPSHOT, self.id, number))
 
     def adopt_snapshot(self, snapshot: FrameWriter, since: dict[int, int]) -> None:
-        """Put a finished snapshot in the place of all logs but the last, and of the snapshots that
-        it does not need. `since` is as in the manifest.
-        """
+        """List a finished snapshot, with the last log and the segments that `since` needs."""
         self._publish(snapshot)
         old = self.manifest
         last, segments = old.log_numbers[-1], old.segments_for(since)
@@ -157,7 +156,7 @@ class Folder:
         return text if reader.head.folder == self.id else None
 
     def remove_unlisted(self, needed: Collection[Path] = ()) -> list[Path]:
-        """Returns those that are kept, since they are `needed`."""
+        """Remove unlisted logs and snapshots, except the `needed` ones, which it returns."""
         unlisted = self._unlisted()
         for path in unlisted:
             if path not in needed:
@@ -229,7 +228,7 @@ def _decode_manifest(path: Path, fields: bytes) -> Manifest:
 
 
 def _with_checked_segments(manifest: Manifest) -> Manifest:
-    """JSON has given a list, and keys that are text."""
+    """Check the segments, and undo what JSON does to them: lists, and keys that are text."""
     last = manifest.snapshot - 1
     segments = tuple(as_integer("a segment", number, 1, last) for number in manifest.segments)
     since = {int(table): number for table, number in dict.items(manifest.since)}

@@ -33,7 +33,7 @@ class FreeSpace:
 
     @property
     def table_bytes(self) -> int:
-        """Of all that a whole snapshot holds of the tables, and of one that is being created."""
+        """About what the tables take in a whole snapshot, with one that is being created."""
         cache = self._state.row_cache
         return self._state.memory.used - cache.counted_bytes + cache.host_bytes
 
@@ -52,7 +52,7 @@ class FreeSpace:
         self._stale_at = time.monotonic() + _FRESH_SECONDS_A_TABLE * len(state.tables)
 
     def spare_bytes(self) -> int:
-        """How much the log may still grow. Negative if there is no room for a snapshot."""
+        """The free bytes beyond what is reserved. Negative if a snapshot might not fit."""
         if time.monotonic() > self._stale_at:
             self.measure()
         written = snapshot.size if (snapshot := self.snapshot) else 0
@@ -64,6 +64,7 @@ class FreeSpace:
         return self.snapshot_bytes <= self._folder.free_bytes()
 
     def require(self, size: int, room: Room = Room.SPARE) -> None:
+        """Raise `ResourceExhausted` unless so many bytes may be written."""
         if room is Room.FOR_DIRTY_LINES:
             return
         if self._state.row_cache.is_over:  # A change has just borrowed lines.

@@ -1,6 +1,7 @@
 """A snapshot as a follower needs it: with the rows of disk tables in the place of their addresses.
 
-The follower's recovery writes those rows to row files of its own.
+Addresses mean nothing in another folder. The follower's recovery writes the rows to row files of
+its own.
 """
 
 from collections.abc import Iterable, Iterator

@@ -31,7 +31,7 @@ class _Saved:
     id: int
     since: int  # The last snapshot that had all its rows.
     capacity: int
-    unsaved: Bits | None = None  # What failed snapshots have taken from the table.
+    unsaved: Bits | None = None  # Changes taken from the table by a snapshot that is not listed.
 
 
 _SavedTables = weakref.WeakKeyDictionary[Table, _Saved]
@@ -52,7 +52,10 @@ class Increment:
         )
 
     def begin(self, must_be_whole: bool) -> dict[Table, Bits]:
-        """Under the exclusive lock: the positions to write, of the tables that are not whole."""
+        """Start noting changes afresh, and return the positions to write of each partial table.
+
+        Call under the exclusive lock. A table that is not in the result is written whole.
+        """
         wanted = {}
         for table in self._state.all_tables():
             if table not in self._fresh:  # It is small, or has only just come.
@@ -74,7 +77,7 @@ class Increment:
 
 
 class Increments:
-    """One snapshot at a time uses it."""
+    """What the listed snapshots hold of each large table. One snapshot at a time uses it."""
 
     def __init__(self, state: State, folder: Folder) -> None:
         self._state = state
@@ -82,7 +85,7 @@ class Increments:
         self._saved = _SavedTables()
 
     def resume(self) -> None:
-        """In recovery, while the state is just what the listed snapshots hold."""
+        """Start noting changes. Call in recovery, between the snapshot and the log."""
         manifest = self._folder.manifest
         self._saved = _SavedTables()
         for table in self._state.all_tables():
@@ -92,12 +95,12 @@ class Increments:
                 self._saved[table] = _Saved(table.id, since, table.index.capacity)
 
     def plan(self, number: int, must_be_whole: bool) -> Increment:
-        """For the snapshot with that number. Changes go on, so its sizes are estimates."""
+        """Choose the tables that the next snapshot writes in part. Its sizes are estimates."""
         partial = set() if must_be_whole else self._worth_writing_in_part()
         return Increment(self._state, self._saved, partial, number)
 
     def adopt(self, increment: Increment) -> None:
-        """Once the manifest lists it."""
+        """Build on this snapshot from now on. Call once the manifest lists it."""
         self._saved = increment.after
 
     def _worth_writing_in_part(self) -> set[int]:

@@ -92,17 +92,17 @@ class DiskLog:
         self.position = position
         self.bookmarks = [first]  # In order.
         self._add_bookmark()
-        self.start = self.bookmarks[-1]  # Of what this process has written to `file`.
+        self.start = self.bookmarks[-1]  # Where this process began to write to `file`.
 
     def switch(self, file: FrameWriter) -> FrameWriter:
-        """Go on in a new log, and return the last."""
+        """Go on in a new log, and return the old one."""
         last, self.file = self.file, file
         self._add_bookmark()
         self.start = self.bookmarks[-1]
         return last
 
     def forget_before(self, start: Bookmark) -> None:
-        """A snapshot has replaced what comes before."""
+        """Drop the bookmarks before `start`, whose logs a snapshot has replaced."""
         del self.bookmarks[: self.bookmarks.index(start)]
 
     def sync_ahead(self) -> None:

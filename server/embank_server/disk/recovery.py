@@ -114,10 +114,11 @@ class Recovery:
 
     @contextlib.contextmanager
     def _using_any_room(self) -> Iterator[None]:
-        """Rows are written again. If the disk is short, their copies from before the crash go.
+        """Let recovery write rows into the disk's reserved room.
 
-        Every file that counts is open by then: only a full copy holds rows in the place of
-        addresses, and that is the oldest of the listed snapshots, which is read last.
+        If the disk runs short, the row files that the snapshot does not name are removed early. By
+        then all that it names are open: a snapshot writes rows only if it is a full copy, and that
+        is the oldest of the listed ones, which is read last.
         """
         files = self._state.row_cache.files
         assert files
@@ -158,6 +159,7 @@ class Recovery:
 
     @contextlib.contextmanager
     def _step(self, path: Path) -> Iterator[None]:
+        """Bracket one section or record: stop if asked to, and name the file in any error."""
         if self._stopping():
             raise Interrupted
         try:
@@ -169,7 +171,7 @@ class Recovery:
 
 
 def checked_record(frame: Frame) -> Record:
-    """Its request is checked as it is replayed."""
+    """Decode a frame of the log. The request in it is checked when it is replayed."""
     try:
         record = decode_record(frame)
     except (struct.error, DecodeError):

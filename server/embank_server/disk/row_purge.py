@@ -1,8 +1,12 @@
-"""A purge's work on row files: rewriting each that has a dead row, which may be of a deleted id.
+"""A purge's work on row files: rewriting each file that has a dead row, which may be a deleted one.
 
-Only a snapshot removes the files that this empties, so it goes in *rounds* that fit on the disk,
-one before each snapshot. Those snapshots are as any other, but say that a purge is unfinished. So a
-purge that cannot be carried out keeps no snapshot from being taken, and outlasts a restart.
+Those files are *tainted*. Rewriting one takes room, and only a snapshot removes the emptied file.
+So the work goes in *rounds* that fit on the disk, one before each snapshot. Until the last round,
+each snapshot records that a purge is unfinished. A purge that is stuck, on a full disk or a damaged
+row, therefore keeps no snapshot from being taken, and goes on after a restart.
+
+Invariant: a purge counts as done only with a whole snapshot at whose moment no tainted file had a
+live row.
 """
 
 import time
@@ -18,7 +22,7 @@ _RETRY_SECONDS = 30.0
 
 
 class RowPurge:
-    """One snapshot at a time uses it."""
+    """The progress of the latest purge. Only the thread that is taking a snapshot changes it."""
 
     def __init__(self, state: State, room: FreeSpace) -> None:
         self._state = state
@@ -26,24 +30,30 @@ class RowPurge:
         self.forget()
 
     def forget(self) -> None:
-        self.obstacle = ""  # Why the last round came no further.
+        """Start afresh, as when the shard's data has been replaced."""
+        self.obstacle = ""  # Why the last round made no progress, if it made none.
         self._due = 0  # The purge that `_tainted` was listed for.
         self._tainted: set[int] = set()  # The files' numbers.
         self._retry_at = 0.0
 
     @property
     def is_worth_a_round(self) -> bool:
+        """Whether there is a new purge, or the pause after a round that was stuck is over."""
         return self._due != self._state.purges.due or time.monotonic() >= self._retry_at
 
     @property
     def is_done(self) -> bool:
-        """With changes kept out: whether a whole snapshot would now carry out every purge."""
+        """Whether a whole snapshot would now carry out every purge. Call in a turn."""
         if self._due != self._state.purges.due:
             return not self._live_files()
         return not any(file.number in self._tainted for file in self._live_files())
 
     def run_round(self, frees_files: bool, check_wanted: Callable[[], None]) -> None:
-        """Under no lock. `frees_files` says whether the snapshot will make room in any case."""
+        """Rewrite the tainted files that fit in half of the spare room, or at least one.
+
+        Call under no lock. `frees_files` says that the coming snapshot will remove dead files, so a
+        lack of room is not yet an `obstacle`.
+        """
         self._list_tainted()
         budget, has_rewritten, self.obstacle = self._room.spare_bytes() // 2, False, ""
         for owner in self._state.row_cache.disk_tables:
@@ -59,12 +69,15 @@ class RowPurge:
                 except Error as error:
                     if not frees_files:  # Otherwise the next round will have more room.
                         self.obstacle = str(error)
-        if has_rewritten:  # The next round meets it again, if it is still there.
+        if has_rewritten:  # There was progress. A lasting obstacle will stop a later round.
             self.obstacle = ""
         self._retry_at = time.monotonic() + _RETRY_SECONDS if self.obstacle else 0.0
 
     def _list_tainted(self) -> None:
-        """Rows that die later may stay, or a table that is in training would never be done."""
+        """List the files once for each purge.
+
+        Rows that die later do not taint a file, or a table in training would never be done.
+        """
         if self._due == (due := self._state.purges.due):
             return
         self._due, self._tainted = due, set()

@@ -42,7 +42,7 @@ _ROWS_AT_ONCE = 1 << 18
 
 
 def check_time(name: str, seconds: object) -> None:
-    """Of the serving clock."""
+    """Refuse a value that the serving clock cannot have."""
     if not 0 <= as_finite(name, seconds) <= _MOST_SECONDS:
         raise InvalidArgument(f"{name} is {seconds}, but must be from 0 to {_MOST_SECONDS:g}")
 
@@ -60,7 +60,7 @@ class SectionChecks:
         self._last_updates: dict[int, float] = {}  # Of the tables that keep their rows' times.
 
     def section_of(self, frame: Frame) -> Section:
-        """The next section. The one before it has been restored."""
+        """Decode and check the next section. The one before it must have been restored."""
         section = checked_section(frame)
         checks = {
             "shard": self._check_shard,
@@ -225,24 +225,24 @@ class SectionChecks:
 
 
 def checked_section(frame: Frame) -> Section:
-    """Its arrays are within the frame. What they hold is not yet checked."""
+    """Decode a frame whose arrays lie within it. What they hold is not yet checked."""
     _check_layout(frame)
     return decode_section(frame)
 
 
 def id_and_capacity(section: Section, most: int) -> tuple[int, int]:
-    """Of a table's section."""
+    """The id and the capacity in a table's section."""
     capacity = _array(section, "index.capacity", INT64, (1,)).item()
     return _info_of(section).id, as_integer("index.capacity", capacity, 0, most)
 
 
 def table_id_of(section: Section) -> int:
-    """That of the table that a section belongs to."""
+    """The id of the table that a section belongs to."""
     return _number(section, "table", _LARGEST_ID)
 
 
 def positions_of(section: Section, capacity: int) -> Array | slice:
-    """Of a section of rows. They rise, and are as many as its `count`."""
+    """The checked positions of a section of rows. They rise, and are as many as its `count`."""
     count = _number(section, "count", capacity)
     start = _number(section, "start", capacity - count)
     if "positions" not in section.arrays:

@@ -26,7 +26,7 @@ from embank_server.disk.sections import END, Section, frame_of
 
 
 class ListedSnapshot:
-    """The one that the manifest lists now. Iterate over it once."""
+    """The snapshot that the manifest lists now, with its segments. Iterate over it once."""
 
     def __init__(self, folder: Folder) -> None:
         manifest = folder.manifest
@@ -60,7 +60,7 @@ class ListedSnapshot:
 
     @property
     def path(self) -> Path:
-        """Of the file that gave the last frame."""
+        """The file that gave the last frame."""
         return self._file.path
 
     def blaming(self) -> contextlib.AbstractContextManager[None]:
@@ -79,7 +79,7 @@ class ListedSnapshot:
             raise self.broken_off()
 
     def _sections(self, file: FrameReader) -> Iterator[tuple[Frame, Section]]:
-        """All but its end, which it must have."""
+        """A file's sections, without its end, which it must have."""
         has_ended = False
         for frame in self._frames(file):
             with self.blaming():
@@ -93,6 +93,7 @@ class ListedSnapshot:
             raise self.broken_off()
 
     def _note(self, section: Section) -> None:
+        """Note which positions the newest snapshot lacks."""
         if section.kind == "table":
             id, capacity = id_and_capacity(section, self.bytes)
             if id in self._since:
@@ -101,6 +102,7 @@ class ListedSnapshot:
             self._lacking[id][positions_of(section, len(self._lacking[id]))] = False
 
     def _lacking_part(self, frame: Frame, section: Section) -> Frame | None:
+        """The rows of a segment's frame that no later file has given, if there are any."""
         if section.kind != "rows" or (id := table_id_of(section)) not in self._lacking:
             return None
         if self._file.head.number < self._since[id]:

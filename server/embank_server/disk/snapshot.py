@@ -55,20 +55,20 @@ class _Copy:
     """Which rows of one table the snapshot has, or does not want."""
 
     def __init__(self, table: Table, wanted: Bits | None) -> None:
-        """`None` wants them all."""
+        """`wanted` has the positions to write, or is `None` for all."""
         self.table = table
         self.id = table.id
         self.capacity = table.index.capacity
         self.piece_rows = max(1, _PIECE_BYTES // (table.spec.row_bytes + _BOOKKEEPING_BYTES))
-        self.cursor = 0  # It has all rows before this one,
-        self._ahead = np.zeros(-(-self.capacity // 8), UINT8)  # and those whose bit is set.
+        self.cursor = 0  # All positions before this are claimed.
+        self._ahead = np.zeros(-(-self.capacity // 8), UINT8)  # Set if claimed or not wanted.
         self._searched = self.piece_rows
         if wanted:
             np.invert(wanted.words.view(UINT8)[: len(self._ahead)], out=self._ahead)
             self._searched = max(self.piece_rows, _SEARCHED_AT_ONCE)
 
     def claim(self, positions: Array) -> Array:
-        """Those of these distinct positions that are still to be copied. The caller copies them."""
+        """Claim those of these distinct positions that are yet to be copied, and return them."""
         positions = self._unmarked(positions[positions >= self.cursor])
         np.bitwise_or.at(self._ahead, positions >> 3, _BITS[positions & 7])
         return np.sort(positions)
@@ -115,7 +115,10 @@ class Snapshot:
             copy.table.watcher = functools.partial(self._before_change, copy)
 
     def write(self, check_wanted: Callable[[], None], let_changes_in: Callable[[], None]) -> None:
-        """Call without the lock, but with changes kept out. `check_wanted` raises `Abandoned`."""
+        """Write the snapshot. Call in a turn, without the exclusive lock.
+
+        `let_changes_in` ends the turn, and may be called twice. `check_wanted` raises `Abandoned`.
+        """
         try:
             # Held gradients stay in memory until they are written, beside those of later steps.
             if sum(section.bytes for section in self._opening) <= _MOST_WAITING_BYTES:

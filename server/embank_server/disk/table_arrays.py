@@ -28,14 +28,14 @@ def export_rows(table: Table, positions: Array) -> dict[str, Array]:
 
 
 def named_arrays(chunk: Chunk) -> dict[str, Array]:
-    """Of whole rows."""
+    """Whole rows as a snapshot's arrays."""
     assert chunk.values is not None
     slots = {_SLOT_PREFIX + name: slot for name, slot in chunk.slots.items()}
     return {"values": chunk.values, **slots}
 
 
 def import_state(table: Table, state: dict[str, Array]) -> None:
-    """On a new table: this, then `import_rows` for every position, then `Index.finish_import`."""
+    """Size a new table. Then call `import_rows` for every position, and `Index.finish_import`."""
     table.index.import_state(state)
     if table.spec.rows is None:
         table.grow(table.index.room)

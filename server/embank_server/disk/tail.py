@@ -42,6 +42,7 @@ class Tail:
         self._is_waiting = False
 
     def sections(self) -> Iterator[Frame]:
+        """The snapshot's frames, with the rows of disk tables in them."""
         assert self.snapshot
         sections = self._frames(self.snapshot)
         if self._row_files:
@@ -53,7 +54,7 @@ class Tail:
         self._row_files = {}
 
     def records(self, last: int) -> Iterator[Frame]:
-        """Those up to this position, which the log has published."""
+        """The records up to position `last`, which the log must have published."""
         while self.position < last:
             for frame in self._frames(self._reader):
                 if position_of(frame) != self.position + 1:
@@ -67,7 +68,7 @@ class Tail:
             self.log_number += 1
 
     def wait(self, seconds: float) -> None:
-        """Until the log has a record that was not read, for at most so long."""
+        """Wait until the log has a record that was not read, for at most so long."""
         self._is_waiting = True
         if self.position >= self._log.position:
             self._leave_finished_log()
@@ -83,7 +84,7 @@ class Tail:
             self._wakes.put(None)
 
     def cut(self, reason: str) -> None:
-        """From any thread."""
+        """Make the reader fail with this reason. From any thread."""
         self._refusal = reason
         self.wake()
 

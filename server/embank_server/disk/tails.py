@@ -27,7 +27,7 @@ class Tails:
 
     @contextlib.contextmanager
     def open(self, position: int | None) -> Iterator[Tail]:
-        """A tail from this position or before it, or else from the snapshot if there is one."""
+        """A tail from at or before `position`, or from the snapshot if no log goes back so far."""
         with self.listing:
             bookmarks = self._log.bookmarks
             start = bookmarks[0]

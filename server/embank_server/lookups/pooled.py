@@ -36,9 +36,10 @@ class _Pooled:
         self.size = batch.layout.value_bytes + batch.layout.winner_count * INT32.itemsize
 
     def find(self) -> caching.Misses | None:
-        """Under the shared lock, before `run`. Returns the rows that row caches lack, if any.
+        """Find each row's address, under the shared lock, before `run`.
 
-        Call it again if the lock is released in between.
+        The first call returns the rows that row caches lack, if there are any. A caller that
+        releases the lock to bring those in must call it again.
         """
         records, spans = self.tables.records, self.spans
         is_first = not self._is_counted

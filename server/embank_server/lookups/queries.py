@@ -45,18 +45,18 @@ class Query(abc.ABC):
         return 0
 
     def warm(self) -> None:  # noqa: B027
-        """Under no lock, before `run`: prepare to read rows that are behind the row cache."""
+        """Prefetch the rows that are behind the row cache. Under no lock, before `run`."""
 
     def uncount(self) -> None:  # noqa: B027
         """After `run`: take it out of the metrics again, since the request will be run anew."""
 
     def _bytes_to_read(self, rows: int) -> int:
-        """What it takes to read so many past the row cache."""
+        """The working memory to read so many rows that the row cache may lack."""
         return self.table.cache.bytes_to_read(rows) if self.table.cache else 0
 
     @abc.abstractmethod
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
-        """Under the shared lock, and within a call of the device, unless it `takes_the_lock`."""
+        """Write the result. Unless it `takes_the_lock`, the caller has that and `Device.call`."""
 
 
 class QueryOfIds(Query):
@@ -78,6 +78,8 @@ class QueryOfIds(Query):
 
 
 class Contains(QueryOfIds):
+    """Whether each id has a row."""
+
     @property
     def size(self) -> int:
         return len(self.ids)
@@ -87,6 +89,8 @@ class Contains(QueryOfIds):
 
 
 class Slots(QueryOfIds):
+    """The optimizer's state for some ids."""
+
     @property
     def size(self) -> int:
         return len(self.ids) * self.table.spec.row_bytes
@@ -106,6 +110,8 @@ class Slots(QueryOfIds):
 
 
 class Dot(QueryOfIds):
+    """Each row's product with its bag's query."""
+
     def __init__(
         self, state: State, table: Table, message: pb.Query, reader: PayloadReader
     ) -> None:
@@ -162,6 +168,8 @@ class Dot(QueryOfIds):
 
 
 class Attention(Dot):
+    """Each bag's rows, weighted by the softmax of their products with its query."""
+
     @property
     def size(self) -> int:
         return self.queries.nbytes
@@ -209,6 +217,8 @@ class Page(Query):
 
 
 class Scan(Page):
+    """The stored rows in a range of positions."""
+
     @property
     def size(self) -> int:
         rows = min(self.message.count, self.table.index.capacity)
@@ -230,6 +240,8 @@ class Scan(Page):
 
 
 class WaitingIds(Page):
+    """The admission counts of ids that have no row yet."""
+
     def __init__(
         self, state: State, table: Table, message: pb.Query, reader: PayloadReader
     ) -> None:

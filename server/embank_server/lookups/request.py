@@ -77,7 +77,11 @@ class PreparedLookup:
     def _run_briefly(
         self, response: pb.LookupResponse, payload: PayloadWriter, done: list[Query]
     ) -> list[tuple[TableList, Misses]]:
-        """All but the long queries, under the lock. Or, once, the rows to bring in before that."""
+        """Run all but the long queries under one hold of the lock, and add them to `done`.
+
+        The first call may instead return the misses of row caches. The caller brings those in under
+        no lock, and calls again.
+        """
         with self._state.lock.shared, self._state.device.call():
             if misses := [(each.tables, own) for each in self._pooled if (own := each.find())]:
                 return misses

@@ -44,7 +44,7 @@ _QUERIES_A_READ, _BYTES_A_COMPARISON = 12, 32
 
 
 class TopK(QueryOfIds):
-    """Its bags are the ids to exclude."""
+    """The `count` best rows for each query. Its bags are the ids to exclude."""
 
     takes_the_lock = True
 
@@ -148,7 +148,8 @@ class TopK(QueryOfIds):
                     state.table(table.id)  # It may have been dropped.
                     scored = self._score(start, stop, probes, floors, most_pairs)
                     offers = None if scored is None else self._offers(scored, began, refills)
-            if scored is None or offers is None:  # Too many pairs. The second bound always fits.
+            if scored is None or offers is None:
+                # Too many pairs, so score fewer rows. `most_pairs // queries` rows always fit.
                 rows = max((stop - start) // _GROWTH, most_pairs // queries)
                 continue
             leaders.offer(*offers)
@@ -167,13 +168,13 @@ class TopK(QueryOfIds):
 
     @staticmethod
     def _rows_that_fit(rows: int, scored: Scored) -> int:
-        """So many that, at this rate, they give half of the most pairs."""
+        """The rows for a next piece that, at this one's rate, gives half of `_MOST_PAIRS`."""
         return max(rows * _MOST_PAIRS // (2 * len(scored.merits) + 1), _FIRST_ROWS)
 
     def _offers(
         self, scored: Scored, began: float, refills: Bits
     ) -> tuple[Array, Array, Array, Array]:
-        """The arguments of `Leaders.offer`. Under the lock, while positions still mean the same."""
+        """The arguments of `Leaders.offer`. Call under the lock, before positions are reused."""
         queries, positions, merits = scored
         is_newer = np.zeros(len(positions), INT64)
         if not self._hashed:

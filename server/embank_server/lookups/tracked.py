@@ -15,6 +15,8 @@ _BYTES_A_SEARCHED = 10
 
 
 class Round(Query):
+    """Start a round, and say whether the tracker knows all that has happened since a cursor."""
+
     takes_the_lock = True
 
     @property
@@ -29,6 +31,8 @@ class Round(Query):
 
 
 class RemovedIds(Page):
+    """The ids that have been removed since a cursor."""
+
     @property
     def size(self) -> int:
         return min(self.message.count, _MOST_IDS) * INT64.itemsize
@@ -41,7 +45,10 @@ class RemovedIds(Page):
 
 
 class ChangedRows(Page):
-    """It searches for the positions without the lock, and then reads what they hold by now."""
+    """The rows that have changed since a cursor.
+
+    It searches for their positions without the lock, and then reads what those hold by now.
+    """
 
     takes_the_lock = True
 

@@ -1,4 +1,11 @@
-"""A member while it does not lead: it follows its peer, or waits, or swaps itself in."""
+"""A member while it does not lead: it follows its peer, or waits, or swaps itself in.
+
+At each look it reads the record, greets its peer, and does what `election.decide` makes of them.
+While it follows a leader whose heartbeats arrive, it only reads the record now and then.
+
+Invariant: it withdraws its promise before it swaps, and acknowledges no heartbeat until the swap's
+outcome is known. So the old leader gains no lease from a member that may have replaced it.
+"""
 
 import logging
 import time
@@ -64,7 +71,7 @@ class Candidate:
             self._stalls.was_busy()
 
     def take_over(self, leader: pb.Member) -> None:
-        """From a leader that answers no more."""
+        """Lead in the place of a leader that has stopped answering calls in order to hand over."""
         follower = self.follower
         if not (follower and follower.leader.member.process == leader.process):
             raise Unavailable(f"it does not follow {leader.address}")
@@ -98,6 +105,11 @@ class Candidate:
             self.follower = None
 
     def _look(self, is_calm: bool, is_silent: bool) -> bool:
+        """Decide once, and act on it.
+
+        `is_silent` says that heartbeats have been missing for --failover-after, and `is_calm` that
+        it follows a leader and they have not.
+        """
         try:
             reading = self._read()
         except Unavailable as error:
@@ -139,7 +151,7 @@ class Candidate:
             return False
 
     def _without_the_record(self, problem: str) -> None:
-        """It may add to its log, but not discard it."""
+        """While the arbiter is down, follow a leader, but take no full copy: that discards data."""
         if self.follower:
             return
         if self._unsettled is None and election.may_follow(self._me(), self._greet()):
@@ -148,7 +160,7 @@ class Candidate:
             self._notes.say(problem)
 
     def _swap_in(self, reading: Reading, peer: pb.Greeting | None, reason: str) -> bool:
-        """The promise has been withdrawn."""
+        """Record itself as the leader of a new term. The promise must have been withdrawn."""
         identity, old = self._identity, reading.record
         self.stop_following()
         if not identity.disk.is_sound:
@@ -186,6 +198,7 @@ class Candidate:
         return self._identity.greeting()
 
     def _greet(self) -> pb.Greeting | None:
+        """The peer's greeting, or `None` if it gave none that this member can work with."""
         try:
             peer = self._link.greet(_GREETING_SHARE * self._failover_after)
             self._identity.check_same_shard(peer)

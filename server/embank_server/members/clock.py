@@ -24,7 +24,10 @@ class Stalls:
         self._until = 0.0
 
     def has_just_woken(self) -> bool:
-        """Call it at every tick. It stays true for as long as an answer needs to come."""
+        """Whether this process was paused so recently that its peer's answer may be on its way.
+
+        Call it at every tick.
+        """
         moment = now()
         if moment - self._last > _STALL_SECONDS:
             self._until = moment + _STALL_SECONDS
@@ -32,5 +35,5 @@ class Stalls:
         return moment < self._until
 
     def was_busy(self) -> None:
-        """The time since the last tick went on a call, in which other threads ran."""
+        """Do not count the time since the last tick as a pause: it was spent in a call."""
         self._last = now()

@@ -24,6 +24,8 @@ class Decision(NamedTuple):
 
 
 class View(NamedTuple):
+    """All that a member knows when it decides."""
+
     me: pb.Greeting
     peer: pb.Greeting | None  # None if it did not answer.
     record: pb.Leadership | None
@@ -44,6 +46,7 @@ def is_outdated(record: pb.Leadership, *members: pb.Greeting | None) -> bool:
 
 
 def may_follow(me: pb.Greeting, peer: pb.Greeting | None) -> bool:
+    """Whether the peer leads, and not in an earlier term of this member's own history."""
     return bool(peer and peer.leads and (peer.term >= me.term or peer.lineage != me.lineage))
 
 
@@ -87,6 +90,7 @@ def decide(view: View) -> Decision:
 
 
 def _by_meeting(me: pb.Greeting, peer: pb.Greeting | None) -> Decision:
+    """Without a usable record, the two members compare their data, and the better one leads."""
     if peer is None:
         return Decision(
             Move.WAIT,
@@ -100,7 +104,7 @@ def _by_meeting(me: pb.Greeting, peer: pb.Greeting | None) -> Decision:
 
 
 def _between_the_recorded(view: View, record: pb.Leadership) -> Decision:
-    """Both folders were in sync, and at least one process has ended or stopped leading."""
+    """Decide between two folders that were in sync, when one has restarted or stopped leading."""
     me, peer = view.me, view.peer
     was_leader = me.member.folder == record.leader.folder
     other = record.standby if was_leader else record.leader

@@ -50,7 +50,7 @@ class Feed:
         self.on_logged: Callable[[int], None] = lambda _: None
 
     def cut(self, reason: str) -> None:
-        """From any thread."""
+        """End the feed with this reason. From any thread."""
         self._refusal = reason
         if tail := self._tail:
             tail.cut(reason)
@@ -61,6 +61,7 @@ class Feed:
         check_may_copy: Callable[[], None],
         still_wanted: StillWanted,
     ) -> Iterator[bytes]:
+        """Yield a greeting, a full copy if one is needed, and then a batch for each request."""
         identity, follower = self._identity, self._first.follower
         is_included = identity.state.history.includes(follower.mark)
         if not is_included:
@@ -81,6 +82,7 @@ class Feed:
                 yield from self._batch(tail, still_wanted)
 
     def _check_may_discard(self) -> None:
+        """Refuse to overwrite a follower whose data comes from another history."""
         follower = self._first.follower
         if not follower.lineage or follower.lineage != self._identity.lineage:
             raise InvalidArgument(
@@ -105,6 +107,7 @@ class Feed:
         yield pb.FeedMessage(ends_snapshot=True).SerializeToString()
 
     def _skip_to(self, tail: Tail, position: int) -> Iterator[bytes]:
+        """Skip the records that the follower has, with empty messages as keepalives."""
         for _ in tail.records(position):
             if clock.now() - self.active_at > _IDLE_SECONDS:
                 yield b""
@@ -142,6 +145,7 @@ class Feed:
                 return
 
     def _gated_position(self, still_wanted: StillWanted) -> int:
+        """How far a replica may be fed. It waits until the standby has logged that far."""
         state = self._identity.state
         if state.history.mark.position < self._identity.disk.logged:
             with state.changing:  # Let the change that woke the tail be applied.

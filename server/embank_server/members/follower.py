@@ -23,8 +23,10 @@ _logger = logging.getLogger(__name__)
 
 
 class Follower:
-    """`on_copy` is called before the state is replaced, and `on_current` with the time of each
-    question whose answer it has applied in full.
+    """Making one opens the feed, and starts its thread.
+
+    `on_copy` is called before a full copy replaces the state. `on_current` is called whenever the
+    follower has caught up, with the time at which it asked for that batch.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class Follower:
         return self._stream.silent_seconds()
 
     def is_busy(self) -> bool:
-        """Whether it holds a record, and the process has computed since the last call."""
+        """Whether it is working on a record, and has used CPU time since the last call."""
         then, used_then = self._sampled
         self._sampled = moment, used = clock.now(), time.process_time()
         return self._is_working and used - used_then > _BUSY_SHARE * (moment - then)
@@ -120,6 +122,7 @@ class Follower:
                 yield Frame(message.section, payload)
 
     def _ask(self) -> None:
+        """Acknowledge all that is logged, which asks the leader for the next batch."""
         disk = self._identity.disk
         self._asked_at = clock.now()
         request = pb.FeedRequest(logged=disk.logged, purged=disk.purged())

@@ -38,6 +38,7 @@ class Gate:
         self._lease_end = 0.0
 
     def wait(self, position: int, is_change: bool, still_wanted: StillWanted) -> None:
+        """Block until an answer that rests on this position may leave, or raise once closed."""
         while not self._lets_pass(position, is_change):
             with self._changed:
                 if not self._lets_pass(position, is_change):
@@ -49,12 +50,13 @@ class Gate:
             raise Unavailable(self._refusal)
 
     def require_standby(self, logged: int, lease_end: float) -> None:
+        """From now on, answers wait for the standby's log and need its lease."""
         self.logged = logged
         self._lease_end = lease_end
         self._has_standby = True
 
     def go_alone(self, hold: Hold) -> None:
-        """Only once the record is known to name no standby, and no swap can change that."""
+        """Stop waiting for a standby, once the record names none and no late swap can."""
         with self._changed:
             self.hold = hold
             self._has_standby = False
@@ -78,7 +80,7 @@ class Gate:
                 self._changed.notify_all()
 
     def close(self, refusal: str) -> None:
-        """For good."""
+        """Refuse every answer from now on."""
         with self._changed:
             self._refusal = refusal
             self._changed.notify_all()

@@ -70,7 +70,7 @@ class Heartbeats:
         return True
 
     def stop(self) -> None:
-        """One that is under way may still arrive."""
+        """Send no more. A heartbeat that is under way may still arrive."""
         self._stopped = True
         self._due.set()
 

@@ -45,7 +45,7 @@ class Deposed(Exception):
 
 
 class Leader:
-    """Driven by the member's loop, but for `feed` and the fields."""
+    """The member's loop calls its methods. Other threads call only `feed`, and read its fields."""
 
     def __init__(
         self, identity: Identity, link: Link, register: Register | None, is_sole: bool
@@ -86,7 +86,7 @@ class Leader:
         return f"its peer {peer} is not in sync ({said}){_WHAT_WAITS[self.gate.hold]}"
 
     def tick(self) -> None:
-        """Raises `Deposed`."""
+        """Add or drop the standby as needed, and check the record. Raises `Deposed`."""
         has_just_woken = self._stalls.has_just_woken()
         self._check_peer_does_not_lead()
         standby = self.standby or self._begin_to_add()
@@ -116,7 +116,7 @@ class Leader:
     def feed(
         self, first: pb.FeedRequest, requests: Iterator[pb.FeedRequest], wanted: StillWanted
     ) -> Iterator[bytes]:
-        """For the peer, on the thread of its call."""
+        """The feed of the peer. It runs on the thread of the peer's call."""
         feed = Feed(self._identity, self.gate, first, gated=False)
         feed.on_logged = lambda position: self._on_logged(feed, position)
         if not self._heartbeats.reaches(feed.member):
@@ -139,7 +139,7 @@ class Leader:
             self._drop(standby, "it is stopping", is_sole=True)
 
     def go_alone(self, force: bool) -> None:
-        """On the operator's word. It holds nothing back until it has had a standby again."""
+        """Serve without a standby, on the operator's word, until there has been one again."""
         if standby := self.standby:
             self._drop(standby, "the leader was promoted", is_sole=True, force=force)
         else:
@@ -172,6 +172,7 @@ class Leader:
                 self.standby_feed.cut(refusal)
 
     def _begin_to_add(self) -> Standby | None:
+        """Make the gate wait for a follower that is current and holds a lease, if there is one."""
         beat = self._heartbeats.last
         with self._feeding:
             feed = self.standby_feed
@@ -199,6 +200,7 @@ class Leader:
             _logger.info("the standby %s is in sync", standby.member.address)
 
     def _drop(self, standby: Standby, reason: str, is_sole: bool, force: bool = False) -> None:
+        """Take the standby out of the record, open the gate, and back off before the next add."""
         if standby.may_be_recorded:
             self._floor = self._identity.state.history.mark_at(self.gate.logged)
             self._is_settled = False
@@ -241,7 +243,11 @@ class Leader:
         self._is_settled = True
 
     def _check_record(self, reading: Reading, force: bool) -> bool:
-        """Whether it names this leader. Raises unless that, or it may be replaced."""
+        """Whether the record names this leader in this term.
+
+        Raises `Deposed` if it names a successor, and `Unavailable` if it is lost and cannot be
+        safely written again.
+        """
         record, identity = reading.record, self._identity
         if record and record.leader.process == identity.member.process:
             return record.term == identity.term
@@ -269,7 +275,7 @@ class Leader:
             raise Deposed(f"{self._link.address} is in term {peer.term}")
 
     def _check_nobody_is_recorded(self) -> None:
-        """Before the peer discards its data."""
+        """Keep the peer from discarding its data for a full copy while the record may name it."""
         if standby := self.standby:
             standby.dismissal = "it needs a full copy"
             raise Unavailable("it needs a full copy, and must first be dropped from the record")

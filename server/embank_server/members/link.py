@@ -16,7 +16,7 @@ class NoMembers(InvalidArgument):
 
 class FeedStream(Protocol):
     def send(self, request: pb.FeedRequest) -> None:
-        """It does not wait."""
+        """Queue a request, without waiting."""
 
     def receive(self) -> tuple[pb.FeedMessage, memoryview]:
         """The next message, with its whole payload."""
@@ -25,7 +25,7 @@ class FeedStream(Protocol):
         """How long `receive` has now waited without a frame."""
 
     def close(self) -> None:
-        """From any thread. `receive` then raises."""
+        """End the stream, from any thread. `receive` then raises."""
 
 
 class Link(Protocol):
@@ -40,7 +40,7 @@ class Link(Protocol):
     def ask(self, plea: Plea, member: pb.Member, timeout: float) -> pb.Greeting: ...
 
     def open_feed(self, method: FeedMethod) -> FeedStream:
-        """On a connection of its own, so that no heartbeat waits behind a large record."""
+        """Open a feed on its own connection, so that no heartbeat waits behind a large record."""
 
     def close(self) -> None: ...
 

@@ -9,7 +9,7 @@ _logger = logging.getLogger(__name__)
 
 
 class Notes:
-    """What a member waits for. Each is logged, but not again soon."""
+    """Keeps the latest note, and logs each one unless it was logged a short while ago."""
 
     def __init__(self) -> None:
         self.latest = "it is starting"

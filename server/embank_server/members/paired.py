@@ -1,4 +1,11 @@
-"""The role of a member that has a peer. One thread takes it between leading and not leading."""
+"""The role of a member that has a peer.
+
+At any time it is either a `Leader` or a `Candidate`. One thread, the member's *loop*, ticks that
+part and replaces it. Handlers of calls only read the part, or queue a command for the loop and wait
+for its result.
+
+Invariant: only the loop changes the part or calls the arbiter.
+"""
 
 import concurrent.futures
 import contextlib
@@ -255,6 +262,7 @@ class Paired(Feeding):
             self._link.ask("Leave", self._identity.member, _LEAVE_SECONDS)
 
     def _on_the_loop(self, work: Callable[[], T]) -> T:
+        """Run `work` on the member's loop, and wait for its result."""
         future = concurrent.futures.Future[Any]()
 
         def command() -> None:

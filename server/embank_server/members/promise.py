@@ -6,7 +6,7 @@ from embank_server.members import clock
 
 
 class Promise:
-    """Thread-safe. A process begins with one, since an earlier one on its folder may have made it.
+    """Thread-safe. A process starts out bound, since its predecessor may have made a promise.
 
     Invariant: no heartbeat is acknowledged between `withdraw` and `resume`.
     """
@@ -18,16 +18,18 @@ class Promise:
 
     @property
     def silence(self) -> float:
+        """The seconds since the promise was last renewed."""
         return clock.now() - self._renewed_at
 
     def renew(self) -> bool:
+        """Renew it for a heartbeat, unless it is withdrawn. Returns whether it was renewed."""
         with self._lock:
             if not self._is_withdrawn:
                 self._renewed_at = clock.now()
             return not self._is_withdrawn
 
     def withdraw(self, after_silence: float = 0.0) -> bool:
-        """False if a heartbeat has come within so many seconds."""
+        """Withdraw it and return True, unless a heartbeat has come within so many seconds."""
         with self._lock:
             self._is_withdrawn = self._is_withdrawn or self.silence >= after_silence
             return self._is_withdrawn

@@ -97,7 +97,7 @@ class Replica(Role):
         )
 
     def _catch_up(self) -> None:
-        """A change that it lacks is lost only if the leader lacks it too."""
+        """Wait for a fresh batch. If a change is still missing then, the leader has lost it too."""
         asked_at = clock.now()
         while self._current_at < asked_at:
             if clock.now() > asked_at + _CATCH_UP_SECONDS:
@@ -140,7 +140,7 @@ class Replica(Role):
         )
 
     def _find_leader(self) -> tuple[Link, pb.Greeting] | None:
-        """Its own shard's members are asked first, and the one that it followed last of them."""
+        """Greet the known addresses until one leads, starting with its own shard's members."""
         identity, problems = self._identity, []
         for address in sorted(self._links, key=lambda one: one not in self._members):
             link = self._links[address]

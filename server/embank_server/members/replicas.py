@@ -34,7 +34,7 @@ class Replicas:
 
     @contextlib.contextmanager
     def serving(self, feed: Feed) -> Iterator[None]:
-        """The replica is on record before it gets a row."""
+        """Register a replica's feed. The replica is stored as known before it gets any row."""
         folder = feed.member.folder
         with self._lock:
             self._acquaintance.update(lambda known: self._add(known, feed.member))
@@ -49,7 +49,7 @@ class Replicas:
                     del self.feeds[folder]
 
     def forget(self, addresses: Sequence[str]) -> None:
-        """One that follows now is not gone, and stays."""
+        """Forget the replicas at these addresses, except any that is following now."""
 
         def remove(known: pb.Acquaintance) -> None:
             self._keep(known, [one for one in known.replicas if not self._is_gone(one, addresses)])
@@ -58,7 +58,7 @@ class Replicas:
             self._acquaintance.update(remove)
 
     def adopt(self, replicas: Sequence[pb.ReplicaFolder]) -> None:
-        """On a standby: know those that its leader knows."""
+        """On a standby, replace the known replicas by those that its leader knows."""
         self._acquaintance.update(lambda known: self._keep(known, list(replicas)))
 
     def cut_all(self, reason: str) -> None:

@@ -31,7 +31,7 @@ class Role:
         return shard_pb2.Standing(role=shard_pb2.ROLE_LEADER, serves=True)
 
     def is_ready(self) -> bool:
-        """For health checks: whether it serves, or could at once."""
+        """Whether it serves, or could take over at once. For health checks."""
         return True
 
     def admit(self, seen: shard_pb2.Mark, is_change: bool) -> Gate | None:
@@ -61,7 +61,7 @@ class Role:
         raise self._has_no_peer()
 
     def promote(self, force: bool) -> str:
-        """Returns what was done."""
+        """Carry out `embank promote`, and return a sentence that says what was done."""
         raise self._has_no_peer()
 
     def _has_no_members(self) -> InvalidArgument:

@@ -6,7 +6,7 @@ from embank_server.members.feed import Feed
 from embank_server.members.heartbeats import Beat
 
 _LEAST_BYTES_A_SECOND = 64 << 20  # A large record gets so much longer.
-# One that computes, as when it compiles a rule or fills a new table, is waited for this long.
+# The extra wait for a standby that is computing, as when it compiles a rule or fills a new table.
 _MOST_BUSY_SECONDS = 60.0
 
 
@@ -17,7 +17,7 @@ class Standby:
         self.member = member
         self.due = due  # It holds all that was answered once it has logged this position.
         self.is_recorded = False  # A swap that names it has succeeded.
-        self.may_be_recorded = False  # One has been sent.
+        self.may_be_recorded = False  # Such a swap has been sent, and may land.
         self.lease_end = beat.lease_end
         self._patience = beat.lease_seconds
         self._busy_at = 0.0
@@ -34,7 +34,7 @@ class Standby:
             self._busy_at = clock.now()
 
     def fault(self, logged: int, position: int, feed: Feed | None) -> str | None:
-        """Why it should be dropped, if it should. It has `logged` changes of `position`."""
+        """Why it should be dropped, if it should. `position` is where the leader's log ends."""
         moment = clock.now()
         if logged >= position or logged != self._logged:
             self._logged = logged

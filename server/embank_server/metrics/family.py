@@ -50,7 +50,7 @@ class TableFamily:
         self._values.fromlist([*counts, counts[-1], histogram.sum])
 
     def text(self, openmetrics: bool) -> Iterator[str]:
-        """In pieces of a bounded size. The two formats differ only in a counter's heading."""
+        """The text, in pieces of a bounded size. The two formats differ in a counter's heading."""
         heading = self._name
         if self._kind == "counter" and not openmetrics:
             heading += "_total"

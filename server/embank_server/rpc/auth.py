@@ -93,7 +93,7 @@ def peer_credentials(config: Config) -> grpc.ChannelCredentials | None:
 
 
 def peer_token(config: Config) -> str | None:
-    """What it shows to other members. A replica needs only the one that may read."""
+    """The token that this member shows to others. A replica needs only the one that may read."""
     flag, path = "--token-file", config.token_file
     if config.replica_of and config.read_token_file:
         flag, path = "--read-token-file", config.read_token_file
@@ -101,7 +101,7 @@ def peer_token(config: Config) -> str | None:
 
 
 def read_token_digest(config: Config) -> bytes:
-    """Empty if there is no such token."""
+    """The digest of the token that may only read, or empty if there is none."""
     return _token("--read-token-file", config.read_token_file)
 
 

@@ -26,7 +26,7 @@ _logger = logging.getLogger(__name__)
 
 
 class Decision:
-    """Its thread sleeps while the shard is in no move."""
+    """Ends or thaws a move when source 0 has decided so. Its thread sleeps outside a move."""
 
     def __init__(self, shard: Shard, links: Links) -> None:
         self._shard = shard
@@ -76,7 +76,10 @@ class Decision:
         return None
 
     def _ask(self, stored: pb.MoveState) -> pb.MoveState | None:
-        """Only a member that leads answers, and only what its standby has too."""
+        """Source 0's state of the move, or `None` if it cannot be reached.
+
+        Only a member that leads answers, and only with what its standby has too.
+        """
         site = stored.sources
         decider = site.shards[0]
         request = shard_pb2.DescribeRequest(

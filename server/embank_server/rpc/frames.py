@@ -14,7 +14,7 @@ from embank_server.state.claims import Claim
 def read_payload(
     request: Any, first: memoryview, frames: Iterator[bytes], claim: Claim
 ) -> memoryview:
-    """The claim shows meanwhile how long its frames take."""
+    """Read the whole payload. The claim notes how long each frame takes, to detect a stall."""
 
     def next_frame() -> bytes:
         claim.await_message()

@@ -49,7 +49,7 @@ class Server:
         self.report_health()
 
     def report_health(self) -> None:
-        """A member's changes with its role."""
+        """Update the health status, which follows a member's role."""
         self._set_health("SERVING" if self._service.role.is_ready() else "NOT_SERVING")
 
     def drain(self) -> None:

@@ -1,4 +1,16 @@
-"""The handlers of `embank.v1.ShardService`. A call and its streaming form share one."""
+"""The handlers of `embank.v1.ShardService`. A call and its streaming form share one.
+
+`_serve` takes every lookup, change and softmax through the same steps:
+
+1. It checks that the request is for this shard, that this member serves, and that the data has all
+   that the client has seen.
+2. It waits for any move to let the call in, and then for the memory of its payload.
+3. It runs the handler, again if that has to wait for more memory.
+4. It waits at the gate, until the standby has logged all that the answer rests on.
+
+Invariant: a refusal passes the gate too, and a stream's next message starts a new call whatever
+became of the last.
+"""
 
 import contextlib
 import threading
@@ -266,7 +278,7 @@ class Service:
         return response, error, unread
 
     def _enter(self, request: Any, claim: Claim) -> tuple[Gate | None, bool]:
-        """The gate for its answer, if any, and whether `--alone wait` holds it."""
+        """Admit a call. Returns its answer's gate, if any, and whether `--alone wait` holds it."""
         is_change = isinstance(request, pb.ChangeRequest)
         gate = self.role.admit(request.seen, is_change)
         if gate is None:
@@ -277,7 +289,7 @@ class Service:
         return gate, is_held
 
     def _code_of(self, error: Error) -> str:
-        """For the metrics of a call that has failed."""
+        """The status code of a failed call, for metrics. It also counts a forwarded one."""
         if isinstance(error, status.Moved):
             self._state.move.counts.forwarded_calls += 1
         return status.code_of(error)
@@ -310,6 +322,7 @@ class Service:
 
     @contextlib.contextmanager
     def _thread(self, context: grpc.ServicerContext) -> Iterator[Claim]:
+        """Count this thread's call or stream as open, and give it a claim on memory."""
         if not self._open_calls.acquire(blocking=False):
             abort(context, Unavailable(f"the shard has {MAX_OPEN_CALLS} calls and streams open"))
         try:

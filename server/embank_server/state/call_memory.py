@@ -56,7 +56,7 @@ class CallMemory:
     def __init__(self, rule: MemoryRule, in_tables: Callable[[], int]) -> None:
         self._rule = rule
         self._in_tables = in_tables
-        self.excess = 0  # What the process has for itself beyond the rule. Calls get so much less.
+        self.excess = 0  # Resident memory beyond the rule's terms. Calls get so much less.
         self.before_large: Callable[[], None] = lambda: None
         self.admissions = 0
         self._claims: dict[int, Claim] = {}  # By thread.
@@ -116,23 +116,23 @@ class CallMemory:
             claim.still_wanted()
 
     def announce(self, size: int) -> None:
-        """So many bytes have been counted, and are about to be allocated."""
+        """Tell `before_large` if so many bytes, which have been counted, are a large allocation."""
         if size >= _LARGE:
             self.before_large()
 
     def reuse(self, size: int) -> None:
-        """Let the call's next `take` use again so many of its bytes. It keeps them meanwhile."""
+        """Mark so many of the call's bytes as free for its next `take`. It keeps them meanwhile."""
         if claim := self._claims.get(threading.get_ident()):
             claim.in_use -= size
 
     def take_briefly(self, size: int) -> None:
-        """For arrays that are freed before the next `take`."""
+        """As `take`, for arrays that are freed before the next `take`."""
         self.take(size)
         self.reuse(size)
 
     @contextlib.contextmanager
     def already_counted(self) -> Iterator[None]:
-        """Within `apply`: `check` has counted what this block takes, so it is never refused."""
+        """Suspend counting within `apply`, which must not be refused: `check` took its memory."""
         thread = threading.get_ident()
         claim = self._claims.pop(thread, None)
         try:
@@ -167,7 +167,7 @@ class CallMemory:
             self._wait(self._work, claim, needed, is_next=had_its_turn)
 
     def release(self, claim: Claim) -> None:
-        """The call has let go of all its large arrays."""
+        """Give back all that a call holds, once it has freed its large arrays."""
         claim.in_use = 0
         claim.wire = None
         if claim in self._requests.held:
@@ -176,7 +176,7 @@ class CallMemory:
             self._release(self._work, claim)
 
     def release_request(self, claim: Claim) -> None:
-        """The call has let go of its request, and keeps its answer."""
+        """Give back the memory of a call's request, and keep that of its answer."""
         if claim in self._requests.held:
             self._release(self._requests, claim)
 
@@ -235,6 +235,11 @@ class CallMemory:
             return False
 
     def _may_try(self, pool: Pool, claim: Claim) -> bool:
+        """Queues are first in, first out. The exception is when the first call for work lacks room.
+
+        Then no new request is admitted, and calls that hold a request may pass it, which frees that
+        room.
+        """
         is_draining = bool(self._work.queue) and self._work.queue[0].lacks_room
         if pool is self._requests:
             return pool.queue[0] is claim and not is_draining

@@ -35,17 +35,20 @@ class Claim:
         self.wire: tuple[float, float] | None = None
 
     def await_message(self) -> None:
+        """Note that the stream now waits for a message to arrive or to leave."""
         now = time.monotonic()
         self.wire = (self.wire[0] if self.wire else now, now)
 
     def seconds_on_wire(self) -> tuple[float, float]:
-        """For the whole transfer, and for its current message."""
+        """How long the whole transfer has taken so far, and how long its current message has."""
         now = time.monotonic()
         began, message_began = self.wire or (now, now)
         return now - began, now - message_began
 
 
 class Pool:
+    """The bytes that claims hold for one purpose, and the claims that wait for some."""
+
     def __init__(self) -> None:
         self.bytes = 0
         self.held: dict[Claim, int] = {}
@@ -59,6 +62,7 @@ class Pool:
         return not others or others + size <= limit
 
     def _bytes_to_pass(self, limit: int) -> int:
+        """The bytes of stalled and slow calls, which do not count against `limit`."""
         stalled = 0
         slow = [0]
         for claim, held in self.held.items():

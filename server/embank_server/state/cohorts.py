@@ -25,7 +25,7 @@ from embank_server.tables.table_list import TableList, key_of
 
 
 class Cohort(NamedTuple):
-    """A cohort as one push meets it."""
+    """A cohort, and where its tables are in one push."""
 
     steps: SyncSteps
     key: bytes  # of its `TableList`
@@ -33,6 +33,8 @@ class Cohort(NamedTuple):
 
 
 class _Known(NamedTuple):
+    """The cohorts that a list of tables had at its last push."""
+
     version: int
     cohorts: list[Cohort]
     may_merge: bool  # Some could not be merged at the time, because they held gradients.
@@ -68,6 +70,7 @@ class Cohorts:
         shared.announce()
 
     def _still_fits(self, known: _Known, steps: Array) -> bool:
+        """Whether the cached cohorts cover just the spans with a step, and none could be merged."""
         if known.version != self.version:
             return False
         covered = 0
@@ -92,7 +95,7 @@ class Cohorts:
         return _Known(self.version, cohorts, may_merge)
 
     def _form(self, spans: dict[Table, int]) -> list[Cohort]:
-        """Make one cohort of just these tables, if they hold nothing or are one already."""
+        """Join these tables in one cohort. They stay apart if that would mix held gradients."""
         first = next(iter(spans))
         assert first.steps
         if set(first.steps.cohort or [first.id]) != {table.id for table in spans}:

@@ -55,11 +55,11 @@ class ClientNumbers:
             self.counts.pop(forgotten, None)
 
     def keep_count(self, client: int, number: int, count: int) -> None:
-        """Within the change's `apply`, so that no repeat finds its number without it."""
+        """Remember a delete's answer. Call within `apply`, so that every repeat finds it."""
         self.counts[client] = number, count
 
     def count_of(self, client: int, number: int) -> int:
-        """For a repeat."""
+        """The answer that a repeated delete got the first time."""
         kept_for, count = self.counts.get(client, (0, 0))
         if kept_for != number:
             raise OutcomeUnknown(

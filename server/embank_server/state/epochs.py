@@ -42,7 +42,7 @@ class Epochs:
             del self.ends[next(iter(self.ends))]
 
     def mark_at(self, position: int) -> pb.Mark:
-        """Of that change, or of the last if it has not been applied. Safe without the lock."""
+        """The mark of that change, or of the last if it is yet to come. Safe without the lock."""
         epoch, last = self.mark
         position = min(position, last)
         ends = list(self.ends.items())

@@ -40,7 +40,7 @@ class Expected:
                 self._groups = grouping.group(spans, self.with_entries)
 
     def take(self) -> SpanGroups | None:
-        """The groups, once they are finished, if they were begun. It keeps nothing afterwards."""
+        """Hand over the groups, waiting if they are under way. `None` if they were not begun."""
         with self._lock:
             groups, self.spans, self._groups = self._groups, None, None
         return groups
@@ -123,6 +123,6 @@ class Lookahead:
 
 
 def _key(spans: Spans) -> Hashable:
-    """Tells nearly all batches apart, without reading them whole."""
+    """A cheap key from a sample of the ids. It tells nearly all batches apart."""
     ids = spans.ids
     return len(ids), len(spans.offsets), ids[:: len(ids) // _IDS_IN_A_KEY + 1].tobytes()

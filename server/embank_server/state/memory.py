@@ -17,7 +17,7 @@ class Memory:
         self.calls = CallMemory(rule, lambda: self.used)
         self.spare_room = SpareRoom()
         self.reserved = 0
-        # It may refuse so many more bytes of rows on the host of a GPU shard, which it is told of.
+        # `RowCache.require_on_host`, which may refuse more rows of host tables on a GPU shard.
         self.require_on_host: Callable[[int, str], None] = lambda size, what: None
         self._in_tables = in_tables
 

@@ -54,7 +54,7 @@ class Move:
         self.is_active = False  # Whether anything is stored.
         self.counts = MoveCounts()
         self.steered_at = 0.0
-        self.decider_fault: str | None = None  # Empty if source 0 answered, and `None` before.
+        self.decider_fault: str | None = None  # Empty if source 0 answered; `None` until asked.
         self.read_token = b""  # Its digest, if the shard has one.
         self._now = now
         self._is_replica = is_replica
@@ -70,7 +70,7 @@ class Move:
         return self.stored.phase in RETIRED_PHASES
 
     def limits_for(self, trainer: int) -> dict[int, pb.Barrier]:
-        """By table, while Sync steps are being levelled."""
+        """By table, the step that this trainer may not begin while steps are being levelled."""
         return self._limits if self._is_steered() and trainer not in self._exempt else {}
 
     def store(self, stored: pb.MoveState) -> None:
@@ -100,7 +100,7 @@ class Move:
             self._changed.wait_for(lambda: self.stored is not stored, seconds)
 
     def note(self) -> str:
-        """For people, unless the shard is in no move."""
+        """The move's phase in words, for people. Empty if the shard is in no move."""
         stored = self.stored
         sources, targets = site_text(stored.sources), site_text(stored.targets)
         if stored.phase in RETIRED_PHASES:
@@ -114,7 +114,7 @@ class Move:
         return f"its tables are being copied to {targets}" if stored.phase else ""
 
     def ended(self, move: int) -> InvalidArgument:
-        """For a request of a move that this shard is not in."""
+        """The error for a request of a move that this shard is not in."""
         aborted, reason = self._last_abort
         if aborted == move:
             return InvalidArgument(f"the move was aborted: {reason}")
@@ -158,6 +158,7 @@ class Move:
             raise Moved(self.note())
 
     def _closed(self) -> Error | None:
+        """The error for a client's call, if the shard is retired or paused."""
         phase = self.stored.phase
         if phase in RETIRED_PHASES:
             return Moved(self.note())
@@ -187,6 +188,7 @@ class Move:
         return self._now() - self.steered_at < STEERING_SECONDS
 
     def _pace(self, still_wanted: StillWanted) -> None:
+        """Space pushes by the interval that the move's command has set, so the copy catches up."""
         arrived = self._now()
         with self._changed:
             turn = max(self._next_push, arrived)
@@ -202,7 +204,7 @@ class Move:
             self.counts.delay_seconds += self._now() - arrived
 
     def _sit_out_pause(self, still_wanted: StillWanted) -> None:
-        """Past `max_pause` calls are refused instead, so that their own timeouts run."""
+        """Wait out a pause. After `max_pause` calls are refused instead, so their timeouts run."""
         while (stored := self.stored).phase in PAUSED_PHASES and self._holds_calls(stored.phase):
             if (left := stored.since + stored.max_pause - self._now()) <= 0:
                 return

@@ -30,7 +30,7 @@ def move_report(state: State, request: shard_pb2.DescribeRequest) -> pb.MoveRepo
 
 
 def _barriers(state: State) -> list[pb.Barrier]:
-    """One for all the tables that stand alike, since each may list thousands of ranks."""
+    """One barrier for all the tables that stand alike, since each may list thousands of ranks."""
     sharing: dict[SyncSteps, list[int]] = {}
     for table in state.all_tables():
         if table.steps and table.is_held:

@@ -16,5 +16,6 @@ class Purges:
         self.waits: list[Wait] = []
 
     def wait(self, position: int, forget: Sequence[str], still_wanted: StillWanted) -> None:
+        """Return once the folder and every follower have carried out the purge at this position."""
         for wait in self.waits:
             wait(position, forget, still_wanted)

@@ -33,13 +33,13 @@ class DiskCounts:
 
 class Log(Protocol):
     def append(self, record: Record, synced: bool = False) -> None:
-        """Keep the record, or raise and keep none of it. One change at a time calls this.
+        """Log the record, or raise and keep none of it. One change at a time calls this.
 
-        If it is to be `synced`, it and all before it are on the disk, also without --fsync.
+        With `synced`, the record and all before it are on the disk on return, even without --fsync.
         """
 
     def sync_ahead(self) -> None:
-        """Under no lock: sync what there is, so that such an `append` has little left to do."""
+        """Sync the log under no lock, so that a `synced` append has little left to wait for."""
 
 
 class NoLog:

@@ -48,7 +48,10 @@ class Residue:
             calls.excess = min(calls.excess, self._excess())
 
     def _keep_within_rule(self) -> None:
-        """Calls may not have touched their memory yet, so it is counted beside what is resident."""
+        """Give memory back if the process nears the rule's bound.
+
+        Calls may not have touched their memory yet, so it is added to what is resident.
+        """
         memory = self._memory
         calls = memory.calls
         expected = process.resident_bytes() + calls.bytes + memory.reserved + _MARGIN
@@ -68,6 +71,7 @@ class Residue:
             process.trim_freed_buffers()
 
     def _excess(self) -> int:
+        """The resident bytes that neither the tables, the calls nor the rule's terms explain."""
         memory = self._memory
         allowed = OWN_BYTES + memory.calls.streams * BYTES_A_STREAM
         in_tables = 0 if memory.rule.gpu_bytes else memory.used

@@ -1,11 +1,15 @@
 """`--row-cache`: the memory that a shard's disk and host tables share for their hot rows.
 
-It counts against `--memory-limit`, whole, while the shard holds such a table. Tables that fit in an
-equal share get all that they need, and the larger ones divide the rest evenly.
+All of it counts against `--memory-limit` while the shard holds such a table. It is divided by
+max-min fairness: tables that fit in an equal share get all that they need, and the larger ones
+divide the rest evenly.
 
-A lookup or a push first has its missing rows brought in: they are read under no lock, and then get
-lines in a turn among the changes. That may fail or be undone, which only costs time.
-A lookup then reads what is still missing for itself, and a change calls `hold` in its turn.
+A lookup or a push first calls `warm`, which reads its missing rows under no lock, and then takes a
+turn to give them lines. That is best effort. A lookup reads whatever is still missing from the
+backing, and a change calls `hold` in its own turn, which cannot be undone before it is applied.
+
+Invariant: a table has more lines than its share only while `is_over` is set. `trim` takes them back
+at the end of a turn.
 """
 
 import contextlib
@@ -63,10 +67,11 @@ class RowCache:
         self._lock = lock
         self._changing = changing
         self._calls = calls
-        self._rows_wanted: dict[Table, int] = {}  # As the limits were worked out for.
+        self._rows_wanted: dict[Table, int] = {}  # What `_divide` last assumed of each table.
 
     @property
     def counted_bytes(self) -> int:
+        """What the cache counts against `--memory-limit` now."""
         return self.size if self.tables else 0
 
     @property
@@ -79,9 +84,11 @@ class RowCache:
 
     @property
     def host_bytes(self) -> int:
+        """The host's memory that the host tables of a GPU shard take."""
         return sum(table.host_bytes_at(table.index.capacity) for table, _ in self.tables)
 
     def room(self) -> pb.StorageRoom:
+        """What `Describe` tells a client that is about to load or move disk and host tables."""
         spare = None
         if self.files:
             spare = 0
@@ -104,9 +111,10 @@ class RowCache:
         return HostRows(spec) if spec.storage == "host" and self._device.name != "cpu" else None
 
     def needs_of_new(self, table: Table, rows: int) -> tuple[int, str]:
-        """The memory that a new table of so many rows brings beside its own, and the two's name.
+        """The memory that a new table needs beside its own, and how a refusal names the total.
 
-        It refuses one that the host has no room for.
+        The first table to use the cache pays for all of it. This raises `ResourceExhausted` if the
+        host has no room for the table's `rows`.
         """
         self.require_on_host(table.host_bytes_at(rows), table.spec.label)
         if table.backing and not self.tables:
@@ -121,12 +129,12 @@ class RowCache:
             )
 
     def set_tables(self, tables: Iterable[Table]) -> None:
-        """All of the shard's, whenever one comes or goes."""
+        """Divide the cache anew. Call with all the shard's tables whenever one comes or goes."""
         self.tables = [(table, table.cache) for table in tables if table.cache]
         self._divide()
 
     def warm(self, tables: TableList, ids: Array, bounds: Array) -> None:
-        """Under no lock: try to bring in the rows of these spans."""
+        """Try to cache the rows of these spans. Call under no lock."""
         with self._lock.shared:
             misses = caching.find_misses(tables.records, ids, bounds)
         self.bring_in(tables, misses)
@@ -142,14 +150,16 @@ class RowCache:
             assert storage
             missing = distinct(positions[first_misses[span] : first_misses[span + 1]])[0]
             self._calls.take_briefly(storage.bytes_to_read(len(missing)))
-            # Whoever needs a row meets the error again, and a full disk must not stop lookups.
+            # A damaged row fails again when it is really read, and a full disk must not stop
+            # lookups.
             with contextlib.suppress(Error):
                 self._admit(table, storage, np.sort(missing[: storage.limit]))
 
     def hold(self, needs: Sequence[tuple[Table, Array]], are_replaced: bool = False) -> None:
-        """In `check`, once the tables have grown: `CachedStorage.hold` for distinct ids of each.
+        """Bring in the rows of a change, given as distinct ids for each table, or refuse.
 
-        It takes no line from any other table, which the change may have found to lack nothing.
+        Call in `check`, once the tables have grown. No other table loses a line, since the change
+        may already have found all its rows of that one cached.
         """
         for table, ids in needs:
             storage = table.cache
@@ -165,7 +175,7 @@ class RowCache:
                 raise about(table.spec.label, error) from None
 
     def trim(self) -> None:
-        """In a turn, with nothing held: take back the lines beyond each table's share."""
+        """Take back the lines beyond each table's share. Call in a turn, when no rows are held."""
         if self.is_over:
             if any(table.index.capacity > rows for table, rows in self._rows_wanted.items()):
                 self._divide()
@@ -175,6 +185,7 @@ class RowCache:
             self.is_over = False
 
     def _admit(self, table: Table, storage: CachedStorage, positions: Array) -> None:
+        """Read each piece under no lock, and cache it in a turn, unless that takes long to get."""
         for start in range(0, len(positions), storage.piece_rows):
             fetched = storage.fetch(positions[start : start + storage.piece_rows])
             if not self._changing.acquire(timeout=_TURN_SECONDS):
@@ -189,6 +200,7 @@ class RowCache:
                 self._changing.release()
 
     def _divide(self) -> None:
+        """Set each table's `limit`, from the smallest table to the largest."""
         wanted = {table: _rows_wanted(table) for table, _ in self.tables}
         left = self.size
         by_size = sorted(self.tables, key=lambda pair: wanted[pair[0]] * pair[1].line_bytes)

@@ -36,7 +36,9 @@ class _Exclusive:
 class ReadWriteLock:
     """`with lock.shared:` or `with lock.exclusive:`. Neither is re-entrant.
 
-    Everyone passes one gate, which a waiting writer holds shut, so neither side starves the other.
+    A writer holds `room` alone, and readers hold it together: the first takes it and the last
+    releases it. Everyone first passes `gate`, which a waiting writer holds, so neither side
+    starves.
     """
 
     def __init__(self) -> None:

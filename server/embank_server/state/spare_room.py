@@ -19,10 +19,10 @@ class SpareRoom:
     """Used by one change at a time."""
 
     def __init__(self) -> None:
-        self.most_bytes = 0  # Tables fill their spare room without telling.
+        self.most_bytes = 0  # An upper bound, since kernels fill spare rows without telling.
 
     def grant(self, wanted: int, free: int) -> int:
-        """`free` is what the limit leaves beside the rows. Half stays for other tables."""
+        """The spare bytes that a table gets, of the `free` ones. Half stays for other tables."""
         granted = max(0, min(wanted, (free - self.most_bytes) // 2))
         self.most_bytes += granted
         return granted

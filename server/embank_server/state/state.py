@@ -1,4 +1,14 @@
-"""All that a shard holds: what changes change, and what lookups read."""
+"""All that a shard holds, and the locks that guard it.
+
+The locks are taken in this order:
+
+1. `creating`, while a new table is allocated or a rename is checked.
+2. `changing`, by one change at a time, from its check until it has been applied. Holding it is
+   called a *turn*. It gives changes, and so the log, their order.
+3. `lock`, which lookups share. A change takes it exclusively to apply itself, or to move an array.
+
+So the state stands still for whoever holds `changing` or shares `lock`.
+"""
 
 import threading
 import time
@@ -48,9 +58,8 @@ class State:
         self.purges = Purges()
         self.move = Move(self.now, is_replica=bool(config.replica_of))
         self.lock, self.group_cache = ReadWriteLock(), GroupCache()
-        # Held, before `lock`, by one change at a time, from its check until it has been applied.
         self.changing = threading.Lock()
-        self.creating = threading.Lock()  # Held, before both, while a new table is allocated.
+        self.creating = threading.Lock()
         # Held, before `lock`, for a piece of a top-k scan. A change waits for all pieces that have
         # begun, so no more begin than there are processors for.
         self.scanning = Turns(max(1, usable_cores() // config.threads))
@@ -97,7 +106,7 @@ class State:
         return next((table for table in named if table.stage != pb.STAGE_REPLACED), None)
 
     def renames(self) -> list[pb.Rename]:
-        """Those that have begun on this shard, and are yet to switch."""
+        """The renames that have begun on this shard, and are yet to switch."""
         renaming = (table for table in self.all_tables() if table.stage == pb.STAGE_RENAMING)
         return [rename for table in renaming if (rename := table.rename)]
 
@@ -138,7 +147,7 @@ class State:
                 self.table(table.id, (pb.STAGE_READY,))
 
     def new_table(self, id: int, lineage: int, spec: TableSpec, placement: Sequence[int]) -> Table:
-        """It is yet to be allocated and added."""
+        """A table for this shard, which is yet to be allocated and added."""
         config, backing_for = self.config, self.row_cache.backing_for
         return Table(id, lineage, spec, config.shard, config.shards, placement, backing_for)
 
@@ -162,6 +171,7 @@ class State:
         self._catalog_changed()
 
     def drop(self, id: int) -> None:
+        """Remove a table, if it is there, and remember its id so that it is never created again."""
         if table := self.tables.get(id):
             self.cohorts.separate(table)
             del self.tables[id]
@@ -180,7 +190,7 @@ class State:
         self.move.store(move_pb2.MoveState())
 
     def fit_spare_room(self) -> None:
-        """After a change, in its turn: have tables give up the spare room that no longer fits."""
+        """Have tables give up the spare room that no longer fits. Call at the end of a turn."""
         memory = self.memory
         if memory.spare_room.most_bytes > (free := memory.limit - memory.used):
             memory.spare_room.fit(self.all_tables(), free, self._shrink)

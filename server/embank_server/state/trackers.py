@@ -37,7 +37,7 @@ class Trackers:
         self._is_watching = False
 
     def start_round(self, table: Table) -> Cursor:
-        """Call under no lock. With no memory for a tracker, it gives a cursor that nobody knows."""
+        """Start a round, under no lock. If no tracker fits, no shard will know the cursor."""
         with self._lock:
             if table.tracker is None or table.tracker.round == LAST_ROUND:
                 self._start(table)
@@ -81,7 +81,7 @@ class Trackers:
         return [(table, table.tracker) for table in self._tables() if table.tracker]
 
     def _excess(self, tracked: list[tuple[Table, Tracker]]) -> int:
-        """By how many bytes they pass what they may take."""
+        """The bytes by which these trackers exceed what trackers may take."""
         limit = self._memory.limit
         allowed = max(limit - self._memory.used, limit // _SHARE_OF_LIMIT, _LEAST_BYTES)
         return sum(tracker.bytes for _, tracker in tracked) - allowed

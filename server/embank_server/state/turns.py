@@ -1,4 +1,4 @@
-"""A semaphore at which a thread that comes straight back cannot pass one that waits."""
+"""A fair semaphore: a thread that comes straight back cannot pass one that waits."""
 
 import threading
 

@@ -21,13 +21,13 @@ _LEAST_ID_BYTES = 4
 
 
 def elements(array: arrays_pb2.Array, payload: memoryview) -> int:
-    """Of an array that is not yet checked. One that the payload cannot hold is refused later."""
+    """The size of an unchecked array, or 0 if the payload is too short: that is refused later."""
     count = math.prod(array.shape[:MAX_ARRAY_DIMENSIONS]) if array.dtype else 0
     return count if count <= len(payload) else 0
 
 
 def of_answer(size: int) -> int:
-    """Results of this size, with the two copies of the message that is being sent."""
+    """The memory for results of this size, with two copies of the message that is being sent."""
     return size + 2 * min(size, FRAME_BYTES)
 
 

@@ -1,4 +1,4 @@
-"""What keeps all the rows of a table whose device holds only the hot ones."""
+"""The store behind a row cache, which has every row that the cache does not."""
 
 import enum
 from typing import Protocol
@@ -8,19 +8,19 @@ from embank_protos.codecs.chunks import Chunk
 
 
 class Room(enum.Enum):
-    """Which of the disk's free space a write may take."""
+    """How much of the disk's reserved space a write may use. `disk/free_space.py` keeps it."""
 
-    SPARE = enum.auto()
-    FOR_COMPACTION = enum.auto()  # That too which lets one file be compacted.
-    FOR_DIRTY_LINES = enum.auto()  # That which is kept for the cache's lines. It is never refused.
+    SPARE = enum.auto()  # None of it.
+    FOR_COMPACTION = enum.auto()  # Also what is reserved for compacting one file.
+    FOR_DIRTY_LINES = enum.auto()  # What is reserved for the cache's lines. Never refused.
 
 
 class Backing(Protocol):
     """Whole rows by position, on the host. The `ids` of its chunks are positions.
 
-    Each position has an *address*, which is 0 until a row is written there, and changes with each
-    write. A reader that holds no lock notes the addresses first. What it has read is right for
-    each position that still has its address when changes are kept out.
+    Each position has an *address*, which is 0 until a row is written there and changes with each
+    write. It serves as a version for optimistic reads: note the addresses, read under no lock, and
+    then, in a turn, keep only the rows whose addresses have not changed.
 
     One thread at a time may write, forget or grow.
     """
@@ -30,13 +30,13 @@ class Backing(Protocol):
     def grow(self, capacity: int) -> None: ...
 
     def read(self, positions: Array, addresses: Array) -> Chunk:
-        """The exact rows and the slots. No address is 0."""
+        """The exact rows and their slots. No address may be 0."""
 
     def read_ahead(self, addresses: Array) -> None:
-        """Under no lock: make a `read` of these quick, if it comes soon."""
+        """Prefetch these rows, so that a `read` soon afterwards is quick. Needs no lock."""
 
     def write(self, chunk: Chunk, room: Room) -> None:
-        """At distinct positions. If it raises, all keep their rows."""
+        """Store whole rows at distinct positions. If it raises, all keep their old rows."""
 
     def forget(self, positions: Array) -> None:
-        """Give these distinct positions the address 0."""
+        """Discard the rows at these distinct positions, whose addresses become 0."""

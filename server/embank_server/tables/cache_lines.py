@@ -1,4 +1,11 @@
-"""Which row is in which line of a table's cache, and which lines to give up. All on the host."""
+"""The directory of a table's row cache: which row is in which line, and which lines to evict.
+
+It maps positions to lines and back, and has a stack of free lines. Eviction is CLOCK with a small
+use count for each line. The arrays are on the host, and kernels find them through the table's
+record: lookups count uses, and updates mark lines dirty.
+
+Invariant: a line is either on the free stack, or holds one position, which maps back to it.
+"""
 
 import numpy as np
 
@@ -8,15 +15,15 @@ from embank_kernels.cpu.batched.caching import choose_victims
 from embank_kernels.dtypes import BOOL, INT32, INT64, UINT8, Array
 from embank_kernels.records import Field
 
-BYTES_A_LINE = 19
+BYTES_A_LINE = 19  # Its position, its place on the free stack, and three bytes of flags and uses.
 MOST_LINES = 2**31 - 2
 
 
 class CacheLines:
-    """Lookups only read it, and count uses. All else is done under the exclusive lock."""
+    """Lookups only read it, and count uses. Lines change hands under the exclusive lock."""
 
     def __init__(self, most_positions: int, most_lines: int) -> None:
-        self._lines = memory.allocate((0,), INT32, most_positions)  # Each plus one, or 0.
+        self._lines = memory.allocate((0,), INT32, most_positions)  # Line plus one, or 0.
         self._positions = memory.allocate((0,), INT64, most_lines)  # -1 for a free line.
         self._uses = memory.allocate((0,), UINT8, most_lines)
         self._is_kept = memory.allocate((0,), BOOL, most_lines)  # Free, or pinned for a moment.
@@ -26,17 +33,18 @@ class CacheLines:
         self._hand = 0
 
     def publish(self, record: Array) -> None:
+        """Tell kernels where the arrays are now."""
         record[Field.LINES] = address_of(self._lines)
         record[Field.LINE_USES] = address_of(self._uses)
         record[Field.DIRTY_LINES] = address_of(self.dirty)
 
     def cover(self, capacity: int) -> None:
-        """Take positions up to this."""
+        """Make room for the positions below `capacity`. Call `publish` afterwards."""
         if capacity > len(self._lines):
             self._lines = memory.grow(self._lines, capacity)
 
     def of(self, positions: Array) -> Array:
-        """Each one's line, or -1."""
+        """The line of each position, or -1 if its row is not cached."""
         lines: Array = self._lines[positions].astype(INT64) - 1
         return lines
 
@@ -45,10 +53,11 @@ class CacheLines:
         return positions
 
     def in_use(self, start: int, stop: int) -> Array:
+        """The lines of this range that hold a row."""
         return start + np.flatnonzero(self._positions[start:stop] >= 0)
 
     def resize(self, count: int) -> None:
-        """The lines that go must be free."""
+        """Change the number of lines. New ones are free, and those that go must be."""
         if count < self.count:
             free = self._free[: self.free]
             free = free[free < count]
@@ -64,14 +73,14 @@ class CacheLines:
         self._mark_free(added)
 
     def victims(self, wanted: int, pinned: Array) -> Array:
-        """Up to so many lines in use, none of them pinned. Lookups may go on meanwhile."""
+        """Choose up to `wanted` lines to evict, none of them `pinned`. Lookups may go on."""
         self._is_kept[pinned] = True
         victims, self._hand = choose_victims(self._uses, self._is_kept, self._hand, wanted)
         self._is_kept[pinned] = self._is_kept[victims] = False
         return victims
 
     def assign(self, positions: Array) -> Array:
-        """Free lines, for distinct positions that have none."""
+        """Give a free line to each of these distinct positions, which have none."""
         assert len(positions) <= self.free
         self.free -= len(positions)
         lines = self._free[self.free : self.free + len(positions)][::-1].copy()
@@ -81,7 +90,7 @@ class CacheLines:
         return lines
 
     def release(self, lines: Array) -> None:
-        """Free distinct lines that are in use, whatever they hold."""
+        """Free distinct lines that are in use. A dirty line's row is discarded."""
         self._lines[self._positions[lines]] = 0
         self._mark_free(lines[::-1])
 

@@ -1,16 +1,19 @@
-"""The storage of a table whose device holds only the hot rows, and whose `Backing` has the rest.
+"""A write-back cache of a table's hot rows on the device, over a `Backing` that has the rest.
 
-The device's arrays are *lines*, and kernels are given lines in the place of positions. A row is in
-its line if it has one, and else in the backing. One that is in neither has never been written, and
-has its first value. A line is *dirty* while the backing is behind it, and is *spilled* to the
-backing before it is given to another row.
+Each row of the device's arrays is a *line*, and kernels are given lines in the place of positions.
+A row is in its line if it has one, and otherwise in the backing. A row that is in neither has never
+been written, and has its first value. A line is *dirty* while the backing's copy is out of date,
+and is *spilled* to the backing before it is given to another row.
 
-Reading takes no line, so any read works with a cache of any size. A change calls `hold` before it
-is logged, which brings in all its rows. If they are more than the `limit`, the cache grows for that
-change alone, and `trim` takes it back.
+Rows enter the cache in two ways:
+- Before a lookup or a push, `fetch` reads them under no lock, and `admit` installs those that have
+  not changed meanwhile. This is only an optimisation: `read` takes a miss straight from the
+  backing, so it works with a cache of any size.
+- Before a change is logged, `hold` brings in all its rows. If they are more than `limit`, the cache
+  grows for that change alone, and `trim` shrinks it again.
 
-Invariants: no result depends on what is in the cache, and `apply` reads no file. Lines change
-hands only in a turn among the changes, so what `hold` has brought in stays until `apply`.
+Invariants: no result depends on what is in the cache, and a change's `apply` reads no file. Lines
+change hands only in a turn, so what `hold` has brought in stays until `apply`.
 """
 
 import threading
@@ -36,7 +39,7 @@ from embank_server.tables.storage import Storage
 from embank_server.tables.stored_rows import RowLost
 
 PIECE_BYTES = 4 << 20  # Of the rows that are read or spilled at once.
-_COPIES = 4  # Of a piece, on its way.
+_COPIES = 4  # That are made of a piece between the backing and the result.
 _BYTES_TO_FIND = 48  # For each row, to tell hits from misses.
 Lock = AbstractContextManager[object]
 _NO_LINES = np.empty(0, INT64)
@@ -62,12 +65,13 @@ class CachedStorage(Storage):
         self.backing = backing
         self.limit = 0  # The lines that it may keep between changes.
         self.piece_rows = max(1, PIECE_BYTES // self.line_bytes)
-        # Held, after all of the shard's locks, to write to the backing. A snapshot does so too.
+        # Serialises writes to the backing, since a snapshot spills outside any turn. It is taken
+        # after the shard's locks.
         self.writing = threading.Lock()
         most_positions = min(most_positions, memory.total_memory() // INT32.itemsize)
         self._lines = CacheLines(most_positions, most_lines)
         self._record = record
-        self._index: Index = weakref.proxy(index)  # It refers back to `forget`.
+        self._index: Index = weakref.proxy(index)  # No cycle: the index holds `forget`.
 
     @property
     def lines(self) -> int:
@@ -86,10 +90,11 @@ class CachedStorage(Storage):
         self._lines.publish(record)
 
     def bytes_to_read(self, rows: int) -> int:
-        """What `read` takes for so many, beside its result."""
+        """The working memory that `read` needs for so many rows, beside its result."""
         return min(rows * self.line_bytes, PIECE_BYTES) * _COPIES + rows * _BYTES_TO_FIND
 
     def read(self, ids: Array, positions: Array, exact: bool, slots: bool) -> Chunk:
+        """Take hits from their lines and misses from the backing. The cache is not changed."""
         lines = self._lines.of(positions)
         misses = np.flatnonzero(lines < 0)
         if not len(misses):
@@ -110,7 +115,7 @@ class CachedStorage(Storage):
         return Chunk(ids, arrays[0], dict(zip(self.slots, arrays[1:], strict=False)))
 
     def write(self, positions: Array, chunk: Chunk) -> None:
-        """After `hold`. Rows that it did not bring in must be given whole."""
+        """Set rows after `hold`. Those that it did not bring in must be given whole."""
         lines = self._lines.of(positions)
         if len(misses := np.flatnonzero(lines < 0)):
             assert chunk.values is not None
@@ -131,13 +136,13 @@ class CachedStorage(Storage):
         return on_device, start
 
     def read_ahead(self, positions: Array) -> None:
-        """Under no lock, so that a read of these positions keeps changes out only briefly."""
+        """Prefetch the misses under no lock, so that a `read` holds the lock only briefly."""
         for piece in self._pieces(positions):
             addresses = self.backing.addresses[piece[self._lines.of(piece) < 0]]
             self.backing.read_ahead(addresses[addresses != 0])
 
     def read_ahead_range(self, start: int, stop: int) -> None:
-        """It may pass the table's end."""
+        """As `read_ahead`, for a range of positions that may pass the table's end."""
         stop = min(stop, self._index.capacity)
         self.read_ahead(np.arange(min(start, stop), stop, dtype=INT64))
 
@@ -149,19 +154,22 @@ class CachedStorage(Storage):
             self.backing.forget(positions)
 
     def put(self, chunk: Chunk) -> None:
-        """In recovery: whole rows, straight to the backing. The chunk's `ids` are positions."""
+        """Write whole rows straight to the backing, in recovery. The `ids` are positions."""
         with self.writing:
             self.backing.write(chunk, Room.FOR_DIRTY_LINES)
 
     def addresses(self, positions: Array) -> Array:
-        """For a snapshot, under the lock: bring the backing up to date, and say where they are."""
+        """Spill these rows and return their addresses, for a snapshot. Needs the lock."""
         lines = self._lines.of(positions)
         self._spill(lines[lines >= 0], Room.FOR_DIRTY_LINES)
         addresses: Array = self.backing.addresses[positions]
         return addresses
 
     def fetch(self, positions: Array) -> Fetched:
-        """What the backing has, or else first values. It needs no lock: `admit` checks."""
+        """Read rows from the backing, with first values for those that were never written.
+
+        Without the shard's lock the rows may be out of date, which `admit` detects.
+        """
         addresses = self.backing.addresses[positions]
         if addresses.all():
             return Fetched(self._read_backing(positions, addresses), addresses)
@@ -176,7 +184,7 @@ class CachedStorage(Storage):
         return Fetched(Chunk(positions, values, slots), addresses)
 
     def admit(self, fetched: Fetched, exclusive: Lock) -> None:
-        """In a turn: give lines to those rows that are still as they were read, within `limit`."""
+        """In a turn: cache up to `limit` of the fetched rows, leaving out any that have changed."""
         rows, positions = fetched.rows, fetched.rows.ids
         is_due = self._lines.of(positions) < 0
         is_due &= self.backing.addresses[positions] == fetched.addresses
@@ -185,13 +193,14 @@ class CachedStorage(Storage):
         self._install(rows if len(due) == len(positions) else rows.take(due), exclusive)
 
     def excess_bytes(self, rows: int) -> int:
-        """What holding so many rows at once takes beyond the limit."""
+        """The memory beyond `limit` that holding so many rows at once would take."""
         return max(0, rows - self.limit) * self.line_bytes
 
     def hold(self, positions: Array, exclusive: Lock, are_replaced: bool) -> None:
-        """In a turn: see that a change finds a line for each of these distinct positions.
+        """In a turn: make sure that a change will find a line for each of these distinct positions.
 
-        -1 stands for a row that is yet to be added. Rows that `are_replaced` whole are not read.
+        A position of -1 stands for a row that the change will add. That gets a free line. So does a
+        miss if the rows `are_replaced` whole, since it need not be read.
         """
         stored = positions[positions >= 0]
         lines = self._lines.of(stored)
@@ -203,7 +212,7 @@ class CachedStorage(Storage):
                 self._install(self.fetch(piece).rows, exclusive)
 
     def trim(self, exclusive: Lock) -> None:
-        """In a turn: give up the lines beyond the limit."""
+        """In a turn: evict and free the lines beyond `limit`."""
         for start in range(self.limit, self.lines, self.piece_rows):
             lines = self._lines.in_use(start, start + self.piece_rows)
             self._evict(lines, Room.FOR_DIRTY_LINES, exclusive)
@@ -217,6 +226,7 @@ class CachedStorage(Storage):
             raise lost.with_id(self._index) from None
 
     def _free_lines(self, wanted: int, pinned: Array, exclusive: Lock) -> None:
+        """Have `wanted` lines free: grow up to `limit`, then evict, and then grow beyond it."""
         lines = self._lines
         if wanted > lines.free and lines.count < self.limit:
             # A GPU's arrays grow by copying, so they grow seldom.
@@ -248,7 +258,10 @@ class CachedStorage(Storage):
             self._lines.release(lines)
 
     def _install(self, rows: Chunk, exclusive: Lock) -> None:
-        """The inner call ends first, so lookups on other streams find the rows there."""
+        """Give clean lines to rows that were read from the backing.
+
+        The device's call ends before the lock does, so lookups on other GPU streams see the rows.
+        """
         if not len(rows.ids):
             return
         with exclusive:
@@ -261,6 +274,7 @@ class CachedStorage(Storage):
                 raise
 
     def _spill(self, lines: Array, room: Room) -> None:
+        """Write the dirty ones among these lines to the backing. They stay cached."""
         with self.writing:
             dirty = lines[self._lines.dirty[lines] > 0]
             # In order of position, so that a scan finds neighbours side by side.

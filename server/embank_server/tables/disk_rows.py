@@ -1,7 +1,12 @@
-"""The rows of a table with `storage="disk"`: appended to row files, and found by their addresses.
+"""The rows of a table with `storage="disk"`: a log-structured store over row files.
 
-Writing a row again leaves its last copy dead in an earlier file. Each file counts its live rows, so
-that compaction can pick the emptiest, and a snapshot can tell which it no longer needs.
+Every write appends to the table's newest file, and `addresses` says where each position's latest
+copy is. That copy is *live*. Writing the row again, or deleting it, leaves it *dead*. Each file
+counts its live bytes, so that compaction can pick the emptiest, and a snapshot can tell which files
+it no longer needs.
+
+Invariant: once a file has lost its last live row it never gets another, since a snapshot may remove
+it.
 """
 
 import collections
@@ -22,7 +27,7 @@ from embank_server.tables.row_files import NUMBER_SHIFT, RowFile, RowFiles
 from embank_server.tables.stored_rows import ROW_MASK, StoredRows
 from embank_server.tables.write_errors import write_error
 
-# A file takes this share of the table's live rows, within these bounds.
+# A file is closed when it reaches this share of the table's live bytes, within these bounds.
 _FILES_A_TABLE = 16
 _LEAST_FILE_BYTES, _MOST_FILE_BYTES = 1 << 20, 1 << 30
 _SEARCHED_AT_ONCE = 1 << 20
@@ -38,7 +43,7 @@ class Traffic:
 
 
 class DiskRows:
-    """A `Backing`."""
+    """A `Backing`, with the further methods that recovery and compaction need."""
 
     def __init__(self, spec: TableSpec, folder: RowFiles) -> None:
         self._folder = folder
@@ -51,7 +56,7 @@ class DiskRows:
 
     @property
     def files(self) -> list[RowFile]:
-        """Those that have live rows."""
+        """The table's files that have live rows."""
         return list(self._files.values())
 
     def grow(self, capacity: int) -> None:
@@ -64,7 +69,7 @@ class DiskRows:
         return self._stored.unpack(rows)
 
     def read_ahead(self, addresses: Array) -> None:
-        with contextlib.suppress(DataLoss):  # The read will say so, if the address is still good.
+        with contextlib.suppress(DataLoss):  # The real read reports any damage.
             self._stored.read_unchecked(self._readable(), addresses)
 
     def write(self, chunk: Chunk, room: Room) -> None:
@@ -86,15 +91,16 @@ class DiskRows:
         self.addresses[positions] = addresses
 
     def close_newest(self) -> None:
-        """Have later rows go to another file."""
+        """Close the file that is being appended to, so that it can be compacted."""
         if self._newest:
             self._newest.is_open = False
         self._newest = None
 
     def live_rows(self, file: RowFile, piece_bytes: int) -> Iterator[tuple[Array, Array]]:
-        """The addresses and stored rows of a closed file, in pieces, under no lock.
+        """Yield the addresses and stored rows that are live in a closed file, a piece at a time.
 
-        It has all rows that stay live meanwhile, unless one's position is damaged: see `left_in`.
+        It needs no lock, and yields every row that stays live meanwhile. The exception is a row
+        whose stored position is damaged, which looks dead. `left_in` finds that one.
         """
         files = {file.number: file}
         count = file.bytes // self._stored.bytes
@@ -111,7 +117,7 @@ class DiskRows:
             yield addresses, rows
 
     def left_in(self, file: RowFile) -> int | None:
-        """The position of some live row of the file. It searches all addresses, under no lock."""
+        """The position of some row that is still live in the file, by a search of all addresses."""
         for start in range(0, len(self.addresses), _SEARCHED_AT_ONCE):
             numbers = self.addresses[start : start + _SEARCHED_AT_ONCE] >> NUMBER_SHIFT
             if len(found := np.flatnonzero(numbers == file.number)):
@@ -119,7 +125,7 @@ class DiskRows:
         return None
 
     def rewrite(self, addresses: Array, rows: Array) -> Array:
-        """Append those of `live_rows` that still are, and return their positions."""
+        """Append the rows from `live_rows` that are still live, and return their positions."""
         if len(live := self._still_live(addresses, rows)) < len(rows):
             rows = rows[live]
         positions = rows[:, 0].astype(INT64)
@@ -128,10 +134,15 @@ class DiskRows:
         return positions
 
     def _readable(self) -> Mapping[int, RowFile]:
-        """Compaction may empty a file during a read, and a dropped table's leave the folder."""
+        """The files that a reader may need.
+
+        Compaction can empty a file during a read, which leaves it only in the folder's list. The
+        files of a dropped table can leave that list while a lookup still reads them.
+        """
         return collections.ChainMap(self._files, self._folder.by_number)
 
     def _still_live(self, addresses: Array, rows: Array) -> Array:
+        """The numbers of the rows whose positions still have these addresses."""
         return np.flatnonzero(self.addresses.take(rows[:, 0].view(INT64), mode="clip") == addresses)
 
     def _append(self, positions: Array, rows: Array, room: Room) -> None:
@@ -155,6 +166,7 @@ class DiskRows:
         self.traffic.written_bytes += rows.nbytes
 
     def _open_file(self) -> RowFile:
+        """The file to append to: the newest, or a new one if that is full or closed."""
         if (file := self._newest) and file.is_open:
             share = sum(each.live_bytes for each in self._files.values()) // _FILES_A_TABLE
             if file.bytes < min(max(share, _LEAST_FILE_BYTES), _MOST_FILE_BYTES):
@@ -164,6 +176,7 @@ class DiskRows:
         return self._newest
 
     def _count_live(self, addresses: Array, sign: int) -> None:
+        """Add these rows to their files' live bytes, or with a `sign` of -1 subtract them."""
         for number, count in _rows_by_file(addresses):
             file = self._files[number]
             file.live_bytes += sign * count * self._stored.bytes
@@ -178,5 +191,6 @@ def _addresses(file: RowFile, start: int, stop: int) -> Array:
 
 
 def _rows_by_file(addresses: Array) -> Iterator[tuple[int, int]]:
+    """The number of each file that the addresses point into, and how many do."""
     numbers, counts = np.unique(addresses[addresses != 0] >> NUMBER_SHIFT, return_counts=True)
     return zip(numbers.tolist(), counts.tolist(), strict=True)

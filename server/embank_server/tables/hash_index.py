@@ -58,7 +58,7 @@ class HashIndex:
         most = min(self._share or fitting, fitting, hashmap.MOST_POSITIONS) if is_held else 0
         self._map = hashmap.HashMap(most)
         self._times = UpdateTimes(most) if is_held and spec.evicts else None
-        self.holes = Holes(record)  # It stays empty if there are times, which tell what is free.
+        self.holes = Holes(record)  # Empty if the table evicts: `_times` knows what is free.
         self.on_removal: Callable[[Array], None] | None = None  # Hears of the ids of removed rows.
         self.on_free: Callable[[Array], None] | None = None  # Hears of their positions.
         self._last_update = 0.0

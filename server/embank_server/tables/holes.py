@@ -41,7 +41,7 @@ class Holes:
         self._record[Field.HOLES] += len(positions)
 
     def fill(self, positions: Array) -> None:
-        """They are what `lowest` has just given."""
+        """Remove the holes that `lowest` has just returned."""
         if self._bits and len(positions):
             self._bits.discard_lowest(positions)
             self._start = int(positions[-1])

@@ -12,7 +12,7 @@ from embank_server.tables.storage import Storage
 
 
 class HostRows:
-    """A `Backing`. Rows are written in place, so an address only tells one write from another."""
+    """A `Backing`. Rows are written in place, so an address is only a version number."""
 
     def __init__(self, spec: TableSpec) -> None:
         most_rows = memory.total_memory() // spec.row_bytes

@@ -60,7 +60,7 @@ class Index(Protocol):
         """An upper bound on `room_for` for this many ids, or `None` if that might raise."""
 
     def grow(self, room: Capacity, spare_rows: int = 0) -> None:
-        """`spare_rows` more are made ready for a kernel to add, and are not part of the room."""
+        """Allocate `room`, and `spare_rows` more that a kernel may fill without Python."""
 
     def place(self, ids: Array, now: float, admit_all: bool, watcher: Watcher) -> Placed:
         """Positions for distinct ids that are about to change. `grow` has made room for them."""

@@ -32,7 +32,7 @@ _logger = logging.getLogger(__name__)
 
 
 class RowFile:
-    """It stays open while anything refers to it, so a reader outlasts its removal."""
+    """An open row file. It closes when it is collected, so a reader outlasts its removal."""
 
     def __init__(self, path: Path, number: int, is_new: bool) -> None:
         self.path = path
@@ -49,7 +49,7 @@ class RowFile:
         self.is_damaged = False
 
     def append(self, rows: Array) -> None:
-        """After an `OSError` it has the same rows as before."""
+        """Add stored rows at the end. After an `OSError`, none of them counts."""
         rest, offset = rows.reshape(-1).view(UINT8).data, self.bytes
         try:
             while rest:
@@ -65,6 +65,7 @@ class RowFile:
         self.bytes = offset
 
     def damaged(self, problem: str) -> DataLoss:
+        """Mark the file as damaged, log that once, and return the error to raise."""
         if not self.is_damaged:
             _logger.error("%s is damaged: %s", self.path, problem)
         self.is_damaged = True
@@ -72,12 +73,12 @@ class RowFile:
 
 
 class RowFiles:
-    """Those of one data folder. Thread-safe."""
+    """The row files of one data folder. Thread-safe."""
 
     def __init__(self, folder: Path, key: int) -> None:
-        """`key` goes into each row's checksum."""
+        """`key` seeds each row's checksum, so that another folder's file is refused."""
         self.key = key % 2**63
-        # The first may refuse so many bytes. The second gives what there is for a change.
+        # After recovery, these two are `FreeSpace.require` and `FreeSpace.spare_bytes`.
         self.require_room: Callable[[int, Room], None] = lambda size, room: None
         self.spare_bytes: Callable[[], int] = lambda: 0
         self.by_number: dict[int, RowFile] = {}  # It is replaced, never changed.
@@ -92,7 +93,7 @@ class RowFiles:
             return self._add(self._last_number, is_new=True)
 
     def open(self, number: int) -> RowFile:
-        """One that a snapshot names, for the first table that has rows in it."""
+        """Open a file that a snapshot names. Only one table may have rows in it."""
         with self._lock:
             if number in self.by_number:
                 raise self.by_number[number].damaged("the snapshot gives it to two tables")
@@ -103,7 +104,7 @@ class RowFiles:
                 raise DataLoss(f"{path} is missing, but the shard's data needs it") from None
 
     def sync(self) -> None:
-        """Put all that has been written on the disk, with the files' names."""
+        """Sync all that has been appended, and the folder's entries. A failure is permanent."""
         if self.sync_failure:
             raise OSError(self.sync_failure)
         files = self.by_number.values()
@@ -129,12 +130,12 @@ class RowFiles:
                 self.by_number = {n: kept for n, kept in self.by_number.items() if kept is not file}
 
     def remove_unnamed(self) -> None:
-        """Those that a crash has left. Call once a snapshot's tables have opened theirs."""
+        """Remove the files that no snapshot names, once recovery has opened those that one does."""
         for number in self._on_disk() - self.by_number.keys():
             self._path(number).unlink()
 
     def remove_new(self) -> None:
-        """After a recovery that failed: those that it has made."""
+        """Remove the files that this process has made, after its recovery has failed."""
         with contextlib.suppress(OSError):
             self.remove([file for file in self.by_number.values() if file.is_new])
 

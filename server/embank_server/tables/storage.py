@@ -43,7 +43,7 @@ class Storage:
 
     @property
     def rows(self) -> int:
-        """That every array has room for."""
+        """How many rows every array has room for."""
         return min(map(len, self.operands))
 
     @property
@@ -57,7 +57,7 @@ class Storage:
         self._resize(lambda array: len(array) > capacity, capacity)
 
     def _resize(self, is_due: Callable[[Array], bool], capacity: int) -> None:
-        """Each array by itself, since an earlier call may have been refused halfway."""
+        """Check each array by itself, since an earlier call may have been refused halfway."""
 
         def resized(array: Array) -> Array:
             return self._device.grow(array, capacity) if is_due(array) else array
@@ -122,6 +122,11 @@ class Storage:
         return self.served, 0
 
     def read(self, ids: Array, positions: Array, exact: bool, slots: bool) -> Chunk:
+        """The rows at these positions, labelled with `ids`.
+
+        `exact` asks for the master copy, if there is one, and `slots` for the optimizer's state
+        too.
+        """
         device, names = self._device, list(self.slots) if slots else []
         arrays = [self.exact if exact else self.served, *(self.slots[name] for name in names)]
         (where,) = device.upload([positions])

@@ -23,7 +23,7 @@ ROW_MASK = (1 << NUMBER_SHIFT) - 1
 
 
 class RowLost(DataLoss):
-    """A damaged row. Whoever has the index adds its id, by which a user can delete it."""
+    """A damaged row, by its position. `with_id` names its id, by which a user can delete it."""
 
     def __init__(self, damage: DataLoss, position: int) -> None:
         super().__init__(str(damage))
@@ -35,7 +35,7 @@ class RowLost(DataLoss):
 
 
 class StoredRows:
-    """For one spec. Arrays of stored rows are uint64, with a line of words for each."""
+    """The layout of one table's stored rows. An array of them is uint64, `(rows, words)`."""
 
     def __init__(self, spec: TableSpec, key: int) -> None:
         self._key = key
@@ -57,7 +57,7 @@ class StoredRows:
         return np.empty((count, self.bytes // _WORD), UINT64)
 
     def pack(self, chunk: Chunk) -> Array:
-        """The chunk's `ids` are positions. The rows are yet to be sealed."""
+        """Whole rows, whose `ids` are positions, as stored rows that still lack their checksums."""
         rows = np.zeros((len(chunk.ids), self.bytes // _WORD), UINT64)
         arrays = (chunk.ids, chunk.values, *(chunk.slots[name] for name in self._slots))
         for part, array in zip(self._split(rows), arrays, strict=True):
@@ -69,10 +69,11 @@ class StoredRows:
         return Chunk(positions, values, dict(zip(self._slots, slots, strict=True)))
 
     def seal(self, rows: Array, addresses: Array) -> None:
+        """Write the checksums, which depend on the addresses that the rows will have."""
         row_files.seal(rows, addresses, self._key)
 
     def read(self, files: Mapping[int, RowFile], positions: Array, addresses: Array) -> Array:
-        """Raises `DataLoss` unless each address has an intact row of that position."""
+        """Read stored rows. Raises `DataLoss` unless each is intact and has its position."""
         rows = self.read_unchecked(files, addresses, positions)
         self.check(files, rows, positions, addresses)
         return rows
@@ -80,6 +81,7 @@ class StoredRows:
     def read_unchecked(
         self, files: Mapping[int, RowFile], addresses: Array, positions: Array | None = None
     ) -> Array:
+        """Read without verifying checksums. With `positions`, a failed read raises `RowLost`."""
         numbers = addresses >> NUMBER_SHIFT
         known, places = distinct(numbers)
         if not all(number in files for number in known.tolist()):
@@ -96,6 +98,7 @@ class StoredRows:
     def check(
         self, files: Mapping[int, RowFile], rows: Array, positions: Array, addresses: Array
     ) -> None:
+        """Raise `RowLost` for a row with the wrong position or checksum."""
         wrong = np.flatnonzero(rows[:, 0].view(INT64) != positions)
         first = wrong[0] if len(wrong) else row_files.first_damaged(rows, addresses, self._key)
         if first >= 0:

@@ -52,13 +52,13 @@ class Held(NamedTuple):
 
     @classmethod
     def of_rows(cls, ids: Array, rows: Array) -> "Held":
-        """For one table. It shares the arrays."""
+        """One table's gradient. The arrays are shared, not copied."""
         blocks = Blocks(rows.reshape(-1).view(UINT8), NO_WINNERS, np.array([[0], [-1]], INT64))
         formats = _formats_of_one(RowFormat(rows.dtype, rows.shape[1]))
         return cls(ids, np.array([0, len(ids)], INT64), blocks, formats)
 
     def terms(self, offsets: Array | None = None) -> Terms:
-        """`offsets` saves making them, if it counts from 0 to at least the number of ids."""
+        """The gradient in bag form. `offsets`, if given, counts from 0 to the ids or beyond."""
         if offsets is None:
             return Terms(row_spans(self.ids, self.first_ids), self.blocks)
         own = offsets[: len(self.ids) + 1]
@@ -145,12 +145,12 @@ class SyncSteps:
         return [first[other] for other in sorted(first)]
 
     def standing(self) -> Hashable:
-        """Equal for two barriers that hold nothing, if the same pushes would do alike to both."""
+        """A key that is equal for two empty barriers if the same pushes would change both alike."""
         members = frozenset(self.left), frozenset(self.owners.items())
         return self.trainers, self.round, self.step, members
 
     def part(self, span: int) -> "SyncSteps":
-        """A barrier that stands where this one does, for one of its tables alone."""
+        """A copy of this barrier for one of its tables alone."""
         own = SyncSteps(self.trainers)
         own.round, own.step, own.opened = self.round, self.step, self.opened
         own.left, own.owners = self.left.copy(), self.owners.copy()

@@ -1,4 +1,16 @@
-"""One shard's part of a table. The caller holds the shard's lock and brackets the device."""
+"""One shard's part of a table: its index and its storage, kept in step.
+
+The index gives each id a position, and the storage has the row there. The `record` tells kernels
+where both are, so that most lookups and pushes run no method of this class.
+
+A change to rows goes in two phases. Before it is logged, `grow` allocates all that it needs, and
+may refuse. Afterwards `place`, `restore_rows`, `delete` and `expire` cannot fail.
+
+Invariant: before one of those alters a position, the next snapshot (`unsaved`) and the running one
+(`watcher`) hear of it. Whatever moves an array writes its new address to the record.
+
+The caller holds the shard's lock, and is within `Device.call`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -63,7 +75,7 @@ class Table:
         self.is_held = part >= 0  # Otherwise this is an empty entry, which never gets a row.
         backing = backing_for(spec)
         self.backing = backing if self.is_held else None
-        self.cache: CachedStorage | None = None  # Its `storage`, if it has a backing.
+        self.cache: CachedStorage | None = None  # The same as `storage`, if it has a backing.
         self._memory_a_row = CACHED_ROW_BYTES if self.backing else spec.row_bytes
 
         # What kernels know of the table, and count for it. See `embank_kernels.records`.
@@ -162,7 +174,7 @@ class Table:
         self.record[Field.BY_HAND] = watcher is not None or not self.index.is_plain
 
     def track(self, tracker: Tracker | None) -> None:
-        """Start or stop telling a tracker of changes. With changes kept out."""
+        """Start or stop telling a tracker of changes. Needs the shard's lock."""
         if tracker:
             tracker.cover(max(self.index.capacity, int(self.record[Field.ALLOCATED])))
         else:
@@ -172,19 +184,20 @@ class Table:
             self.index.on_removal = tracker.note_removed if tracker else None
 
     def note_changed(self, positions: Array) -> None:
-        """For rows that change without `counting.count_updates` marking them."""
+        """Tell the tracker of rows that changed without a kernel's update, which marks its own."""
         if self.tracker:
             self.tracker.note_changed(positions)
 
     @property
     def bytes(self) -> int:
+        """What the table counts against `--memory-limit`, with the gradients that it holds."""
         return self.bytes_at(self.index.room) + int(self.record[Field.HELD_BYTES])
 
     def bytes_at(self, room: Capacity) -> int:
         return room.rows * self._memory_a_row + self.index.bytes_at(room)
 
     def host_bytes_at(self, rows: int) -> int:
-        """What so many rows take of a GPU shard's host, beside `bytes`."""
+        """The host's memory for so many rows of a host table on a GPU. `bytes` leaves it out."""
         return rows * self.spec.row_bytes if self.backing and self.spec.storage == "host" else 0
 
     @property
@@ -194,7 +207,7 @@ class Table:
 
     @property
     def spare_bytes(self) -> int:
-        """What it holds on a GPU beyond `bytes`. On the host, spare rows are only addresses."""
+        """The GPU memory of rows that are allocated ahead of need. On a CPU those cost nothing."""
         if not self._grows_by_copying:
             return 0
         return self.storage.bytes - self.index.capacity * self.spec.row_bytes
@@ -207,7 +220,10 @@ class Table:
         return rows * self.spec.row_bytes
 
     def grow(self, room: Capacity, spare_bytes: int = 0) -> None:
-        """Under the exclusive lock, since arrays may move."""
+        """Allocate `room` and some spare rows. Needs the exclusive lock, since arrays may move.
+
+        `spare_bytes` is what a table on a GPU has been granted of `spare_wanted`.
+        """
         stored = ready = int(self.record[Field.ALLOCATED])
         if room.rows > ready:
             stored = ready = room.rows + self._spare_rows(room.rows)
@@ -252,7 +268,7 @@ class Table:
         )
 
     def take_name(self, name: str, id: int, lineage: int) -> None:
-        """Its id changes in place, so whatever outlasts a hold of the lock keeps its own copy."""
+        """Rename the table. That changes `id`, so code that releases the lock keeps a copy."""
         self.renamed_from = self.id
         self.id, self.lineage = id, lineage
         self.spec = replace(self.spec, name=name)

@@ -25,12 +25,13 @@ def key_of(ids: Sequence[int]) -> bytes:
 def _update_lines(
     run: Updates, records: Array, active: Array, positions: Array, groups: SpanGroups, terms: Terms
 ) -> Array:
+    """Run an update with cache lines in the place of positions, and mark those lines dirty."""
     lines = caching.lines_to_update(records, active, positions, groups.first_groups)
     return run(active, lines, groups, terms)
 
 
 class TableList:
-    """A table for each span. Nothing in it goes out of date while the tables exist."""
+    """The table of each span of a batch. It stays valid for as long as those tables exist."""
 
     def __init__(self, tables: Sequence[Table], device: Device) -> None:
         self.tables, self._device = tuple(tables), device
@@ -67,7 +68,7 @@ class TableList:
 
     @functools.cached_property
     def update(self) -> Updates:
-        """For a list that is pushable."""
+        """The kernel call that updates the tables. `check_pushable` must have passed."""
         updates = [table.update for table in self.tables if table.update]
         run = self._device.updates(updates, self.records)
         return functools.partial(_update_lines, run, self.records) if self.any_cached else run

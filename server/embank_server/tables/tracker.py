@@ -86,18 +86,18 @@ class Tracker:
         return self._end * BYTES_A_POSITION + removed * INT64.itemsize
 
     def cover(self, end: int) -> None:
-        """With changes kept out: let them mark the positions below `end`."""
+        """Let changes mark the positions below `end`. Needs the shard's lock."""
         self._end = max(self._end, end)
         self._open.cover(self._end)
         self._record[Field.CHANGED] = address_of(self._open.words)
         self._record[Field.CHANGED_WORDS] = len(self._open.words)
 
     def note_changed(self, positions: Array) -> None:
-        """Within a change. Negative positions are left out."""
+        """Mark positions, within a change. Negative ones are left out."""
         self._open.add(positions)
 
     def note_removed(self, ids: Array) -> None:
-        """Within a change."""
+        """Record removed ids, within a change."""
         self._removed.append(ids, max(LEAST_REMOVED, self._end // 2))
 
     def seal(self) -> Cursor:
@@ -112,7 +112,7 @@ class Tracker:
         return Cursor(self._id, self.round, self._removed.stop)
 
     def fold(self) -> None:
-        """Under no lock of the shard, since it takes time in proportion to the table."""
+        """Give the sealed positions their round. Slow for a large table, so under no lock."""
         if self._grown is not None:
             self._grown[: len(self._rounds)] = self._rounds
             self._rounds, self._grown = self._grown, None
@@ -124,6 +124,7 @@ class Tracker:
         return self.gave(since) and removed.start <= since.removed <= removed.stop
 
     def gave(self, cursor: Cursor) -> bool:
+        """Whether the cursor comes from this tracker."""
         return cursor.tracker == self._id and cursor.round <= self.round
 
     def removed(self, since: Cursor, most: int) -> Array:

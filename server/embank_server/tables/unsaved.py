@@ -15,14 +15,14 @@ from embank_kernels.records import Field
 
 
 class Unsaved:
-    """Used with changes kept out, or within one. It notes nothing before the first `restart`."""
+    """Used only while no other change can run. It notes nothing before the first `restart`."""
 
     def __init__(self, record: Array) -> None:
         self.bits: Bits | None = None
         self._record = record
 
     def restart(self, bits: Bits) -> Bits | None:
-        """Note changes in these empty bits, which cover the capacity. Returns the last."""
+        """Note changes in these empty bits from now on, and return the bits used so far."""
         last, self.bits = self.bits, bits
         self.cover(int(self._record[Field.ALLOCATED]))
         return last
@@ -35,6 +35,6 @@ class Unsaved:
             self._record[Field.UNSAVED_WORDS] = len(bits.words)
 
     def note(self, positions: Array) -> None:
-        """They are below the table's capacity, so the bits do not move."""
+        """Mark positions as changed. They are below the capacity, so the bits do not move."""
         if self.bits:
             self.bits.add(np.ascontiguousarray(positions, INT64))

@@ -52,7 +52,7 @@ class Sampled(Protocol):
 
 
 class _Turns:
-    """The time that sampling may take. Tables get it in turn, however many they are."""
+    """Spaces the samples of all tables, so that together they take `_SHARE_OF_TIME`."""
 
     def __init__(self) -> None:
         self._last = 0.0
@@ -68,7 +68,7 @@ _turns = _Turns()
 
 
 class UpdateStats:
-    """Is written to by one change at a time, and read without a lock."""
+    """One table's samples. One change at a time writes them, and scrapes read without a lock."""
 
     def __init__(self, spec: TableSpec, record: Array) -> None:
         self._most_rows = max(_FEWEST_ROWS, _SAMPLE_ELEMENTS // spec.dim)
