@@ -5,7 +5,10 @@ import ctypes
 import resource
 import sys
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # From glibc's malloc.h.
+# From glibc's malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_ARENA_MAX = -8
 _FUTEX_HASH, _SET_SLOTS = 78, 1  # From Linux's prctl.h.
 _FUTEX_SLOTS = 8192
 

@@ -106,7 +106,8 @@ class Shard:
 
     def change(self, request: pb.ChangeRequest, payload: memoryview) -> tuple[Change, bool]:
         """Apply a client's change unless it is a repeat. Returns it, and whether it was one."""
-        change, numbered = change_for(self.state, request), not request.HasField("register")
+        change = change_for(self.state, request)
+        numbered = not request.HasField("register")
         if not numbered:
             request.client, request.number = random_id(), 0
         try:
@@ -178,7 +179,9 @@ class Shard:
 
     def _commit(self, change: Change, payload: memoryview, numbered: bool) -> bool:
         """Take a change through its phases. Returns False for a repeat, which is not applied."""
-        state, request, epoch = self.state, change.request, self._epoch
+        state = self.state
+        request = change.request
+        epoch = self._epoch
         if self._is_repeat(request, numbered):
             return False
         if change.is_synced:

@@ -36,7 +36,8 @@ def encode_batch(
     weights: Array | None,
 ) -> None:
     """Write a batch. `lines` has an int64 array for each `Line`, including `packed.counts`."""
-    count, joined = packed.counts.shape[1], b"".join(lines)  # type: ignore[arg-type]
+    count = packed.counts.shape[1]
+    joined = b"".join(lines)  # type: ignore[arg-type]
     payload.add(message.spans, np.ndarray((len(joined) // (8 * count), count), INT64, joined))
     payload.add(message.ids, packed.ids)
     if packed.lengths is not None:

@@ -73,7 +73,8 @@ def encode_empty_term(message: shard_pb2.Gradient, payload: PayloadWriter, spec:
 
 def decode_term(message: shard_pb2.Gradient, payload: PayloadReader, spec: TableSpec) -> Term:
     ids, offsets = decode_bags(message.bags, payload, spec)
-    real, shape = (spec.compute_type,), (len(offsets) - 1, spec.dim)
+    real = (spec.compute_type,)
+    shape = (len(offsets) - 1, spec.dim)
     values = payload.take("the gradient", message.values, real, shape)
     weights = winners = None
     if message.HasField("weights"):

@@ -94,7 +94,8 @@ class PayloadWriter:
 
 def describe_array(field: pb.Array, dtype: DType, shape: tuple[int, ...], offset: int) -> None:
     """Point `field` into bytes from `PayloadWriter.add_bytes`."""
-    field.dtype, field.offset = CODES[dtype], offset
+    field.dtype = CODES[dtype]
+    field.offset = offset
     field.shape.extend(shape)
 
 

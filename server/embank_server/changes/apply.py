@@ -46,7 +46,10 @@ class Pending:
     """An `Update` of each `active` table, from gradients that are grouped already."""
 
     def __init__(self, tables: TableList, terms: Terms, groups: SpanGroups, active: Array) -> None:
-        self.tables, self._terms, self._groups, self._active = tables, terms, groups, active
+        self.tables = tables
+        self._terms = terms
+        self._groups = groups
+        self._active = active
         self._needs = locating.find_needs(tables.records, groups.ids, groups.first_groups, active)
         self._run = tables.update  # It may compile, which `apply` must not wait for.
         self._samples: list[Callable[[], None]] = []
@@ -75,9 +78,12 @@ class Pending:
         self._samples = samples_of(self.tables, self._terms, self._groups, self._active)
 
     def apply(self, device: Device, now: float) -> None:
-        tables, groups, positions = self.tables, self._groups, self._needs.positions
+        tables = self.tables
+        groups = self._groups
+        positions = self._needs.positions
         for span in self._needs.by_hand.tolist():
-            table, own = tables.tables[span], self._own(span)
+            table = tables.tables[span]
+            own = self._own(span)
             positions[own] = table.place(groups.ids[own], now, admit_all=False)
             table.record[Field.ROWS_UPDATED] -= np.count_nonzero(positions[own] < 0)
         if tables.any_may_grow and self._needs.new.any():
@@ -99,7 +105,9 @@ class Pending:
 
     def _add_rows(self, device: Device) -> None:
         """A table's new rows are consecutive, so each of its arrays gets one piece."""
-        records, groups, new = self.tables.records, self._groups, self._needs.new
+        records = self.tables.records
+        groups = self._groups
+        new = self._needs.new
         first_new = counting.read_fields(records, Field.COUNT)
         ids = locating.add_ids(records, groups.ids, groups.first_groups, self._needs)
         row_bytes = counting.read_fields(records, Field.OPERAND_BYTES, MOST_OPERANDS)

@@ -141,7 +141,8 @@ class MoveStep(Change):
         return apply
 
     def _commit(self) -> _Action:
-        old, message = self._stored, self._message
+        old = self._stored
+        message = self._message
         if knows_of_commit(old, message.id):
             return _nothing
         self._require(_FROZEN, _SEALED)

@@ -90,7 +90,8 @@ class Push(Change):
             self.state.memory.calls.take(int(sums))
         if tables.any_cached:
             self.state.row_cache.warm(tables, groups.ids, groups.first_groups)
-        stepping, held = _NO_SPANS, None
+        stepping = _NO_SPANS
+        held = None
         if form.outline.has_steps:
             (stepping,) = (form.outline.steps >= 0).nonzero()
             held = self._summed(tables, terms, groups, stepping)
@@ -106,7 +107,8 @@ class Push(Change):
             table = self.state.tables.get(id)
             if step < 0 or table is None or table.steps is None:
                 continue
-            steps, limit = table.steps, limits.get(id)
+            steps = table.steps
+            limit = limits.get(id)
             is_open_elsewhere = limit and limit.round == steps.round and step < limit.step
             if is_open_elsewhere or step < steps.step + steps.open_steps:
                 return
@@ -182,7 +184,8 @@ class Push(Change):
                     self._wait_for(table, step, still_wanted)
 
     def _read(self, payload: memoryview) -> BatchForm | ListForm:
-        message, most_bytes = self._message, self.state.config.max_call_bytes
+        message = self._message
+        most_bytes = self.state.config.max_call_bytes
         form: BatchForm | ListForm
         if isinstance(message, pb.PushBatch):
             form = BatchForm(message, payload, most_bytes)
@@ -193,7 +196,9 @@ class Push(Change):
 
     def _let_go(self) -> None:
         """Drop what refers to the payload, since the answer may wait long for a step."""
-        self._prepared, self._updates, self._deposits = None, [], []
+        self._prepared = None
+        self._updates = []
+        self._deposits = []
 
     def _summed(self, tables: TableList, terms: Terms, groups: SpanGroups, spans: Array) -> Held:
         """The gradients of these spans, summed by id, as a barrier holds them."""
@@ -230,7 +235,8 @@ class Push(Change):
     def _held_for(self, cohort: Cohort, tables: TableList) -> Held:
         """The part of the push's summed gradients that belongs to one cohort."""
         assert self._prepared
-        stepping, held = self._prepared.stepping, self._prepared.held
+        stepping = self._prepared.stepping
+        held = self._prepared.held
         assert held
         if np.array_equal(cohort.spans, stepping):
             return held
@@ -274,7 +280,7 @@ class Push(Change):
             self._cleanup.enter_context(memory.reserve(size, purpose))
 
     def _hold_rows(self) -> None:
-        """Bring the updates' rows into the row caches, and check that a waiting step's would fit."""
+        """Bring the rows of updates into the row caches. Check that those of deposits would fit."""
         for steps, tables, _, held in self._deposits:
             if held and not steps.waits_only_for(self._message.rank):
                 for span in np.flatnonzero(tables.cached).tolist():

@@ -34,11 +34,13 @@ class BatchForm:
     """One batch for all the tables, as clients of protocol 1 send it."""
 
     def __init__(self, message: pb.PushBatch, payload: memoryview, most_bytes: int) -> None:
-        self._message, self._most_bytes = message, most_bytes
+        self._message = message
+        self._most_bytes = most_bytes
         self._payload = payload
         self._reader = PayloadReader(payload, most_bytes)
         given = batches.decode_lines(message.batch, self._reader, PUSH_LINES)
-        data, line_bytes = given.tobytes(), given.nbytes // PUSH_LINES
+        data = given.tobytes()
+        line_bytes = given.nbytes // PUSH_LINES
         lines = self._lines = np.ndarray(given.shape, INT64, data)
         has_steps = not data.endswith(b"\xff" * line_bytes)  # The last line is not -1 throughout.
         own = lines[Line.ENTRIES], lines[Line.SEEN], lines[Line.STEP]
@@ -50,7 +52,9 @@ class BatchForm:
         )
 
     def terms(self, tables: TableList) -> Terms:
-        message, reader, formats = self._message, self._reader, tables.formats
+        message = self._message
+        reader = self._reader
+        formats = tables.formats
         batch = batches.decode_batch(
             message.batch, reader, self._lines, formats, tables.label, self._most_bytes
         )

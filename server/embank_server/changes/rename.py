@@ -35,7 +35,8 @@ class RenameTable(Change):
         cleanup.enter_context(self.state.creating)  # See `CreateTable`.
 
     def check(self) -> None:
-        state, rename = self.state, self._rename
+        state = self.state
+        rename = self._rename
         self._table: Table | None = None
         if self._step == pb.RenameTable.STEP_ASK:
             return
@@ -80,7 +81,9 @@ class RenameTable(Change):
         return self.state.table(holder.id, _READY)
 
     def _switch(self, table: Table) -> None:
-        state, rename, replaced = self.state, self._rename, self._replaced
+        state = self.state
+        rename = self._rename
+        replaced = self._replaced
         state.drop(table.id)
         if replaced:
             replaced.rename = rename

@@ -96,7 +96,8 @@ def hold_rows(state: State, needs: Sequence[Need], are_replaced: bool = False) -
 
 def check_rows_can_be_held(state: State, table: Table, parts: list[Array]) -> None:
     """Refuse a gradient for a Sync step if the push that ends it could not `hold_rows`."""
-    cache, calls = table.cache, state.memory.calls
+    cache = table.cache
+    calls = state.memory.calls
     assert cache
     if cache.excess_bytes(sum(map(len, parts))):
         calls.take_briefly(cache.excess_bytes(len(distinct_ids(parts, calls))))

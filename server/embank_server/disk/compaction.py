@@ -91,7 +91,8 @@ class Compaction:
 
     def compact_one(self) -> bool:
         """Compact the emptiest file of each table with too many dead rows. True if any had."""
-        spare, has_worked = self._room.spare_bytes(), False
+        spare = self._room.spare_bytes()
+        has_worked = False
         for owner in self._state.row_cache.disk_tables:
             files = [file for file in owner.rows.files if not file.is_damaged]
             live = sum(file.live_bytes for file in files)
@@ -109,7 +110,8 @@ class Compaction:
         return {file for owner in self._state.row_cache.disk_tables for file in owner.rows.files}
 
     def _dead_files(self) -> list[RowFile]:
-        files, live = self._files.by_number.values(), self._live_files()
+        files = self._files.by_number.values()
+        live = self._live_files()
         return [file for file in files if file not in live]
 
     def _check_open(self) -> None:
@@ -117,7 +119,8 @@ class Compaction:
             raise _Stopped
 
     def _run(self) -> None:
-        pause, last_failure = 0.0, ""
+        pause = 0.0
+        last_failure = ""
         while not self._closing.wait(pause):
             try:
                 pause = 0.0 if self.compact_one() else _POLL_SECONDS
@@ -128,4 +131,5 @@ class Compaction:
             except (Error, OSError) as error:
                 if type(error).__name__ != last_failure:
                     _logger.warning("row files cannot be compacted for now: %s", error)
-                pause, last_failure = _RETRY_SECONDS, type(error).__name__
+                pause = _RETRY_SECONDS
+                last_failure = type(error).__name__

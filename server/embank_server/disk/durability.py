@@ -56,7 +56,9 @@ class Durability:
     """Making one recovers the shard, which then logs its changes until `close`."""
 
     def __init__(self, shard: Shard, path: Path, stopping: Callable[[], bool]) -> None:
-        self._shard, self._state, self._counts = shard, shard.state, shard.disk_counts
+        self._shard = shard
+        self._state = shard.state
+        self._counts = shard.disk_counts
         self._closing = threading.Event()
         self._stopping = stopping
         self._writing = threading.Lock()  # Held while a snapshot is taken or received.
@@ -120,7 +122,8 @@ class Durability:
 
     def snapshot(self) -> bool:
         """Take one now. A failure is reported, and loses nothing."""
-        started, due = time.monotonic(), self._state.purges.due
+        started = time.monotonic()
+        due = self._state.purges.due
         try:
             with self._writing:
                 written = self._take_snapshot()
@@ -207,7 +210,9 @@ class Durability:
         self._log.begin(Bookmark(self._snapshot_position, self._folder.manifest.snapshot), position)
 
     def _recover(self) -> None:
-        state, folder, started = self._state, self._folder, time.monotonic()
+        state = self._state
+        folder = self._folder
+        started = time.monotonic()
         recovery = Recovery(self._shard, folder, self._increments, self._stopping)
         recovery.run()
         folder.remove_unlisted()
@@ -217,7 +222,8 @@ class Durability:
         file = recovery.resume_log()
         self._log = DiskLog(file, folder, self._room, self._counts, state.config.fsync)
         self._shard.log = self._log
-        self._rows.require_room, self._rows.spare_bytes = self._room.require, self._room.spare_bytes
+        self._rows.require_room = self._room.require
+        self._rows.spare_bytes = self._room.spare_bytes
         self._row_purge = RowPurge(state, self._room)
         self._compaction = Compaction(state, self._rows, self._room)
         self.tails = Tails(folder, self._log, self._rows)
@@ -269,7 +275,8 @@ class Durability:
 
     def _is_due(self) -> bool:
         """Whether to take a snapshot now."""
-        log_bytes, room = self._counts.log_bytes, self._room
+        log_bytes = self._counts.log_bytes
+        room = self._room
         if self._shard.broken:
             return False
         if self._state.purges.due > self._purged_position and self._row_purge.is_worth_a_round:
@@ -304,7 +311,8 @@ class Durability:
 
     def _take_snapshot(self) -> int:
         """Take a snapshot, and return the bytes written."""
-        state, folder = self._state, self._folder
+        state = self._state
+        folder = self._folder
         self._check_wanted()
         if self._rows.sync_failure:
             raise OSError(self._rows.sync_failure)
@@ -331,7 +339,8 @@ class Durability:
                     dead = self._compaction.close_dead_files()
                     snapshot = Snapshot(state, file, increment.begin(must_be_whole))
                     idle_log = self._log.switch(idle_log)
-                    start, replaced = self._log.start, self._counts.log_bytes
+                    start = self._log.start
+                    replaced = self._counts.log_bytes
                 snapshot.write(self._check_wanted, let_changes_in=turn.close)
                 self._rows.sync()
                 with self.tails.listing:

@@ -122,11 +122,13 @@ class Folder:
         """List a finished snapshot, with the last log and the segments that `since` needs."""
         self._publish(snapshot)
         old = self.manifest
-        last, segments = old.log_numbers[-1], old.segments_for(since)
+        last = old.log_numbers[-1]
+        segments = old.segments_for(since)
         self.update(dataclasses.replace(old, snapshot=last, logs=1, segments=segments, since=since))
 
     def update(self, manifest: Manifest) -> None:
-        fields, version = dataclasses.asdict(manifest), frames.SIXTH_VERSION
+        fields = dataclasses.asdict(manifest)
+        version = frames.SIXTH_VERSION
         if not manifest.segments:
             del fields["segments"], fields["since"]
             version = frames.FIRST_VERSION

@@ -44,7 +44,9 @@ FIFTH_VERSION = 5
 SIXTH_VERSION = 6  # Adds manifests with segments.
 SEVENTH_VERSION = 7  # Adds tables with a `storage`, and row files.
 LATEST_VERSION = SEVENTH_VERSION
-MANIFEST, LOG, SNAPSHOT = b"EMBKMAN\n", b"EMBKLOG\n", b"EMBKSNP\n"
+MANIFEST = b"EMBKMAN\n"
+LOG = b"EMBKLOG\n"
+SNAPSHOT = b"EMBKSNP\n"
 
 _HEAD = struct.Struct("<8sQQQ")  # kind, version, folder, number
 _HEADER = struct.Struct("<QQQ")  # size of the fields, size of the payload, checksum of both
@@ -167,7 +169,8 @@ class FrameReader:
                 encoded = file.read(HEAD_BYTES)
         except FileNotFoundError:
             raise DataLoss(f"{path} is missing, but the shard's data needs it") from None
-        fields, checksum = encoded[: _HEAD.size], encoded[_HEAD.size :]
+        fields = encoded[: _HEAD.size]
+        checksum = encoded[_HEAD.size :]
         if _checksum(fields) != checksum:
             raise damaged(path, f"its first {HEAD_BYTES} bytes fail their checksum")
         found, version, folder, number = _HEAD.unpack(fields)
@@ -186,7 +189,8 @@ class FrameReader:
             size = os.fstat(file.fileno()).st_size
             file.seek(self.end)
             while len(header := file.read(HEADER_BYTES)) == HEADER_BYTES:
-                sizes, checksum = header[: _HEADER.size], header[_HEADER.size :]
+                sizes = header[: _HEADER.size]
+                checksum = header[_HEADER.size :]
                 if _checksum(sizes, self._seed + self.end) != checksum:
                     # A power cut can leave a file extended, with zeros for the unwritten data.
                     rest = iter(lambda: file.read(_BLOCK_BYTES), b"")

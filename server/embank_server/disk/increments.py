@@ -60,7 +60,8 @@ class Increment:
         for table in self._state.all_tables():
             if table not in self._fresh:  # It is small, or has only just come.
                 continue
-            capacity, since = table.index.capacity, self._number
+            capacity = table.index.capacity
+            since = self._number
             fresh = self._fresh.pop(table)
             fresh.cover(capacity)
             changed = table.unsaved.restart(fresh)

@@ -83,7 +83,9 @@ class DiskLog:
         self.file = file
         self._folder = folder
         self.refusal: str | None = None  # Why no record can be kept any more.
-        self._room, self._counts, self._fsync = room, counts, fsync
+        self._room = room
+        self._counts = counts
+        self._fsync = fsync
         self.listeners: tuple[Callable[[], None], ...] = ()  # They hear of each record.
         self.begin(Bookmark(0, file.head.number), 0)
 
@@ -96,7 +98,8 @@ class DiskLog:
 
     def switch(self, file: FrameWriter) -> FrameWriter:
         """Go on in a new log, and return the old one."""
-        last, self.file = self.file, file
+        last = self.file
+        self.file = file
         self._add_bookmark()
         self.start = self.bookmarks[-1]
         return last

@@ -127,7 +127,8 @@ class Recovery:
             if self._folder.free_bytes() < size + _LEAST_FREE_BYTES:
                 files.remove_unnamed()
 
-        usual, files.require_room = files.require_room, make_room
+        usual = files.require_room
+        files.require_room = make_room
         try:
             yield
         finally:

@@ -55,7 +55,9 @@ class RowPurge:
         lack of room is not yet an `obstacle`.
         """
         self._list_tainted()
-        budget, has_rewritten, self.obstacle = self._room.spare_bytes() // 2, False, ""
+        budget = self._room.spare_bytes() // 2
+        has_rewritten = False
+        self.obstacle = ""
         for owner in self._state.row_cache.disk_tables:
             for file in owner.rows.files:
                 if file.number not in self._tainted or (has_rewritten and budget < file.live_bytes):
@@ -80,7 +82,8 @@ class RowPurge:
         """
         if self._due == (due := self._state.purges.due):
             return
-        self._due, self._tainted = due, set()
+        self._due = due
+        self._tainted = set()
         for _, cache, rows in self._state.row_cache.disk_tables:
             with cache.writing:
                 rows.close_newest()

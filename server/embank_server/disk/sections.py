@@ -128,7 +128,8 @@ def capture_rows(table: Table, id: int, positions: Array) -> Section:
 
 def rows_section(id: int, positions: Array, rows: dict[str, Array]) -> Section:
     arrays = {f"rows.{name}": array for name, array in rows.items()}
-    start, count = int(positions[0]), len(positions)
+    start = int(positions[0])
+    count = len(positions)
     if positions[-1] - start >= count:  # They have gaps, so `start` and `count` do not give them.
         arrays["positions"] = positions
     return Section("rows", {"table": id, "start": start, "count": count}, arrays)
@@ -183,7 +184,8 @@ def _restore_shard(state: State, section: Section) -> None:
     state.history.mark = Mark(values["epoch"], values["position"])
     state.history.ends = dict(arrays["epochs"].tolist())
     if values.get("purging"):
-        state.purges.due, state.purges.is_unfinished = values["position"], True
+        state.purges.due = values["position"]
+        state.purges.is_unfinished = True
     state.dropped = dict.fromkeys(arrays["dropped"].tolist())
     if "move" in arrays:
         state.move.store(move_pb2.MoveState.FromString(arrays["move"].tobytes()))

@@ -29,7 +29,9 @@ class _Pooled:
 
     def __init__(self, state: State, tables: TableList, batch: DecodedBatch) -> None:
         tables.check_ids(batch.spans)
-        self._state, self.tables, self._batch = state, tables, batch
+        self._state = state
+        self.tables = tables
+        self._batch = batch
         self.spans = batch.spans
         self._is_counted = False
         self.is_plain = batch.weights is None and not batch.layout.winner_count
@@ -41,7 +43,8 @@ class _Pooled:
         The first call returns the rows that row caches lack, if there are any. A caller that
         releases the lock to bring those in must call it again.
         """
-        records, spans = self.tables.records, self.spans
+        records = self.tables.records
+        spans = self.spans
         is_first = not self._is_counted
         found = self._found = locating.find_rows(records, spans.ids, spans.first_entries, is_first)
         self._is_counted = True
@@ -71,7 +74,9 @@ class _Pooled:
 
         They are the first values of ids that are not stored, and the rows that a cache lacks.
         """
-        tables, spans, device = self.tables, self.spans, self._state.device
+        tables = self.tables
+        spans = self.spans
+        device = self._state.device
         bounds = found.unknown.searchsorted(spans.first_entries)
         ids, first_ids, places = grouping.distinct(spans.ids[found.unknown], bounds)
         layout = lay_out(tables.formats, tables.as_rows, first_ids, first_ids)
@@ -82,7 +87,8 @@ class _Pooled:
             size = int(sizes.sum()) if tables.any_cached else layout.value_bytes
             check_call_bytes(what, size, self._state.config.max_call_bytes)
         self._state.memory.calls.take(layout.value_bytes)
-        values, starts = np.empty(layout.value_bytes, UINT8), layout.places[0]
+        values = np.empty(layout.value_bytes, UINT8)
+        starts = layout.places[0]
         targets = (starts + address_of(values)).reshape(-1, 1)
         if tables.any_cached:
             targets[tables.cached] = 0
@@ -133,7 +139,9 @@ class PooledQueries(_Pooled):
         """Each query comes with its number in the request."""
         self._numbers = [number for number, _ in queries]
         tables = state.table_list(key_of([query.table for _, query in queries]))
-        ids, offsets, weights = [], [], list[Array | None]()
+        ids = []
+        offsets = []
+        weights = list[Array | None]()
         for (_, query), table in zip(queries, tables.tables, strict=True):
             try:
                 own_ids, own_offsets = decode_bags(query.bags, reader, table.spec)
@@ -153,12 +161,15 @@ class PooledQueries(_Pooled):
         values_start = payload.add_bytes(blocks.values)
         bags, entries = (np.diff(firsts).tolist() for firsts in self.spans[2:])
         for span, (values_at, winners_at) in enumerate(blocks.places.T.tolist()):
-            result, row = response.results[self._numbers[span]], self.tables.formats.rows[span]
+            result = response.results[self._numbers[span]]
+            row = self.tables.formats.rows[span]
             result.updates = updates[span]
             if self._batch.kinds[span] == SpanKind.ROWS:
-                dtype, shape = row.dtype, (entries[span], row.stored_width)
+                dtype = row.dtype
+                shape = (entries[span], row.stored_width)
             else:
-                dtype, shape = row.real, (bags[span], row.dim)
+                dtype = row.real
+                shape = (bags[span], row.dim)
             describe_array(result.values, dtype, shape, values_start + values_at)
             if winners_at >= 0:
                 # An array in a payload starts at a multiple of 8, and winners lie end to end.

@@ -32,7 +32,9 @@ class Query(abc.ABC):
     def __init__(
         self, state: State, table: Table, message: pb.Query, reader: PayloadReader
     ) -> None:
-        self.state, self.table, self.message = state, table, message
+        self.state = state
+        self.table = table
+        self.message = message
 
     @property
     @abc.abstractmethod
@@ -144,7 +146,8 @@ class Dot(QueryOfIds):
 
         `spare` has the rows that the device lacks: unknown ids, and misses of the row cache.
         """
-        table, spec = self.table, self.table.spec
+        table = self.table
+        spec = self.table.spec
         positions = table.storage.places(table.index.find(self.ids))
         if (spec.rows and not table.cache) or positions.min(initial=0) >= 0:
             return positions, None
@@ -175,7 +178,8 @@ class Attention(Dot):
         return self.queries.nbytes
 
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
-        device, rows = self.state.device, self.table.storage.served
+        device = self.state.device
+        rows = self.table.storage.served
         positions, offsets, queries, spare = self._on_device()
         scores = device.dot(rows, positions, offsets, queries, spare)
         weights, log_sum_exp = device.softmax(scores.reshape(-1, 1), offsets)
@@ -207,7 +211,8 @@ class Page(Query):
         self, result: pb.Result, payload: PayloadWriter, ids: Array, positions: Array
     ) -> None:
         """Under the shared lock: these stored rows, with what else the query asks for."""
-        table, message = self.table, self.message
+        table = self.table
+        message = self.message
         chunk = table.storage.read(ids, positions, message.with_state, message.with_state)
         encode_chunk(result.rows, payload, chunk)
         if message.with_times:

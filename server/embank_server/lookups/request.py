@@ -35,7 +35,8 @@ class PreparedLookup:
     """Making one checks the request, and takes the memory that it will need."""
 
     def __init__(self, state: State, request: pb.LookupRequest, payload: memoryview) -> None:
-        self._state, self._count = state, len(request.queries)
+        self._state = state
+        self._count = len(request.queries)
         self._pooled: list[PooledBatch | PooledQueries] = []
         self._others: dict[int, Query] = {}  # By their number in the request.
         reader = PayloadReader(payload, state.config.max_call_bytes)

@@ -123,7 +123,9 @@ class TopK(QueryOfIds):
             part[part >= 0] = self.table.index.ids_at(part[part >= 0])
 
     def _scan(self, probes: Probes, leaders: Leaders) -> None:
-        state, table, queries = self.state, self.table, len(probes.vectors)
+        state = self.state
+        table = self.table
+        queries = len(probes.vectors)
         row_work = (self._format.real_bytes + _BYTES_A_COMPARISON) * (queries + _QUERIES_A_READ)
         most_rows = max(self._scorer.brief_work // row_work // _PANEL_ROWS, 1) * _PANEL_ROWS
         if table.cache:
@@ -131,12 +133,14 @@ class TopK(QueryOfIds):
         most_pairs = min(_MOST_PAIRS, queries * self._end)
         with state.device.call():
             probes = Probes(*state.device.upload(probes))
-        began, refills = 0.0, Bits()
+        began = 0.0
+        refills = Bits()
         if self._hashed:
             with state.lock.shared:
                 began = self._hashed.last_update
                 self._hashed.holes.report_refills(refills)
-        start, rows = 0, _FIRST_ROWS
+        start = 0
+        rows = _FIRST_ROWS
         while start < self._end:
             stop = min(start + min(rows, most_rows), self._end)
             floors = leaders.floors(keys_rise=not self._hashed)

@@ -38,7 +38,8 @@ class RemovedIds(Page):
         return min(self.message.count, _MOST_IDS) * INT64.itemsize
 
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
-        tracker, since = self.table.tracker, decode_cursor(self.message.since)
+        tracker = self.table.tracker
+        since = decode_cursor(self.message.since)
         if tracker and tracker.knows(since):
             result.tracked = True
             payload.add(result.ids, tracker.removed(since, min(self.message.count, _MOST_IDS)))
@@ -76,8 +77,11 @@ class ChangedRows(Page):
         return max(1, min(self.message.count, fitting))
 
     def run(self, result: pb.Result, payload: PayloadWriter) -> None:
-        state, table, start = self.state, self.table, self.message.start
-        tracker, since = table.tracker, decode_cursor(self.message.since)
+        state = self.state
+        table = self.table
+        start = self.message.start
+        tracker = table.tracker
+        since = decode_cursor(self.message.since)
         if not (tracker and tracker.gave(since)):  # The reader gets every row.
             if table.cache:
                 table.cache.read_ahead_range(start, start + self._most_rows)

@@ -120,7 +120,8 @@ class Candidate:
             self._promise.resume()
         if is_calm:
             return False
-        me, record = self._me(), reading.record
+        me = self._me()
+        record = reading.record
         # Asking a leader that is silent would only add the timeout to the pause.
         is_due = is_silent and election.is_recorded_standby(me, record)
         peer = None if is_due else self._greet()
@@ -161,7 +162,8 @@ class Candidate:
 
     def _swap_in(self, reading: Reading, peer: pb.Greeting | None, reason: str) -> bool:
         """Record itself as the leader of a new term. The promise must have been withdrawn."""
-        identity, old = self._identity, reading.record
+        identity = self._identity
+        old = reading.record
         self.stop_following()
         if not identity.disk.is_sound:
             self._promise.resume()

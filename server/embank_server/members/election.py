@@ -57,7 +57,9 @@ def decide(view: View) -> Decision:
         return Decision(Move.WAIT, "its folder or its peer's is a copy of the other")
     if view.is_peer_single:
         return Decision(Move.WAIT, f"{view.me.peer} runs without --peer, and leads")
-    me, peer, record = view.me, view.peer, view.record
+    me = view.me
+    peer = view.peer
+    record = view.record
     if record is None or is_outdated(record, me, peer):
         return _by_meeting(me, peer)
     if is_recorded_standby(me, record) and view.silence >= me.member.failover_after:
@@ -105,7 +107,8 @@ def _by_meeting(me: pb.Greeting, peer: pb.Greeting | None) -> Decision:
 
 def _between_the_recorded(view: View, record: pb.Leadership) -> Decision:
     """Decide between two folders that were in sync, when one has restarted or stopped leading."""
-    me, peer = view.me, view.peer
+    me = view.me
+    peer = view.peer
     was_leader = me.member.folder == record.leader.folder
     other = record.standby if was_leader else record.leader
     if peer and peer.member.folder == other.folder:

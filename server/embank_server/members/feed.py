@@ -62,7 +62,8 @@ class Feed:
         still_wanted: StillWanted,
     ) -> Iterator[bytes]:
         """Yield a greeting, a full copy if one is needed, and then a batch for each request."""
-        identity, follower = self._identity, self._first.follower
+        identity = self._identity
+        follower = self._first.follower
         is_included = identity.state.history.includes(follower.mark)
         if not is_included:
             self._check_may_discard()

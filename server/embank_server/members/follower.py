@@ -69,7 +69,9 @@ class Follower:
     def is_busy(self) -> bool:
         """Whether it is working on a record, and has used CPU time since the last call."""
         then, used_then = self._sampled
-        self._sampled = moment, used = clock.now(), time.process_time()
+        moment = clock.now()
+        used = time.process_time()
+        self._sampled = (moment, used)
         return self._is_working and used - used_then > _BUSY_SHARE * (moment - then)
 
     def stop(self) -> None:
@@ -130,7 +132,8 @@ class Follower:
         self._stream.send(request)
 
     def _take(self, message: pb.FeedMessage, payload: memoryview) -> None:
-        state, asked_at = self._identity.state, self._asked_at
+        state = self._identity.state
+        asked_at = self._asked_at
         if message.record:
             record = checked_record(Frame(message.record, payload))
             if record.position != (due := state.history.mark.position + 1):

@@ -75,7 +75,8 @@ class Identity:
         return leader.lineage == self.lineage and leader.term < self.term
 
     def check_same_shard(self, other: pb.Greeting) -> None:
-        config, name = self.config, other.member.address
+        config = self.config
+        name = other.member.address
         if (other.shard, other.shards) != (config.shard, config.shards):
             raise InvalidArgument(
                 f"{name} is shard {other.shard} of {other.shards}, but {self.member.address} is "
@@ -100,7 +101,9 @@ class Identity:
         self.check_same_shard(follower)
         ours = self.abilities()
         if theirs.device != ours.device:
-            flag, has, needs = "--device", theirs.device, ours.device
+            flag = "--device"
+            has = theirs.device
+            needs = ours.device
         elif theirs.memory_limit_bytes < _LEAST_MEMORY_SHARE * ours.memory_limit_bytes:
             flag = "--memory-limit"
             has, needs = size_text(theirs.memory_limit_bytes), size_text(ours.memory_limit_bytes)
@@ -108,7 +111,9 @@ class Identity:
             flag = "--max-call-bytes"
             has, needs = size_text(theirs.max_call_bytes), size_text(ours.max_call_bytes)
         elif theirs.max_clients < ours.max_clients:
-            flag, has, needs = "--max-clients", str(theirs.max_clients), str(ours.max_clients)
+            flag = "--max-clients"
+            has = str(theirs.max_clients)
+            needs = str(ours.max_clients)
         else:
             return
         raise InvalidArgument(

@@ -81,7 +81,8 @@ class Leader:
     def note(self) -> str:
         if self._problem or self.in_sync:
             return self._problem
-        beat, peer = self._heartbeats.last, self._link.address
+        beat = self._heartbeats.last
+        peer = self._link.address
         said = self._heartbeats.failure or (beat.response.note if beat else "")
         return f"its peer {peer} is not in sync ({said}){_WHAT_WAITS[self.gate.hold]}"
 
@@ -248,7 +249,8 @@ class Leader:
         Raises `Deposed` if it names a successor, and `Unavailable` if it is lost and cannot be
         safely written again.
         """
-        record, identity = reading.record, self._identity
+        record = reading.record
+        identity = self._identity
         if record and record.leader.process == identity.member.process:
             return record.term == identity.term
         if record and record.term >= identity.term:
@@ -267,7 +269,8 @@ class Leader:
     def _check_peer_does_not_lead(self) -> None:
         if not (beat := self._heartbeats.last):
             return
-        peer, identity = beat.peer, self._identity
+        peer = beat.peer
+        identity = self._identity
         if peer.lineage != identity.lineage:
             return
         is_rival = peer.leads and peer.term == identity.term and not self._register

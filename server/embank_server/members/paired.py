@@ -124,7 +124,9 @@ class Paired(Feeding):
         return self._leader().feed(first, requests, wanted)
 
     def heartbeat(self, request: pb.HeartbeatRequest) -> pb.HeartbeatResponse:
-        identity, leader, part = self._identity, request.leader, self._part
+        identity = self._identity
+        leader = request.leader
+        part = self._part
         identity.check_same_shard(leader)
         response = pb.HeartbeatResponse(greeting=self.greeting())
         if isinstance(part, Leader) or identity.is_of_earlier_term(leader):

@@ -141,7 +141,8 @@ class Replica(Role):
 
     def _find_leader(self) -> tuple[Link, pb.Greeting] | None:
         """Greet the known addresses until one leads, starting with its own shard's members."""
-        identity, problems = self._identity, []
+        identity = self._identity
+        problems = []
         for address in sorted(self._links, key=lambda one: one not in self._members):
             link = self._links[address]
             try:
@@ -172,7 +173,8 @@ class Replica(Role):
 
     def _on_copy(self) -> None:
         self._current_at = -math.inf
-        gate, self._gate = self._gate, Gate()
+        gate = self._gate
+        self._gate = Gate()
         gate.close("the replica is making a full copy")
 
     def _on_current(self, asked_at: float) -> None:

@@ -66,7 +66,9 @@ class _Method(NamedTuple):
 
 class Service:
     def __init__(self, shard: Shard, metrics: Metrics) -> None:
-        self._shard, self._state, self._metrics = shard, shard.state, metrics
+        self._shard = shard
+        self._state = shard.state
+        self._metrics = metrics
         self.refusal: str | None = "the shard is starting"  # Why no call is accepted now.
         self.role = Role()  # It is replaced before calls are accepted.
         self._calls = shard.state.memory.calls
@@ -98,7 +100,8 @@ class Service:
         self._metrics.observe_call(method, code, 0.0, 0, 0)
 
     def _describe(self, request: pb.DescribeRequest, context: grpc.ServicerContext) -> bytes:
-        start, code = time.perf_counter(), "OK"
+        start = time.perf_counter()
+        code = "OK"
         try:
             self.check_accepting()
             self._state.check_addressee(request.to)
@@ -130,7 +133,8 @@ class Service:
                 raise Unavailable("it waits for its standby")
 
         gate = self.role.admit(request.seen, is_change=False)
-        standing, move = self.role.standing(), self._state.move
+        standing = self.role.standing()
+        move = self._state.move
         try:
             self._state.history.check(request.seen)
             if move.is_active and not (request.any_role or request.to.move):
@@ -261,7 +265,9 @@ class Service:
         except grpc.RpcError:
             raise
         except Exception as failure:
-            error, response, call.output = as_error(failure), method.response(), PayloadWriter()
+            error = as_error(failure)
+            response = method.response()
+            call.output = PayloadWriter()
             self._calls.release(call.claim)
         call.payload = _NO_PAYLOAD
         self._calls.release_request(call.claim)
@@ -270,7 +276,9 @@ class Service:
             try:
                 gate.wait(mark.position, is_held, call.claim.still_wanted)
             except Unavailable as refusal:
-                error, response, call.output = as_error(refusal), method.response(), PayloadWriter()
+                error = as_error(refusal)
+                response = method.response()
+                call.output = PayloadWriter()
         response.mark.epoch, response.mark.position = mark
         code = self._code_of(error) if error else "OK"
         seconds = time.perf_counter() - start

@@ -46,7 +46,8 @@ class Cohorts:
     def __init__(
         self, table: Callable[[int], Table], exclusive: AbstractContextManager[object]
     ) -> None:
-        self._table, self._exclusive = table, exclusive
+        self._table = table
+        self._exclusive = exclusive
         self.version = 0  # Rises whenever a table gets another barrier.
         self._known: WeakKeyDictionary[TableList, _Known] = WeakKeyDictionary()
 
@@ -65,7 +66,8 @@ class Cohorts:
         if shared is None or not shared.cohort:
             return
         for span, member in enumerate(map(self._table, shared.cohort)):
-            member.steps, member.span_in_steps = shared.part(span), 0
+            member.steps = shared.part(span)
+            member.span_in_steps = 0
         shared.held = {}
         shared.announce()
 
@@ -108,7 +110,8 @@ class Cohorts:
             for span, table in enumerate(spans):
                 assert table.steps
                 table.steps.announce()
-                table.steps, table.span_in_steps = shared, span
+                table.steps = shared
+                table.span_in_steps = span
         return [self._as_met(first, spans)]
 
     def _as_met(self, member: Table, spans: dict[Table, int]) -> Cohort:

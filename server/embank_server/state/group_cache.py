@@ -29,7 +29,8 @@ class Expected:
     def __init__(self, spans: Spans, with_entries: bool) -> None:
         self.with_entries = with_entries
         self.spans: Spans | None = spans
-        self.key, self.size = _key(spans), len(spans.ids) + len(spans.offsets)
+        self.key = _key(spans)
+        self.size = len(spans.ids) + len(spans.offsets)
         self.used = False
         self._groups: SpanGroups | None = None
         self._lock = threading.Lock()
@@ -42,7 +43,9 @@ class Expected:
     def take(self) -> SpanGroups | None:
         """Hand over the groups, waiting if they are under way. `None` if they were not begun."""
         with self._lock:
-            groups, self.spans, self._groups = self._groups, None, None
+            groups = self._groups
+            self.spans = None
+            self._groups = None
         return groups
 
 

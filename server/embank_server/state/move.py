@@ -102,7 +102,8 @@ class Move:
     def note(self) -> str:
         """The move's phase in words, for people. Empty if the shard is in no move."""
         stored = self.stored
-        sources, targets = site_text(stored.sources), site_text(stored.targets)
+        sources = site_text(stored.sources)
+        targets = site_text(stored.targets)
         if stored.phase in RETIRED_PHASES:
             advice = "; start new replicas of those" if self._is_replica else ""
             return f"the cluster has moved to {targets}{advice}"
@@ -141,7 +142,8 @@ class Move:
 
     def refusal(self, request: shard_pb2.ChangeRequest) -> Error | None:
         """Why a change that is no repeat may not be applied now."""
-        stored, kind = self.stored, request.WhichOneof("change")
+        stored = self.stored
+        kind = request.WhichOneof("change")
         if kind in ("register", "move"):
             return None
         if move := request.to.move:

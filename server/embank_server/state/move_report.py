@@ -12,7 +12,9 @@ from embank_server.tables.sync_steps import SyncSteps
 
 def move_report(state: State, request: shard_pb2.DescribeRequest) -> pb.MoveReport:
     """Call under the lock."""
-    move, config, now = state.move, state.config, state.now()
+    move = state.move
+    config = state.config
+    now = state.now()
     report = pb.MoveReport(
         clock=now,
         unsteered_seconds=now - move.steered_at,

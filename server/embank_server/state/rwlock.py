@@ -5,8 +5,10 @@ import threading
 
 class _Shared:
     def __init__(self, gate: threading.Lock, room: threading.Lock) -> None:
-        self._gate, self._room = gate, room
-        self._counting, self._inside = threading.Lock(), 0
+        self._gate = gate
+        self._room = room
+        self._counting = threading.Lock()
+        self._inside = 0
 
     def __enter__(self) -> None:
         with self._gate, self._counting:
@@ -23,7 +25,8 @@ class _Shared:
 
 class _Exclusive:
     def __init__(self, gate: threading.Lock, room: threading.Lock) -> None:
-        self._gate, self._room = gate, room
+        self._gate = gate
+        self._room = room
 
     def __enter__(self) -> None:
         with self._gate:
@@ -42,5 +45,7 @@ class ReadWriteLock:
     """
 
     def __init__(self) -> None:
-        gate, room = threading.Lock(), threading.Lock()
-        self.shared, self.exclusive = _Shared(gate, room), _Exclusive(gate, room)
+        gate = threading.Lock()
+        room = threading.Lock()
+        self.shared = _Shared(gate, room)
+        self.exclusive = _Exclusive(gate, room)

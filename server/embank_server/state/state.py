@@ -50,14 +50,17 @@ _SERVED = (pb.STAGE_READY, pb.STAGE_REPLACED)
 
 class State:
     def __init__(self, config: Config, device: Device) -> None:
-        self.config, self.device = config, device
+        self.config = config
+        self.device = device
         self.cluster = config.cluster
         self.tables: dict[int, Table] = {}  # By id.
         self.dropped: dict[int, None] = {}  # Ids that are never to be created, oldest first.
-        self.clients, self.history = ClientNumbers(config.max_clients), Epochs()
+        self.clients = ClientNumbers(config.max_clients)
+        self.history = Epochs()
         self.purges = Purges()
         self.move = Move(self.now, is_replica=bool(config.replica_of))
-        self.lock, self.group_cache = ReadWriteLock(), GroupCache()
+        self.lock = ReadWriteLock()
+        self.group_cache = GroupCache()
         self.changing = threading.Lock()
         self.creating = threading.Lock()
         # Held, before `lock`, for a piece of a top-k scan. A change waits for all pieces that have
@@ -148,7 +151,8 @@ class State:
 
     def new_table(self, id: int, lineage: int, spec: TableSpec, placement: Sequence[int]) -> Table:
         """A table for this shard, which is yet to be allocated and added."""
-        config, backing_for = self.config, self.row_cache.backing_for
+        config = self.config
+        backing_for = self.row_cache.backing_for
         return Table(id, lineage, spec, config.shard, config.shards, placement, backing_for)
 
     def add(self, table: Table) -> None:
@@ -185,8 +189,10 @@ class State:
         for id in list(self.tables):
             self.drop(id)
         self.dropped = {}
-        self.clients, self.history = ClientNumbers(self.config.max_clients), Epochs()
-        self.purges.due, self.purges.is_unfinished = 0, False
+        self.clients = ClientNumbers(self.config.max_clients)
+        self.history = Epochs()
+        self.purges.due = 0
+        self.purges.is_unfinished = False
         self.move.store(move_pb2.MoveState())
 
     def fit_spare_room(self) -> None:

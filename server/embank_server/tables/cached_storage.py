@@ -185,7 +185,8 @@ class CachedStorage(Storage):
 
     def admit(self, fetched: Fetched, exclusive: Lock) -> None:
         """In a turn: cache up to `limit` of the fetched rows, leaving out any that have changed."""
-        rows, positions = fetched.rows, fetched.rows.ids
+        rows = fetched.rows
+        positions = fetched.rows.ids
         is_due = self._lines.of(positions) < 0
         is_due &= self.backing.addresses[positions] == fetched.addresses
         due = np.flatnonzero(is_due)[: self.limit]

@@ -112,7 +112,8 @@ class DiskRows:
             rows = self._stored.read_unchecked(files, addresses)
             self.traffic.read_bytes += rows.nbytes
             live = self._still_live(addresses, rows)
-            addresses, rows = addresses[live], rows[live]
+            addresses = addresses[live]
+            rows = rows[live]
             self._stored.check(files, rows, rows[:, 0].view(INT64), addresses)
             yield addresses, rows
 

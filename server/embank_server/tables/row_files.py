@@ -50,11 +50,13 @@ class RowFile:
 
     def append(self, rows: Array) -> None:
         """Add stored rows at the end. After an `OSError`, none of them counts."""
-        rest, offset = rows.reshape(-1).view(UINT8).data, self.bytes
+        rest = rows.reshape(-1).view(UINT8).data
+        offset = self.bytes
         try:
             while rest:
                 written = os.pwrite(self.descriptor, rest, offset)
-                rest, offset = rest[written:], offset + written
+                rest = rest[written:]
+                offset = offset + written
         except OSError:
             try:
                 os.ftruncate(self.descriptor, self.bytes)

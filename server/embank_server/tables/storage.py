@@ -19,7 +19,8 @@ class Storage:
     """Addressed by position. Arrays given to it and returned by it are on the host."""
 
     def __init__(self, device: Device, spec: TableSpec, capacity: int, most_rows: int) -> None:
-        self._device, self._spec = device, spec
+        self._device = device
+        self._spec = spec
         self._fill_kernels: list[Kernel] = []  # The record points to them.
         shape = (capacity, spec.stored_width)
         self.served = device.allocate(shape, spec.dtype, most_rows)
@@ -127,7 +128,8 @@ class Storage:
         `exact` asks for the master copy, if there is one, and `slots` for the optimizer's state
         too.
         """
-        device, names = self._device, list(self.slots) if slots else []
+        device = self._device
+        names = list(self.slots) if slots else []
         arrays = [self.exact if exact else self.served, *(self.slots[name] for name in names)]
         (where,) = device.upload([positions])
         values, *state = device.download([device.gather(array, where) for array in arrays])

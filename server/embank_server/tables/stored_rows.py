@@ -90,7 +90,8 @@ class StoredRows:
         offsets = (addresses & ROW_MASK) * self.bytes
         rows = self.empty(len(addresses))
         if (failed := row_files.read_rows(descriptors[places], offsets, rows)) >= 0:
-            file, offset = files[int(numbers[failed])], int(offsets[failed])
+            file = files[int(numbers[failed])]
+            offset = int(offsets[failed])
             damage = file.damaged(f"the row at byte {offset} {self._why_unread(file, offset)}")
             raise damage if positions is None else RowLost(damage, int(positions[failed]))
         return rows

@@ -152,7 +152,9 @@ class SyncSteps:
     def part(self, span: int) -> "SyncSteps":
         """A copy of this barrier for one of its tables alone."""
         own = SyncSteps(self.trainers)
-        own.round, own.step, own.opened = self.round, self.step, self.opened
+        own.round = self.round
+        own.step = self.step
+        own.opened = self.opened
         own.left, own.owners = self.left.copy(), self.owners.copy()
         for rank, queue in self.held.items():
             own.held[rank] = collections.deque(Held.of_rows(*held.rows_of(span)) for held in queue)
@@ -193,7 +195,8 @@ class SyncSteps:
 
     def announce(self) -> None:
         """Wake the calls that wait."""
-        progress, self.progress = self.progress, threading.Event()
+        progress = self.progress
+        self.progress = threading.Event()
         progress.set()
 
     def _missing(self) -> list[int]:

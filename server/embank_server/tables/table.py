@@ -67,7 +67,9 @@ class Table:
         placement: Sequence[int] = (),
         backing_for: Callable[[TableSpec], Backing | None] = lambda _: None,
     ) -> None:
-        self.id, self.lineage, self.spec = id, lineage, spec
+        self.id = id
+        self.lineage = lineage
+        self.spec = spec
         self.placement = tuple(placement)
         self._shard, self._shards = shard, shards
         self._holders: Sequence[int] = self.placement or range(shards)
@@ -116,7 +118,9 @@ class Table:
 
         Without `fill` the rows are left to recovery, or to `restore_rows`.
         """
-        spec, capacity, parts = self.spec, self.index.capacity, len(self._holders)
+        spec = self.spec
+        capacity = self.index.capacity
+        parts = len(self._holders)
         self._device = device
         self.update: Update | None = compile_rule(device, spec)
         self._routing = kernel_table(
@@ -286,7 +290,8 @@ class Table:
     def set_mode(self, mode: Mode) -> None:
         if not self.keeps_steps(mode):
             self.steps = SyncSteps(mode.trainers) if isinstance(mode, Sync) else None
-        self.mode, self._mode_chosen = mode, True
+        self.mode = mode
+        self._mode_chosen = True
         staleness = mode.max_staleness if isinstance(mode, Async) else None
         self.record[Field.MAX_STALENESS] = -1 if staleness is None else staleness
         self.record[Field.IS_SYNC] = isinstance(mode, Sync)

@@ -34,7 +34,8 @@ class TableList:
     """The table of each span of a batch. It stays valid for as long as those tables exist."""
 
     def __init__(self, tables: Sequence[Table], device: Device) -> None:
-        self.tables, self._device = tuple(tables), device
+        self.tables = tuple(tables)
+        self._device = device
         self.key = key_of([table.id for table in tables])
         self.records = np.array([table.record_address for table in tables], INT64)
         self.formats = Formats([RowFormat(table.spec.dtype, table.spec.dim) for table in tables])
@@ -87,7 +88,8 @@ class TableList:
         span = locating.first_misplaced(self.records, spans.ids, spans.first_entries)
         if span < 0:
             return
-        table, ids = self.tables[span], spans.ids[slice(*spans.first_entries[span : span + 2])]
+        table = self.tables[span]
+        ids = spans.ids[slice(*spans.first_entries[span : span + 2])]
         try:
             if table.spec.rows and (ids.min() < 0 or ids.max() >= table.spec.rows):
                 raise outside_table(ids, table.spec.rows)

@@ -115,7 +115,8 @@ class Tracker:
         """Give the sealed positions their round. Slow for a large table, so under no lock."""
         if self._grown is not None:
             self._grown[: len(self._rounds)] = self._rounds
-            self._rounds, self._grown = self._grown, None
+            self._rounds = self._grown
+            self._grown = None
         self._sealed.drain(self._rounds, self.round)
 
     def knows(self, since: Cursor) -> bool:

@@ -23,7 +23,8 @@ class Unsaved:
 
     def restart(self, bits: Bits) -> Bits | None:
         """Note changes in these empty bits from now on, and return the bits used so far."""
-        last, self.bits = self.bits, bits
+        last = self.bits
+        self.bits = bits
         self.cover(int(self._record[Field.ALLOCATED]))
         return last
 

@@ -89,7 +89,8 @@ class UpdateStats:
         """
         if not len(chosen := self._choose(len(groups.ids))):
             return None
-        ids, slots = groups.ids[chosen], self.step_sizes is not None
+        ids = groups.ids[chosen]
+        slots = self.step_sizes is not None
         gradient = HOST.sum_rows(_subset(groups, chosen), term)
         old = table.read(ids, slots, for_update=True)
         spent = time.perf_counter() - started
@@ -170,7 +171,8 @@ def _count_flips(gradient: Array, old: Chunk, new: Chunk, values: Hyperparameter
 
 def _bounds(hyperparameters: Hyperparameters) -> tuple[float, float]:
     """A user's rule may be called Rprop too, and have other fields."""
-    given, lr = hyperparameters.get("step_sizes"), hyperparameters.get("lr")
+    given = hyperparameters.get("step_sizes")
+    lr = hyperparameters.get("lr")
     if isinstance(given, tuple) and len(given) == 2:
         return given[0], given[1]
     if isinstance(lr, float):
