@@ -28,7 +28,8 @@ from embank.changes.delivery import ChangeSequence
 from embank.changes.push import Push
 from embank.changes.sync_ranks import SyncRanks
 from embank.rpc.workers import Workers
-from embank.sharding.table_ref import TableRef, following_moves
+from embank.sharding.following import following_moves
+from embank.sharding.table_ref import TableRef
 from embank.sharding.whereabouts import Whereabouts
 from embank_kernels import errors
 from embank_kernels.errors import Error, InvalidArgument, Unavailable

@@ -23,9 +23,10 @@ from embank.rpc.call import LOOKUP
 from embank.rpc.deadline import Deadline
 from embank.session import Session
 from embank.sharding.batch_query import BatchQuery
+from embank.sharding.following import following_successors
 from embank.sharding.out_of_memory import explains_out_of_memory, out_of_memory
 from embank.sharding.route import Route
-from embank.sharding.scatter_gather import LookupRequests, again_after_a_load
+from embank.sharding.scatter_gather import LookupRequests
 from embank.sharding.table_ref import Replaced, TableRef
 from embank.tables.handle import Handle
 from embank_kernels.bags import check_mode
@@ -252,7 +253,7 @@ def _ask(session: Session, plan: FeaturePlan, batch: FeatureBatch, as_rows: bool
         query.receive(session.cluster.call(LOOKUP, requests))
         return query
 
-    return again_after_a_load(plan.tables.refs, attempt)
+    return following_successors(plan.tables.refs, attempt)
 
 
 class _Backward:

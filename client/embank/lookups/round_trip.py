@@ -9,12 +9,12 @@ from embank.lookups.query import Lookup, PreparedQuery, SingleQuery, SpanQuery, 
 from embank.rpc.call import LOOKUP
 from embank.session import Session
 from embank.sharding.batch_query import BatchQuery
+from embank.sharding.following import following_successors
 from embank.sharding.out_of_memory import out_of_memory
 from embank.sharding.route import Route
 from embank.sharding.scatter_gather import (
     LookupRequests,
     add_queries,
-    again_after_a_load,
     results_of,
 )
 from embank_kernels.cpu.addresses import address_of
@@ -56,7 +56,7 @@ def run_queries(session: Session, queries: Sequence[PreparedQuery]) -> list[Look
         ]
 
     try:
-        return again_after_a_load((query.table.ref for query in queries), attempt)
+        return following_successors((query.table.ref for query in queries), attempt)
     except MemoryError as error:
         raise out_of_memory(error) from None
 

@@ -1,27 +1,24 @@
 """Queries sent in one message a shard, and the shards' parts of an answer put together."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from embank.rpc.call import LOOKUP, Reply
 from embank.rpc.shards import Cluster
+from embank.sharding.following import following_successors
 from embank.sharding.split import Part, Split
-from embank.sharding.table_ref import Replaced, TableRef, refresh_stale
 from embank_kernels.backends import HOST
 from embank_kernels.cpu.addresses import address_of
 from embank_kernels.cpu.rows import Source, add_rows
 from embank_kernels.dtypes import Array, DType
-from embank_kernels.errors import InvalidArgument, NotFound
+from embank_kernels.errors import InvalidArgument
 from embank_protos.codecs.gradients import encode_bags
-from embank_protos.codecs.status import Moved
 from embank_protos.v1 import arrays_pb2
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadReader, PayloadWriter
-
-T = TypeVar("T")
 
 
 class Connected(Protocol):
@@ -76,22 +73,6 @@ def checked_results(shard: int, reply: Reply, queries: int) -> Sequence[pb.Resul
     return results
 
 
-def again_after_a_load(tables: Iterable[TableRef], lookup: Callable[[], T]) -> T:
-    """Make a lookup, and again whenever a load, a rename or a move has given a table an heir."""
-    tried = None
-    while True:
-        try:
-            return lookup()
-        except Replaced:
-            raise
-        except (NotFound, Moved) as error:
-            tables = list(tables)
-            suits = isinstance(error, Moved) or refresh_stale(tables)
-            if not suits or (ids := [table.id for table in tables]) == tried:
-                raise
-            tried = ids
-
-
 def ask(session: Connected, queries: Sequence[ShardQuery]) -> list[list[ShardResult]]:
     """For each query, a result for each of its parts."""
 
@@ -100,7 +81,7 @@ def ask(session: Connected, queries: Sequence[ShardQuery]) -> list[list[ShardRes
         parts = add_queries(requests, queries)
         return results_of(parts, session.cluster.call(LOOKUP, requests))
 
-    return again_after_a_load((query.split.table for query in queries), attempt)
+    return following_successors((query.split.table for query in queries), attempt)
 
 
 def add_queries(requests: LookupRequests, queries: Sequence[ShardQuery]) -> list[list[Part]]:

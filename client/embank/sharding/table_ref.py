@@ -2,8 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Set
-from typing import TypeVar
+from collections.abc import Callable, Set
 
 from embank.rpc.deadline import CURRENT, Deadline
 from embank_kernels.dtypes import DType
@@ -12,8 +11,6 @@ from embank_protos.codecs.modes import decode_mode, encode_mode
 from embank_protos.codecs.specs import decode_spec, encode_spec
 from embank_protos.codecs.status import Moved
 from embank_protos.v1 import table_pb2 as pb
-
-T = TypeVar("T")
 
 _SECONDS_TO_LOOK_AGAIN = 1.0
 
@@ -159,25 +156,3 @@ class TableRef:
             with contextlib.suppress(Error):
                 deadline.run(self.refresh)
         return self.spec.rows != rows
-
-
-def following_moves(tables: Iterable[TableRef], call: Callable[[], T]) -> T:
-    """Make an idempotent call, and again whenever its tables have moved to other shards."""
-    tried = None
-    while True:
-        try:
-            return call()
-        except Moved:
-            tables = list(tables)
-            if (ids := [table.id for table in tables]) == tried:
-                raise
-            tried = ids
-
-
-def refresh_stale(tables: Iterable[TableRef]) -> bool:
-    """As `TableRef.refresh`. Of several tables, it first finds those that need it, in one call."""
-    stale = list(dict.fromkeys(tables))
-    if len(stale) > 1:
-        ready = stale[0].ready_ids()
-        stale = [table for table in stale if table.id not in ready]
-    return all([table.refresh() for table in stale])  # noqa: C419

@@ -10,6 +10,7 @@ import numpy as np
 from embank.changes.delivery import Unsent
 from embank.rpc.call import LOOKUP
 from embank.session import Session
+from embank.sharding.following import following_loads
 from embank.sharding.scatter_gather import (
     Connected,
     ShardQuery,
@@ -20,13 +21,12 @@ from embank.sharding.scatter_gather import (
     merge_entries,
 )
 from embank.sharding.split import Split
-from embank.sharding.table_ref import TableRef, following_moves
+from embank.sharding.table_ref import TableRef
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import InvalidArgument, NotFound
 from embank_kernels.quantizing import as_read
 from embank_protos.codecs.chunks import Chunk, decode_chunk, encode_chunk
-from embank_protos.codecs.status import ModeChanged
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import arrays_pb2
 from embank_protos.v1 import shard_pb2 as pb
@@ -47,20 +47,6 @@ class Page(NamedTuple):
     shard: int
     result: pb.Result
     payload: PayloadReader
-
-
-def following_loads(table: TableRef, call: Callable[[], T]) -> T:
-    """Make an idempotent call, and retry it once if a load or a new mode has changed the table.
-
-    It also follows the table to other shards.
-    """
-    table.check_alive()
-    try:
-        return following_moves([table], call)
-    except (NotFound, ModeChanged):
-        if not table.refresh():
-            raise
-    return following_moves([table], call)
 
 
 @contextlib.contextmanager
@@ -149,7 +135,7 @@ def write(session: Session, table: TableRef, chunk: Chunk) -> None:
     step = rows_in_a_piece(session, table)
     for start in range(0, len(chunk.ids), step):
         piece = chunk.take(slice(start, start + step))
-        following_loads(table, lambda: send(piece))  # noqa: B023
+        following_loads([table], lambda: send(piece))  # noqa: B023
 
 
 @_on_one_table
@@ -172,7 +158,7 @@ def delete(session: Session, table: TableRef, ids: Array) -> int:
     ids = distinct(ids)[0]  # In a table with `rows`, two pieces would both count an id.
     step = min(rows_in_a_piece(session, table), _DELETED_AT_ONCE)
     return sum(
-        following_loads(table, functools.partial(send, ids[start : start + step]))
+        following_loads([table], functools.partial(send, ids[start : start + step]))
         for start in range(0, len(ids), step)
     )
 
@@ -262,7 +248,7 @@ def pages(
         return table_id, holders, fetch(table_id, holders[0], 0)
 
     # Only the first call may follow a load: one scan never mixes two tables.
-    table_id, holders, page = following_loads(table, begin)
+    table_id, holders, page = following_loads([table], begin)
     for shard in holders:
         if shard != holders[0]:
             page = fetch(table_id, shard, 0)

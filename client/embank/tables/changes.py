@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from embank.sharding.following import following_loads
 from embank.tables import bulk
 from embank.tables.cursors import TableCursor, parse_cursor
 from embank.tables.open_table import OpenTable
@@ -36,7 +37,7 @@ class Changes(Iterator[tuple[Array, Array]]):
         except InvalidArgument as error:
             raise about(table.spec.label, error) from None
         with bulk.explaining_old_shards("changes"):
-            bulk.following_loads(table.ref, lambda: self._begin(wanted))
+            following_loads([table.ref], lambda: self._begin(wanted))
 
     @property
     def full(self) -> bool:

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 
 from embank.changes.delivery import Delivery, to_each
 from embank.session import Session
-from embank.sharding.table_ref import TableRef, following_moves
-from embank_kernels.errors import NotFound
+from embank.sharding.following import following_loads
+from embank.sharding.table_ref import TableRef
 from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.rules import encode_hyperparameters
-from embank_protos.codecs.status import ModeChanged
 from embank_protos.v1 import rule_pb2
 from embank_protos.v1 import shard_pb2 as pb
 
@@ -21,26 +20,14 @@ def change_hyperparameters(session: Session, changes: Changes, stacklevel: int) 
 
     `stacklevel` is that of a warning, counted from the caller.
     """
-    for table in changes:
-        if table.dropped:
-            table.check_alive()
-    try:
-        _send(session, changes)
-    except (NotFound, ModeChanged):
-        suits = [table.refresh() for table in changes]  # A load may have replaced some.
-        if not all(suits):
-            raise
-        _send(session, changes)
-    _warn_of_unused(changes, stacklevel + 1)
 
-
-def _send(session: Session, changes: Changes) -> None:
     def send() -> None:
         with session.queue.turn() as sequence:
             session.queue.check_no_backlog()  # It must not overtake a push on some shards.
             Delivery(sequence, to_each(range(sequence.cluster.size), _request(changes))).send()
 
-    following_moves(changes, send)
+    following_loads(changes, send)
+    _warn_of_unused(changes, stacklevel + 1)
 
 
 def _request(changes: Changes) -> pb.ChangeRequest:

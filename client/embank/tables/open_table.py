@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike
 from embank.changes.gradient import TableGradient
 from embank.rpc.ticket import Ticket
 from embank.session import Session, session_for
+from embank.sharding.following import following_loads
 from embank.sharding.scatter_gather import ShardQuery, ask, entry_values
 from embank.sharding.split import Split
 from embank.sharding.table_ref import TableRef
-from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.hyperparameters import change_hyperparameters
 from embank_kernels.backends import HOST
@@ -83,7 +83,7 @@ class OpenTable:
         return self.ref.spec
 
     def info(self) -> TableInfo:
-        return bulk.following_loads(self.ref, self._describe)
+        return following_loads([self.ref], self._describe)
 
     def set_hyperparameters(self, values: Mapping[str, object]) -> None:
         rule = self.spec.rule
@@ -105,7 +105,7 @@ class OpenTable:
                 queue.check_no_backlog()
                 queue.leave(self.ref)
 
-        bulk.following_loads(self.ref, send)
+        following_loads([self.ref], send)
 
     def checked_ids(self, ids: ArrayLike, copy: bool = False) -> Array:
         rows = self.ref.spec.rows

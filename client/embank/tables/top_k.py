@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from embank.rpc.call import LOOKUP, Reply
-from embank.sharding.scatter_gather import LookupRequests, again_after_a_load, checked_results
+from embank.sharding.following import following_successors
+from embank.sharding.scatter_gather import LookupRequests, checked_results
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.open_table import OpenTable
@@ -72,7 +73,7 @@ def top_k(
         search = _checked(table.ref, vectors, k, metric, exclude)
     except Error as error:
         raise about(table.spec.label, error) from None
-    ids, scores = again_after_a_load([table.ref], lambda: _run(table, search))
+    ids, scores = following_successors([table.ref], lambda: _run(table, search))
     return (ids[0], scores[0]) if vectors.shape == (table.spec.dim,) else (ids, scores)
 
 

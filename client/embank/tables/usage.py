@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from embank.session import Session
+from embank.sharding.following import following_loads
 from embank.sharding.split import Part, Split
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
@@ -25,7 +26,7 @@ class UsageReader:
         self._table = table
         query = pb.Query(table=table.id, kind=pb.QUERY_KIND_SCAN, count=1, with_times=True)
         queries = dict.fromkeys(table.shards, query)
-        pages = bulk.following_loads(table, lambda: bulk.ask_each(session, queries))
+        pages = following_loads([table], lambda: bulk.ask_each(session, queries))
         self.clocks = {page.shard: page.result.clock for page in pages}
 
     def ages(self, page: bulk.Page, rows: int) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from embank.files.checkpoint.manifest import Tracking
 from embank.files.checkpoint.reading import AgedChunk
 from embank.session import Session
+from embank.sharding.following import following_loads
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.cursors import TableCursor
@@ -41,7 +42,7 @@ class Source:
         table = self.table
         queries = dict.fromkeys(table.shards, pb.Query(table=table.id, kind=pb.QUERY_KIND_ROUND))
         with bulk.explaining_old_shards("`track` and `since`"):
-            pages = bulk.following_loads(table, lambda: bulk.ask_each(self._session, queries))
+            pages = following_loads([table], lambda: bulk.ask_each(self._session, queries))
         cursor = TableCursor(table.id, tuple(decode_cursor(page.result.cursor) for page in pages))
         clocks = list(self._usage.clocks.values()) if self._usage and self.spec.evicts else []
         return Tracking(cursor, clocks)
