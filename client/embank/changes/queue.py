@@ -72,6 +72,14 @@ class _Backlog:
         self._queue.abandon(self)
 
 
+def took_the_gradients(failure: BaseException) -> bool:
+    """Whether a `push` that raised this may have been sent, or is kept for `retry()`.
+
+    The caller must then discard its copy of the gradients, or they could be applied twice.
+    """
+    return not isinstance(failure, Error) or failure._push is not None  # noqa: SLF001
+
+
 class _Turn:
     """Holds a lock for a `with` block, and gives it a sequence.
 

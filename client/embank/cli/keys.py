@@ -6,6 +6,7 @@ import numpy as np
 
 from embank.files.interchange.vocabulary import Vocabulary
 from embank.hashing import hash_ids
+from embank.tables.listing import first_few
 from embank_kernels.checks import as_any_id
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import InvalidArgument, NotFound
@@ -47,9 +48,8 @@ class Keys:
             return str(id)
 
     def not_stored(self, keys: list[str]) -> NotFound:
-        listed = ", ".join(repr(key) if self._are_words else key for key in keys[:_MOST_LISTED])
-        more = f" and {len(keys) - _MOST_LISTED} more" if len(keys) > _MOST_LISTED else ""
-        return NotFound(f"{self._spec.label} has no row for {listed}{more}")
+        shown = [repr(key) for key in keys] if self._are_words else keys
+        return NotFound(f"{self._spec.label} has no row for {first_few(shown, _MOST_LISTED)}")
 
     def _typed_id(self, key: str) -> int:
         if not _INTEGER.fullmatch(key):

@@ -20,6 +20,7 @@ from embank.rpc.member import leads, serves
 from embank.rpc.roster import are_of_one_shard, are_partners, check_whole
 from embank.rpc.settings import read_settings
 from embank.rpc.watchdog import Watchdog
+from embank.tables.listing import first_few
 from embank_kernels.errors import Error, InvalidArgument, Unavailable
 from embank_kernels.spellings import read_address
 from embank_protos.v1 import shard_pb2 as pb
@@ -58,9 +59,7 @@ class Observation(NamedTuple):
 
     def loss_text(self) -> str:
         assert self.described
-        names = ", ".join(f'"{name}"' for name in self.lost[:_MOST_NAMES_SHOWN])
-        if len(self.lost) > _MOST_NAMES_SHOWN:
-            names += f" and {len(self.lost) - _MOST_NAMES_SHOWN} more"
+        names = first_few([f'"{name}"' for name in self.lost], _MOST_NAMES_SHOWN)
         return (
             f"shard {self.described.shard} ({self.address}) has lost data: it lacks {names}, which "
             "other shards have. Start it with its own data folder, or load a checkpoint, or drop "

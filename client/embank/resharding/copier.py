@@ -134,7 +134,7 @@ class Copier:
             if brief.id in rows and brief.id not in self._tables:
                 named = self._sources.describe(0, brief.spec.name).tables  # With the rule's graph.
                 new += [info for info in named if info.id == brief.id]
-        refs = [(TableRef(info, len(looks), lambda _: None), info) for info in new]
+        refs = [(TableRef.fixed(info, len(looks)), info) for info in new]
         refs.sort(key=lambda pair: rows[pair[0].id] * pair[0].spec.row_bytes, reverse=True)
         parts = _rows_by_shard(looks) if refs else []
         for source, info in refs:
@@ -144,7 +144,7 @@ class Copier:
                 spec=info.spec,
                 placement=self._room.place(source, rows[info.id]),
             )
-            target = TableRef(moved, len(self._targets.shards), lambda _: None)
+            target = TableRef.fixed(moved, len(self._targets.shards))
             self._tables[info.id] = MovingTable(
                 moved, source, target, [own.get(info.id, 0) for own in parts]
             )

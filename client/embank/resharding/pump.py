@@ -67,12 +67,7 @@ class _Parcel(dict[int, tuple[pb.ChangeRequest, PayloadWriter]]):
         for part in Split(table.target, ids).parts() if len(ids) else ():
             request, payload = self.setdefault(part.shard, (pb.ChangeRequest(), PayloadWriter()))
             message = request.receive.parts.add(table=table.target.id)
-            yield (
-                part.shard,
-                message,
-                payload,
-                slice(None) if part.entries is None else part.entries,
-            )
+            yield part.shard, message, payload, part.selection
 
 
 class Pump:

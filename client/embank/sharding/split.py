@@ -20,6 +20,11 @@ class Part(NamedTuple):
     entries: Array | None  # Their numbers in the whole batch. `None` stands for the whole batch.
     bag_numbers: Array | None
 
+    @property
+    def selection(self) -> Array | slice:
+        """What selects its entries from an array that has a line for each entry of the batch."""
+        return slice(None) if self.entries is None else self.entries
+
     def of_entries(self, array: Array) -> Array:
         return array if self.entries is None else array[self.entries]
 

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Set
+from typing import Self
 
 from embank.rpc.deadline import CURRENT, Deadline
 from embank_kernels.dtypes import DType
@@ -54,6 +55,11 @@ class TableRef:
         self.mode = decode_mode(info.mode)
         self.dropped = False  # By this client.
         self._find = find
+
+    @classmethod
+    def fixed(cls, info: pb.TableInfo, shard_count: int) -> Self:
+        """A reference to exactly this table. It follows no load or rename: `refresh` raises."""
+        return cls(info, shard_count, lambda _: None)
 
     def as_info(self) -> pb.TableInfo:
         """What makes an equal `TableRef`."""

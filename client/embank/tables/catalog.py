@@ -405,7 +405,7 @@ class Catalog:
                     f'shard {shard} has a table "{info.spec.name}" that shard 0 has lost; drop it'
                 )
         if fill:
-            fill(TableRef(info, self._session.shards, lambda _: None))
+            fill(TableRef.fixed(info, self._session.shards))
         self._set_stage(info.id, pb.STAGE_READY, others)
         self._set_stage(info.id, pb.STAGE_READY, range(1))
         return info

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from embank.rpc.deadline import sleep_before_retry
 from embank.session import Session
+from embank.tables.listing import first_few
 from embank.tables.warning import warn
 from embank_kernels.errors import DataLoss
 from embank_protos.codecs.specs import decode_spec, differences
@@ -61,7 +62,7 @@ def whole_table(session: Session, name: str) -> list[pb.TableInfo | None]:
             looks = 0
     # If all have a table of the name, shard 0 lost the first and then took a second.
     lost = [shard for shard, id in enumerate(ids) if id is None] or [0]
-    labels = _listed([session.cluster.connections[shard].label for shard in lost])
+    labels = first_few([session.cluster.connections[shard].label for shard in lost], _MOST_NAMED)
     raise DataLoss(
         f'table "{name}" is missing on {labels}, which must have come back empty; '
         "load it from a checkpoint, or drop it"
@@ -93,7 +94,7 @@ def warn_of_losses(session: Session, shards: Sequence[shard_pb2.DescribeResponse
         try:
             whole_table(session, name)
         except DataLoss as error:
-            others = _listed([f'"{other}"' for other in suspects[number + 1 :]])
+            others = first_few([f'"{other}"' for other in suspects[number + 1 :]], _MOST_NAMED)
             warn(f"{error}. A shard also lacks {others}" if others else str(error))
             return
 
@@ -112,8 +113,3 @@ def _check_alike(session: Session, infos: list[pb.TableInfo]) -> None:
                 f"{session.cluster.connections[shard].label}, {'; '.join(found)}. "
                 "Load it from a checkpoint, or drop it"
             )
-
-
-def _listed(names: list[str]) -> str:
-    text = ", ".join(names[:_MOST_NAMED])
-    return f"{text} and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else text

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from embank.session import Session
 from embank.sharding.following import following_loads
-from embank.sharding.split import Part, Split
+from embank.sharding.split import Split
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank_kernels.dtypes import FLOAT64, Array
@@ -61,7 +61,7 @@ class UsageWriter:
             for part in Split(self._table, chunk.ids[piece]).parts():
                 request, payload = requests[part.shard] = self._request(), PayloadWriter()
                 message = request.restore.timed_rows
-                encode_chunk(message.rows, payload, chunk.take(piece).take(_entries(part)))
+                encode_chunk(message.rows, payload, chunk.take(piece).take(part.selection))
                 times = self._clocks[part.shard] - part.of_entries(ages[piece])
                 payload.add(message.update_times, times)
             self._session.change(requests)
@@ -72,12 +72,8 @@ class UsageWriter:
             requests = {}
             for part in Split(self._table, piece.ids).parts():
                 request, payload = requests[part.shard] = self._request(), PayloadWriter()
-                encode_waiting(request.restore.waiting, payload, piece.take(_entries(part)))
+                encode_waiting(request.restore.waiting, payload, piece.take(part.selection))
             self._session.change(requests)
 
     def _request(self) -> pb.ChangeRequest:
         return pb.ChangeRequest(restore=pb.Restore(table=self._table.id))
-
-
-def _entries(part: Part) -> Array | slice:
-    return slice(None) if part.entries is None else part.entries

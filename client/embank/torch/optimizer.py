@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from embank.changes.gradient import BatchGradient, TableGradient, table_gradient_of
+from embank.changes.queue import took_the_gradients
 from embank.sharding.table_ref import TableRef
 from embank.tables.open_table import OpenTable
 from embank.torch.collector import Collector
@@ -19,7 +20,7 @@ from embank.torch.module import TableModule, collectors_of
 from embank.torch.param_groups import ShardHyperparameters, rule_of, trainers_of
 from embank.torch.proxy import proxy_of
 from embank_kernels.dtypes import INT64
-from embank_kernels.errors import Error, InvalidArgument
+from embank_kernels.errors import InvalidArgument
 from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.modes import Sync
 from embank_protos.codecs.rules import decode_hyperparameters
@@ -179,8 +180,7 @@ class Optimizer(torch.optim.Optimizer):
             try:
                 session.queue.push(push)
             except BaseException as error:
-                # A push that was sent now owns the gradients, and `retry()` sends them again.
-                if not isinstance(error, Error) or error._push is not None:  # noqa: SLF001
+                if took_the_gradients(error):
                     self.zero_grad()
                 raise
         self.zero_grad()

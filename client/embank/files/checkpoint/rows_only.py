@@ -66,7 +66,7 @@ def _target(session: Session, saved: TableSpec) -> TableRef:
             "into tables that do; create it first, or leave it out of `tables`"
         )
     # It never follows another load, so the rows are checked against the spec that they meet.
-    target = TableRef(info, session.shards, lambda _: None)
+    target = TableRef.fixed(info, session.shards)
     if _form(target.spec) != _form(saved):
         raise InvalidArgument(
             f'"{saved.name}" was saved as {_form(saved)}, but is now {_form(target.spec)}; '

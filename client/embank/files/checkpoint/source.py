@@ -28,7 +28,7 @@ class Source:
     def __init__(self, session: Session, info: table_pb2.TableInfo) -> None:
         self._session = session
         # It never follows a load, so the rows match this spec.
-        self.table = TableRef(info, session.shards, lambda _: None)
+        self.table = TableRef.fixed(info, session.shards)
         spec = self.spec = self.table.spec
         has_usage = spec.evicts or spec.counts_pushes
         self._usage = UsageReader(session, self.table) if has_usage else None

@@ -129,7 +129,7 @@ def _existing_table(session: Session, name: str) -> TableRef | None:
     half_made = first is not None and first.stage == pb.STAGE_FILLING
     if half_made or (info := catalog.find(name)) is None:
         return None
-    table = TableRef(info, session.shards, lambda _: None)
+    table = TableRef.fixed(info, session.shards)
     if table.spec.parameter_shape is not None:
         raise InvalidArgument(f'"{name}" is a parameter, but only tables are imported')
     return table

@@ -6,6 +6,7 @@ until the step returns, a stand-in has `pushed_with`.
 
 import torch
 
+from embank.changes.queue import took_the_gradients
 from embank.session import Session
 from embank.torch.conversion import schedule, slots
 from embank.torch.conversion.gradient import HeldGradient, to_push
@@ -14,7 +15,7 @@ from embank.torch.conversion.schedule import Group
 from embank.torch.conversion.stand_in import StandIn, check_stamps
 from embank.torch.joining import push_factors
 from embank.torch.ranks import group_size
-from embank_kernels.errors import Error, InvalidArgument
+from embank_kernels.errors import InvalidArgument
 from embank_protos.codecs.modes import Sync
 
 Members = list[tuple[StandIn, Group]]
@@ -72,8 +73,7 @@ def _push_to(session: Session, members: Members, unscale: float) -> None:
         try:
             session.queue.push(prepared)
         except BaseException as error:
-            # A push that was sent now owns the gradients, and `retry()` sends them again.
-            if not isinstance(error, Error) or error._push is not None:  # noqa: SLF001
+            if took_the_gradients(error):
                 _mark_pushed(members)
             raise
     if unscale != 1:  # As a fused optimizer leaves them.
