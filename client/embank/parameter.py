@@ -9,7 +9,7 @@ from embank.changes.gradient import Gradient, table_gradient_of
 from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.tables import bulk
 from embank.tables.handle import Handle
-from embank.tables.open_table import checked_chunk
+from embank.tables.write_checks import checked_chunk
 from embank_kernels.checks import as_array, as_floats, check_finite
 from embank_kernels.dtypes import FLOAT32, INT64, Array, is_float
 from embank_kernels.errors import Error, InvalidArgument, about

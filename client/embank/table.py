@@ -17,8 +17,8 @@ from embank.sharding.out_of_memory import explains_out_of_memory
 from embank.tables import bulk
 from embank.tables.changes import Changes
 from embank.tables.handle import Handle
-from embank.tables.open_table import checked_chunk
 from embank.tables.top_k import top_k
+from embank.tables.write_checks import checked_chunk
 from embank_kernels.checks import as_count
 from embank_kernels.dtypes import Array
 from embank_kernels.nearest import Metric

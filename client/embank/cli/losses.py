@@ -1,6 +1,6 @@
 """Which shards have lost tables, judged by what the others hold.
 
-It follows from the order in which `tables/catalog.py` creates and drops tables:
+It follows from the order in which `tables/stages.py` creates and drops tables:
 
 - A table that is ready on shard 0 exists on every shard.
 - Shard 0 is the first to have a name and the last to lose it. Only during a load does it hold

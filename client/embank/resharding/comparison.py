@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from embank.resharding.side import Looks
+from embank.tables import stages
 from embank_protos.codecs.modes import decode_mode
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.v1 import move_pb2, table_pb2
@@ -47,8 +48,8 @@ def steps_by_table(looks: Looks) -> dict[int, Steps]:
 
 def being_filled(looks: Looks) -> dict[tuple[int, str], int]:
     """By id and name, the tables that a load or a creator is filling, with their writes so far."""
-    filling = (table_pb2.STAGE_FILLING, table_pb2.STAGE_LOADING)
-    writes = {(info.id, info.spec.name): 0 for info in looks[0].tables if info.stage in filling}
+    filling = (info for info in looks[0].tables if info.stage in stages.WITH_A_WRITER)
+    writes = {(info.id, info.spec.name): 0 for info in filling}
     for info in (info for look in looks for info in look.tables):
         if (info.id, info.spec.name) in writes:
             writes[info.id, info.spec.name] += info.writes

@@ -2,18 +2,15 @@
 
 Shard 0 decides which table has a name, and its stage there is the stage of the whole table.
 
-- Create: propose a random id and a placement to shard 0, which answers with the table that has the
-  name. Create that one, with its placement, on the other shards, write its first rows if it has
-  any, and mark it READY on the others and last on shard 0.
-- Drop: mark it DROPPING on shard 0, drop it on the others, and last on shard 0.
+- Create and drop: `stages` has the steps.
 - Replace, for a load: put a placeholder under the name on shard 0, drop the old table, and create
   the new one with the old lineage, which open handles follow.
 - Rename: record it on shard 0, and then go through the steps in `renaming`.
 
 `modes` keeps the update mode the same on all shards.
 
-Invariant: shard 0 is the first to have a name and the last to lose it, and a table that is READY
-there exists on every shard, if only as an empty entry. A shard that lacks it has lost data.
+Invariant: a table that is READY on shard 0 exists on every shard, if only as an empty entry. A
+shard that lacks it has lost data, which `integrity` reports.
 
 Every step is idempotent, so any client finishes a creation, a rename or a drop that it meets. A
 FILLING or LOADING table needs rows that only its writer has. Others wait while its count of writes
@@ -30,14 +27,14 @@ from typing import Concatenate, ParamSpec, TypeVar
 from embank.rpc.deadline import sleep_before_retry
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
-from embank.tables import bulk, modes, renaming
+from embank.tables import bulk, modes, renaming, stages
 from embank.tables.integrity import describe_table, ready_everywhere, warn_of_losses, whole_table
 from embank.tables.placer import Placement, Placer, check_storage_is_offered
+from embank.tables.stages import Fill
 from embank_kernels.checks import as_flag
 from embank_kernels.dtypes import FLOAT32
 from embank_kernels.errors import (
     AlreadyExists,
-    DataLoss,
     Error,
     InvalidArgument,
     NotFound,
@@ -46,16 +43,14 @@ from embank_kernels.errors import (
 )
 from embank_kernels.init import Constant
 from embank_protos.codecs.modes import Mode, encode_mode
-from embank_protos.codecs.specs import decode_spec, differences, encode_spec
+from embank_protos.codecs.specs import decode_spec, differences
 from embank_protos.spec import TableSpec, check_name, default_seed
 from embank_protos.v1 import shard_pb2
 from embank_protos.v1 import table_pb2 as pb
 
 _STALL_SECONDS = 10.0
 _POLL_SECONDS = 0.05
-_STAGES_WITH_A_WRITER = (pb.STAGE_FILLING, pb.STAGE_LOADING)
 
-Fill = Callable[[TableRef], None]
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -92,7 +87,7 @@ class Catalog:
             if info.stage != pb.STAGE_CREATING:
                 raise _incomplete(info)
             with contextlib.suppress(NotFound):
-                self._complete(info, None)
+                stages.complete(self._session, info, None)
         return info
 
     @_on_one_cluster
@@ -111,10 +106,10 @@ class Catalog:
                 raise _incomplete(info)
             with contextlib.suppress(NotFound):  # Dropped meanwhile, so start again.
                 if info and info.stage == pb.STAGE_FILLING:
-                    self._drop(info.id)  # Its creator has died.
+                    stages.drop(self._session, info.id)  # Its creator has died.
                     continue
                 if info is None:
-                    info, mine = self._propose(spec, self.place(spec), mode, stage)
+                    info, mine = stages.propose(self._session, spec, self.place(spec), mode, stage)
                 if mine:
                     return self._complete_or_undo(info, fill)
                 if info.stage in (pb.STAGE_CREATING, pb.STAGE_READY):
@@ -134,8 +129,8 @@ class Catalog:
         kept = olds[0].mode if olds and olds[0].HasField("mode") else None
 
         def take_name(new: TableSpec, where: Placement, replaces: int) -> pb.TableInfo:
-            info, mine = self._propose(
-                new, where, mode or kept, pb.STAGE_LOADING, lineage, replaces
+            info, mine = stages.propose(
+                self._session, new, where, mode or kept, pb.STAGE_LOADING, lineage, replaces
             )
             if not mine:
                 raise AlreadyExists(f"{spec.label} was created by another client during the load")
@@ -157,9 +152,10 @@ class Catalog:
             )
             replaces = take_name(placeholder, (), replaces).id
             for id in {old.id for old in olds}:
-                self._drop(id)
+                stages.drop(self._session, id)
         info = take_name(spec, placement, replaces)
-        return self._bind(self._complete(info, fill))
+        stages.complete(self._session, info, fill)
+        return self._bind(info)
 
     @_on_one_cluster
     def drop(self, name: str) -> None:
@@ -170,7 +166,7 @@ class Catalog:
         if not (ids := {info.id for shard in shards for info in shard.tables}):
             raise self._missing(name)
         for id in ids:
-            self._drop(id)
+            stages.drop(self._session, id)
         for ref in self._refs_named(name):
             self._forget(ref)
 
@@ -224,7 +220,7 @@ class Catalog:
             if info.HasField("rename"):
                 renaming.finish(self._session, info.rename)
             elif info.stage == pb.STAGE_DROPPING:
-                self._drop(info.id)
+                stages.drop(self._session, info.id)
         with bulk.explaining_old_shards("purge"):
             self._session.change_each(shard_pb2.ChangeRequest(purge=shard_pb2.Purge(forget=forget)))
 
@@ -285,7 +281,7 @@ class Catalog:
     def _successor(self, name: str) -> tuple[pb.TableInfo, int] | None:
         """As `find`, but it sends no change: a push calls this with the queue's lock held."""
         info = self._settled(name, may_change=False)
-        if info and info.stage in _STAGES_WITH_A_WRITER:
+        if info and info.stage in stages.WITH_A_WRITER:
             raise _incomplete(info)
         if info is None or info.stage != pb.STAGE_READY:
             return None
@@ -307,7 +303,7 @@ class Catalog:
             infos = self.whole(name) if may_change else whole_table(self._session, name)
             first = infos[0]
             if first and first.stage == pb.STAGE_DROPPING and may_change:
-                self._drop(first.id)
+                stages.drop(self._session, first.id)
                 continue
             if first and first.HasField("rename") and may_change:
                 with contextlib.suppress(PermissionDenied):  # A reader leaves it to a writer.
@@ -317,7 +313,7 @@ class Catalog:
                 return None
             ready = _if_ready(infos)
             modes_differ = ready and not may_change and modes.dissenters(ready)
-            if first is None or not (modes_differ or first.stage in _STAGES_WITH_A_WRITER):
+            if first is None or not (modes_differ or first.stage in stages.WITH_A_WRITER):
                 return first
             writes = [(info.id, 0 if ready else info.writes) if info else None for info in infos]
             if writes != progress:
@@ -338,33 +334,10 @@ class Catalog:
             check_storage_is_offered(shard, spec)
         return Placer(shards).place(spec)
 
-    def _propose(
-        self,
-        spec: TableSpec,
-        placement: Placement,
-        mode: Mode | pb.UpdateMode | None,
-        stage: pb.Stage,
-        lineage: int = 0,
-        replaces: int = 0,
-    ) -> tuple[pb.TableInfo, bool]:
-        """The table that shard 0 gives the name to, and whether it is this proposal."""
-        create = shard_pb2.CreateTable(
-            table=secrets.randbits(64) or 1,
-            lineage=lineage,
-            replaces=replaces,
-            spec=self._namespace.full_spec(encode_spec(spec)),
-            stage=stage,
-            mode=mode if isinstance(mode, pb.UpdateMode | None) else encode_mode(mode),
-            placement=placement,
-        )
-        info = self._session.change_each(shard_pb2.ChangeRequest(create_table=create), [0])[0].table
-        info.spec.name = spec.name  # The shard gave the full name.
-        return info, info.id == create.table
-
     def _adopt(self, info: pb.TableInfo, mode: Mode | None) -> TableRef:
         """Open a table that another client created, and finish creating it if need be."""
         if info.stage == pb.STAGE_CREATING:
-            self._complete(info, None)
+            stages.complete(self._session, info, None)
         elif mode is None:
             return self._bind(info)
         infos = self._ready(info)
@@ -381,45 +354,12 @@ class Catalog:
 
     def _complete_or_undo(self, info: pb.TableInfo, fill: Fill | None) -> TableRef:
         try:
-            return self._bind(self._complete(info, fill))
+            stages.complete(self._session, info, fill)
+            return self._bind(info)
         except Error as error:
             if not isinstance(error, Unavailable):
-                self._drop(info.id)
+                stages.drop(self._session, info.id)
             raise
-
-    def _complete(self, info: pb.TableInfo, fill: Fill | None) -> pb.TableInfo:
-        """Create shard 0's table on the other shards, fill it, and mark it READY."""
-        others = range(1, self._session.shards)
-        create = shard_pb2.CreateTable(
-            table=info.id,
-            lineage=info.lineage,
-            spec=self._namespace.full_spec(info.spec),
-            stage=info.stage,
-            mode=info.mode,
-            placement=info.placement,
-        )
-        responses = self._session.change_each(shard_pb2.ChangeRequest(create_table=create), others)
-        for shard, response in responses.items():
-            if response.table.id != info.id:
-                raise DataLoss(
-                    f'shard {shard} has a table "{info.spec.name}" that shard 0 has lost; drop it'
-                )
-        if fill:
-            fill(TableRef.fixed(info, self._session.shards))
-        self._set_stage(info.id, pb.STAGE_READY, others)
-        self._set_stage(info.id, pb.STAGE_READY, range(1))
-        return info
-
-    def _drop(self, id: int) -> None:
-        with contextlib.suppress(NotFound):
-            self._set_stage(id, pb.STAGE_DROPPING, range(1))
-        request = shard_pb2.ChangeRequest(drop_table=shard_pb2.DropTable(table=id))
-        self._session.change_each(request, range(1, self._session.shards))
-        self._session.change_each(request, [0])
-
-    def _set_stage(self, id: int, stage: pb.Stage, shards: range) -> None:
-        request = shard_pb2.ChangeRequest(set_stage=shard_pb2.SetStage(table=id, stage=stage))
-        self._session.change_each(request, shards)
 
     @property
     def _shards_now(self) -> int:

@@ -6,7 +6,7 @@ shard. Each step is idempotent, and any client that finds the record on shard 0 
 """
 
 from embank.session import Session
-from embank.tables import bulk
+from embank.tables import bulk, stages
 from embank_protos.v1 import shard_pb2
 from embank_protos.v1 import table_pb2 as pb
 
@@ -19,13 +19,10 @@ def begin(session: Session, rename: pb.Rename) -> None:
 
 
 def finish(session: Session, rename: pb.Rename) -> None:
-    others = range(1, session.shards)
-    _send(session, pb.RenameTable.STEP_SWITCH, rename, others)
+    _send(session, pb.RenameTable.STEP_SWITCH, rename, range(1, session.shards))
     _send(session, pb.RenameTable.STEP_SWITCH, rename, range(1))
     if rename.replaces:
-        drop = shard_pb2.ChangeRequest(drop_table=shard_pb2.DropTable(table=rename.replaces))
-        session.change_each(drop, others)
-        session.change_each(drop, [0])
+        stages.remove(session, rename.replaces)
 
 
 def _send(session: Session, step: pb.RenameTable.Step, rename: pb.Rename, shards: range) -> None:

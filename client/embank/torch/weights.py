@@ -11,7 +11,7 @@ from embank.table import Table
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
 from embank.tables.handle import open_table_of
-from embank.tables.open_table import checked_chunk
+from embank.tables.write_checks import checked_chunk
 from embank.torch.arrays import as_tensor, to_host
 from embank.torch.param_groups import trainers_of
 from embank_kernels.dtypes import INT64, float_type

@@ -14,8 +14,7 @@ import embank
 from embank import optim
 from embank.changes.delivery import Delivery
 from embank.resharding import ending
-from embank.tables import renaming
-from embank.tables.catalog import Catalog
+from embank.tables import renaming, stages
 from embank_protos.placement import shards_of
 from tests.harness.moves import COUNTING, move, phases, side
 from tests.harness.processes import metric
@@ -376,7 +375,7 @@ def test_a_creation_or_a_rename_that_has_succeeded_is_not_begun_again(start, mon
             monkeypatch.setattr(owner, name, moving)
 
         served = client.create_table("served", **COUNTING)
-        then_move(Catalog, "_complete", old, middle)
+        then_move(stages, "complete", old, middle)
         client.create_table("next", exist_ok=False, **COUNTING).push(IDS, ONES)
         then_move(renaming, "finish", middle, new)
         client.rename_table("next", "served", replace=True)

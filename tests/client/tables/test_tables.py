@@ -12,8 +12,7 @@ from embank.changes.gradient import table_gradient_of
 from embank.init import Constant, Normal, Uniform
 from embank.optim import SGD, Rprop
 from embank.session import Session
-from embank.tables import bulk
-from embank.tables.catalog import Catalog
+from embank.tables import bulk, stages
 
 
 def at_once(*calls):
@@ -202,7 +201,7 @@ def die(*_):
 
 def test_another_client_finishes_a_half_done_create(client, cluster, monkeypatch):
     with monkeypatch.context() as patch, embank.connect(cluster.addresses) as dying:
-        patch.setattr(Catalog, "_complete", die)
+        patch.setattr(stages, "complete", die)
         with pytest.raises(Died):
             dying.create_table("t", rows=7, dim=1, optimizer=None, init=Constant(2))
     assert client.tables() == []
@@ -211,9 +210,9 @@ def test_another_client_finishes_a_half_done_create(client, cluster, monkeypatch
 
 def test_another_client_finishes_a_half_done_drop(client, cluster, monkeypatch):
     client.create_table("t", rows=7, dim=1, optimizer=None)
-    set_stage = Catalog._set_stage
+    set_stage = stages._set_stage
     with monkeypatch.context() as patch, embank.connect(cluster.addresses) as dying:
-        patch.setattr(Catalog, "_set_stage", lambda *args: die(set_stage(*args)))
+        patch.setattr(stages, "_set_stage", lambda *args: die(set_stage(*args)))
         with pytest.raises(Died):
             dying.drop_table("t")
     assert client.create_table("t", rows=7, dim=2, optimizer=None).read(range(7)).shape == (7, 2)
@@ -275,9 +274,9 @@ def test_a_load_that_dies_at_any_point_keeps_the_name_and_open_tables(
 @pytest.mark.parametrize("method", ["push", "push_async"])
 def test_a_push_to_a_table_that_is_being_dropped_fails(client, cluster, method, monkeypatch):
     gradient = client.create_table("t", rows=7, dim=1, optimizer=SGD()).gradient([1], [[1]])
-    set_stage = Catalog._set_stage
+    set_stage = stages._set_stage
     with monkeypatch.context() as patch, embank.connect(cluster.addresses) as dying:
-        patch.setattr(Catalog, "_set_stage", lambda *args: die(set_stage(*args)))
+        patch.setattr(stages, "_set_stage", lambda *args: die(set_stage(*args)))
         with pytest.raises(Died):
             dying.drop_table("t")
     same_table = embank.Table(client._session, table_gradient_of(gradient).table)

@@ -13,7 +13,7 @@ from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
-from embank.tables.open_table import checked_chunk
+from embank.tables.write_checks import checked_chunk
 from embank_kernels.checks import check_ids
 from embank_kernels.dtypes import INT64
 from embank_kernels.errors import InvalidArgument, NotFound, about

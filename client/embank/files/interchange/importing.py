@@ -20,7 +20,7 @@ from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
 from embank.tables.catalog import Catalog
-from embank.tables.open_table import checked_chunk
+from embank.tables.write_checks import checked_chunk
 from embank_kernels.checks import check_ids
 from embank_kernels.dtypes import FLOAT16, FLOAT64, FLOATS, INT64, Array, DType
 from embank_kernels.errors import Error, InvalidArgument, about

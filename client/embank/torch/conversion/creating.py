@@ -18,8 +18,9 @@ from torch import Tensor
 from embank.session import Session
 from embank.sharding.table_ref import TableRef
 from embank.tables import bulk
-from embank.tables.catalog import Catalog, Fill, differences_from
-from embank.tables.open_table import checked_chunk
+from embank.tables.catalog import Catalog, differences_from
+from embank.tables.stages import Fill
+from embank.tables.write_checks import checked_chunk
 from embank.torch.conversion.rows import pieces_of
 from embank_kernels.dtypes import INT64
 from embank_kernels.errors import AlreadyExists, Error, NotFound, Unavailable
