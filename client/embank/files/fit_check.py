@@ -3,15 +3,20 @@
 Rows are counted by part: one for each shard that holds the table, in the order of their numbers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from embank.session import Session
+from embank.sharding.table_ref import TableRef
+from embank.tables import bulk
 from embank.tables.placer import check_storage_is_offered
 from embank_kernels.cpu.hashmap import BYTES_A_POSITION
 from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import ResourceExhausted
 from embank_protos import placement
+from embank_protos.codecs.chunks import Chunk
 from embank_protos.limits import size_text
 from embank_protos.spec import TableSpec
 from embank_protos.v1 import shard_pb2 as pb
@@ -22,6 +27,35 @@ _TIME_BYTES_A_ROW = 10  # At most, in a table that evicts.
 def rows_by_part(ids: Array, parts: int) -> Array:
     owners = placement.shards_of(np.require(ids, INT64, ["C", "A"]), parts)
     return np.bincount(owners, minlength=parts)
+
+
+class WrittenRows(NamedTuple):
+    """Counts for each part."""
+
+    total: Array
+    new: Array  # Those that are not stored yet.
+
+
+def count_rows(session: Session, table: TableRef | None, chunks: Iterable[Chunk]) -> WrittenRows:
+    """Count the rows that these chunks would write. `None` is a new table on all shards."""
+    parts = len(table.shards) if table else session.shards
+    total = np.zeros(parts, INT64)
+    new = np.zeros(parts, INT64)
+    for ids, _, _ in chunks:
+        total += rows_by_part(ids, parts)
+        if table and table.spec.rows is None:
+            new += rows_by_part(ids[~bulk.contains(session, table, ids)], parts)
+    return WrittenRows(total, new if table else total)
+
+
+def stored_rows(shards: Sequence[pb.DescribeResponse], holders: Sequence[int]) -> Array:
+    """The rows in each part of a table. `shards` were asked for its name."""
+    return np.array([sum(info.rows for info in shards[shard].tables) for shard in holders])
+
+
+def bytes_by_shard(spec: TableSpec, rows: Array, holders: Sequence[int], shards: int) -> list[int]:
+    """As `bytes_by_part`, with 0 for each shard that holds no part."""
+    return by_shard(bytes_by_part(spec, rows), holders, shards)
 
 
 def bytes_by_part(spec: TableSpec, rows: Array) -> list[int]:
@@ -56,6 +90,11 @@ def shares_of_max_rows(spec: TableSpec, parts: int) -> Array:
     """The most rows that each part keeps."""
     unlimited = np.iinfo(INT64).max
     return np.array([spec.share_of_max_rows(n, parts) or unlimited for n in range(parts)])
+
+
+def most_rows_in_a_write(table: TableRef) -> int:
+    """A shard refuses a write of more rows than its share of `max_rows`."""
+    return int(shares_of_max_rows(table.spec, len(table.shards)).min())
 
 
 def check_max_rows(

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import embank
-from embank.files.checkpoint import load
+from embank.files.checkpoint import planning
 from embank.files.checkpoint.folder import drafting, opened
 from embank.files.checkpoint.manifest import Manifest
 from embank.init import Constant
@@ -204,7 +204,7 @@ def test_counts_that_do_not_fit_in_memory_are_refused_before_anything_changes(cl
 def test_counts_beyond_a_shards_bound_give_a_warning(client, tmp_path, monkeypatch):
     push(client.create_table("t", admit_after=2, **COUNTER), np.arange(30))
     client.save(tmp_path)
-    monkeypatch.setattr(load, "MOST_WAITING", 10)
+    monkeypatch.setattr(planning, "MOST_WAITING", 10)
     with pytest.warns(UserWarning, match="loses the admission counts of 10 ids"):
         client.load(tmp_path)
 

@@ -9,7 +9,7 @@ import pytest
 
 import embank
 from embank import optim
-from embank.files.checkpoint import load
+from embank.files.checkpoint import planning
 from tests.client.cli.processes import run
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.processes import Shards, metric
@@ -154,7 +154,7 @@ def test_a_load_that_cannot_fit_changes_nothing(client, within, tmp_path, monkey
     for call in (lambda c: c.load(tmp_path), lambda c: c.create_table("z" * 125, **COUNTER)):
         with pytest.raises(embank.InvalidArgument, match=r'in namespace "run" .* at most 124'):
             call(within("run"))
-    monkeypatch.setattr(load, "MAX_TABLES", 3)
+    monkeypatch.setattr(planning, "MAX_TABLES", 3)
     with pytest.raises(embank.ResourceExhausted, match="there would be 4 tables"):
         within("r").load(tmp_path)
     assert client.tables() == ["a", "z" * 125]

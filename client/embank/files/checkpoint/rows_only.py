@@ -52,8 +52,7 @@ def load_rows(
     fit_check.check_storage(shards, needs, "the load")
     meter = Meter(progress, "loading", total)
     for saved, target in pairs:
-        # A shard refuses a write of more rows than its share of max_rows.
-        step = int(fit_check.shares_of_max_rows(target.spec, len(target.shards)).min())
+        step = fit_check.most_rows_in_a_write(target)
         for chunk in _chunks(folder, saved, target.spec, meter):
             for start in range(0, len(chunk.ids), step):
                 bulk.write(session, target, chunk.take(slice(start, start + step)))
@@ -99,21 +98,15 @@ def _chunks(folder: Path, saved: SavedTable, target: TableSpec, meter: Meter) ->
 def _sizes(
     session: Session, target: TableRef, chunks: Iterator[Chunk], allow_eviction: bool
 ) -> tuple[list[int], list[int]]:
-    """For each shard, the memory of those of these rows that are added, and of them all."""
-    spec, holders = target.spec, target.shards
-    new = np.zeros(len(holders), INT64)
-    written = np.zeros_like(new)
-    for ids, _, _ in chunks:
-        written += fit_check.rows_by_part(ids, len(holders))
-        if spec.rows is None:
-            new += fit_check.rows_by_part(ids[~bulk.contains(session, target, ids)], len(holders))
-    shards = session.cluster.describe(spec.name)
-    stored = np.array([sum(info.rows for info in shards[shard].tables) for shard in holders])
+    """For each shard, the memory of the rows that are added, and of all that are written."""
+    spec = target.spec
+    holders = target.shards
+    written, new = fit_check.count_rows(session, target, chunks)
+    stored = fit_check.stored_rows(session.cluster.describe(spec.name), holders)
     if not allow_eviction:
         fit_check.check_max_rows(spec, stored + new, holders, session.shards, _WITHOUT_ROOM)
     added = np.minimum(new, fit_check.shares_of_max_rows(spec, len(holders)) - stored)
-    of_added, of_written = (
-        fit_check.by_shard(fit_check.bytes_by_part(spec, rows), holders, session.shards)
-        for rows in (added, written)
+    return (
+        fit_check.bytes_by_shard(spec, added, holders, session.shards),
+        fit_check.bytes_by_shard(spec, written, holders, session.shards),
     )
-    return of_added, of_written

@@ -194,28 +194,19 @@ def _check_rows(
 ) -> None:
     """New rows take the room of those that are `gone`."""
     holders = table.shards if table else range(session.shards)
-    new = np.zeros(len(holders), INT64)
-    written = np.zeros_like(new)
-    for ids, _, _ in chunks:
-        if spec.storage == "disk":
-            written += fit_check.rows_by_part(ids, len(holders))
-        if table is None:
-            new += fit_check.rows_by_part(ids, len(holders))
-        elif spec.rows is None:
-            unknown = ids[~bulk.contains(session, table, ids)]
-            new += fit_check.rows_by_part(unknown, len(holders))
+    written, new = fit_check.count_rows(session, table, chunks)
     if len(gone) and spec.rows is None:
         new = np.maximum(new - fit_check.rows_by_part(gone, len(holders)), 0)
     shards = session.cluster.describe(spec.name)
-    more = fit_check.by_shard(fit_check.bytes_by_part(spec, new), holders, len(shards))
+    more = fit_check.bytes_by_shard(spec, new, holders, len(shards))
     if spec.storage != "memory":
         rows = written if spec.storage == "disk" else new
-        sizes = fit_check.by_shard(fit_check.bytes_by_part(spec, rows), holders, len(shards))
+        sizes = fit_check.bytes_by_shard(spec, rows, holders, len(shards))
         everything = session.cluster.describe()
         fit_check.check_storage(everything, [(spec, sizes)], f"importing {spec.label}")
         more = fit_check.on_devices(shards, spec, more)
     if table:
-        stored = [sum(info.rows for info in shards[shard].tables) for shard in holders]
+        stored = fit_check.stored_rows(shards, holders)
         advice = "make it with a larger max_rows"
         fit_check.check_max_rows(spec, new + stored, holders, len(shards), advice)
     else:  # A half-made table gives its memory back first.
