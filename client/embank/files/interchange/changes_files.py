@@ -96,10 +96,9 @@ def _metadata_of_safetensors(path: Path) -> dict[str, str]:
     return {}
 
 
-def read_parquet(path: Path, options: Options, files: contextlib.ExitStack) -> Source | None:
+def read_parquet(path: Path, file: parquet.File, options: Options) -> Source | None:
     """`None` if it is not a file of changes."""
     with parquet.errors(path):
-        file = parquet.open_file(path, files)
         schema = file.schema_arrow
         marks = {
             key.decode(errors="replace"): value.decode(errors="replace")

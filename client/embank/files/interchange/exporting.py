@@ -1,16 +1,16 @@
 """A table's served rows, or its changes, in one file, which appears whole or not at all."""
 
 import contextlib
-import os
 import sys
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from embank.files.atomic import PathLike, as_path, file_errors, raw_bytes, replacing
+from embank.files.atomic import PathLike, as_path, file_errors, replacing
+from embank.files.interchange.export_spool import ExportSpool
 from embank.files.interchange.keys import Meaning
 from embank.files.interchange.source import Catchup, Piece
 from embank.files.interchange.vocabulary import Vocabulary
@@ -37,7 +37,7 @@ def export(
     session: Session,
     table: TableRef,
     path: PathLike,
-    dtype: Any,
+    dtype: DTypeLike | None,
     progress: Progress | None,
     vocab: PathLike | Iterable[str] | None = None,
 ) -> None:
@@ -53,7 +53,7 @@ def _export(
     table: TableRef,
     target: Path,
     suffix: str,
-    dtype: Any,
+    dtype: DTypeLike | None,
     progress: Progress | None,
     vocab: PathLike | Iterable[str] | None,
 ) -> None:
@@ -78,16 +78,12 @@ def _export(
         if spec.rows is None:
             chunks = bulk.scan(session, table, sys.maxsize, with_state=False)
             pages = ((ids, values) for ids, values, _ in chunks if values is not None)
-
-            def may_repeat() -> bool:
-                """A row that was removed and stored anew may be met twice. Deletes are `writes`."""
-                return spec.evicts or _writes(catalog.describe(spec.name)) != _writes(infos)
-
             step = bulk.rows_in_a_piece(session, table)
-            with _spooled(
-                spec, pages, may_repeat, step, wanted, target.parent, meter, words
-            ) as arrays:
-                _write(file, suffix, arrays, words, progress)
+            with _spooled(spec, pages, wanted, target.parent, meter) as spool:
+                # A scan may meet a row twice if it is evicted or deleted, and then stored again.
+                # Deletes count as `writes`.
+                may_repeat = spec.evicts or _writes(catalog.describe(spec.name)) != _writes(infos)
+                _write(file, suffix, spool.streams(step, may_repeat, words), words, progress)
         else:
             weight = Stream(
                 Tensor(wanted, (rows, spec.dim)), _in_order(session, table, wanted, meter)
@@ -101,7 +97,11 @@ def _export(
 
 
 def export_changes(
-    table: OpenTable, path: PathLike, since: str | None, dtype: Any, progress: Progress | None
+    table: OpenTable,
+    path: PathLike,
+    since: str | None,
+    dtype: DTypeLike | None,
+    progress: Progress | None,
 ) -> tuple[int, Catchup]:
     """Returns the number of rows, and what else the file holds."""
     return table.session.on_one_cluster(
@@ -110,7 +110,11 @@ def export_changes(
 
 
 def _export_changes(
-    table: OpenTable, path: PathLike, since: str | None, dtype: Any, progress: Progress | None
+    table: OpenTable,
+    path: PathLike,
+    since: str | None,
+    dtype: DTypeLike | None,
+    progress: Progress | None,
 ) -> tuple[int, Catchup]:
     # Here, so that programs which export no changes never load the readers.
     from embank.files.interchange.changes_files import write_changes
@@ -130,8 +134,9 @@ def _export_changes(
     with (
         file_errors("write", target),
         replacing(target) as file,
-        _spooled(table.spec, changes, lambda: True, step, wanted, target.parent, meter) as arrays,
+        _spooled(table.spec, changes, wanted, target.parent, meter) as spool,
     ):
+        arrays = spool.streams(step, may_repeat=True)
         catchup = Catchup(changes.full, changes.deleted, changes.cursor)
         write_changes(file, suffix, arrays, catchup)
     meter.finish()
@@ -149,7 +154,7 @@ def _suffix_of(path: Path) -> str:
     raise InvalidArgument(f"the file is {path}, but must end in one of {', '.join(_SUFFIXES)}")
 
 
-def _type_to_write(spec: TableSpec, suffix: str, dtype: Any) -> DType:
+def _type_to_write(spec: TableSpec, suffix: str, dtype: DTypeLike | None) -> DType:
     if dtype is None:
         # Other programs read bfloat16 from safetensors alone, and float32 holds it exactly.
         return FLOAT32 if spec.dtype == BFLOAT16 and suffix != ".safetensors" else spec.read_type
@@ -207,67 +212,16 @@ def _in_order(session: Session, table: TableRef, dtype: DType, meter: Meter) -> 
 
 @contextlib.contextmanager
 def _spooled(
-    spec: TableSpec,
-    pages: Iterable[tuple[Array, Array]],
-    may_repeat: Callable[[], bool],
-    step: int,
-    dtype: DType,
-    folder: Path,
-    meter: Meter,
-    words: Vocabulary | None = None,
-) -> Iterator[dict[str, Stream]]:
-    """Through temporary files: a header needs the number of rows, which is known only at the end.
-
-    `may_repeat` is asked then. The streams have pieces of at most `step` rows.
-    """
-    rows = 0
-    with tempfile.TemporaryFile(dir=folder) as ids, tempfile.TemporaryFile(dir=folder) as values:
-        for own_ids, own_values in pages:
-            ids.write(raw_bytes(own_ids))
-            meter.advance(values.write(raw_bytes(_cast(spec, own_ids, own_values, dtype))))
-            rows += len(own_ids)
-        keep = np.broadcast_to(True, rows)
-        if may_repeat():
-            ids.seek(0)
-            keep = _last_of_each(np.frombuffer(ids.read(), INT64))
-        spools = {IDS: (ids, Tensor(INT64, ())), WEIGHT: (values, Tensor(dtype, (spec.dim,)))}
-        if words is None:
-            yield {name: _replayed(*spool, keep, step) for name, spool in spools.items()}
-        else:  # In the vocabulary's order, which gensim takes for that of frequency.
-            ids.seek(0)
-            places = words.places_of(np.frombuffer(ids.read(), INT64)[keep])
-            order = np.flatnonzero(keep)[np.argsort(places)]
-            yield {name: _reordered(*spool, order, step) for name, spool in spools.items()}
-
-
-def _last_of_each(ids: Array) -> Array:
-    """A mask of each id's last occurrence."""
-    keep = np.zeros(len(ids), bool)
-    _, from_the_end = np.unique(ids[::-1], return_index=True)
-    keep[len(ids) - 1 - from_the_end] = True
-    return keep
-
-
-def _replayed(file: IO[bytes], row: Tensor, keep: Array, step: int) -> Stream:
-    def pieces() -> Iterator[Array]:
-        file.seek(0)
-        for start in range(0, len(keep), step):
-            piece = np.frombuffer(file.read(step * row.bytes), row.dtype)
-            yield piece.reshape(-1, *row.shape)[keep[start : start + step]]
-
-    return Stream(Tensor(row.dtype, (int(keep.sum()), *row.shape)), pieces())
-
-
-def _reordered(file: IO[bytes], row: Tensor, order: Array, step: int) -> Stream:
-    def pieces() -> Iterator[Array]:
-        file.flush()
-        size = row.bytes
-        for start in range(0, len(order), step):
-            offsets = (order[start : start + step] * size).tolist()
-            data = b"".join([os.pread(file.fileno(), size, offset) for offset in offsets])
-            yield np.frombuffer(data, row.dtype).reshape(-1, *row.shape)
-
-    return Stream(Tensor(row.dtype, (len(order), *row.shape)), pieces())
+    spec: TableSpec, pages: Iterable[tuple[Array, Array]], dtype: DType, folder: Path, meter: Meter
+) -> Iterator[ExportSpool]:
+    """A spool in `folder` that holds all the pages, cast to `dtype`."""
+    with contextlib.ExitStack() as files:
+        spool = ExportSpool(Tensor(dtype, (spec.dim,)), folder, files)
+        for ids, values in pages:
+            cast = _cast(spec, ids, values, dtype)
+            spool.append(ids, cast)
+            meter.advance(cast.nbytes)
+        yield spool
 
 
 def _cast(spec: TableSpec, ids: Array, values: Array, dtype: DType) -> Array:

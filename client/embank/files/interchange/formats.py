@@ -48,8 +48,9 @@ def open_source(
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
         if path.suffix.lower() == ".parquet" or head.startswith(parquet.MAGIC):
-            changes = changes_files.read_parquet(path, options, files)
-            return changes or parquet.read_parquet(path, options, files)
+            opened = parquet.open_file(path, files)
+            changes = changes_files.read_parquet(path, opened, options)
+            return changes or parquet.read_parquet(path, opened, options)
         if (arrays := opening.open_arrays(path, files)) is not None:
             changes = changes_files.read_arrays(path, arrays, options)
             return changes or choosing.choose(arrays, options)

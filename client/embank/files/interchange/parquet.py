@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
@@ -21,15 +21,17 @@ from embank_kernels.dtypes import FLOAT32, Array, DType
 from embank_kernels.errors import InvalidArgument
 from embank_protos.limits import MAX_DIM
 
+File: TypeAlias = Any  # A `pyarrow.parquet.ParquetFile`. pyarrow is optional, so it is not named.
+
 MAGIC = b"PAR1"
 _SAMPLE_ROWS = 256
 _BUFFER_BYTES = 1 << 16  # For each column. Without a buffer, a whole row group is read at once.
 
 
-def read_parquet(path: Path, options: Options, files: contextlib.ExitStack) -> Source:
+def read_parquet(path: Path, file: File, options: Options) -> Source:
     options.refuse("a Parquet file", "header", "trim", "encoding")
     with errors(path):
-        return _Reader(path, files).source(options)
+        return _Reader(path, file).source(options)
 
 
 def write_parquet(
@@ -57,13 +59,15 @@ def open_writer(file: IO[bytes], schema: Any) -> Any:
     )
 
 
-def open_file(path: Path, files: contextlib.ExitStack) -> Any:
-    return library("pyarrow.parquet").ParquetFile(
-        files.enter_context(path.open("rb")),
-        buffer_size=_BUFFER_BYTES,
-        pre_buffer=False,
-        page_checksum_verification=True,
-    )
+def open_file(path: Path, files: contextlib.ExitStack) -> File:
+    """Open the file and read its footer. `files` closes it."""
+    with errors(path):
+        return library("pyarrow.parquet").ParquetFile(
+            files.enter_context(path.open("rb")),
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
 
 
 def library(module: str) -> Any:
@@ -83,10 +87,10 @@ def errors(path: Path) -> Iterator[None]:
 
 
 class _Reader:
-    def __init__(self, path: Path, files: contextlib.ExitStack) -> None:
+    def __init__(self, path: Path, file: File) -> None:
         self._path = path
         self._arrow = library("pyarrow")
-        self._file = open_file(path, files)
+        self._file = file
         self._rows: int = self._file.metadata.num_rows
         schema = self._file.schema_arrow
         self._stored: list[str] = schema.names
