@@ -66,7 +66,8 @@ def read_columns(
     """
     text = _read_text(path).replace("\ufeff", "")
     table = _find_table(path, text, columns, layouts)
-    header, header_line = table.header, table.lines_above
+    header = table.header
+    header_line = table.lines_above
     places = _places(header, columns)
     for key, found in places.items():
         if len(found) > 1:

@@ -121,7 +121,8 @@ def train(client: embank.Client, arguments: argparse.Namespace, recipe: training
     model = ClickModel(create_tables(exist_ok=True))
     optimizers = [embank.torch.Optimizer(model), torch.optim.Adam(model.parameters(), lr=0.003)]
     schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(o, recipe.epochs) for o in optimizers]
-    stateful, done = [model, *optimizers, *schedules], 0
+    stateful = [model, *optimizers, *schedules]
+    done = 0
 
     def save(epoch: int) -> None:
         if arguments.checkpoint:

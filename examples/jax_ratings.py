@@ -52,7 +52,8 @@ def main() -> None:
             for name in ("user", "movie")
         }
         features = embank.Features(tables)
-        head, rng = jnp.full(2 * DIM, 0.1), np.random.default_rng(0)
+        head = jnp.full(2 * DIM, 0.1)
+        rng = np.random.default_rng(0)
         for epoch in range(1, recipe.epochs + 1):
             for batch in recipe.batches(len(data.train), rng):
                 chosen = data.train[batch]

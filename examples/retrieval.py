@@ -17,7 +17,11 @@ import embank
 from ratings import Ratings, read_ratings
 from training import Recipe, connect, one_line_errors, parse_arguments
 
-DIM, RECENT, NEGATIVES, HELD_OUT, TOP = 32, 20, 100, 5, 10
+DIM = 32
+RECENT = 20  # The movies in a history.
+NEGATIVES = 100  # Sampled for each example.
+HELD_OUT = 5  # The last ratings of each user.
+TOP = 10  # The k of recall@k.
 RECIPES = {
     "rprop": Recipe(embank.optim.Rprop.minibatch(lr=0.05), batch=4096, epochs=2),
     "adagrad": Recipe(embank.optim.Adagrad(lr=0.1), batch=1024, epochs=1),
@@ -44,7 +48,8 @@ def in_time_order(ratings: Ratings, rng: np.random.Generator) -> Events:
     times = places if ratings.timestamps is None else ratings.timestamps
     # Ties are shuffled: a file sorted by movie would otherwise give the next one away.
     order = np.lexsort((rng.permutation(places), times, ratings.users))
-    users, movies = ratings.users[order], np.unique(ratings.movies[order], return_inverse=True)[1]
+    users = ratings.users[order]
+    movies = np.unique(ratings.movies[order], return_inverse=True)[1]
     first, end = (np.searchsorted(users, users, side) for side in ("left", "right"))
     return Events(movies, places - first, end - places - 1)
 

@@ -17,7 +17,10 @@ import embank
 from ratings import read_ratings
 from training import Recipe, connect, one_line_errors, parse_arguments
 
-DIM, NEGATIVES, HELD_OUT, TOP = 32, 30, 0.2, 10
+DIM = 32
+NEGATIVES = 30  # Sampled for each example.
+HELD_OUT = 0.2  # The share of the ratings.
+TOP = 10  # The k of recall@k.
 RECIPES = {"adagrad": Recipe(embank.optim.Adagrad(lr=0.1), batch=1024, epochs=4)}
 Integers = NDArray[np.int64]
 
@@ -135,15 +138,13 @@ def main() -> None:
             loss = 0.0
             for places in recipe.batches(len(train), rng):
                 wrong = rng.choice(catalogue, (len(places), NEGATIVES))
-                loss += step(
-                    client, tables, train[places, 0], np.hstack([train[places, 1:], wrong])
-                )
+                candidates = np.hstack([train[places, 1:], wrong])
+                loss += step(client, tables, train[places, 0], candidates)
             published = sum(copy.catch_up() for copy in copies)
             print(f"epoch {epoch}: loss {loss / len(train):.3f}, {published:,} rows published")
         report_recall(users.table, movies.table, train, test)
-        forget(
-            int(ratings.users[0]) if arguments.forget is None else arguments.forget, client, users
-        )
+        user = int(ratings.users[0]) if arguments.forget is None else arguments.forget
+        forget(user, client, users)
 
 
 if __name__ == "__main__":

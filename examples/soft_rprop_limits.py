@@ -33,7 +33,8 @@ class BiasInRow:
     """The model of movielens.py, with each bias as the last element of its factors' row."""
 
     def __init__(self, client: embank.Client, data: movielens.Data, recipe: Recipe) -> None:
-        self.client, self.tables = client, []
+        self.client = client
+        self.tables = []
         rng = np.random.default_rng(0)
         for name, rows in {"users": data.user_count, "movies": data.movie_count}.items():
             first = np.hstack([rng.normal(0, 0.1, (rows, FACTORS)), np.zeros((rows, 1))])
@@ -50,7 +51,8 @@ class BiasInRow:
 
     def step(self, users: Integers, movies: Integers, targets: Floats) -> None:
         predictions, lookups = self.forward(users, movies)
-        error, gradients = (predictions - targets)[:, None], []
+        error = (predictions - targets)[:, None]
+        gradients = []
         for own, other in zip(lookups, reversed(lookups), strict=True):
             slopes = np.hstack([other.values[:, :-1], np.ones_like(error)])
             gradients.append(own.gradient(error * slopes + DECAY * own.values))
@@ -65,7 +67,8 @@ def wide_logistic(client: embank.Client, data: movielens.Data, recipe: Recipe) -
     """
     keys = [np.char.mod("user %d", data.users), np.char.mod("movie %d", data.movies)]
     keys += [keys[0] + np.char.mod(f" %d/{size}", data.movies // size) for size in (30, 300, 3000)]
-    ids, clicks = embank.hash_ids(np.stack(keys, axis=1)), data.targets > 0
+    ids = embank.hash_ids(np.stack(keys, axis=1))
+    clicks = data.targets > 0
     table = client.create_table("wide", dim=1, init=init.Constant(0.0), optimizer=recipe.optimizer)
     rng = np.random.default_rng(0)
     for _ in range(recipe.epochs):
@@ -82,7 +85,8 @@ def ill_conditioned(client: embank.Client, optimizer: optim.Optimizer) -> Iterat
 
     The 50 columns' scales span four decades, and the right weights are their inverses.
     """
-    rng, scales = np.random.default_rng(0), np.logspace(-3, 1, 50)
+    rng = np.random.default_rng(0)
+    scales = np.logspace(-3, 1, 50)
     inputs = rng.standard_normal((500, len(scales))) * scales
     targets = inputs @ (1 / scales)
     weight = client.create_parameter("weight", np.zeros_like(scales), optimizer=optimizer)

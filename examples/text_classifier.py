@@ -129,7 +129,8 @@ class Model:
 
     def step(self, texts: list[Integers], labels: Integers) -> None:
         """One update on the cross-entropy, summed over the batch."""
-        bags, weight = self.words.embedding_bag(*as_bags(texts), mode="mean"), self.linear.read()
+        bags = self.words.embedding_bag(*as_bags(texts), mode="mean")
+        weight = self.linear.read()
         scores = bags.values @ weight
         error = np.exp(scores - scores.max(axis=1, keepdims=True))
         error /= error.sum(axis=1, keepdims=True)

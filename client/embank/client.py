@@ -432,7 +432,8 @@ class Client:
             Unavailable: `timeout` has passed, or the client has been closed meanwhile.
         """
         deadline = Deadline.after(math.inf if timeout is None else timeout)
-        session, prepared = self._session, [prepared_query_of(query) for query in queries]
+        session = self._session
+        prepared = [prepared_query_of(query) for query in queries]
         return await session.timed_lookups.result(lambda: round_trip(session, prepared)(), deadline)
 
     def push(self, *gradients: Gradient | FeatureGradient) -> None:

@@ -43,9 +43,8 @@ class Parameter(Handle):
         Raises:
             NotFound: The parameter has been dropped.
         """
-        return bulk.read_values(
-            self._table.session, self._table.ref, _ids(self._table.spec)
-        ).reshape(self.shape)
+        rows = bulk.read_values(self._table.session, self._table.ref, _ids(self._table.spec))
+        return rows.reshape(self.shape)
 
     @explains_out_of_memory
     def write(self, value: ArrayLike) -> None:
@@ -71,12 +70,10 @@ class Parameter(Handle):
             NotFound: The parameter has been dropped.
         """
         slots = bulk.read_state(self._table.session, self._table.ref, _ids(self._table.spec))
-        return {
-            name: (slot if slot.ndim == 2 else slot.repeat(self._table.spec.dim)).reshape(
-                self.shape
-            )
-            for name, slot in slots.items()
-        }
+        for name, slot in slots.items():
+            if slot.ndim == 1:  # One value for each row, such as a count of steps.
+                slots[name] = slot.repeat(self._table.spec.dim)
+        return {name: slot.reshape(self.shape) for name, slot in slots.items()}
 
     @explains_out_of_memory
     def gradient(self, grad: ArrayLike) -> Gradient:

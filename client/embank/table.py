@@ -160,11 +160,8 @@ class Table(Handle):
             InvalidArgument: An id is outside a table with `rows`, or `values` has a wrong shape.
         """
         checked = self._table.checked_ids(ids, copy=True)
-        return Gradient(
-            self._table.row_gradient(
-                checked.reshape(-1), "values", values, (*checked.shape, self.dim)
-            )
-        )
+        shape = (*checked.shape, self.dim)
+        return Gradient(self._table.row_gradient(checked.reshape(-1), "values", values, shape))
 
     @explains_out_of_memory
     def push(self, ids: ArrayLike, values: ArrayLike) -> None:

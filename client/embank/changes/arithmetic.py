@@ -71,7 +71,8 @@ def scaled(gradient: TableGradient, factor: float) -> TableGradient:
 
 def scaled_batch(gradient: BatchGradient, factors: Mapping[TableRef, float]) -> BatchGradient:
     """A table without a factor stays as it is."""
-    tables, terms = gradient.tables, gradient.terms
+    tables = gradient.tables
+    terms = gradient.terms
     if not factors:
         return gradient
     by_span = np.fromiter(map(factors.get, tables.refs, repeat(1.0)), FLOAT64)

@@ -68,12 +68,12 @@ def _batch_of(lists: TableLists, gradients: list[TableGradient]) -> BatchGradien
         if term.values.shape[1] != spec.dim or term.values.dtype != spec.compute_type:
             _check_suits(tables, span, RowFormat(term.values.dtype, term.values.shape[1]))
             raise about(tables.label(span), InvalidArgument("a load replaced it during the push"))
+    # The lookup's route can be reused if the terms are exactly its spans, in the same order.
     route = owners[0].source[0] if owners[0].source else None
-    if route and not (
-        route.tables is tables
-        and all([own.source == (route, span) for span, own in enumerate(owners)])  # noqa: C419
-    ):
-        route = None
+    if route:
+        are_its_spans = [own.source == (route, span) for span, own in enumerate(owners)]
+        if route.tables is not tables or not all(are_its_spans):
+            route = None
     shards = set[int]().union(*[gradient.seen for gradient in owners])
     seen = {shard: np.array([own.seen.get(shard, -1) for own in owners], INT64) for shard in shards}
     batch = joining.terms_of(terms, tables.formats, route.spans if route else None)
@@ -82,8 +82,10 @@ def _batch_of(lists: TableLists, gradients: list[TableGradient]) -> BatchGradien
 
 def _joined(lists: TableLists, batches: list[BatchGradient]) -> BatchGradient:
     refs = tuple(dict.fromkeys(itertools.chain(*[batch.tables.refs for batch in batches])))
-    tables, spans = lists.of(refs), dict(zip(refs, itertools.count()))
-    sources, seen = [], dict[int, Array]()
+    tables = lists.of(refs)
+    spans = dict(zip(refs, itertools.count()))
+    sources = []
+    seen = dict[int, Array]()
     for batch in batches:
         if batch.tables.generation is not tables.generation:  # Formats must agree with the blocks.
             return _joined(lists, [current(lists, batch) for batch in batches])

@@ -25,9 +25,8 @@ class TableGradient(NamedTuple):
     terms: tuple[Term, ...]
     seen: Mapping[int, int]  # By shard: its count of updates at the oldest lookup, for staleness.
     source: tuple[Route, int] | None = None  # The lookup and the span that the only term is of.
-    made_for: int = (
-        0  # The table's id at the time. 0 suits any, as a gradient with no entries does.
-    )
+    # The table's id when the gradient was made. 0, for one without entries, suits any table.
+    made_for: int = 0
 
     @property
     def seen_here(self) -> Mapping[int, int]:

@@ -15,7 +15,7 @@ from embank.changes.shares import Share, rejoined, shares_of
 from embank.changes.sync_ranks import SyncRanks
 from embank.rpc.shards import Cluster, Requests
 from embank.sharding.out_of_memory import out_of_memory
-from embank.sharding.table_list import TableLists
+from embank.sharding.table_list import TableList, TableLists
 from embank.sharding.table_ref import TableRef
 from embank_kernels.cpu.batched.packing import PUSH_LINES
 from embank_kernels.errors import NotFound
@@ -39,7 +39,8 @@ class Push:
         lists: TableLists,
         gradients: Sequence[TableGradient | BatchGradient],
     ) -> None:
-        self._ranks, self._lists = ranks, lists
+        self._ranks = ranks
+        self._lists = lists
         self._gradient: BatchGradient | None = None
         self._shares: dict[int, Share] | None = None
         self._delivery: Delivery | None = None
@@ -119,15 +120,17 @@ class Push:
         assert self._gradient
         tables = self._gradient.tables
         if self._shares is None or tables.generation is not TableRef.generation:
-            for ref, id in () if self._follows_loads else zip(tables.refs, tables.ids, strict=True):
-                if id != ref.id and not ref.has_moved_from(id):
-                    raise NotFound(f"{ref.spec.label} has been replaced since this push was sent")
+            if not self._follows_loads:
+                _check_only_moved(tables)
             self._split(current(self._lists, self._gradient), sequence.cluster)
         return Delivery(sequence, self._requests(sequence, self._gradient))
 
     def _requests(self, sequence: ChangeSequence, gradient: BatchGradient) -> Requests:
         assert self._shares is not None
-        tables, shares, rank, steps = gradient.tables, self._shares, 0, None
+        tables = gradient.tables
+        shares = self._shares
+        rank = 0
+        steps = None
         self._stepping = []
         if tables.narrowest_sync is not None:
             rank = self._ranks.rank(tables.refs[tables.narrowest_sync])
@@ -140,7 +143,8 @@ class Push:
         requests = {}
         for shard, share in shares.items():
             request, payload = requests[shard] = pb.ChangeRequest(), PayloadWriter()
-            push, own_steps = request.push_batch, tables.unset_line
+            push = request.push_batch
+            own_steps = tables.unset_line
             if steps is not None and shard in tables.stepping:
                 own_steps = np.where(tables.stepping[shard], steps, -1)
                 push.rank, push.trainer = rank, self._ranks.trainer
@@ -149,3 +153,10 @@ class Push:
             batches.encode_batch(push.batch, payload, lines, share.packed, share.weights)
             batches.encode_blocks(push.blocks, payload, share.blocks)
         return requests
+
+
+def _check_only_moved(tables: TableList) -> None:
+    """Refuse a table that got its new id from a load or a rename, and not from a move."""
+    for ref, id in zip(tables.refs, tables.ids, strict=True):
+        if id != ref.id and not ref.has_moved_from(id):
+            raise NotFound(f"{ref.spec.label} has been replaced since this push was sent")

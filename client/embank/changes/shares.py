@@ -41,7 +41,8 @@ class Share(NamedTuple):
 
 def shares_of(gradient: BatchGradient, sums_agree: bool) -> dict[int, Share]:
     """By shard. `sums_agree` says that the shards add in the order that the client does."""
-    formats, route = gradient.tables.formats, _route(gradient, sums_agree)
+    formats = gradient.tables.formats
+    route = _route(gradient, sums_agree)
     terms = gradient.terms
     if route.form:
         route, terms = _summed(gradient, route)
@@ -65,7 +66,8 @@ def rejoined(tables: TableList, shares: Iterable[Share]) -> BatchGradient:
 
 
 def _route(gradient: BatchGradient, sums_agree: bool) -> Route:
-    tables, spans = gradient.tables, gradient.terms.spans
+    tables = gradient.tables
+    spans = gradient.terms.spans
     if gradient.is_final:
         return Route(tables, spans, None)
     counts = tables.placements.counts

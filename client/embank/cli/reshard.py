@@ -139,7 +139,8 @@ def _show(side: Side) -> None:
 
 def _show_side(name: str, side: Side) -> None:
     for look in side.look():
-        phase, report = look.move.phase, look.move_report
+        phase = look.move.phase
+        report = look.move_report
         words = [phase_name(phase) if phase else "serving", size_text(look.memory_used_bytes)]
         if phase and phase not in RETIRED_PHASES and report.decider_fault:
             words.append(f"cannot ask old shard 0 ({report.decider_fault})")

@@ -155,8 +155,10 @@ def check_storage(
     part of a host's memory at once, and of a disk only later.
     """
     outside = [(spec, sizes) for spec, sizes in tables if spec.storage != "memory"]
+    if not outside:
+        return
     names = {spec.name for spec, _ in tables} if replaces else set()
-    for number, shard in enumerate(shards if outside else ()):
+    for number, shard in enumerate(shards):
         needed = {"disk": 0, "host": 0}
         for spec, sizes in outside:
             check_storage_is_offered(shard, spec)

@@ -101,12 +101,14 @@ class LocalShards:
                 name = f"shard-{shard}{_PEER if place >= count else ''}"
                 own.append(f"--data-dir={folder / name}")
             if folder and has_standbys:
-                own.append(f"--peer={_HOST}:{ports[place - count]}")
+                own.append(f"--peer={_HOST}:{ports[(place + count) % len(ports)]}")
                 own.append(f"--arbiter=file://{folder / 'arbiter'}")
             self.processes.append(ShardProcess(shard, [*flags, *own, *options], has_standbys))
         for process in self.processes:
             process.read_report(wait=True)
-        for shard in range(count if has_standbys else 0):
+        if not has_standbys:
+            return
+        for shard in range(count):
             members = self.members(shard)
             if wait_until_in_sync(members) is not members[0]:
                 self.processes[shard::count] = members[::-1]

@@ -91,7 +91,8 @@ class FeaturePlan:
 
     def outputs(self, array: Array, count: int) -> Outputs:
         """The first so many features, in the spans' order, within a `(batch, width)` array."""
-        spans, first_bags = self.order.spans[:count], even_offsets(count, len(array))
+        spans = self.order.spans[:count]
+        first_bags = even_offsets(count, len(array))
         places = (self._starts, self._strides, address_of(array))
         return Outputs(spans, self._means, first_bags, *places, _BAND if count > 1 else 0)
 

@@ -248,7 +248,8 @@ def _ask(session: Session, plan: FeaturePlan, batch: FeatureBatch, as_rows: bool
             route = Route(tables, batch.spans, np.full(len(plan.kinds), ALWAYS, INT64))
         else:
             route = Route.shortest(tables, batch.spans)
-        query, requests = BatchQuery(route, plan.kinds, batch.weights), LookupRequests()
+        query = BatchQuery(route, plan.kinds, batch.weights)
+        requests = LookupRequests()
         query.add_to(requests)
         query.receive(session.cluster.call(LOOKUP, requests))
         return query
@@ -267,19 +268,29 @@ class _Backward:
         query: BatchQuery,
         winners: Array,
     ) -> None:
-        self.plan, self.batch = plan, batch
-        self._session, self._winners = session, winners
-        self._route, self._layout, self._seen = query.route, query.layout, query.seen
+        self.plan = plan
+        self.batch = batch
+        self._session = session
+        self._winners = winners
+        self._route = query.route
+        self._layout = query.layout
+        self._seen = query.seen
 
     def table_gradient(self, grad: Array) -> tuple[BatchGradient, ...]:
-        plan, spans, weights = self.plan, self.batch.spans, self.batch.weights
+        plan = self.plan
+        spans = self.batch.spans
+        weights = self.batch.weights
         count = len(plan.trained_tables.refs)
         if not count:
             return ()
         route: Route | None = self._route
-        tables, layout, seen = self._route.tables, self._layout, self._seen
+        tables = self._route.tables
+        layout = self._layout
+        seen = self._seen
         if count < len(plan.kinds):
-            tables, spans, route = plan.trained_tables, joining.first_spans(spans, count), None
+            tables = plan.trained_tables
+            spans = joining.first_spans(spans, count)
+            route = None
             layout = lay_out(tables.formats, plan.kinds[:count], *spans[2:])
             seen = {shard: counts[:count] for shard, counts in seen.items()}
             weights = None if weights is None else weights[: len(spans.ids)]
@@ -291,15 +302,18 @@ class _Backward:
         return (gradient,)
 
     def weights_gradient(self, grad: Array) -> Array:
-        plan, batch = self.plan, self.batch
-        formats, queries = plan.tables.formats, empty_blocks(self._layout)
+        plan = self.plan
+        batch = self.batch
+        formats = plan.tables.formats
+        queries = empty_blocks(self._layout)
         outputs.spread(
             formats, batch.spans, plan.outputs(grad, len(plan.features)), grad.dtype, queries
         )
         query = _ask(self._session, plan, batch, as_rows=True)
         assert query.route.form
         products = outputs.dots(formats, batch.spans, query.route.form, query.arrived, queries)
-        weighted, result = batch.weighted_entries(plan), np.zeros(batch.shape, plan.dtype)
+        weighted = batch.weighted_entries(plan)
+        result = np.zeros(batch.shape, plan.dtype)
         result.reshape(-1)[batch.sources[weighted]] = products[weighted]
         return result
 
@@ -367,7 +381,8 @@ class FeatureLookup:
         return self._backward.weights_gradient(self._checked(grad_output))
 
     def _checked(self, grad_output: ArrayLike) -> Array:
-        plan, batch = self._backward.plan, self._backward.batch
+        plan = self._backward.plan
+        batch = self._backward.batch
         return as_floats("grad_output", grad_output, plan.dtype, (batch.size, plan.width))
 
 

@@ -84,7 +84,9 @@ class PreparedBags(SpanQuery):
             raise about(spec.label, error) from None
         except MemoryError as error:
             raise out_of_memory(error) from None
-        self.table, self.batch, self.mode = table, batch, mode
+        self.table = table
+        self.batch = batch
+        self.mode = mode
         self.ids, self.offsets = batch.ids, batch.offsets
         self.kind = SpanKind.MAX if mode == "max" else SpanKind.SUM
         self.is_mean = mode == "mean"
@@ -102,7 +104,8 @@ class _Pooled(Lookup):
         self._source = result.source
 
     def gradient(self, grad_output: ArrayLike) -> Gradient:
-        query, grad = self._query, self._checked(grad_output)
+        query = self._query
+        grad = self._checked(grad_output)
         try:
             term = pooling_term(query.batch, grad, query.mode, query.weights, self._winners)
         except MemoryError as error:

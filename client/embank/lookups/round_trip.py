@@ -37,7 +37,8 @@ def run_queries(session: Session, queries: Sequence[PreparedQuery]) -> list[Look
     single = [query for query in queries if isinstance(query, SingleQuery)]
 
     def attempt() -> list[Lookup]:
-        requests, batch = LookupRequests(), _batch_of(session, spanning) if spanning else None
+        requests = LookupRequests()
+        batch = _batch_of(session, spanning) if spanning else None
         if batch:
             batch.add_to(requests)
         # Read before the requests read them, so that a rename in between errs towards refusing.
@@ -70,11 +71,13 @@ def _batch_of(session: Session, queries: list[SpanQuery]) -> BatchQuery:
 
 
 def _span_results(batch: BatchQuery, queries: list[SpanQuery]) -> Iterator[SpanResult]:
-    route, arrays = batch.route, list[Array]()
+    route = batch.route
+    arrays = list[Array]()
     for query, row in zip(queries, route.tables.formats.rows, strict=True):
         is_rows = query.kind is SpanKind.ROWS
-        width, dtype = (row.stored_width, row.dtype) if is_rows else (row.dim, row.real)
-        arrays.append(batch.new_output((len(query.offsets) - 1, width), dtype, len(queries) == 1))
+        shape = (len(query.offsets) - 1, row.stored_width if is_rows else row.dim)
+        dtype = row.dtype if is_rows else row.real
+        arrays.append(batch.new_output(shape, dtype, is_all=len(queries) == 1))
     outputs = Outputs(
         spans=np.arange(len(queries)),
         means=np.array([query.is_mean for query in queries], BOOL),

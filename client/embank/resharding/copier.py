@@ -94,7 +94,8 @@ class Copier:
         parts = _rows_by_shard(self._targets.look_at_tables())
         evicted = {}
         for id, table in self._tables.items():
-            spec, holders = table.source.spec, table.target.shards
+            spec = table.source.spec
+            holders = table.target.shards
             arrived = np.array([parts[shard].get(table.target.id, 0) for shard in holders])
             if arrived.sum() != rows[id]:
                 raise DataLoss(
@@ -193,7 +194,8 @@ def _rows_by_shard(looks: Looks) -> list[dict[int, int]]:
 
 def _ready_everywhere(looks: Looks) -> dict[int, int]:
     """The rows of each table that is READY on every shard, by its id."""
-    rows, shards = collections.Counter[int](), collections.Counter[int]()
+    rows = collections.Counter[int]()
+    shards = collections.Counter[int]()
     for info in (info for look in looks for info in look.tables):
         rows[info.id] += info.rows
         shards[info.id] += info.stage == table_pb2.STAGE_READY

@@ -50,10 +50,8 @@ def announce(committed: pb.MoveState, sources: Side, targets: Side, say: Say) ->
 
 def announce_abort(sources: Side, targets: Side, move: int, reason: str, say: Say) -> None:
     """Once source 0 has aborted it. A shard that is not told asks by itself."""
-    step, seconds = (
-        abort_step(move, reason),
-        min(sources.cluster.settings.timeout, _SECONDS_TO_LEARN),
-    )
+    step = abort_step(move, reason)
+    seconds = min(sources.cluster.settings.timeout, _SECONDS_TO_LEARN)
     with contextlib.suppress(Error):
         sources.send(step, timeout=seconds)
     try:

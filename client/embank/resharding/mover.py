@@ -23,7 +23,8 @@ from embank_protos.v1 import move_pb2 as pb
 _FREEZES = 3
 _SECONDS_BETWEEN_FREEZES = 1.0
 # The sources freeze after a round that was so short or so small, since the next is no larger.
-_LAST_ROUND_SECONDS, _LAST_ROUND_BYTES = 0.25, 1 << 20
+_LAST_ROUND_SECONDS = 0.25
+_LAST_ROUND_BYTES = 1 << 20
 _MOST_NEW_BYTES = 8 << 20  # Of tables that are first met during a freeze.
 _LEVEL_POLL_SECONDS = 0.005
 _POLL_SECONDS = 0.05
@@ -88,15 +89,12 @@ class Mover:
         sources, targets = self._sources, self._targets
         check_alike(sources, targets)
         if committed := ending.end_earlier_move(sources, self._say):
-            if (committed.targets.cluster, len(committed.targets.shards)) != (
-                targets.cluster.name,
-                len(targets.shards),
-            ):
+            site = committed.targets
+            if site.cluster != targets.cluster.name or len(site.shards) != len(targets.shards):
                 raise InvalidArgument(
-                    f"the tables have moved to {site_text(committed.targets)} already; give those "
-                    "as --addresses"
+                    f"the tables have moved to {site_text(site)} already; give those as --addresses"
                 )
-            targets.cluster.check_is_at(committed.targets)
+            targets.cluster.check_is_at(site)
             ending.announce(committed, sources, targets, self._say)
             return False
         for side in (sources, targets):
@@ -184,7 +182,8 @@ class Mover:
 
     def _copy_round(self, looks: Looks) -> tuple[int, float]:
         """Returns its bytes and seconds. The logs are synced too, as the freeze will need."""
-        started, before = time.monotonic(), self._copier.bytes_sent
+        started = time.monotonic()
+        before = self._copier.bytes_sent
         is_large = self._copier.uncopied_bytes(looks) > _LAST_ROUND_BYTES or not before
         self._copier.copy_round(looks, self._progress, "copying" if is_large else "catching up")
         for side in (self._targets, self._sources):

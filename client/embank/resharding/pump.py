@@ -64,7 +64,9 @@ class _Parcel(dict[int, tuple[pb.ChangeRequest, PayloadWriter]]):
         self, table: MovingTable, ids: Array
     ) -> Iterator[tuple[int, move_pb2.Receive.Part, PayloadWriter, Array | slice]]:
         """For each target that owns any of the ids: its number, its part, and its entries."""
-        for part in Split(table.target, ids).parts() if len(ids) else ():
+        if not len(ids):
+            return
+        for part in Split(table.target, ids).parts():
             request, payload = self.setdefault(part.shard, (pb.ChangeRequest(), PayloadWriter()))
             message = request.receive.parts.add(table=table.target.id)
             yield part.shard, message, payload, part.selection
@@ -129,7 +131,8 @@ class Pump:
         while queries:
             for table, result, _ in self._ask(queries):
                 del queries[table]
-                cursor, since = decode_cursor(result.cursor), table.cursors.get(self._shard)
+                cursor = decode_cursor(result.cursor)
+                since = table.cursors.get(self._shard)
                 if since and since.tracker != cursor.tracker:
                     raise self._has_lost_track(table)
                 if not cursor.tracker:

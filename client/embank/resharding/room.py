@@ -58,7 +58,8 @@ class Room:
 
     def place(self, table: TableRef, rows: int) -> Placement:
         """For a table of the sources that has so many rows now. It raises if that cannot fit."""
-        spec, shards = table.spec, len(self._looks)
+        spec = table.spec
+        shards = len(self._looks)
         parts = self._placer.count_parts(spec)
         shares = fit_check.shares_of_max_rows(spec, parts)
         most = _most_rows_by_part(spec, rows, parts)

@@ -56,7 +56,8 @@ class Side:
         """With the latest marks that its shards have given."""
         site = pb.Site(cluster=self.cluster.name)
         for connection in self.cluster.connections:
-            members, (position, epoch) = connection.members, connection.seen
+            members = connection.members
+            position, epoch = connection.seen
             site.shards.add(
                 addresses=[member.address for member in members.listed],
                 peers=[member.address for member in members.known if member not in members.listed],

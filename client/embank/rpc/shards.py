@@ -135,8 +135,8 @@ class Cluster:
         deadline = self.watchdog.time + self.settings.timeout
         roll_call = RollCall(self.settings, self.watchdog, follows_moves=not self._move)
         is_one_cluster = len({answer.cluster for answer in roll_call.answers}) == 1
-        for answer in roll_call.answers if is_one_cluster and not self._move else ():
-            if forwards(answer):
+        if is_one_cluster and not self._move:
+            for answer in filter(forwards, roll_call.answers):
                 self._raise_forwarded(answer.move)
         pairs = list(zip(roll_call.connections, roll_call.answers, strict=True))
         pairs.sort(key=lambda pair: pair[1].shard)

@@ -22,11 +22,14 @@ class BatchQuery:
     """
 
     def __init__(self, route: Route, kinds: Array, weights: Array | None) -> None:
-        self.route, self.kinds, self.weights = route, kinds, weights
+        self.route = route
+        self.kinds = kinds
+        self.weights = weights
         self.layout = lay_out(route.tables.formats, kinds, *route.spans[2:])
         self.seen: dict[int, Array] = {}
         self._is_own = True  # Whether `arrived` shares its memory with no other results.
-        self._sent_kinds, self._sent_layout = kinds, self.layout
+        self._sent_kinds = kinds
+        self._sent_layout = self.layout
         if route.form:
             self._sent_kinds = np.where(route.form.as_rows, SpanKind.ROWS, kinds)
             self._sent_layout = lay_out(
@@ -34,7 +37,8 @@ class BatchQuery:
             )
 
     def add_to(self, requests: LookupRequests) -> None:
-        route, weights = self.route, self.weights
+        route = self.route
+        weights = self.weights
         if weights is not None and route.form:
             weights = route.form.travelling_weights(route.spans, weights)
         for part, packed in zip(route.parts, route.packed, strict=True):
@@ -43,12 +47,15 @@ class BatchQuery:
             batches.encode_batch(request.batch, payload, lines, packed, part.of_entries(weights))
 
     def receive(self, replies: dict[int, Reply]) -> None:
-        route, kinds, layout = self.route, self._sent_kinds, self._sent_layout
+        route = self.route
+        kinds = self._sent_kinds
+        layout = self._sent_layout
         if route.parts and route.parts[0].entries is None:
             self.arrived = self._blocks(replies, route.parts[0].shard, layout)
             self._is_own = not replies[route.parts[0].shard].response.results
             return
-        formats, self.arrived = route.tables.formats, zero_blocks(layout)
+        formats = route.tables.formats
+        self.arrived = zero_blocks(layout)
         for part, packed in zip(route.parts, route.packed, strict=True):
             blocks = self._blocks(replies, part.shard, lay_out(formats, kinds, *part.spans[2:]))
             self.seen[part.shard] = np.where(packed.counts[1], self.seen[part.shard], -1)
@@ -64,8 +71,17 @@ class BatchQuery:
     def finish(self, outputs: Outputs, result: DType | None) -> Array:
         """Write the outputs, as `result` or in their blocks' types, and return the winners."""
         route = self.route
-        asked = (route.tables.formats, self.kinds, self.layout, route.spans, self.weights)
-        return finish(*asked, route.form, self.arrived, outputs, result)
+        return finish(
+            route.tables.formats,
+            self.kinds,
+            self.layout,
+            route.spans,
+            self.weights,
+            route.form,
+            self.arrived,
+            outputs,
+            result,
+        )
 
     def _blocks(self, replies: dict[int, Reply], shard: int, layout: BlockLayout) -> Blocks:
         response, payload = replies[shard]

@@ -11,7 +11,9 @@ class Route:
 
     def __init__(self, tables: TableList, spans: Spans, row_limits: Array | None) -> None:
         """A span travels as rows if it has fewer distinct ids than its limit."""
-        self.tables, self.spans, self.row_limits = tables, spans, row_limits
+        self.tables = tables
+        self.spans = spans
+        self.row_limits = row_limits
         self.form = None if row_limits is None else deduplicating.deduplicate(spans, row_limits)
         self.travelling = self.form.spans if self.form else spans
         self.parts = splitting.split(self.travelling, tables.placements)

@@ -37,13 +37,15 @@ class Split:
 
     def __init__(self, table: TableRef, ids: Array, offsets: Array | None = None) -> None:
         """`offsets=None` stands for bags of one."""
-        self.table, self.ids = table, ids
+        self.table = table
+        self.ids = ids
         self._offsets = even_offsets(len(ids), 1) if offsets is None else offsets
         self._known: tuple[tuple[int, ...], list[Part]] = (), []
 
     def parts(self) -> list[Part]:
         """A part for each shard that owns any of the ids."""
-        known, shards = self._known, self.table.shards
+        known = self._known
+        shards = self.table.shards
         if known[0] != shards:
             parts = splitting.split(spans_of([self.ids], [self._offsets]), _placements(shards))
             own = [Part(shard, shorten(*spans[:2]), *numbers) for shard, spans, *numbers in parts]

@@ -330,8 +330,9 @@ class Catalog:
         if spec.shards is None and spec.storage == "memory":
             return ()
         shards = self._session.cluster.describe()
-        for shard in shards if spec.storage != "memory" else ():
-            check_storage_is_offered(shard, spec)
+        if spec.storage != "memory":
+            for shard in shards:
+                check_storage_is_offered(shard, spec)
         return Placer(shards).place(spec)
 
     def _adopt(self, info: pb.TableInfo, mode: Mode | None) -> TableRef:

@@ -207,7 +207,8 @@ def _ask(
 
 def _ranking(shard: int, reply: Reply, search: _Search) -> _Ranking:
     (result,) = checked_results(shard, reply, 1)
-    take, queries = reply.payload.take, len(search.queries)
+    take = reply.payload.take
+    queries = len(search.queries)
     ids = take("the answer's ids", result.ids, (INT64,), (queries, None))
     scores = take("the answer's scores", result.values, (search.queries.dtype,), ids.shape)
     counts = take("the answer's counts", result.counts, (INT64,), (queries,))

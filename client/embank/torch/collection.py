@@ -137,7 +137,8 @@ class _Selection:
         self._columns: Columns | None = None
 
     def columns_of(self, found: batched.FeatureLookup) -> Columns:
-        plan, columns = batched.plan_of(found), self._columns
+        plan = batched.plan_of(found)
+        columns = self._columns
         if columns is None or columns.plan is not plan:  # A load may have changed a table.
             columns = self._columns = Columns(plan)
         return columns

@@ -59,7 +59,9 @@ class PendingBatches:
 
     def within(self, tables: frozenset[TableRef]) -> list[Batch]:
         """The batches of only these tables. Those that have other tables too are broken up."""
-        inside, kept, mixed = [], [], []
+        inside = []
+        kept = []
+        mixed = []
         for batch in self._batches:
             if batch.tables <= tables:
                 inside.append(batch)
@@ -126,7 +128,8 @@ class Collector:
         )
 
     def add(self, gradient: Gradient) -> None:
-        added, pending = table_gradient_of(gradient), self.pending
+        added = table_gradient_of(gradient)
+        pending = self.pending
         finite = is_finite(added)
         with pending.lock:
             pending.before_adding(self._tables)

@@ -31,7 +31,8 @@ class Columns:
 
     def __init__(self, plan: FeaturePlan) -> None:
         self.plan = plan
-        numbers, spans = plan.order.numbers.tolist(), plan.order.spans.tolist()
+        numbers = plan.order.numbers.tolist()
+        spans = plan.order.spans.tolist()
         specs = [plan.tables.specs[span] for _, span in sorted(zip(numbers, spans, strict=True))]
         self.dims = [spec.dim for spec in specs]
         self.dtypes: list[torch.dtype] = [getattr(torch, spec.read_type.name) for spec in specs]
@@ -67,7 +68,8 @@ class Pooled(NamedTuple):
         return gradient_to_host(self.joined_tensor(grads))
 
     def joined_tensor(self, grads: Sequence[Tensor | None]) -> Tensor:
-        columns, size = self.columns, len(self.found.values)
+        columns = self.columns
+        size = len(self.found.values)
         if not self.is_split:
             assert grads[0] is not None
             return grads[0]
@@ -162,7 +164,8 @@ def _of_features(
     gradient: BatchGradient, pooled: Pooled, used: set[int]
 ) -> Iterator[TableGradient]:
     """The gradients of only these features. Those that share a span lie there one after another."""
-    size, spans = len(pooled.found.values), pooled.columns.plan.order.spans
+    size = len(pooled.found.values)
+    spans = pooled.columns.plan.order.spans
     by_span = gradient.by_table()
     for place, number in enumerate(pooled.columns.trained):
         if number in used:

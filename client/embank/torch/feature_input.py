@@ -77,7 +77,9 @@ def from_jagged(given: KeyedJagged, places: Array | None) -> FlatInput:
             "the KeyedJaggedTensor has a variable stride for each key, but all keys must have one "
             "batch size; pass features of different batch sizes as a dict"
         )
-    keys, values, weights = given.keys(), given.values(), given.weights_or_none()
+    keys = given.keys()
+    values = given.values()
+    weights = given.weights_or_none()
     ids = as_ids("values", to_host(values), any_id=True)
     lengths = _checked_lengths(keys, ids, as_ids("lengths", to_host(given.lengths())))
     factors = to_host(weights)
@@ -112,7 +114,8 @@ def _checked_lengths(keys: Sequence[str], ids: Array, lengths: Array) -> Array:
 def _entries_of(lengths: Array, places: Array) -> Array:
     """Where the ids of those keys lie."""
     counts = lengths.sum(axis=1)
-    starts, new_starts = running_totals(counts), running_totals(counts[places])
+    starts = running_totals(counts)
+    new_starts = running_totals(counts[places])
     shifts = (starts[places] - new_starts[:-1]).repeat(counts[places])
     entries: Array = np.arange(len(shifts)) + shifts
     return entries
@@ -148,7 +151,8 @@ def from_bags(
     weighted = {number: own for number, (_, _, own) in enumerate(arguments) if own is not None}
     if not weighted:
         return FlatInput(flat, lengths, None, [], devices.pop())
-    weights, sources = np.ones(len(flat)), []
+    weights = np.ones(len(flat))
+    sources = []
     starts = running_totals(lengths.sum(axis=1)).tolist()
     for number, own in weighted.items():
         if modes[number] != "sum":

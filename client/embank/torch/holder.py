@@ -38,7 +38,8 @@ def tables_in(model: torch.nn.Module) -> list[OpenTable]:
 
 def described(module: torch.nn.Module) -> str:
     """For messages, such as "the Embedding on table 'items'"."""
-    name, tables = type(module).__name__, tables_in(module)
+    name = type(module).__name__
+    tables = tables_in(module)
     if not tables:
         return f"the {name}"
     others = f" and {len(tables) - 1} more" if len(tables) > 1 else ""

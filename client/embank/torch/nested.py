@@ -69,7 +69,9 @@ def flat_bags(
 
 def _packed(jagged: Any) -> tuple[Tensor, Tensor]:
     """Its values and offsets, without the gaps that `torch.nested.narrow` leaves."""
-    values, offsets, lengths = jagged.values(), jagged.offsets(), jagged.lengths()
+    values = jagged.values()
+    offsets = jagged.offsets()
+    lengths = jagged.lengths()
     if lengths is None:
         return values, offsets
     bounds = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])

@@ -46,7 +46,8 @@ class ShardHyperparameters:
         """Ask the shards about the tables whose values are not known, and return the answers."""
         generation = TableRef.generation
         stale = [n for n, table in enumerate(self._tables) if table.identity != self._sent_to[n]]
-        session, asked = self._session, [self._tables[number] for number in stale]
+        session = self._session
+        asked = [self._tables[number] for number in stale]
         infos = session.on_one_cluster(lambda: _describe(session, asked)) if asked else []
         for number, info in zip(stale, infos, strict=True):
             self._tables[number].update(info, session.shards)
@@ -74,8 +75,10 @@ class ShardHyperparameters:
         changes: dict[TableRef, dict[str, Hyperparameter]] = {}
         changed: list[tuple[dict[str, object], str, Hyperparameter]] = []
         for place in compress(count(), map(operator.is_not, values, self._seen)):
-            number, name = self._groups[place], self._names[place]
-            table, value = self._tables[number], values[place]
+            number = self._groups[place]
+            name = self._names[place]
+            table = self._tables[number]
+            value = values[place]
             if type(value) is not float or not -math.inf < value < math.inf:
                 if not _is_immutable(value):
                     values[place] = _UNKNOWN

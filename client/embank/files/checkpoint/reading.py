@@ -40,7 +40,8 @@ def saved_rows(folder: Path, table: SavedTable, meter: Meter, check: bool) -> It
         if table.has_ages:
             chunk, ages = chunks.decode_aged_chunk_file(data, spec)
         else:
-            chunk, ages = chunks.decode_chunk_file(data, spec), None
+            chunk = chunks.decode_chunk_file(data, spec)
+            ages = None
         if check:
             chunks.check_chunk(chunk, spec)
         return chunk, ages

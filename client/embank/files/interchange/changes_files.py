@@ -30,7 +30,10 @@ from embank_kernels.errors import InvalidArgument
 from embank_kernels.spellings import read_count
 from embank_protos.limits import MAX_DIM
 
-_DELETED, _FULL, _CURSOR, _DIM = "deleted", "full", "cursor", "dim"
+_DELETED = "deleted"
+_FULL = "full"
+_CURSOR = "cursor"
+_DIM = "dim"
 _KIND = "a file of changes"
 
 

@@ -52,7 +52,9 @@ def named(path: str) -> str:
 
 def _included(found: dict[str, Local], include: str | Iterable[str] | None) -> set[Local]:
     left = {path: module for path, module in found.items() if not isinstance(module, Converted)}
-    paths = list(left if include is None else [include] if isinstance(include, str) else include)
+    if isinstance(include, str):
+        include = [include]
+    paths = list(left if include is None else include)
     for path in paths:
         if not isinstance(path, str) or path not in left:
             raise InvalidArgument(

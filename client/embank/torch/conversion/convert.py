@@ -102,7 +102,8 @@ def convert(
         world_size, as_flag("schedule", schedule), reference_lr, mode is not None
     )
     chosen = choose(model, include)
-    rules, inits = _rules(optimizer, chosen), torchrec.first_values(model)
+    rules = _rules(optimizer, chosen)
+    inits = torchrec.first_values(model)
     options = _checked_options(table_options)
     plans = [
         _plan(own, name, rule, options, inits.get(own.modules[0], Normal(std=1.0)))
@@ -124,7 +125,9 @@ def convert(
             stand_in.lr_factor = (ref.id, 1.0)
         elif not schedule:
             warn_of_kept_lr(stand_in)
-        _register(stand_in, overwrites=if_exists == "overwrite")
+        if if_exists == "overwrite":
+            _disable_earlier(stand_in)
+        _stand_ins[id(stand_in)] = stand_in
         for module in own.modules:
             turn_into_converted(module, stand_in)
         stepping.retire(own.weight, ref.spec.label)
@@ -133,15 +136,14 @@ def convert(
     return model
 
 
-def _register(stand_in: StandIn, overwrites: bool) -> None:
+def _disable_earlier(stand_in: StandIn) -> None:
     """An overwritten table keeps its lineage, so an earlier model would silently go on with it."""
     lineage = stand_in.open_table.ref.lineage
     rank = stand_in.open_table.session.settings.rank
-    for other in list(_stand_ins.values()) if overwrites else ():
+    for other in list(_stand_ins.values()):
         table = other.open_table
         if (table.ref.lineage, table.session.settings.rank) == (lineage, rank):
             other.is_overwritten = True
-    _stand_ins[id(stand_in)] = stand_in
 
 
 def _rank(session: Session) -> int:
@@ -187,7 +189,8 @@ def _checked_options(options: Mapping[str, Any] | None) -> Mapping[str, Any]:
 def _plan(
     chosen: Chosen, name: str, rule: Optimizer | None, options: Mapping[str, Any], init: Init | None
 ) -> Plan:
-    weight, path = chosen.weight, chosen.paths[0]
+    weight = chosen.weight
+    path = chosen.paths[0]
     rows, dim = weight.shape
     try:
         if rule is None and weight.requires_grad:

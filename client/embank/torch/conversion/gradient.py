@@ -85,7 +85,8 @@ class HeldGradient(Collected):
             self.parts = [Part(Source(self.total().coalesce()))]
 
     def total(self) -> TableGradient:
-        ref, spec = self.table.ref, self.table.spec
+        ref = self.table.ref
+        spec = self.table.spec
         if not self.parts:
             nothing = row_term(np.empty(0, INT64), np.empty((0, spec.dim), spec.compute_type))
             return TableGradient(ref, (nothing,), {})

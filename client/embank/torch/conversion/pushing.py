@@ -60,9 +60,11 @@ def _push_new(
 
 def _push_to(session: Session, members: Members, unscale: float) -> None:
     shares = push_factors()
-    held, empty = [], []
+    held = []
+    empty = []
     for stand_in, group in members:
-        table, gradient = stand_in.open_table, stand_in.held()
+        table = stand_in.open_table
+        gradient = stand_in.held()
         if gradient and gradient.parts:
             sign = -1 if group.get("maximize") else 1
             held.append((gradient, sign * unscale * shares.get(table.ref, 1.0)))
@@ -91,7 +93,8 @@ def _mark_pushed(members: Members) -> None:
 def _check_ranks(stand_ins: list[StandIn]) -> None:
     ranks = group_size()
     for stand_in in stand_ins:
-        conversion, mode = stand_in.conversion, stand_in.open_table.ref.mode
+        conversion = stand_in.conversion
+        mode = stand_in.open_table.ref.mode
         if ranks not in (None, conversion.world_size):
             raise InvalidArgument(
                 f"{stand_in.label} was converted for {conversion.world_size} ranks, but the "

@@ -104,7 +104,8 @@ def _choose_reference(optimizer: torch.optim.Optimizer, stand_in: StandIn, group
     An lr that is not the optimizer's default is either the group's own or the start of a warm-up.
     It passes for the group's own if the groups differ, but only for as long as it stays.
     """
-    lr, peak = float(group["lr"]), _scheduled_peak(group)
+    lr = float(group["lr"])
+    peak = _scheduled_peak(group)
     default = optimizer.defaults.get("lr")
     is_assumed = not peak and (default is None or lr != float(default))
     are_alike = all(other.get("lr") == group["lr"] for other in optimizer.param_groups)
@@ -128,7 +129,8 @@ def _unknown_reference(stand_in: StandIn, lr: float) -> InvalidArgument:
 
 
 def _warn_if_scheduled(stand_in: StandIn, rule: Rule, group: Group) -> None:
-    lr, conversion = float(group["lr"]), stand_in.conversion
+    lr = float(group["lr"])
+    conversion = stand_in.conversion
     first = group.setdefault(_FIRST, _scheduled_peak(group) or lr)
     if lr != first and not conversion.has_warned_of_schedule:
         conversion.has_warned_of_schedule = True

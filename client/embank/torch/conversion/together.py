@@ -84,7 +84,9 @@ def _together(modules: list[Converted], arguments: list[Arguments]) -> list[Tens
 
 def _as_one_batch(modules: list[Converted], arguments: list[Arguments]) -> list[Tensor] | None:
     """`None` unless they have one batch size, and nothing that a batch of bags cannot express."""
-    bags, settings, has_end = [], [], set()
+    bags = []
+    settings = []
+    has_end = set()
     for module, own in zip(modules, arguments, strict=True):
         ids = own[0] if own else None
         if not isinstance(ids, Tensor) or nested.is_nested(ids):

@@ -61,7 +61,9 @@ def _key_of_rows(arrays: Arrays, options: Options) -> str:
         return key
     others = [name for name in arrays if name not in (IDS, options.ids)]
     floats = [name for name in others if _is_float(arrays[name]) or _may_be_anything(arrays[name])]
-    likely = [WEIGHT] if WEIGHT in arrays else others if len(others) == 1 else floats
+    likely = others if len(others) == 1 else floats
+    if WEIGHT in arrays:
+        likely = [WEIGHT]
     if len(likely) != 1 or any(_outranks(arrays[name], arrays[likely[0]]) for name in others):
         raise InvalidArgument(f"--key must pick a tensor{_likely(arrays, None)}")
     return likely[0]

@@ -132,7 +132,6 @@ def _count_numbers(dialect: Dialect, sample: list[Line]) -> int:
         for place, cell in enumerate(map(str.strip, cells), 1):
             is_one = is_number(cell) or (len(cells) > 1 and _COMMA_NUMBER.fullmatch(cell))
             # Splitting `0,5 1,5` at commas leaves `5 1`, so a bare vector counts only at the end.
-            count += (
-                1 if is_one else vector_length(cell, needs_brackets=not 1 < place == len(cells))
-            )
+            is_last_of_several = 1 < place == len(cells)
+            count += 1 if is_one else vector_length(cell, needs_brackets=not is_last_of_several)
     return count
