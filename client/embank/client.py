@@ -324,6 +324,7 @@ class Client:
 
         Raises:
             NotFound: Nothing has this name.
+            InvalidArgument: The name is malformed.
         """
         self._catalog.drop(name)
 
@@ -537,7 +538,7 @@ class Client:
         allow_eviction: bool = False,
         rows_only: bool = False,
         rename: Mapping[str, str] | None = None,
-        table_options: Mapping[str, Any] | None = None,
+        table_options: Mapping[str, object] | None = None,
         progress: Progress | None = None,
     ) -> bytes | None:
         """Replace tables and parameters with those of a checkpoint, on any number of shards.

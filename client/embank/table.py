@@ -341,6 +341,7 @@ class Table(Handle):
         Raises:
             InvalidArgument: `batch_rows` is not a positive integer.
             NotFound: From the iterator, if the table is dropped, or a load replaces it midway.
+            Unavailable: From the iterator, if the table moves to other shards midway.
         """
         most = as_count("batch_rows", batch_rows, 1)
         chunks = bulk.scan(self._table.session, self._table.ref, most, with_state=False)
@@ -363,6 +364,7 @@ class Table(Handle):
         Raises:
             InvalidArgument: `since` is not a cursor, or a shard is too old for this call.
             NotFound: The table has been dropped. From the iterator, also if it is replaced midway.
+            Unavailable: From the iterator, if the table moves to other shards midway.
         """
         return Changes(self._table, since)
 

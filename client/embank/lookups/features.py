@@ -150,7 +150,7 @@ class Features:
     ) -> "Future[FeatureLookup]":
         """As `lookup`, in the background. The arguments are checked and copied before it returns.
 
-        With too many lookups in flight, it waits for one to finish.
+        If eight lookups are pending, it waits for one to finish, as `client.lookup_async` does.
 
         Args:
             ids: As in `lookup`.

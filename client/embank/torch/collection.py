@@ -43,7 +43,11 @@ class _Collection(TableModule[dict[str, Tensor]]):
         return {feature: collector.table for feature, collector in pairs}
 
     def extra_repr(self) -> str:
-        """Describe the settings, for `repr`."""
+        """Describe the module, for `repr`.
+
+        Returns:
+            Its settings, on one line.
+        """
         return str({feature: table.name for feature, table in self.tables.items()})
 
     def _plan_each(
@@ -263,7 +267,11 @@ class EmbeddingBagCollection(_Collection):
         return torch.cat([part.to(parts[0].device) for part in parts], dim=1)
 
     def extra_repr(self) -> str:
-        """Describe the settings, for `repr`."""
+        """Describe the module, for `repr`.
+
+        Returns:
+            Its settings, on one line.
+        """
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
     def _look_up(self, features: Any) -> _Found | dict[str, Tensor]:

@@ -205,7 +205,11 @@ class EmbeddingBag(_RowsModule):
         return self._forward(input, offsets, per_sample_weights)
 
     def extra_repr(self) -> str:
-        """Describe the settings, for `repr`."""
+        """Describe the module, for `repr`.
+
+        Returns:
+            Its settings, on one line.
+        """
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
     def _plan(

@@ -207,5 +207,9 @@ class OneTableModule(TableModule[Tensor]):
         return self._collectors[0].open_table
 
     def extra_repr(self) -> str:
-        """Describe the settings, for `repr`."""
+        """Describe the module, for `repr`.
+
+        Returns:
+            Its settings, on one line.
+        """
         return f"{self._open_table.spec.label}, dim={self.table.dim}"

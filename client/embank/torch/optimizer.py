@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from embank_kernels.optim.rule import Hyperparameter
 from embank_protos.codecs.modes import Sync
 from embank_protos.codecs.rules import decode_hyperparameters
 from embank_protos.v1 import table_pb2 as pb
+
+Loss = TypeVar("Loss")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -77,7 +79,7 @@ class Optimizer(torch.optim.Optimizer):
             "save its state_dict()"
         )
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
         """Make one push of all the tables' gradients, and discard them.
 
         Every `Sync` table is pushed to, with an empty gradient if it has none or a `GradScaler`

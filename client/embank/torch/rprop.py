@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from embank import optim
 from embank.torch.arrays import KERNEL_DEVICES, as_array, kernels_on
 from embank_kernels import rprop_
 from embank_kernels.optim.optimizer import trace
+
+Loss = TypeVar("Loss")
 
 # In half precision PyTorch rounds after each operation, which one fused pass cannot repeat.
 _FUSED_TYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -50,7 +52,7 @@ class Rprop(torch.optim.Rprop):
         super().__init__(params, lr, etas, step_sizes, **options)
 
     @_use_grad_for_differentiable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Update every parameter that has a gradient.
 
         Args:

@@ -68,7 +68,11 @@ class SparseSoftmax(torch.nn.Module):
         return sparse_softmax(x, self.dim, self.log)
 
     def extra_repr(self) -> str:
-        """Describe the settings, for `repr`."""
+        """Describe the module, for `repr`.
+
+        Returns:
+            Its settings, on one line.
+        """
         return f"dim={self.dim}, log={self.log}"
 
 

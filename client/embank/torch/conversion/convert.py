@@ -46,7 +46,7 @@ def convert(
     include: str | Iterable[str] | None = None,
     update: Mode | None = None,
     if_exists: IfExists = "error",
-    table_options: Mapping[str, Any] | None = None,
+    table_options: Mapping[str, object] | None = None,
     schedule: bool = True,
     reference_lr: float | None = None,
     state_dict_limit: int = 2**30,

@@ -56,7 +56,11 @@ class Converted(TableHolder):
         raise self.stand_in.cannot_be_copied()
 
     def reset_parameters(self) -> None:
-        """Do nothing after `to_empty`, since the rows have their first values. Refuse otherwise."""
+        """Do nothing after `to_empty`, since the rows have their first values already.
+
+        Raises:
+            InvalidArgument: The weight was not on the meta device, or the table has been trained.
+        """
         if not self.was_on_meta or self.stand_in.stamp.steps:
             raise InvalidArgument(
                 f"reset_parameters cannot reach {self.stand_in.label}; call it before convert, "
@@ -64,12 +68,16 @@ class Converted(TableHolder):
             )
 
     def extra_repr(self) -> str:
-        """Describe the settings, for `repr`."""
+        """Describe the module, for `repr`.
+
+        Returns:
+            Its settings, on one line.
+        """
         return f"{self.stand_in.label}, {super().extra_repr()}"
 
     @abc.abstractmethod
     def need(self, *inputs: Any, **options: Any) -> Need:
-        """Takes the arguments of `forward`, and checks them."""
+        """Check the arguments of `forward`, and return the lookup that they ask for."""
 
     def _held_tables(self) -> list[OpenTable]:
         return [self.stand_in.open_table]
@@ -129,7 +137,18 @@ class ConvertedEmbedding(Converted, torch.nn.Embedding):  # type: ignore[misc]
     """A `torch.nn.Embedding` whose rows are in `table`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        """As in `torch.nn.Embedding`."""
+        """Look rows up, as `torch.nn.Embedding` does.
+
+        Args:
+            input: Ids of any shape, which may be nested.
+
+        Returns:
+            A tensor shaped `input.shape + (dim,)`.
+
+        Raises:
+            InvalidArgument: An id is outside the table, or the module was changed in a way that
+                cannot reach the table.
+        """
         return _forward(self, input)
 
     def need(self, input: Any) -> Need:
@@ -150,7 +169,20 @@ class ConvertedEmbeddingBag(Converted, torch.nn.EmbeddingBag):  # type: ignore[m
         offsets: Tensor | None = None,
         per_sample_weights: Tensor | None = None,
     ) -> Tensor:
-        """As in `torch.nn.EmbeddingBag`."""
+        """Pool rows in bags, as `torch.nn.EmbeddingBag` does.
+
+        Args:
+            input: The ids, 1-D with `offsets`, or 2-D or jagged with one bag in each line.
+            offsets: Where each bag starts in 1-D `input`.
+            per_sample_weights: A factor for each id, shaped as `input`. It needs `mode="sum"`.
+
+        Returns:
+            A tensor shaped `(bags, dim)`.
+
+        Raises:
+            InvalidArgument: An id is outside the table, an argument has a wrong type or shape, or
+                the module was changed in a way that cannot reach the table.
+        """
         return _forward(self, input, offsets, per_sample_weights)
 
     def need(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Need:
@@ -212,6 +244,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def turn_into_converted(module: Local, new: StandIn) -> None:
+    """Swap the module's weight for the stand-in, and its class for the converted one."""
     old = module.weight
     is_bag = isinstance(module, torch.nn.EmbeddingBag)
     module.sparse = False  # DDP would otherwise expect a sparse gradient of the stand-in.
