@@ -102,7 +102,10 @@ def read_columns(
 
 
 def whole_number(text: str) -> int:
-    """Not 1.000, which may be a thousand, nor 1.2E+11, where a spreadsheet has dropped digits."""
+    """Parse an integer as a spreadsheet may write it.
+
+    It refuses 1.000, which may be a thousand, and 1.2E+11, whose digits have been dropped.
+    """
     text = unicodedata.normalize("NFKC", text)
     if grouped := _THOUSANDS.fullmatch(text):
         text = grouped["digits"].replace(grouped["mark"], "")

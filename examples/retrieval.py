@@ -92,7 +92,7 @@ def train(
             right = events.movies[batch, None]
             wrong = rng.choice(len(counts), (len(batch), NEGATIVES), p=chances)
             candidates = np.hstack([right, wrong])
-            bias = -np.log(chances)[candidates]  # Undoes the sampler's taste for popular movies.
+            bias = -np.log(chances)[candidates]  # Corrects for sampling popular movies more often.
             bias[:, 1:][wrong == right] = -np.inf
             loss += model.step(events.histories(batch), candidates, bias)
         print(f"epoch {epoch}: loss {loss / len(examples):.3f}", flush=True)

@@ -682,5 +682,5 @@ def _unpickle(ticket: Ticket) -> Client:
 
 
 def session_of(client: Client) -> Session:
-    """Unwrap a `Client`. Its catalog has no state of its own, and is `Catalog(session)`."""
+    """Unwrap a `Client`."""
     return client._session  # noqa: SLF001

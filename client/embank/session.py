@@ -69,6 +69,8 @@ class _Process:
 
 
 class Session:
+    """The state behind a `Client`, which its tables and the inner layers share. Thread-safe."""
+
     def __init__(self, settings: Settings, ticket: Ticket | None = None) -> None:
         """It connects at once, or with a `ticket` on first use."""
         self.settings = settings
@@ -111,7 +113,7 @@ class Session:
         return (self._own or self._reconnect()).queue
 
     def take_rank(self, rank: int) -> None:
-        """For a client that connected without one."""
+        """Give a rank to a client that connected without one."""
         self.settings = dataclasses.replace(self.settings, rank=rank)
         self.queue.ranks.take_rank(rank)
 
@@ -140,6 +142,7 @@ class Session:
                     raise
 
     def change(self, requests: Requests) -> dict[int, pb.ChangeResponse]:
+        """Send one change, after this client's queued pushes. Returns each shard's response."""
         with self.queue.turn() as sequence:
             self._check_pinned(sequence.cluster)
             return Delivery(sequence, requests).send()
@@ -182,7 +185,7 @@ class Session:
             self.close(clean=False)
 
     def close_at_exit(self) -> None:
-        """The workers get a moment to fail, so that none runs while Python is taken apart."""
+        """Close, and let the workers fail, so that none runs during interpreter shutdown."""
         own = self._own
         self.close(clean=False)
         if own:
@@ -199,7 +202,10 @@ class Session:
             own.watchdog.wait_for_jobs()
 
     def leave_to_parent(self) -> None:
-        """In the child, after a fork. The lock is new, since another thread may have held it."""
+        """In a forked child: set the parent's connections aside, unused and never freed.
+
+        The lock is replaced too, since another thread may have held it at the fork.
+        """
         if self._own:
             self._parent = self._own.whereabouts.cluster
             _inherited.append(self._own)
@@ -215,12 +221,13 @@ class Session:
             _by_key.pop(self._ticket.key, None)
 
     def _make_pools(self) -> None:
-        """Those that work before there is a connection. They have no thread until they are used."""
+        """Make the thread pools that need no connection. Their threads start on first use."""
         self.timed_lookups = TimedLookups()
         self._connector = Workers("embank-connect", threads=1, places=1, owner=self)
         self._connecting: Future[None] | None = None
 
     def _check_pinned(self, cluster: Cluster) -> None:
+        """Within `on_one_cluster`, refuse any other cluster than the one that it began on."""
         if (pinned := _PINNED.get()) and pinned[0] is self and pinned[1] is not cluster:
             raise Moved("the tables have moved to other shards meanwhile; call again")
 
@@ -261,6 +268,7 @@ class Session:
                 self.close(clean=False)
 
     def _connect_by(self, deadline: Deadline) -> None:
+        """Connect on another thread, so that the caller can give up at its deadline."""
         connecting = self._connecting
         if connecting is None or connecting.done():
             connecting = self._connecting = self._connector.add(self._connect)

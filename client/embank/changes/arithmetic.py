@@ -26,7 +26,7 @@ def norms_of(lists: TableLists, gradients: Gradients) -> dict[TableRef, float]:
         return {}
     try:
         batch = combined(lists, gradients)
-    except InvalidArgument:  # It takes only what could be pushed. After an overflow, go slowly.
+    except InvalidArgument:  # A gradient is not finite, so measure table by table.
         return {table: norm_of(total, 2) for table, total in totals_of(gradients).items()}
     tables = batch.tables
     count = len(tables.refs)
@@ -48,7 +48,7 @@ def totals_of(gradients: Gradients) -> dict[TableRef, TableGradient]:
 
 
 def norm_of(gradient: TableGradient, order: float) -> float:
-    """Of the summed rows, as one vector."""
+    """The norm of the summed rows, taken as one vector."""
     with np.errstate(all="ignore"):
         values = gradient.rows()[1].astype(FLOAT64).reshape(-1)
         return float(np.linalg.norm(values, order)) if values.size else 0.0
@@ -70,7 +70,7 @@ def scaled(gradient: TableGradient, factor: float) -> TableGradient:
 
 
 def scaled_batch(gradient: BatchGradient, factors: Mapping[TableRef, float]) -> BatchGradient:
-    """A table without a factor stays as it is."""
+    """A copy with each table's spans multiplied by its factor, which defaults to 1."""
     tables = gradient.tables
     terms = gradient.terms
     if not factors:

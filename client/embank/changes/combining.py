@@ -18,7 +18,10 @@ from embank_protos.codecs.batches import check_terms
 def combined(
     lists: TableLists, gradients: Sequence[TableGradient | BatchGradient]
 ) -> BatchGradient:
-    """A row's sum follows the order of the gradients, of which there is at least one."""
+    """Check the gradients, of which there is at least one, and join them into one batch.
+
+    Their entries keep their order, which decides the rounding of a row's sum.
+    """
     batches: list[BatchGradient] = []
     for kind, run in itertools.groupby(gradients, type):
         if kind is BatchGradient:
@@ -38,7 +41,7 @@ def combined(
 
 
 def current(lists: TableLists, batch: BatchGradient) -> BatchGradient:
-    """For the tables as they are now, which a load may have replaced. After a rename it raises."""
+    """The batch for the tables as they are now. It follows a load, and refuses a rename."""
     tables = lists.of(batch.tables.refs)
     if tables is batch.tables:
         return batch
@@ -81,6 +84,7 @@ def _batch_of(lists: TableLists, gradients: list[TableGradient]) -> BatchGradien
 
 
 def _joined(lists: TableLists, batches: list[BatchGradient]) -> BatchGradient:
+    """Merge the spans of each table into one."""
     refs = tuple(dict.fromkeys(itertools.chain(*[batch.tables.refs for batch in batches])))
     tables = lists.of(refs)
     spans = dict(zip(refs, itertools.count()))
@@ -94,6 +98,7 @@ def _joined(lists: TableLists, batches: list[BatchGradient]) -> BatchGradient:
         for shard, counts in batch.seen.items():
             if shard not in seen:
                 seen[shard] = np.full(len(refs), -1, INT64)
-            # The oldest lookup counts. Without a sign, -1 is above every count.
+            # Staleness counts from the oldest lookup. Read as unsigned, the -1 of a span without a
+            # count never wins.
             np.minimum.at(seen[shard].view(UINT64), targets, counts.view(UINT64))
     return BatchGradient(tables, joining.join(sources, tables.formats), seen)

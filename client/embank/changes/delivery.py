@@ -92,7 +92,7 @@ class Delivery:
         self._requests = requests
         self.responses: dict[int, pb.ChangeResponse] = {}
         self._unsure: set[int] = set()  # Shards that may have it. `responses` confirms which do.
-        self._moved: set[int] = set()  # Shards that never will.
+        self._moved: set[int] = set()  # Shards that answered `Moved`, and will never apply it.
 
     @property
     def untouched(self) -> bool:
@@ -129,6 +129,7 @@ class Delivery:
         return self.responses
 
     def _waiting(self, failures: dict[int, Error]) -> Requests:
+        """The requests that are still to be sent in this call of `send`."""
         if self._sequence.cluster.moved_by:  # Only shards that may have it need be asked.
             self._moved.update(self._requests.keys() - self._unsure - self.responses.keys())
         return {
@@ -138,6 +139,7 @@ class Delivery:
         }
 
     def _forward(self) -> None:
+        """Follow the move, and raise `Unsent` with the responses of the old shards."""
         try:
             self._sequence.cluster.forward(min(self._moved))
         except Forwarded as forwarded:

@@ -34,7 +34,7 @@ def before_threads_are_joined(hook: Callable[[], None]) -> None:
 
 
 def seconds_to_close(timeout: float) -> float | None:
-    """The limit for a `close`, which may be in the `finally` of a trainer that fails."""
+    """How long `close` waits for queued pushes: less while an exception is being handled."""
     error = sys.exception()
     if error is None or isinstance(error, StopIteration | GeneratorExit):
         return None

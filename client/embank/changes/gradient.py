@@ -24,13 +24,14 @@ class TableGradient(NamedTuple):
     table: TableRef
     terms: tuple[Term, ...]
     seen: Mapping[int, int]  # By shard: its count of updates at the oldest lookup, for staleness.
-    source: tuple[Route, int] | None = None  # The lookup and the span that the only term is of.
+    # If its only term comes from a lookup: that lookup's route and span, for the push to reuse.
+    source: tuple[Route, int] | None = None
     # The table's id when the gradient was made. 0, for one without entries, suits any table.
     made_for: int = 0
 
     @property
     def seen_here(self) -> Mapping[int, int]:
-        """Nothing if its lookup was made on shards that the table has left."""
+        """`seen`, or nothing after a move: those counts are by the old shards' numbers."""
         return {} if self.table.has_moved_from(self.made_for) else self.seen
 
     def plus(self, other: "TableGradient") -> "TableGradient":
@@ -67,8 +68,9 @@ class BatchGradient(NamedTuple):
     terms: Terms
     seen: Mapping[int, Array]  # By shard: what `TableGradient.seen` has, for each span, or -1.
     route: Route | None = None  # That of its lookup, which had the same spans.
-    is_finite: bool = False  # If that is known.
-    is_final: bool = False  # It has been summed and clipped already, for shards that have moved.
+    is_finite: bool = False  # True if it is known to be finite, so the push skips the check.
+    # The rest of a push that a move cut short. It is summed and clipped already.
+    is_final: bool = False
 
     def by_table(self) -> list[TableGradient]:
         """One for each span, sharing its arrays."""

@@ -1,7 +1,14 @@
 """One push: its gradients checked, combined and split, and then delivered.
 
-If the tables move meanwhile, the push becomes the shares that the old shards did not apply. It
-keeps its steps: the new shards stand where the old ones did, and drop a step that they have.
+Three things can change under a push:
+
+- A load replaces a table, or its mode is changed. If no shard can have the push yet, it is built
+  again for the new table. A `retry()` never does that.
+- The tables move. The push becomes the shares that the old shards did not apply. It keeps its
+  steps: the new shards stand where the old ones did, and drop a step that they have.
+- The caller is interrupted. `deliver` may then be called again, and resends the same requests.
+
+Invariant: a share that a shard may have applied is never encoded or numbered a second time.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +33,7 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.framing import ALIGNMENT
 from embank_protos.wire.payload import PayloadWriter
 
-_MOST_ARRAYS = 6  # In one message. Each may be followed by a gap.
+_MOST_ARRAYS = 6  # In one message. Each may be padded to the alignment.
 
 
 class Push:
@@ -58,7 +65,10 @@ class Push:
         return tuple(sorted(self._delivery.responses)) if self._delivery else ()
 
     def deliver(self, sequence: Callable[[], ChangeSequence], is_retry: bool) -> None:
-        """May be called again after it raises. `sequence` gives that of the present cluster."""
+        """Send it to every shard that has not confirmed it. After a failure, call it again.
+
+        `sequence` gives the change sequence of the cluster that holds the tables now.
+        """
         if self._gradient is None:
             return
         if self._applied:  # An interrupt came while its steps were being counted, or after.
@@ -82,6 +92,7 @@ class Push:
         self._ranks.advance(self._stepping)
 
     def forget_steps(self) -> None:
+        """Have the next push ask the shards for its step in each of these `Sync` tables."""
         for table in self._stepping:
             self._ranks.forget(table)
 
@@ -105,7 +116,11 @@ class Push:
                 self._keep_unsent(is_retry)
 
     def _keep_unsent(self, is_retry: bool) -> None:
-        """An interrupt may cut it short anywhere: until the end, a retry comes back here."""
+        """After a move, keep only the shares that the old shards did not apply.
+
+        The delivery is dropped last. So if an interrupt cuts this short, a retry gets `Moved` again
+        and repeats it.
+        """
         if delivery := self._delivery:
             assert self._gradient
             assert self._shares is not None

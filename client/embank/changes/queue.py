@@ -51,6 +51,7 @@ class _Backlog:
 
     @property
     def error(self) -> Error:
+        """The error to raise for it, with `retry()` and `abandon()` bound to this backlog."""
         error = self.failure
         if not isinstance(error, Error):  # Such as Ctrl-C, after which shards may have the push.
             error = self.failure = Unavailable(f"interrupted by {error!r}")
@@ -93,17 +94,21 @@ class _Turn:
     def __enter__(self) -> ChangeSequence:
         taken: list[bool] = []
         try:
-            taken.extend(map(self._lock.acquire, [True]))  # Takes it and notes that in one step.
+            # Acquiring and recording happen in one call into C, so no interrupt comes between them.
+            taken.extend(map(self._lock.acquire, [True]))
             return self._sequence()
         except BaseException:
             if taken:
                 self._lock.release()
             raise
 
+    # `with` gets the lock's own `__exit__`, which is written in C and cannot be interrupted.
     __exit__: Any = property(operator.attrgetter("_lock.__exit__"))
 
 
 class ChangeQueue:
+    """Orders one client's changes, and keeps a failed push until it is retried or abandoned."""
+
     def __init__(self, whereabouts: Whereabouts) -> None:
         cluster = whereabouts.cluster
         self.ranks = SyncRanks(cluster.settings)
@@ -202,11 +207,11 @@ class ChangeQueue:
             warnings.warn(f"this rank could not leave its Sync tables: {error}", stacklevel=4)
 
     def leave(self, table: TableRef, timeout: float | None = None) -> None:
-        """Under the lock, with no backlog."""
+        """Leave a `Sync` table. The caller holds the lock, and there is no backlog."""
         following_moves([table], lambda: self.ranks.leave(self._sequence(), table, timeout))
 
     def _sequence(self) -> ChangeSequence:
-        """Under the lock. Client ids mean nothing to the shards that the tables have moved to."""
+        """The main sequence, which starts anew after a move. The caller holds the lock."""
         if self._main.cluster is not (cluster := self._whereabouts.cluster):
             self._side = ChangeSequence(cluster)
             self._main = ChangeSequence(cluster)

@@ -40,7 +40,11 @@ class Share(NamedTuple):
 
 
 def shares_of(gradient: BatchGradient, sums_agree: bool) -> dict[int, Share]:
-    """By shard. `sums_agree` says that the shards add in the order that the client does."""
+    """Each shard's share of the gradient.
+
+    `sums_agree` says that the shards add a row's entries in the order that the client does, as CPUs
+    do. The result is then the same whichever of them sums a row.
+    """
     formats = gradient.tables.formats
     route = _route(gradient, sums_agree)
     terms = gradient.terms
@@ -59,13 +63,17 @@ def shares_of(gradient: BatchGradient, sums_agree: bool) -> dict[int, Share]:
 
 
 def rejoined(tables: TableList, shares: Iterable[Share]) -> BatchGradient:
-    """What these shards were to get. Each row's entries keep their order, and so its sum's bits."""
+    """Join shares into one gradient again, after a move.
+
+    Each row's entries keep their order, so its sum has the same bits.
+    """
     targets = np.arange(len(tables.refs))
     parts = [(Terms(own.spans, own.blocks, own.weights), targets) for own in shares if own.spans]
     return BatchGradient(tables, joining.join(parts, tables.formats), {}, is_final=True)
 
 
 def _route(gradient: BatchGradient, sums_agree: bool) -> Route:
+    """The lookup's route if it can serve, and else one that suits the push."""
     tables = gradient.tables
     spans = gradient.terms.spans
     if gradient.is_final:
@@ -87,7 +95,11 @@ def _route(gradient: BatchGradient, sums_agree: bool) -> Route:
 
 
 def _summed(gradient: BatchGradient, route: Route) -> tuple[Route, Terms]:
-    """A span with a sum that overflows goes as bags: the shard must see that, and skip the row."""
+    """Sum the spans that travel as distinct rows.
+
+    A span whose sum overflows is sent as bags instead, so that the shard finds the overflow and
+    skips that row. Under a clip by norm it is refused.
+    """
     tables = gradient.tables
     while route.form:
         terms = deduplicating.travelling_terms(gradient.terms, tables.formats, route.form)
@@ -102,7 +114,7 @@ def _summed(gradient: BatchGradient, route: Route) -> tuple[Route, Terms]:
 
 
 def _clip(terms: Terms, tables: TableList, clips: NormClips) -> None:
-    """In place. The clipped spans are summed rows, in blocks of the push's own."""
+    """Clip by norm, in place. The clipped spans are summed rows, so no caller's array changes."""
     norms = blocks.norms(terms.spans, terms.blocks, tables.formats, clips.limits < np.inf)
     norms[clips.is_global] = math.hypot(*norms[clips.is_global].tolist())
     over = norms > clips.limits

@@ -11,7 +11,7 @@ _ROLES = {pb.ROLE_STANDBY: "standby", pb.ROLE_REPLICA: "replica"}
 
 
 class Health:
-    """A shard that serves is well, also without its standby or a replica.
+    """The cluster's state. A shard is healthy if it serves, even without a standby or a replica.
 
     Attributes:
         has_roles: Whether any shard has a standby or a replica.
@@ -28,7 +28,8 @@ class Health:
         self.serving = len(answers)
         self.faults: list[str] = []
         self.warnings: list[str] = []
-        self._strangers = 0  # Silent addresses that cannot be the second member of a shard.
+        # Silent addresses of no known shard, less those that may be a shard's second member.
+        self._strangers = 0
         if self.has_roles and answers:
             self.shards = max(answer.shards for answer in answers)
             self.serving = 0

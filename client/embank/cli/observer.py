@@ -47,7 +47,7 @@ class Observation(NamedTuple):
     shard: int | None = None  # For a silent one, from an earlier answer or from one that names it.
     is_replica: bool = False
     is_listed: bool = True
-    speaks: bool = True  # For its shard: its tables are those that count.
+    speaks: bool = True  # Whether it represents its shard, so that its tables are the ones shown.
 
     @property
     def standing(self) -> pb.Standing:
@@ -140,7 +140,11 @@ class Observer:
         return new
 
     def _lacks_a_member(self, answer: pb.DescribeResponse, seen: Sequence[Observation]) -> bool:
-        """The user's addresses win over the members' own, which may be out of reach from here."""
+        """Whether to ask the peer that this answer names.
+
+        Not if the user listed all members: the addresses that they give may be out of reach from
+        here.
+        """
         found = [self._places[each.address] for each in seen if each.described]
         listed = [self._places.get(address, _Place()) for address in self._settings.addresses]
         are_all_listed = sum(not place.is_replica for place in listed) >= 2 * answer.shards
@@ -215,7 +219,7 @@ def _leads(seen: Observation) -> bool:
 
 
 def _with_speakers(seen: Sequence[Observation]) -> list[Observation]:
-    """A shard's leader speaks for it, or a replica if none of its members was asked."""
+    """Mark who represents each shard: its leader, or a replica if no member was asked."""
     speakers: list[Observation] = []
     for shard in {each.shard for each in seen}:
         own = [each for each in seen if each.shard == shard]

@@ -115,7 +115,10 @@ def check_memory(
     what: str,
     new_tables: Sequence[TableSpec] = (),
 ) -> None:
-    """The first of the `new_tables` that is behind the row cache brings the cache's memory too."""
+    """Refuse `more` bytes on each shard, if that would pass its memory limit.
+
+    If any of the `new_tables` needs a row cache that a shard has yet to allocate, that counts too.
+    """
     storages = {spec.storage for spec in new_tables}
     for shard, rows_size in zip(shards, more, strict=True):
         used, limit = shard.memory_used_bytes, shard.memory_limit_bytes

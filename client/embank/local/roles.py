@@ -56,7 +56,7 @@ def wait_until_in_sync(members: Sequence[ShardProcess]) -> ShardProcess:
 
 
 class RoleWatcher:
-    """Of one shard whose first member leads, in sync. `say` gets a line at each change."""
+    """Reports one shard's failovers through `say`. At the start its first member leads."""
 
     def __init__(self, members: Sequence[ShardProcess], say: Callable[[str], None]) -> None:
         self._members = members
@@ -65,7 +65,7 @@ class RoleWatcher:
         self._in_sync = True
 
     def poll(self) -> None:
-        # The standby goes first. A leader that was paused believes for a moment that it leads.
+        # Ask the standby first: a leader that was paused believes for a moment that it still leads.
         standby_first = sorted(self._members, key=lambda member: member is self._leader)
         leader, in_sync = read_roles(standby_first)
         if leader is None:

@@ -115,7 +115,7 @@ class LocalShards:
 
 
 def _refuse_pairs(folder: Path) -> None:
-    """Without its peer, a first member would serve whatever it held when it last followed."""
+    """Refuse a folder with standbys' data, since a first member's own copy may be stale."""
     if peer := min(folder.glob(f"shard-*{_PEER}"), default=None):
         raise InvalidArgument(
             f"{folder} is that of a cluster with standbys, and {peer.name} may hold the latest "

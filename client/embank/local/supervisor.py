@@ -26,7 +26,7 @@ class _Phase(enum.Enum):
 
 
 class Supervisor:
-    """Of one shard that serves. `say` gets a line for the operator at each event."""
+    """Restarts one shard process, which serves at the start. `say` gets a line at each event."""
 
     def __init__(
         self, process: ShardProcess, say: Callable[[str], None], least_pause: float = 0.0

@@ -36,7 +36,8 @@ class OutdatedPlan(Exception):
 def as_feature_batch(
     plan: FeaturePlan, ids: ArrayLike, lengths: ArrayLike | None, weights: ArrayLike | None
 ) -> FeatureBatch:
-    given = as_ids("ids", ids, any_id=True)  # One that wraps is outside any table with `rows`.
+    # A uint64 that wraps to a negative id is outside any table with `rows`.
+    given = as_ids("ids", ids, any_id=True)
     counts = None if lengths is None else as_ids("lengths", lengths)
     size = _batch_size(len(plan.features), given, counts)
     if max(given.size, size * len(plan.features)) > MOST_ENTRIES:
@@ -68,7 +69,7 @@ def as_feature_batch(
 def copied_arguments(
     ids: ArrayLike, lengths: ArrayLike | None, weights: ArrayLike | None
 ) -> tuple[Array, Array | None, Array | None]:
-    """For an `as_feature_batch` that comes later. It runs no kernel."""
+    """Copy the arguments for a later `as_feature_batch`. It runs and compiles no kernel."""
     return (
         _as_written(ids, as_ids("ids", ids, any_id=True)).copy(),
         None if lengths is None else as_ids("lengths", lengths).copy(),
@@ -96,12 +97,12 @@ def _batch_size(features: int, ids: Array, lengths: Array | None) -> int:
 
 
 def _as_written(ids: ArrayLike, signed: Array) -> Array:
-    """So that an error shows an unsigned id as the caller knows it."""
+    """The ids in the caller's signedness, so that an error shows them as they were given."""
     return signed.view(UINT64) if as_array("ids", ids).dtype == UINT64 else signed
 
 
 def _fault(plan: FeaturePlan, ids: Array, lengths: Array | None, size: int) -> Exception:
-    """What the kernel found wrong."""
+    """The error for a batch that the kernel refused. It finds the feature and the id to name."""
     if lengths is not None:
         if (negative := lengths < 0).any():
             feature = plan.features[int(negative.argmax()) // size]

@@ -33,7 +33,7 @@ class Feature(NamedTuple):
 
 
 class FeaturePlan:
-    """It holds while `tables.generation` does.
+    """The layout of some features, valid for as long as `generation` is `TableRef.generation`.
 
     Features that share a table share a span, so that a push has one gradient for it; those that
     take the maximum have a second. Frozen tables come last, so that a push has the first spans.
@@ -78,7 +78,7 @@ class FeaturePlan:
         self._strides = np.full(len(features), self.width * self.dtype.itemsize, INT64)
 
     def tables_now(self, session: Session) -> TableList:
-        """Refuses if a load or a rename has made a table unlike what a batch was made for."""
+        """The tables after a load or a move. It raises if a checked batch no longer suits them."""
         tables = session.table_lists.of(self.tables.refs)
         for ref, id in zip(tables.refs, self.tables.ids, strict=True):
             ref.check_not_replaced(id)
@@ -90,7 +90,7 @@ class FeaturePlan:
         return tables
 
     def outputs(self, array: Array, count: int) -> Outputs:
-        """The first so many features, in the spans' order, within a `(batch, width)` array."""
+        """Where the first `count` features, in span order, lie in a `(batch, width)` array."""
         spans = self.order.spans[:count]
         first_bags = even_offsets(count, len(array))
         places = (self._starts, self._strides, address_of(array))

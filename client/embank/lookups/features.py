@@ -1,4 +1,11 @@
-"""Pooled lookups of many features at once, at a cost that does not grow with their number."""
+"""Pooled lookups of many features at once, at a cost that does not grow with their number.
+
+A `FeaturePlan` groups the features into spans, once. Each lookup then checks and copies the ids in
+one kernel, sends one batch to each shard, and writes all the features' columns in another kernel.
+Its result keeps the route, which the push reuses.
+
+Invariant: a step makes the same number of Python calls for any number of features.
+"""
 
 import functools
 import math
@@ -207,7 +214,7 @@ class Features:
 
     def _checked(self, arguments: _Arguments) -> tuple[FeaturePlan, FeatureBatch]:
         plan = self._plan
-        if plan.generation is not TableRef.generation:
+        if plan.generation is not TableRef.generation:  # Inlined, since every step comes here.
             plan = self._current_plan()
         try:
             return plan, as_feature_batch(plan, *arguments)
@@ -220,7 +227,8 @@ class Features:
     ) -> "FeatureLookup":
         try:
             query = _ask(self._session, plan, batch, as_rows=False)
-        except Replaced:  # The other table may differ in what a plan goes by, such as being frozen.
+        # A rename has put another table in place, which may need another plan: it may be frozen.
+        except Replaced:
             return self.lookup(*arguments)
         shape = (batch.size, plan.width)
         is_one_block = len(plan.features) == 1
@@ -240,6 +248,8 @@ def _by_feature(
 
 
 def _ask(session: Session, plan: FeaturePlan, batch: FeatureBatch, as_rows: bool) -> BatchQuery:
+    """Look the batch up. With `as_rows`, every span fetches its distinct rows, unpooled."""
+
     def attempt() -> BatchQuery:
         tables = plan.tables
         if tables.generation is not TableRef.generation:
@@ -287,6 +297,7 @@ class _Backward:
         tables = self._route.tables
         layout = self._layout
         seen = self._seen
+        # Frozen tables have the last spans. Leave them out, and with them the lookup's route.
         if count < len(plan.kinds):
             tables = plan.trained_tables
             spans = joining.first_spans(spans, count)

@@ -27,7 +27,11 @@ SparseLike: TypeAlias = Coo | Csr | SciPySparse
 
 @explains_out_of_memory
 def remote_softmax(session: Session, turn: int, x: Any, dy: Any, axis: int, log: bool) -> Coo | Csr:
-    """The forward pass if `dy` is None. The pattern is canonical when sent, so it stays here."""
+    """Compute the softmax of `x` on a shard, or with `dy` the gradient of the result `x`.
+
+    The input is made canonical before it is sent, so the result has the same indices, and only its
+    values come back.
+    """
     name = "x" if dy is None else "y"
     x = canonical(HOST, name, as_sparse(name, x))
     request = pb.SoftmaxRequest(axis=as_axis(axis, x), log=as_flag("log", log))

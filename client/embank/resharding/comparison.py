@@ -1,4 +1,7 @@
-"""Whether the sources stand alike, as they must for a cut. Each look has all the tables."""
+"""Whether the sources agree on their tables, settings and Sync steps, as a cut-over needs.
+
+A *look* is one shard's answer to `Describe`. Those given here list all its tables.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,19 +14,19 @@ from embank_protos.v1 import move_pb2, table_pb2
 
 
 class Steps(NamedTuple):
-    """Of one Sync table."""
+    """The state of one Sync table's steps, on each shard that holds it."""
 
     name: str
     barriers: dict[int, move_pb2.Barrier]  # By shard.
 
     @property
     def first_unopened(self) -> tuple[int, int]:
-        """The round and the step before which it can come to rest."""
+        """The first round and step that no shard has begun: where the table can come to rest."""
         return max((each.round, each.step + each.open_steps) for each in self.barriers.values())
 
     @property
     def unlevel(self) -> str:
-        """Why it does not rest there yet. Empty if it does."""
+        """Why some shard is not yet at rest at `first_unopened`. Empty if all are."""
         end = self.first_unopened
         for each in self.barriers.values():
             if each.open_steps:
@@ -57,7 +60,10 @@ def being_filled(looks: Looks) -> dict[tuple[int, str], int]:
 
 
 def differences(looks: Looks, earlier: Looks | None) -> Iterator[str]:
-    """Between frozen sources. `earlier` is from the freeze before, if there was one."""
+    """Describe each way in which the frozen sources disagree.
+
+    `earlier` has the looks of the freeze before, if there was one.
+    """
     firsts = {info.id: info for info in looks[0].tables}
     before = {info.id: info for info in earlier[0].tables} if earlier else {}
     for look in looks:
@@ -94,6 +100,7 @@ def _of_settings(
             decode_hyperparameters(each.hyperparameters) for each in (info, first, before)
         )
         for name, value in there.items():
-            # One that keeps changing is on a schedule, whose trainer sends it on to the targets.
+            # A value that has changed since the last freeze is on a schedule. Its trainer's next
+            # change will reach all targets, so the difference is harmless.
             if here.get(name) != value and then.get(name) == value:
                 yield difference(name, here.get(name), value)

@@ -53,7 +53,7 @@ class Copier:
         self._senders.stop()
 
     def uncopied_bytes(self, looks: Looks) -> int:
-        """Of the tables that the next round must copy whole."""
+        """The size of the tables that the next round must copy in full."""
         copied = {table.source.id for table in self._created if not table.is_spoilt}
         return sum(info.bytes for look in looks for info in look.tables if info.id not in copied)
 
@@ -63,7 +63,11 @@ class Copier:
         return not any(table.is_spoilt for table in self._tables.values())
 
     def copy_round(self, looks: Looks, progress: Progress | None, activity: str) -> None:
-        """`looks` have the sources' tables."""
+        """Bring the targets up to date. `looks` list the sources' tables.
+
+        Tables that are gone or spoilt are discarded, and new ones created, before the rows are
+        copied.
+        """
         ready = _ready_everywhere(looks)
         self._discard([t for id, t in self._tables.items() if t.is_spoilt or id not in ready])
         self._admit(looks)
@@ -76,7 +80,7 @@ class Copier:
         self._meter.finish()
 
     def copy_admission_counts(self) -> dict[str, int]:
-        """Returns how many of them each table loses, since a shard has no place for them."""
+        """Copy the counts. Returns how many each table loses to a shard's limit on them."""
         self._meter = Meter(None, "", 0)
         self._on_each_source(Pump.copy_admission_counts)
         lost = {}
@@ -89,7 +93,10 @@ class Copier:
         return lost
 
     def check_rows(self, looks: Looks) -> dict[str, int]:
-        """With the sources frozen. Returns how many rows each table is to lose to `max_rows`."""
+        """With the sources frozen, check that the targets have as many rows as they do.
+
+        Returns how many rows each table is to lose to `max_rows`.
+        """
         rows = _ready_everywhere(looks)
         parts = _rows_by_shard(self._targets.look_at_tables())
         evicted = {}
@@ -106,7 +113,7 @@ class Copier:
         return evicted
 
     def seal_step(self, looks: Looks, attempt: int) -> move_pb2.Move:
-        """From frozen sources that stand alike."""
+        """The step that gives the targets the frozen sources' modes, settings and Sync steps."""
         step = move_pb2.Move(step=move_pb2.Move.STEP_SEAL, id=self._move, attempt=attempt)
         updates = collections.Counter[int]()
         for info in (info for look in looks for info in look.tables):

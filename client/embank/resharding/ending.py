@@ -1,4 +1,11 @@
-"""Settling a move, whichever command began it: aborting, announcing a commit, and finishing."""
+"""Settling a move, whichever command began it: aborting, announcing a commit, and finishing.
+
+Source 0 is the coordinator: a move is committed or aborted when that shard has logged so. The
+others are then told, or ask it. *Finishing* a committed move frees the sources' rows.
+
+`announce` and `announce_abort` are the mover's, and go on past a shard that is down. `abort` and
+`finish` are the operator's commands, and fail if they cannot reach a source.
+"""
 
 import contextlib
 import time
@@ -49,7 +56,7 @@ def announce(committed: pb.MoveState, sources: Side, targets: Side, say: Say) ->
 
 
 def announce_abort(sources: Side, targets: Side, move: int, reason: str, say: Say) -> None:
-    """Once source 0 has aborted it. A shard that is not told asks by itself."""
+    """Tell all shards that source 0 has aborted the move. One that is down asks later."""
     step = abort_step(move, reason)
     seconds = min(sources.cluster.settings.timeout, _SECONDS_TO_LEARN)
     with contextlib.suppress(Error):
@@ -88,7 +95,7 @@ def end_earlier_move(sources: Side, say: Say) -> pb.MoveState | None:
 
 
 def wait_until_idle(side: Side) -> None:
-    """Its shards may be yet to hear that an earlier move was aborted."""
+    """Wait for the shards to learn that an earlier move was aborted, or refuse them."""
     deadline = time.monotonic() + _SECONDS_TO_LEARN
     while busy := [look for look in side.look() if look.move.phase]:
         if busy[0].move.phase in RETIRED_PHASES or time.monotonic() > deadline:
@@ -99,7 +106,10 @@ def wait_until_idle(side: Side) -> None:
 
 
 def abort(side: Side, force: bool, say: Say) -> None:
-    """`side` is the sources, or with `force` any shards that source 0 has left waiting."""
+    """`embank reshard abort`.
+
+    `side` is the sources. With `force` it may be any shards that wait for a source 0 that is gone.
+    """
     looks = side.look()
     state = looks[0].move
     if state.phase and state.phase not in TARGET_PHASES:
@@ -135,7 +145,10 @@ def abort(side: Side, force: bool, say: Say) -> None:
 
 
 def finish(side: Side, force: bool, say: Say) -> None:
-    """`side` is the old shards or the new. With `force`, the new go on without the old."""
+    """`embank reshard finish`.
+
+    `side` is the old shards or the new. With `force`, the new go on without the old.
+    """
     looks = side.look()
     state = looks[0].move
     if state.phase in RETIRED_PHASES:
@@ -191,7 +204,7 @@ def _follow(old: Side, committed: pb.MoveState) -> Side:
 
 
 def _finish_one(old: Side, committed: pb.MoveState, new: Side, say: Say) -> None:
-    """Every shard of `new` knows of the commit."""
+    """Have the old shards free their rows. Every shard of `new` must know of the commit."""
     if committed.phase not in RETIRED_PHASES:
         raise InvalidArgument(f"{old.label(0)} has not committed the move")
     old.send(_commit_step(committed))

@@ -20,7 +20,10 @@ class Levelling:
         self._open: dict[tuple[int, str], float] = {}  # By table and step: since when.
 
     def rests(self, tables: dict[int, Steps]) -> bool:
-        """Whether these tables, as just seen, rest for good. If not, hold just them back."""
+        """Whether these tables are at rest, and can begin no further step.
+
+        If not, it limits them to the steps that are open, and lifts the limits of all other tables.
+        """
         now = time.monotonic()
         unlevel = [(id, why) for id, steps in tables.items() if (why := steps.unlevel)]
         if not unlevel and self._held.issuperset(tables):

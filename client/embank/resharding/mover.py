@@ -1,4 +1,12 @@
-"""One move, from its first check to its commit. move.proto lists the steps."""
+"""One move, from its first check to its commit. move.proto lists the steps.
+
+It is a live migration by pre-copy. Rounds copy what has changed while training goes on, and pushes
+are throttled if the rounds do not shrink. Then Sync tables are brought to rest, the sources freeze,
+a last round copies the remainder, the targets are sealed, and source 0 commits. If the frozen
+sources disagree, they thaw and it is tried again.
+
+Invariant: any failure before the commit aborts the move, and the sources go on serving.
+"""
 
 import itertools
 import secrets
@@ -22,7 +30,8 @@ from embank_protos.v1 import move_pb2 as pb
 
 _FREEZES = 3
 _SECONDS_BETWEEN_FREEZES = 1.0
-# The sources freeze after a round that was so short or so small, since the next is no larger.
+# The sources may freeze after a round that was so short or so small, since the next will be no
+# larger.
 _LAST_ROUND_SECONDS = 0.25
 _LAST_ROUND_BYTES = 1 << 20
 _MOST_NEW_BYTES = 8 << 20  # Of tables that are first met during a freeze.
@@ -85,7 +94,7 @@ class Mover:
         return self._outcome
 
     def _prepare(self) -> bool:
-        """It changes no table. Returns whether there is anything to move."""
+        """Check both sides, and change no table. Returns whether there is anything to move."""
         sources, targets = self._sources, self._targets
         check_alike(sources, targets)
         if committed := ending.end_earlier_move(sources, self._say):
@@ -144,7 +153,8 @@ class Mover:
                 break
             self._thaw(attempt)
             earlier = looks
-            if not comparison.being_filled(looks):  # Or a load has gone on to its next table.
+            # A load that has begun its next table does not count as a failure.
+            if not comparison.being_filled(looks):
                 failures += 1
                 if failures == _FREEZES:
                     raise Unavailable(
@@ -168,13 +178,13 @@ class Mover:
             before, looks = looks, self._sources.look_at_tables()
             if size > last_size / 2:
                 if self._steering.push_interval == LONGEST_PUSH_INTERVAL:
-                    return  # It is as short as it gets, and --max-pause guards the rest.
+                    return  # Pushes cannot be slowed further. --max-pause bounds the freeze.
                 changes = max(
                     now.mark.position - then.mark.position
                     for then, now in zip(before, looks, strict=True)
                 )
                 interval = max(seconds / max(changes, 1), self._steering.push_interval)
-                # A round that has not shrunk at all has every row that is in use.
+                # A round that has barely shrunk copies the whole working set, so slow down harder.
                 factor = 4 if size > 0.9 * last_size else 2
                 self._steering.pace(min(factor * interval, LONGEST_PUSH_INTERVAL))
                 size = sys.maxsize  # The next round still has what was pushed at the old pace.
@@ -194,7 +204,7 @@ class Mover:
         return self._copier.bytes_sent - before, seconds
 
     def _wait_for_loads(self) -> bool:
-        """Until no table is being filled. False if any was, so that the copy is behind."""
+        """Wait until no table is being filled. False if one was, so the copy must catch up."""
         looks = self._sources.look_at_tables()
         if not (filled := comparison.being_filled(looks)):
             return True
@@ -221,7 +231,7 @@ class Mover:
             time.sleep(_LEVEL_POLL_SECONDS)
 
     def _wait_for_ranks(self, levelling: Levelling, tables: dict[int, comparison.Steps]) -> None:
-        """Until these tables rest. All others train on at full speed."""
+        """Wait until these tables are at rest, while all others train on at full speed."""
         self._steering.pace(0.0)
         said = ""
         while not levelling.rests(tables):
@@ -263,7 +273,10 @@ class Mover:
         return pb.MoveState(id=self._id, attempt=attempt, targets=step.targets)
 
     def _was_committed_despite(self, error: BaseException) -> bool:
-        """Abort the move, unless it is too late. An error then tells what became of the move."""
+        """Abort the move after an error. True if it was committed anyway, and the error is moot.
+
+        Otherwise an embank error's message is extended with what became of the move.
+        """
         reason = str(error) or type(error).__name__
         seconds = min(self._sources.cluster.settings.timeout, _SECONDS_TO_GIVE_UP)
         try:
@@ -285,7 +298,7 @@ class Mover:
 
 
 def _after_more_writes(sources: Side, looks: Looks) -> Looks:
-    """A later look, if tables are being filled. It raises if their writers have stalled."""
+    """Look again once the tables being filled have had more writes. Raises if they stall."""
     deadline = time.monotonic() + _SECONDS_OF_A_STALLED_LOAD
     before = comparison.being_filled(looks)
     while before and comparison.being_filled(looks) == before:

@@ -32,7 +32,7 @@ from embank_protos.wire.payload import PayloadReader, PayloadWriter
 
 _PAGE_BYTES = 8 << 20
 _TABLES_AT_ONCE = 256
-_LEAST_ROWS = 32  # That a query asks for.
+_LEAST_ROWS = 32  # The least `count` of a query.
 _CHANGED = pb.QUERY_KIND_CHANGED
 _BYTES_BESIDE_A_ROW = INT64.itemsize + FLOAT64.itemsize
 
@@ -46,7 +46,8 @@ class MovingTable:
     cursors: dict[int, Cursor] = field(default_factory=dict)  # By source, of its last round.
     # By source and target: how many admission counts were sent.
     waiting: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)
-    is_spoilt: bool = False  # It is gone, or what has changed is not known.
+    # Its copy must be discarded: it is gone, or what has changed is not known.
+    is_spoilt: bool = False
 
     @property
     def bytes_a_row(self) -> int:
@@ -73,7 +74,7 @@ class _Parcel(dict[int, tuple[pb.ChangeRequest, PayloadWriter]]):
 
 
 class Pump:
-    """One thread at a time."""
+    """Copies from one source to all targets. One thread at a time may use it."""
 
     def __init__(
         self,
@@ -84,7 +85,10 @@ class Pump:
         senders: Workers,
         on_sent: Callable[[int], None],
     ) -> None:
-        """`clock_gaps` turn its times into each target's. `on_sent` gets bytes, and may raise."""
+        """`clock_gaps` convert the source's times to each target's.
+
+        `on_sent` gets the bytes of each parcel, and may raise to stop the copy.
+        """
         self._sources = sources
         self._shard = shard
         self._sequence = ChangeSequence(targets.cluster)
@@ -96,7 +100,7 @@ class Pump:
         self._page_bytes = min(_PAGE_BYTES, most // 4)
 
     def copy_round(self, tables: Sequence[MovingTable]) -> None:
-        """The first round of a table has all its rows."""
+        """Copy what has changed since the last round. A table's first round copies all rows."""
         cursors = self._start_round([table for table in tables if self._holds(table)])
         self._copy_removals(cursors)
         self._copy_rows(list(cursors))
@@ -126,6 +130,7 @@ class Pump:
         return self._shard in table.source.shards
 
     def _start_round(self, tables: list[MovingTable]) -> dict[MovingTable, Cursor]:
+        """Start a round of each table's tracker, and return the new cursors."""
         queries = {table: self._query(table, pb.QUERY_KIND_ROUND) for table in tables}
         cursors = {}
         while queries:
@@ -205,7 +210,10 @@ class Pump:
         )
 
     def _ask(self, queries: _Queries) -> list[_Answer]:
-        """Ask as many of the first as share a page. Those of spoilt tables are taken out."""
+        """Send as many of the queries as fit in one page, and return their answers.
+
+        Queries of spoilt tables are removed from `queries` first.
+        """
         for table in [table for table in queries if table.is_spoilt]:
             del queries[table]
         if not (tables := self._next_page(queries)):
@@ -222,7 +230,10 @@ class Pump:
         return [(table, each, reply.payload) for table, each in zip(tables, results, strict=True)]
 
     def _next_page(self, queries: _Queries) -> list[MovingTable]:
-        """It sets each one's `count`. A table that comes back for more gets twice as much."""
+        """Choose the tables of the next request, and set the `count` of their queries.
+
+        A table's count starts at what its last round had, and doubles with each further page.
+        """
         tables: list[MovingTable] = []
         room = self._page_bytes
         for table, query in itertools.islice(queries.items(), _TABLES_AT_ONCE):
@@ -267,6 +278,7 @@ class Pump:
 
 
 def _go_on(queries: _Queries, table: MovingTable, result: pb.Result) -> None:
+    """Advance the table's query to its next page, or remove it after the last."""
     if result.next:
         queries[table].start = result.next
     else:

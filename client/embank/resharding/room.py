@@ -17,7 +17,8 @@ from embank_protos.limits import size_text
 from embank_protos.placement import rows_on
 from embank_protos.spec import TableSpec
 
-_DEVIATIONS = 4  # By which a part may pass the mean, since a hash spreads the ids.
+# The standard deviations by which a part may exceed the mean, since a hash spreads the ids.
+_DEVIATIONS = 4
 _COPIES_ON_DISK = 2  # The log of the copy, and the snapshot that replaces it.
 _WITHOUT_ROOM = (
     "let the least recently updated rows go with --allow-eviction, or first delete some; "
@@ -57,7 +58,7 @@ class Room:
         self._sizes: dict[int, tuple[TableSpec, Placement, list[int]]] = {}  # By the table's id.
 
     def place(self, table: TableRef, rows: int) -> Placement:
-        """For a table of the sources that has so many rows now. It raises if that cannot fit."""
+        """Choose the shards for a table that has `rows` rows now. Raises if it cannot fit."""
         spec = table.spec
         shards = len(self._looks)
         parts = self._placer.count_parts(spec)
@@ -78,13 +79,13 @@ class Room:
         self._placer.remove(*self._sizes.pop(table))
 
     def check_shares(self, spec: TableSpec, rows: Array, holders: Sequence[int]) -> int:
-        """Refuse so many rows in each part, or return how many of them would be evicted."""
+        """How many of each part's `rows` exceed `max_rows`. Raises unless eviction is allowed."""
         if not self._allow_eviction:
             fit_check.check_max_rows(spec, rows, holders, len(self._looks), _WITHOUT_ROOM)
         return int(np.maximum(rows - fit_check.shares_of_max_rows(spec, len(rows)), 0).sum())
 
     def _count_rows(self, table: TableRef, holders: Sequence[int]) -> None:
-        """The table is so near to `max_rows` that only its ids can tell."""
+        """Scan the ids to count each part exactly, for a table that is close to `max_rows`."""
         rows = np.zeros(len(holders), INT64)
         for chunk in bulk.scan(self._sources, table, sys.maxsize, with_state=False):
             rows += fit_check.rows_by_part(chunk.ids, len(holders))

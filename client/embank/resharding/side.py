@@ -21,7 +21,7 @@ class Side:
     """Making one connects. Its shards answer in any phase. One thread at a time sends changes."""
 
     def __init__(self, settings: Settings, watchdog: Watchdog, move: int = _ANY_MOVE) -> None:
-        """Only for copying does `move` have to be the id of the move."""
+        """`move` must be the move's real id only for copying rows."""
         self.cluster = Cluster(settings, watchdog, move=move)
         self.sequence = ChangeSequence(self.cluster)
         self.shards = range(self.cluster.size)
@@ -36,7 +36,7 @@ class Side:
         return self.cluster.connections[shard].label
 
     def look(self) -> Looks:
-        """Without their tables."""
+        """Every shard's description, without its tables."""
         return self.cluster.describe()
 
     def look_at_tables(self) -> Looks:
@@ -53,7 +53,7 @@ class Side:
         return [self.describe(shard).move_report.clock - time.monotonic() for shard in self.shards]
 
     def site(self) -> pb.Site:
-        """With the latest marks that its shards have given."""
+        """The cluster's addresses, with the latest mark that each shard has given."""
         site = pb.Site(cluster=self.cluster.name)
         for connection in self.cluster.connections:
             members = connection.members
@@ -69,7 +69,7 @@ class Side:
     def send(
         self, step: pb.Move, shards: Iterable[int] | None = None, timeout: float | None = None
     ) -> None:
-        """To all shards at once, or to some."""
+        """Send a step of the move to all shards at once, or to some."""
         requests = to_each(
             self.shards if shards is None else shards, shard_pb2.ChangeRequest(move=step)
         )

@@ -1,7 +1,7 @@
-"""Slowing the sources' pushes, and holding their Sync steps back, for as long as the command lives.
+"""Throttling the sources' pushes, and holding their Sync steps back, while the command lives.
 
-Both lapse on the shards after a few seconds, so a thread repeats them. That also tells a second
-command that this one is alive.
+Both are leases, which expire on the shards after a few seconds, so a thread renews them. That also
+tells a second command that this one is alive.
 """
 
 import contextlib
@@ -37,12 +37,13 @@ class Steering:
         self._stops.notify_all()
 
     def pace(self, push_interval: float) -> None:
+        """Have each source leave so many seconds between pushes. 0 lifts the throttle."""
         if push_interval != self.push_interval:
             self.push_interval = push_interval
             self._send()
 
     def limit(self, limits: list[pb.Barrier], exempt: list[int]) -> None:
-        """When this returns, they hold on every source, but for those trainers."""
+        """Let no trainer but the `exempt` begin a step at `limits`. In force on return."""
         if (limits, exempt) != self._limits:
             self._limits = limits, exempt
             self._send()

@@ -45,7 +45,7 @@ class Method(NamedTuple):
 LOOKUP = Method(f"/{SERVICE}/LookupStream", pb.LookupResponse)
 CHANGE = Method(f"/{SERVICE}/ChangeStream", pb.ChangeResponse)
 SOFTMAX = Method(f"/{SERVICE}/SoftmaxStream", pb.SoftmaxResponse)
-# After these failures the shard holds the change.
+# After these failures the shard holds the change, so the mark in its answer counts.
 _WITH_A_MARK = (pb.REASON_STEP_TIMEOUT, pb.REASON_DROPPED_MEANWHILE, pb.REASON_MEMBER_MISSING)
 
 
@@ -137,7 +137,7 @@ class Call:
     def _on_probe_answered(self, answer: bytes | Ended) -> None:
         stream = self._stream
         if not isinstance(answer, Ended):
-            with contextlib.suppress(DecodeError):  # Nonsense is no word from the shard.
+            with contextlib.suppress(DecodeError):  # A malformed answer extends nothing.
                 if pb.ProbeResponse.FromString(answer).working:
                     self._extend_deadline(self._connection.timeout)
         elif answer.code == "UNAVAILABLE" and isinstance(stream, DirectStream):

@@ -41,7 +41,7 @@ class Ended(Broken):
 
     @property
     def is_silence(self) -> bool:
-        """Whether this end gave the call up."""
+        """Whether the client cancelled the call or timed it out, and the shard said nothing."""
         return self.code in ("CANCELLED", "DEADLINE_EXCEEDED")
 
 
@@ -104,15 +104,15 @@ class Channel:
         self._watchdog.do(start)
 
     def cancel_stream(self, orders: _Orders, wait: bool = False) -> None:
-        """With `wait`, the watchdog's next job begins when gRPC's threads are done with it."""
+        """With `wait`, the watchdog runs no further job until gRPC has ended the stream."""
         self._watchdog.do(functools.partial(self._cancel_stream, orders, wait))
 
     def reconnect(self) -> None:
-        """Break all its calls. The next one resolves the address again."""
+        """Close the channel, which fails its calls. The next call resolves the address again."""
         self._watchdog.do(self.close)
 
     def tick(self) -> None:
-        """End the streams that nobody holds, as when an interrupt has lost one."""
+        """Cancel the streams that nothing refers to, as when an interrupt has dropped one."""
         for orders, (stream, _) in list(self._streams.items()):
             if stream() is None:
                 self._cancel_stream(orders, wait=False)
@@ -184,7 +184,7 @@ class Channel:
 
 
 class ChannelStream:
-    """A `Stream` on grpcio's channel. If it `waits`, a shard that is down is no failure."""
+    """A `Stream` on grpcio's channel. `waits` is gRPC's `wait_for_ready`."""
 
     def __init__(self, channel: Channel, path: str, waits: bool) -> None:
         self._channel = channel
@@ -210,7 +210,10 @@ class ChannelStream:
 
 
 def _follow_orders(orders: _Orders, started: Callable[[], Any]) -> Iterator[bytes]:
-    """A stream's requests. gRPC's sending thread runs this, and so asks for the answers too."""
+    """Yield a stream's requests, and pull its answers in between.
+
+    gRPC's sending thread runs this generator, so receiving needs no thread of our own.
+    """
     rpc = started()
     while order := orders.get():
         if order is not True:
@@ -219,7 +222,9 @@ def _follow_orders(orders: _Orders, started: Callable[[], Any]) -> Iterator[byte
         try:
             next(rpc, None)  # The message itself goes to the inbox.
         except grpc.RpcError as error:
-            error.__traceback__ = None  # It is the call, and the cycle would free it on any thread.
+            # The error is the call object itself. Through its traceback it would be in a cycle, and
+            # the garbage collector could then free it on a caller's thread.
+            error.__traceback__ = None
 
 
 def _ending_of(rpc: Any) -> Ended:

@@ -21,7 +21,7 @@ from embank_protos.wire.grpc_options import PROTOCOL
 
 
 class _Question:
-    """A unary call that has been sent."""
+    """A unary call in flight, which a failover or a deadline can interrupt."""
 
     def __init__(self, member: Member, inbox: Inbox) -> None:
         self.member = member
@@ -32,6 +32,8 @@ class _Question:
 
 
 class Connection:
+    """The client's state for one shard, which outlasts any of its sockets and leaders."""
+
     def __init__(self, members: Members) -> None:
         self.members = members
         self.timeout = members.settings.timeout
@@ -44,7 +46,7 @@ class Connection:
 
     @classmethod
     def to_process(cls, address: str, settings: Settings, watchdog: Watchdog) -> "Connection":
-        """One that stays with that process, for commands that ask about it and not its shard."""
+        """A connection that follows no failover, for commands that ask about one process."""
         members = Members(Member(address, settings, watchdog), settings, watchdog)
         members.follows_the_leader = False
         return cls(members)
@@ -62,7 +64,10 @@ class Connection:
         return self.members.current.streams
 
     def describe_within(self, request: pb.DescribeRequest, seconds: float) -> pb.DescribeResponse:
-        """`seconds` are on the watchdog's clock, which stands still while this process does."""
+        """Call `Describe`, and retry until it is answered or `seconds` have passed.
+
+        They are on the watchdog's clock, which stands still while this process is stopped.
+        """
         members = self.members
         request.protocol = PROTOCOL
         request.seen.position, request.seen.epoch = self.seen
@@ -100,7 +105,11 @@ class Connection:
         return next(self._calls)
 
     def note(self, mark: pb.Mark) -> None:
-        """Keep the highest mark. Requests repeat it, so that a shard that lost data can tell."""
+        """Record the mark of an answer: the shard's position in its history, and its epoch.
+
+        Requests carry the highest mark, so that a shard which has lost data can tell. A new epoch
+        means that the shard has restarted or failed over, so its peer may have changed too.
+        """
         epoch = mark.epoch
         if mark.position > self.seen[0]:
             self.seen = (mark.position, epoch)
@@ -110,7 +119,7 @@ class Connection:
             self._last_epoch = epoch
 
     def probe(self, call: int) -> Inbox:
-        """Where the shard's `ProbeResponse` will come."""
+        """Ask whether the shard is working on a call. The `ProbeResponse` comes in the inbox."""
         request = pb.ProbeRequest(call=call).SerializeToString()
         return self.members.current.channel.ask("Probe", request, self.timeout)
 

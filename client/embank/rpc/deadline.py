@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class DeadlinePassed(Unavailable, TimeoutError):
-    """It is a `TimeoutError` too, for programs that catch that."""
+    """A call's own `timeout` has passed. Programs may also catch it as a `TimeoutError`."""
 
 
 class Deadline:
@@ -35,7 +35,7 @@ class Deadline:
 
     @classmethod
     def after(cls, timeout: float) -> "Deadline":
-        """Checks a caller's `timeout`."""
+        """The deadline `timeout` seconds from now. It validates a caller's `timeout`."""
         seconds = as_timeout(timeout)
         return cls(time.monotonic() + seconds, seconds)
 
@@ -43,7 +43,7 @@ class Deadline:
         return max(self.at - time.monotonic(), 0.0)
 
     def give_up(self) -> None:
-        """From any thread: nobody wants the answer any more."""
+        """Expire the deadline at once, since the caller was cancelled. Any thread may call it."""
         self.at = -math.inf
         if wake := self.on_give_up:
             wake()
@@ -55,7 +55,7 @@ class Deadline:
         return context.run(work)
 
     def error(self, what: str, why: str = "") -> DeadlinePassed:
-        """`what` did not happen in time."""
+        """The error to raise. `what` says what did not happen in time."""
         reason = f" ({why})" if why else ""
         return DeadlinePassed(
             f"{what} within this call's timeout={self._timeout:g}{reason}; "
@@ -77,9 +77,10 @@ def sleep_before_retry(seconds: float, what: str, why: str = "") -> None:
 def result_by(
     job: Future[T], deadline: Deadline | None, what: str, check: Callable[[], None] = lambda: None
 ) -> T:
-    """The job goes on after the deadline, or short timeouts might never get through it.
+    """Wait for a job's result, but no longer than the deadline.
 
-    `what` is for the deadline's error, and `check` may raise another meanwhile.
+    The job goes on after that: if it were cancelled, calls with short timeouts might never get it
+    done. `what` is for the deadline's error. `check` is polled, and may raise another.
     """
     while deadline and not job.done():
         check()

@@ -90,11 +90,11 @@ class DirectStream:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Never waits for a reader, which a signal's handler may have interrupted."""
+        """Close it without waiting for a reader: a signal handler may have interrupted that."""
         self._closed = True
         self.cancel()
-        # Otherwise its holder closes it on release. Whoever takes the lock from here on finds the
-        # stream broken, and lets go at once.
+        # If the lock is held, its holder closes the socket on release. Whoever takes the lock from
+        # here on finds the stream broken, and releases it at once.
         if not self._io_lock.locked():
             with self._io_lock, self._close_lock:
                 self._socket.close()
@@ -144,7 +144,7 @@ class DirectStream:
         # Leave half of the process's file descriptors to the trainer.
         if 0 < most_files < 2 * self._socket.fileno():
             raise OSError(errno.EMFILE, "few files may still be opened")
-        # Keepalive finds a host that vanishes while nothing is on its way to it.
+        # TCP keepalive detects a host that vanishes while the stream has nothing to send.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         options = {
             "TCP_NODELAY": 1,
@@ -199,7 +199,7 @@ class DirectStream:
                     raise
 
     def _read(self, flags: int) -> None:
-        """It may return with nothing read."""
+        """Read once, and feed the parser. If the socket's timeout passes, nothing is read."""
         wanted = self._exchange.wanted
         try:
             size = self._socket.recvmsg_into((wanted, self._ahead), 0, flags)[0]

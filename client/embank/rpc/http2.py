@@ -66,7 +66,7 @@ class Exchange:
         self.held = Buffers([], 0)  # Bytes of messages that are not yet in frames.
         self.messages: collections.deque[memoryview] = collections.deque()
         self.greeted = False  # Whether the server has sent its settings.
-        self.retiring = False  # Whether it wants no further call, though it finishes this one.
+        self.retiring = False  # After a graceful GOAWAY: this call may finish, but no other begin.
         self._windows = [_FIRST_WINDOW, _FIRST_WINDOW]  # The connection's and the stream's.
         self._first_window = _FIRST_WINDOW
         self._most_in_frame = _FIRST_FRAME
@@ -86,7 +86,7 @@ class Exchange:
         self.held.add([_PREFIX.pack(0, message.size), *message.parts], _PREFIX.size + message.size)
 
     def release(self) -> bool:
-        """Move a portion of `held` to `outgoing`, and say whether flow control allowed any."""
+        """Frame a portion of `held` into `outgoing`. Returns whether flow control allowed any."""
         held = self.held
         windows = self._windows
         portion = left = min(held.size, _PORTION, *windows)
@@ -111,7 +111,7 @@ class Exchange:
         self.wanted = wanted
 
     def close(self) -> None:
-        """Let go of a message that is half read, without waiting for the garbage collector."""
+        """Free a half-read message now, without waiting for the garbage collector."""
         self._reader.close()
 
     def _add(self, kind: int, flags: int, stream: int, body: bytes) -> None:

@@ -16,18 +16,18 @@ from embank_protos.limits import MAX_SHARDS
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.grpc_options import PROTOCOL
 
-_NEWS_SECONDS = 5.0  # An error quotes no answer that is older.
+_NEWS_SECONDS = 5.0  # An error message quotes a member's answer only if it is newer.
 
 
 class Member:
-    """Making one opens no connection."""
+    """A leader, a standby or a replica. Making one opens no connection."""
 
     def __init__(self, address: str, settings: Settings, watchdog: Watchdog) -> None:
         self.address = address
         self.channel = Channel(address, settings, watchdog)
         self.streams = Streams(address, self.channel, settings, watchdog)
         self.is_being_asked = False
-        # The outcome of the last question for its standing, and when that came.
+        # The result of the last `Describe` that asked for its standing, and when that came.
         self.standing: pb.Standing | None = None
         self.fault = ""
         self.answered_at = -math.inf
@@ -44,7 +44,7 @@ class Member:
         return standing is not None and leads(standing) and standing.term == term
 
     def report(self) -> str:
-        """For an error's message."""
+        """What is known of this member, for an error's message."""
         standing = self.standing
         is_news = time.monotonic() - self.answered_at < _NEWS_SECONDS
         if is_news and standing is not None:
@@ -73,7 +73,7 @@ def read_description(label: str, data: bytes) -> pb.DescribeResponse:
 
 
 def serves(standing: pb.Standing) -> bool:
-    """A shard that knows no roles answers only when it serves."""
+    """Whether the member takes calls. An older shard, which has no role, answers only then."""
     return standing.serves or standing.role == pb.ROLE_UNSPECIFIED
 
 
@@ -87,7 +87,7 @@ def forwards(answer: pb.DescribeResponse) -> bool:
 
 
 def standing_text(standing: pb.Standing) -> str:
-    """To follow the member's address in a sentence."""
+    """The member's role, to follow its address in a sentence."""
     if standing.role == pb.ROLE_REPLICA:
         text = "is a replica"
     elif standing.role == pb.ROLE_STANDBY:

@@ -35,9 +35,13 @@ from embank_protos.v1 import shard_pb2 as pb
 SILENCE_SECONDS = 0.5
 _SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 2.0
-_PAUSE_SHARE = 1 / 6  # Of the trouble so far. So a pause lengthens no wait by more than that.
-_SEARCH_SECONDS = 10.0  # After a failure, though its caller may have given up. The next one gains.
-_SHORTEST_PATIENCE = 1.0  # With a question.
+# The backoff, as a share of the time that the outage has lasted. It lengthens a wait by no more
+# than that share.
+_PAUSE_SHARE = 1 / 6
+# A search goes on for so long after a failure, also if its caller has given up, so that the next
+# call finds the leader.
+_SEARCH_SECONDS = 10.0
+_SHORTEST_PATIENCE = 1.0  # The least timeout of a `Describe` during a search.
 _TICK_SECONDS = SILENCE_SECONDS / 2
 _logger = logging.getLogger(__name__)
 
@@ -72,7 +76,11 @@ class Members:
 
     @property
     def known(self) -> list[Member]:
-        """Two addresses from the user win over the members' own, which may be out of reach."""
+        """The members to ask.
+
+        If the user listed both, those addresses are used: the ones that members give for each other
+        may be out of this client's reach.
+        """
         return self.listed if len(self.listed) > 1 else self.listed + self._peers
 
     def report(self) -> str:
@@ -84,7 +92,7 @@ class Members:
         self._become_pair()
 
     def add_peer(self, member: Member) -> None:
-        # Two, since a member may be replaced by one at another address, and then the other too.
+        # Keep the last two: one member may be replaced at a new address, and then the other.
         self._peers = [*self._peers[-1:], member]
         self.settings.peers[self.listed[0].address] = tuple(peer.address for peer in self._peers)
         self._become_pair()
@@ -101,7 +109,7 @@ class Members:
         self.addressee = parent.addressee
 
     def hear(self, member: Member, standing: pb.Standing, asked_at: float = -math.inf) -> None:
-        """Take in what a member has said of itself, and follow it if it leads."""
+        """Record a member's standing, and send calls to it from now on if it leads."""
         member.record(standing)
         if not self.follows_the_leader:
             return
@@ -116,18 +124,27 @@ class Members:
         self._changes.notify_all()
 
     def refresh(self, unless_within: float = 0.0) -> None:
-        """From any thread: ask `current` once. It may have been started again with another peer."""
+        """Ask `current` for its standing, since it may have restarted with another peer.
+
+        Any thread may call it. It does nothing if the last answer is within `unless_within`
+        seconds.
+        """
         if time.monotonic() - self.current.answered_at >= unless_within:
             self.watchdog.do(lambda: self._ask(self.current, _LONGEST_PAUSE))
 
     def search(self) -> None:
-        """From any thread: a call to `current` has failed."""
+        """Start looking for the leader, since a call to `current` has failed. Thread-safe."""
         self.watchdog.do(functools.partial(self._on_failure, time.monotonic()))
 
     def wait_for_leader(
         self, failed: Member, since: float, least: float, most: float, own: Deadline | None
     ) -> None:
-        """Wait until another member leads, or for `least` seconds and until `failed` still does."""
+        """Wait before a resend, for at most `most` seconds.
+
+        It returns as soon as another member than `failed` leads. Otherwise it waits `least`
+        seconds, and then until `failed` has answered as the leader to a question sent after
+        `since`.
+        """
 
         def is_over() -> bool:
             has_given_up = self.watchdog.stopped or (own is not None and not own.left())
@@ -179,6 +196,7 @@ class Members:
         self._ask_those_due()
 
     def _ask_those_due(self) -> None:
+        """Ask the members whose backoff has passed, and set an alarm for the next."""
         now = time.monotonic()
         silent_since = self._check_pending()
         if self._is_searching(now):
@@ -202,7 +220,7 @@ class Members:
             self.watchdog.set_alarm(self._alarm, self._ask_those_due)
 
     def _check_pending(self) -> float:
-        """Break off the calls to former leaders. Returns when the oldest other one was sent."""
+        """Interrupt the calls to former leaders. Returns when the oldest other call was sent."""
         oldest = math.inf
         for reference, sent_at in self.pending.copy().items():
             call = reference()
@@ -250,11 +268,15 @@ class Members:
     def _on_no_answer(self, member: Member, fault: str) -> None:
         member.record(None, fault)
         if member is not self.current or (self.is_pair and "failed to connect" in fault):
-            # A new channel has no backoff to sit out, and resolves the address again.
+            # A new channel skips gRPC's reconnect backoff, and resolves the address again.
             member.streams.reconnect()
 
     def _ask_other_shards(self) -> None:
-        """A lost machine takes many leaders. Calls that go shard by shard would wait for each."""
+        """After one failover, look for others at once.
+
+        A lost machine often held several leaders, and a call that goes shard by shard would
+        otherwise detect them one after another.
+        """
         for reference in self.watchdog.watched.copy():
             if isinstance(other := reference(), Members):
                 other.ask_standbys()

@@ -26,7 +26,7 @@ class Namespace:
 
     @property
     def where(self) -> str:
-        """To follow a name in a message that says that it is missing."""
+        """A phrase such as ` in namespace "run"` for messages. Empty without a namespace."""
         return f' in namespace "{self.name}"' if self.name else ""
 
     def full_name(self, short: str) -> str:

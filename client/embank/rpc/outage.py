@@ -1,4 +1,10 @@
-"""What follows when a call breaks off: a pause before it is sent again, or the error to blame."""
+"""The retry policy for a call whose stream broke, and the error when it gives up.
+
+A broken connection and a member that does not serve are retried until the shard has been silent for
+the client's timeout. With a standby, the pause before a resend ends when a leader is found. A wrong
+shard at the address is retried on a new connection, since DNS may be stale. Any other status is
+final.
+"""
 
 import math
 import time
@@ -44,7 +50,7 @@ class Outage:
         self._members = members
         self._timeout = members.settings.timeout
         self._watchdog = members.watchdog
-        self._last = Ended("CANCELLED")  # The last failure that told anything.
+        self._last = Ended("CANCELLED")  # The last failure that gave a reason.
         self._handshake_fault: str | None = None
         self._refusals = 0
         self._first_wrong_deadline = math.inf
@@ -62,7 +68,9 @@ class Outage:
         failed_at = time.monotonic()
         if members.is_pair and member is members.current:
             members.search()  # Also if `own` has passed, or short lookups would never move on.
-        self._check(own)  # First, since its alarm is no sign that other streams are broken.
+        # Before `note`: a stream that the call's own deadline cancelled says nothing about the
+        # others.
+        self._check(own)
         self.note(failure, member)
         if self._watchdog.stopped:
             raise Unavailable("the client is closed") from None
@@ -85,7 +93,7 @@ class Outage:
         self._check(own)
 
     def note(self, failure: Broken, member: Member) -> None:
-        """Raises if sending the request again cannot help."""
+        """Record a failure, and raise if resending cannot help."""
         if not isinstance(failure, Ended):
             # What broke a direct stream has most likely broken the others, though they may not
             # know yet, and each would cost a call the time to find out.
@@ -100,9 +108,10 @@ class Outage:
             raise about(self._label, status.from_code(failure.code, failure.details)) from None
 
     def check_handshake(self, failure: Ended, member: Member, deadline: float) -> bool:
-        """Whether TLS is why it could not connect.
+        """Return whether a TLS handshake is why the client could not connect.
 
-        A shard that stops also breaks a handshake, so this raises only when the fault repeats.
+        A shard that is stopping also breaks a handshake, so this raises `Unauthenticated` only when
+        the same fault repeats, or the time is up.
         """
         last = self._handshake_fault
         fault = handshake_fault(member.address, self._members.settings.tls, failure.details)
@@ -117,7 +126,11 @@ class Outage:
             raise own.error(f"{self._label} gave no answer", why) from None
 
     def _deadline_despite_probes(self, deadline: float) -> float:
-        """The wrong shard also tells probes that it works on a call, while it is refusing it."""
+        """The deadline as it was at the first refusal by a wrong shard.
+
+        While that shard refuses a call, it also tells probes that it is working on it, which would
+        extend the deadline for ever.
+        """
         now = self._watchdog.time
         if now - self._last_wrong_answer > self._timeout:
             self._first_wrong_deadline = deadline
@@ -136,7 +149,7 @@ class Outage:
         member.streams.close_idle()
 
     def error(self) -> Error:
-        """For when the time is up."""
+        """The error for a call whose timeout has passed, from its last failure."""
         said = self._last.details
         silent = f"{self._label} gave no answer in {self._timeout:g} s"
         if _FROM_A_PROXY in said:

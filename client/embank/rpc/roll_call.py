@@ -60,7 +60,7 @@ class RollCall:
     """
 
     def __init__(self, settings: Settings, watchdog: Watchdog, follows_moves: bool) -> None:
-        """If it `follows_moves`, one shard that forwards is enough."""
+        """With `follows_moves`, it ends as soon as one shard says that the tables have moved."""
         self._watchdog = watchdog
         self._follows_moves = follows_moves
         self._deadline = watchdog.time + watchdog.period + settings.timeout
@@ -97,7 +97,7 @@ class RollCall:
                 self._on_news(*self._news.get(timeout=RETRY_SECONDS))
 
     def _first_needed(self) -> _Candidate | None:
-        """A silent address that may be a shard of which nothing is known."""
+        """The first silent address that must answer, since it may be a shard not yet found."""
         answers = [identity for each in self._listed if (identity := each.identity)]
         if self._follows_moves and any(map(forwards, answers)):
             return None
@@ -135,7 +135,8 @@ class RollCall:
             else:
                 candidate.answer = read_description(candidate.connection.label, news)
         except Error:
-            if candidate in self._listed:  # Anything may be at a pickle's peer by now.
+            # A peer's address from a pickle may be stale, so its errors are ignored.
+            if candidate in self._listed:
                 raise
 
     def _on_failure(self, candidate: _Candidate, failure: Ended) -> None:
@@ -151,9 +152,10 @@ class RollCall:
             )
 
     def _form_shards(self) -> None:
+        """Group the addresses that answered into one connection for each shard."""
         for each in self._all:
             if not each.answer:
-                each.member.streams.reconnect()  # It ends the open question.
+                each.member.streams.reconnect()  # Cancels the `Describe` in flight.
         alone: dict[int, int] = {}  # By shard: the place of a connection that has one address.
         for each in self._listed:
             if not (answer := each.identity):
@@ -172,6 +174,7 @@ class RollCall:
         self._find_leaders()
 
     def _place_the_silent(self, alone: dict[int, int]) -> None:
+        """Give each silent address to the shard that names it as its peer, or to `latecomers`."""
         by_peer = {self.answers[place].standing.peer: place for place in alone.values()}
         for each in self._listed:
             if each.identity:

@@ -32,7 +32,8 @@ class Settings:
     def dead_peer_seconds(self) -> float:
         """How long a host may acknowledge nothing before its connection is given up.
 
-        It leaves most of the timeout for reaching the shard where it has come back.
+        It is about a third of the timeout, which leaves the rest for reconnecting to a shard that
+        has restarted on another host.
         """
         return min(max(self.timeout / 3, 1.0), 2.0 * PING_SECONDS)
 

@@ -24,7 +24,8 @@ from embank_protos.wire.payload import PayloadWriter
 
 Requests = Mapping[int, tuple[Any, PayloadWriter]]  # By shard.
 _SECONDS_AFTER_A_TIMEOUT = 0.5
-_ANSWERS = (OutcomeUnknown, MemberMissing, Moved)  # Each is an `Unavailable`, but no silence.
+# These are kinds of `Unavailable`, but the shard did answer, so no timeout was spent.
+_ANSWERS = (OutcomeUnknown, MemberMissing, Moved)
 _Follow = Callable[["Cluster", move_pb2.MoveState], None]
 
 
@@ -50,15 +51,18 @@ class Cluster:
     ) -> None:
         """In a forked child, `parent` tells which shard belongs at each address.
 
-        With the id of a `move`, it is for carrying that out, and is answered in any phase.
+        `embank reshard` passes the id of its `move`. Shards answer such a client in any phase of
+        the move, and do not forward it.
         """
         self.settings = settings
         self.watchdog = watchdog
         self.connections: list[Connection] = []  # By shard.
         self.moved_by: move_pb2.MoveState | None = None
-        self.follow: Callable[[], _Follow | None] = lambda: None  # A weak reference.
+        # A weak reference to the function that follows a move. `Whereabouts` sets it.
+        self.follow: Callable[[], _Follow | None] = lambda: None
         self._move = move
-        self._latecomers: list[Latecomer] = []  # The watchdog's hold on them is weak.
+        # Keeps them alive: the watchdog's references are weak.
+        self._latecomers: list[Latecomer] = []
         found = self._inherit(parent) if parent else self._connect()
         self._check_roster(found)
         for shard in found:
@@ -88,13 +92,13 @@ class Cluster:
             connection.seen = shard.position, shard.epoch
 
     def rest(self) -> None:
-        """Give back the threads that idle streams hold on its shards."""
+        """Close the idle streams of a former cluster, each of which holds a shard's thread."""
         self._latecomers = []
         for connection in self.connections:
             connection.streams.close_idle()
 
     def forward(self, shard: int) -> NoReturn:
-        """For when that shard has answered `Moved`."""
+        """After `shard` has answered `Moved`: ask where to, follow, and raise `Forwarded`."""
         if self.moved_by is None:
             request = pb.DescribeRequest(any_role=True)
             answer = self.connections[shard].describe_within(request, self.settings.timeout)
@@ -237,7 +241,11 @@ class Cluster:
         return replies
 
     def outcomes(self, calls: Mapping[int, Call], timeout: float) -> dict[int, Reply | Error]:
-        """What became of each call. Shards that are silent together cost one timeout."""
+        """Wait for every call, and return its reply or its error.
+
+        After one shard has timed out, the others get only a moment more, so that several silent
+        shards cost one timeout in all.
+        """
         outcomes: dict[int, Reply | Error] = {}
         try:
             for shard, call in calls.items():

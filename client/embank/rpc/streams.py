@@ -39,7 +39,7 @@ class Stream(Protocol):
         """Whether an idle stream is whole, as far as is known."""
 
     def send(self, messages: Iterable[Buffers]) -> None:
-        """Neither waits nor fails."""
+        """Start sending. It never blocks or raises: a failure shows in `receive`."""
 
     def receive(self) -> bytes | memoryview:
         """The next message. A broken stream raises `Broken`."""
@@ -51,7 +51,7 @@ class Stream(Protocol):
 
 
 class Streams:
-    """Thread-safe."""
+    """One member's idle streams, by method. Thread-safe."""
 
     def __init__(
         self, address: str, channel: Channel, settings: Settings, watchdog: Watchdog
@@ -68,7 +68,7 @@ class Streams:
         self._next_opening: dict[str, float] = {}
         # Not a WeakSet, whose callback would swallow an interrupt that fell in it.
         self._opened: set[weakref.ref[DirectStream]] = set()
-        self._lock = threading.Lock()  # Between `_open` and `close`.
+        self._lock = threading.Lock()  # Keeps `_open` from adding a stream after `close`.
         self._closed = False
 
     def take(self, path: str, direct: bool, waits: bool = True) -> Stream:
@@ -86,6 +86,7 @@ class Streams:
         return stream or of_channel or ChannelStream(self._channel, path, waits)
 
     def keep(self, path: str, stream: Stream) -> None:
+        """Return a stream to the pool after its answer, and have a direct one opened if due."""
         if isinstance(stream, DirectStream):
             self._direct[path].append(stream)
         elif isinstance(stream, ChannelStream):

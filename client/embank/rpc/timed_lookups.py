@@ -25,7 +25,8 @@ from embank.rpc.workers import Job, Workers
 
 T = TypeVar("T")
 _AT_ONCE = 8
-_MOST_THREADS = 1024  # Callers that find the same place free all get one.
+# Only a safety limit. Callers that race for the last free place each get a thread.
+_MOST_THREADS = 1024
 
 
 class TimedLookups:
@@ -34,11 +35,13 @@ class TimedLookups:
     def __init__(self) -> None:
         self._of_futures = Workers("embank-lookup", _MOST_THREADS, places=_AT_ONCE, owner=self)
         self._of_loops = Workers("embank-lookup", _AT_ONCE, places=math.inf, owner=self)
-        self._adding = threading.RLock()  # Or two callers could count on one idle thread.
-        self.watchdog: Watchdog | None = None  # Once connected. It knows who is waited for.
+        # Without it, two callers could rely on the same idle thread.
+        self._adding = threading.RLock()
+        # Set once connected. An error names the shards that its calls are waiting for.
+        self.watchdog: Watchdog | None = None
 
     def submit(self, lookup: Callable[[], T], deadline: Deadline) -> Future[T]:
-        """Waits for a place until the deadline. Without one, the future has failed."""
+        """Start a lookup once a place is free. If none is by the deadline, the future fails."""
         if self._of_futures.wait_for_place(deadline.left()):
             with self._adding:
                 return self._of_futures.add(lambda: self._run(lookup, deadline))
@@ -48,6 +51,7 @@ class TimedLookups:
         return failed
 
     async def result(self, lookup: Callable[[], T], deadline: Deadline) -> T:
+        """Queue a lookup, and await it. Cancelling the task gives the lookup up."""
         import asyncio  # Only programs that use it need it.
 
         loop = asyncio.get_running_loop()

@@ -68,7 +68,7 @@ def read_tls(given: TLS | bool | None) -> TLS | None:
 def channel_opener(
     address: str, tls: TLS | None, options: Sequence[tuple[str, int]]
 ) -> Callable[[], grpc.Channel]:
-    """Reads the files now, so that opening a channel cannot fail."""
+    """A function that opens a channel. The TLS files are read now, so that it cannot fail."""
     target = f"dns:///{address}"  # Or a host called "unix" would be taken for a scheme.
     if tls is None:
         return lambda: grpc.insecure_channel(target, options)
@@ -106,7 +106,7 @@ def handshake_fault(address: str, tls: TLS | None, details: str) -> str | None:
             _context(tls or TLS()).wrap_socket(plain) as secure,
         ):
             handshake_done = True
-            refused = not secure.recv(1)  # A shard that accepts speaks first.
+            refused = not secure.recv(1)  # A shard that accepts sends SETTINGS first.
     except (ssl.SSLError, ConnectionError) as error:
         refused = handshake_done or "ALERT" in str(error)
     except OSError:

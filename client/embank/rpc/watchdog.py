@@ -25,7 +25,8 @@ from typing import Protocol
 from embank.rpc.deadline import Deadline
 from embank.rpc.interrupts import Notifier, start_thread
 
-_SHORTEST_PAUSE = 0.05  # A tick that is late by less is the scheduler's ordinary delay.
+# A tick that comes within so long counts in full: that is ordinary scheduling delay.
+_SHORTEST_PAUSE = 0.05
 _LONGEST_JOB_SECONDS = 1.0
 
 
@@ -56,7 +57,7 @@ class Watchdog:
         """Have its thread call `ring` at the deadline, unless that has left `alarms` by then."""
         deadline.on_give_up = self._wake
         self.alarms[deadline] = ring
-        if deadline.at < self._next_alarm:  # So most of a run of quick calls wake no thread.
+        if deadline.at < self._next_alarm:  # Otherwise the thread wakes in time anyway.
             self._wake()
 
     def tick_at_least_every(self, seconds: float) -> None:
@@ -65,7 +66,7 @@ class Watchdog:
             self._wake()
 
     def at_end(self, close: Callable[[], None]) -> None:
-        """`close` must not refer to the owner, or that is never collected."""
+        """Call `close` at the end. It must not refer to the owner, or that is never collected."""
         self._closers.append(close)
 
     def wait_for_jobs(self) -> None:
@@ -104,9 +105,10 @@ class Watchdog:
             self._progress.notify_all()
 
     def _ring_alarms(self) -> float:
-        """Returns the seconds until the next."""
+        """Ring the alarms that are due. Returns the seconds until the next."""
         now = time.monotonic()
-        # That of a call which has ended still stands, so that the calls after it need not wake us.
+        # Keep the planned wake-up even if its call has ended. The calls after it have later
+        # deadlines, and so need not wake this thread.
         soonest = self._next_alarm if self._next_alarm > now else math.inf
         self._next_alarm = math.inf  # One that is set during the scan wakes the thread again.
         for deadline in self.alarms.copy():

@@ -61,7 +61,7 @@ class Job(Future[T]):
         return self._work is None
 
     def claim(self) -> Callable[[], T] | None:
-        """The work, for the first to ask. A finished job then keeps no client alive."""
+        """Take the work, or `None` if it is taken. The job then keeps no client alive."""
         work, self._work = self._work, None
         return work
 
@@ -78,7 +78,11 @@ class Workers:
     """Begins jobs in order, on up to `threads` daemon threads. Thread-safe."""
 
     def __init__(self, name: str, threads: int, places: float, owner: object = None) -> None:
-        """It stops soon after any `owner` is collected. A finalizer could swallow an interrupt."""
+        """`submit` blocks while `places` jobs are pending.
+
+        The threads end soon after `owner` is collected. They poll for that, because a finalizer
+        could swallow an interrupt.
+        """
         self.jobs: list[Job[Any]] = []
         self._name = name
         self._most_threads = threads
@@ -145,7 +149,7 @@ class Workers:
         return threading.get_ident() in self._threads
 
     def _wait_for(self, condition: Callable[[], bool], timeout: float | None) -> bool:
-        self._wakeups.put(None)  # In case that of a `submit` was interrupted.
+        self._wakeups.put(None)  # In case an interrupt kept `add` from waking a thread.
         return self._ends.wait_for(condition, timeout)
 
     def _serve(self) -> None:
@@ -174,7 +178,8 @@ class Workers:
 
     def _run_next(self) -> bool:
         with self._lock:
-            for job in self.jobs[: self._most_threads]:  # The other threads have one each.
+            # Each other thread has claimed at most one, so an unclaimed job is among these.
+            for job in self.jobs[: self._most_threads]:
                 if work := job.claim():
                     break
             else:

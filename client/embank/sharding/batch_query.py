@@ -15,7 +15,10 @@ from embank_protos.codecs import batches
 
 
 class BatchQuery:
-    """`kinds` has a `SpanKind` for each span, and `weights` one for each entry.
+    """One lookup's batch: `add_to` encodes it, `receive` merges, and `finish` writes results.
+
+    `kinds` has a `SpanKind` for each span, and `weights` a factor for each entry. A span that
+    travels as its distinct rows is pooled in `finish`, and any other on the shards.
 
     After `receive`, `arrived` has the block of each span in the form that it travelled in, and
     `seen` has, by shard, how many updates each table had had.
@@ -50,6 +53,7 @@ class BatchQuery:
         route = self.route
         kinds = self._sent_kinds
         layout = self._sent_layout
+        # One shard has the whole batch, so there is nothing to merge.
         if route.parts and route.parts[0].entries is None:
             self.arrived = self._blocks(replies, route.parts[0].shard, layout)
             self._is_own = not replies[route.parts[0].shard].response.results
@@ -58,11 +62,16 @@ class BatchQuery:
         self.arrived = zero_blocks(layout)
         for part, packed in zip(route.parts, route.packed, strict=True):
             blocks = self._blocks(replies, part.shard, lay_out(formats, kinds, *part.spans[2:]))
+            # A count is -1 for a span that has no entry on this shard.
             self.seen[part.shard] = np.where(packed.counts[1], self.seen[part.shard], -1)
             splitting.merge(formats, kinds, route.travelling, layout, self.arrived, part, blocks)
 
     def new_output(self, shape: tuple[int, int], dtype: DType, is_all: bool) -> Array:
-        """An array for `finish` to write. If it `is_all` that was asked, it may be what arrived."""
+        """An array for `finish` to write.
+
+        `is_all` says that it is the batch's only result. The buffer that arrived can then serve,
+        which saves a copy.
+        """
         values = self.arrived.values
         if is_all and self._is_own and not self.route.form and values.flags.writeable:
             return np.ndarray(shape, dtype, values)

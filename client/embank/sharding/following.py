@@ -5,8 +5,8 @@ answer a stale id with `NotFound`, or with `Moved` if the tables are on other sh
 then updates its `TableRef` and builds the request again. After `Moved` that update has been made
 already (see `whereabouts.py`). After `NotFound` it takes a `refresh`.
 
-Invariant: only idempotent calls are retried here, and never twice for the same ids. Pushes have
-their own rules, in `changes/push.py`.
+Invariant: only idempotent calls are retried here, and retries end once the ids stop changing.
+Pushes have their own rules, in `changes/push.py`.
 """
 
 from collections.abc import Callable, Collection, Iterable

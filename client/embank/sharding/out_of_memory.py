@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class OutOfMemory(ResourceExhausted, MemoryError):
-    """It is a `MemoryError` too, for programs that catch that."""
+    """The trainer's own memory is exhausted. Programs may also catch it as a `MemoryError`."""
 
 
 def out_of_memory(error: MemoryError) -> OutOfMemory:

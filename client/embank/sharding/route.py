@@ -7,7 +7,14 @@ from embank_kernels.types import Spans
 
 
 class Route:
-    """It is worked out for a lookup, and serves that lookup's push too."""
+    """A batch deduplicated, split by shard and packed. A lookup's push reuses its route.
+
+    Attributes:
+        form: Which spans travel as their distinct rows, or `None` if none does.
+        travelling: The spans as they are sent.
+        parts: What each shard gets of those.
+        packed: The same in the form of the wire.
+    """
 
     def __init__(self, tables: TableList, spans: Spans, row_limits: Array | None) -> None:
         """A span travels as rows if it has fewer distinct ids than its limit."""

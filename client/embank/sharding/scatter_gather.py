@@ -28,7 +28,7 @@ class Connected(Protocol):
 
 
 class LookupRequests(dict[int, tuple[pb.LookupRequest, PayloadWriter]]):
-    """By shard. One is begun when it is first asked for."""
+    """The request and payload for each shard. A missing one is created on first use."""
 
     def __missing__(self, shard: int) -> tuple[pb.LookupRequest, PayloadWriter]:
         request = self[shard] = pb.LookupRequest(), PayloadWriter()
@@ -45,18 +45,18 @@ class ShardQuery(NamedTuple):
 
 
 class ShardResult(NamedTuple):
-    """One shard's. Its arrays are views of the message."""
+    """One shard's answer to one query. Its arrays are views of the message."""
 
     part: Part
     result: pb.Result
     payload: PayloadReader
 
     def by_entry(self, field: arrays_pb2.Array, shape: tuple[int, ...], dtype: DType) -> Array:
-        """Its entries' lines of an array of this shape."""
+        """This shard's lines of an array with a line for each entry. `shape` is the whole's."""
         return self._lines(field, self.part.entries, shape, dtype)
 
     def by_bag(self, field: arrays_pb2.Array, shape: tuple[int, ...], dtype: DType) -> Array:
-        """Its bags' lines of an array of this shape."""
+        """This shard's lines of an array with a line for each bag. `shape` is the whole's."""
         return self._lines(field, self.part.bag_numbers, shape, dtype)
 
     def _lines(

@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
 
 class Split:
-    """It is worked out once, and again only if a load moves the table to other shards."""
+    """Bags with their parts, which are cached until the table comes to lie on other shards."""
 
     def __init__(self, table: TableRef, ids: Array, offsets: Array | None = None) -> None:
         """`offsets=None` stands for bags of one."""

@@ -35,7 +35,10 @@ def _norm_clips(specs: Sequence[TableSpec]) -> NormClips | None:
 
 
 class TableList:
-    """A table for each span, as they were while `TableRef.generation` was `generation`."""
+    """The table of each span, with what a step needs of them cached in arrays.
+
+    It is valid for as long as `generation` is `TableRef.generation`.
+    """
 
     def __init__(self, refs: Sequence[TableRef]) -> None:
         self.generation = TableRef.generation
@@ -48,7 +51,8 @@ class TableList:
         self.are_distinct = len(set(self.ids)) == len(refs)
         modes = {span: mode for span, ref in enumerate(refs) if isinstance(mode := ref.mode, Sync)}
         self.sync_spans = list(modes)
-        # That of the Sync table with the fewest ranks. A rank that suits it suits them all.
+        # The span of the Sync table with the fewest ranks. A rank that is valid for it is valid for
+        # all.
         self.narrowest_sync = min(modes, key=lambda span: modes[span].trainers, default=None)
         frozen = (span for span, spec in enumerate(self.specs) if spec.rule is None)
         self.first_frozen = next(frozen, None)
@@ -74,7 +78,7 @@ class TableList:
 
 
 class TableLists:
-    """One client's lists. Thread-safe."""
+    """One client's cache of `TableList`s. Thread-safe."""
 
     def __init__(self, check: Callable[[TableRef], None]) -> None:
         """`check` refuses a table that the client may not use."""

@@ -1,4 +1,14 @@
-"""What a client knows of a table."""
+"""What a client knows of a table, and how that follows loads, renames and moves.
+
+A table is known by three numbers:
+
+- `id` is what requests carry. A load, a rename and a move each give a new one.
+- `identity` outlasts a move, after which the table has the same rows, steps and settings.
+- `lineage` also outlasts a load, or a rename that replaces the table. Open handles follow it.
+
+Invariant: `id` is written after the spec and the shards, and must be read before them. A request
+built during an update then has the old id, which the shards refuse, and is built again.
+"""
 
 import contextlib
 import time
@@ -23,15 +33,13 @@ class Replaced(NotFound):
 class TableRef:
     """A table's id, spec and mode, shared by all of a client's handles to it.
 
-    A load or a rename replaces a table by one with a new id and the same lineage. `refresh` follows
-    it. After a load it counts as the same table. After a rename it is another, so whatever outlasts
-    a lookup keeps the id that it was made for, and `check_not_replaced` refuses it.
-
-    A move to other shards also gives it a new id, but it stays the very same table: `identity`.
+    After a load, gradients that were made for the old table may still be pushed. After a rename
+    they may not, since the rows are unrelated. So whatever outlasts a lookup keeps the id that it
+    was made for, and `check_not_replaced` refuses it.
     """
 
-    # Replaced whenever any table's id, mode or existence changes, as far as this process knows.
-    # What is worked out from tables keeps it, and is worked out again once it differs.
+    # A token that is replaced whenever this process learns that any table's id, mode or existence
+    # has changed. Caches keep it, and are rebuilt once it differs.
     generation = object()
 
     def __init__(
@@ -41,8 +49,10 @@ class TableRef:
         find: Callable[[str], tuple[pb.TableInfo, int] | None],
         ready_ids: Callable[[], Set[int]] = frozenset,
     ) -> None:
-        """`find` gives a name's table and the number of shards, and `ready_ids` the ids of all
-        tables that are known to need no `find`.
+        """`find` asks the shards for a name's table, and also gives their number.
+
+        `ready_ids` gives the ids of all tables that are current, so that a lookup of many tables
+        refreshes only the stale ones.
         """
         self.id = self.identity = info.id
         self._ids_before_moves: tuple[int, ...] = ()
@@ -62,14 +72,15 @@ class TableRef:
         return cls(info, shard_count, lambda _: None)
 
     def as_info(self) -> pb.TableInfo:
-        """What makes an equal `TableRef`."""
+        """The message from which an equal `TableRef` can be made, for a pickle."""
         return pb.TableInfo(
             id=self.id,  # Before all else: see `update`.
             lineage=self.lineage,
             renamed_from=self._renamed_from,
             spec=encode_spec(self.spec),
             mode=encode_mode(self.mode),
-            placement=self.shards,  # Also if it is all: the reader may be on a later cluster.
+            # Listed even if it is all shards: the pickle may be read after a move.
+            placement=self.shards,
         )
 
     def check_alive(self) -> None:
@@ -92,7 +103,7 @@ class TableRef:
         return id in self._ids_before_moves
 
     def check_not_moved(self, id: int) -> None:
-        """For a scan, whose places mean nothing to other shards."""
+        """Refuse to go on with a scan after a move: its positions are those of the old shards."""
         if self.has_moved_from(id):
             raise Moved(f"{self.spec.label} has moved to other shards meanwhile; begin again")
 
@@ -105,16 +116,21 @@ class TableRef:
             )
 
     def update(self, info: pb.TableInfo, shard_count: int) -> None:
-        """The id is written last. So a thread that reads it first never pairs the new id with the
-        old spec or shards, and with the old id it gets `NotFound` and tries again.
+        """Adopt what the shards say of this lineage now.
+
+        The id is written last. So a thread that reads it first never pairs the new id with the old
+        spec or shards, and with the old id it gets `NotFound` and tries again.
         """
         mode = decode_mode(info.mode)
         if (info.id, mode, False) == (self.id, self.mode, self.dropped):
             return
-        if self.has_moved_from(info.id):  # The old shards gave it, before another thread followed.
+        # A stale answer from the old shards: another thread has followed a move since.
+        if self.has_moved_from(info.id):
             return
         if info.id != self.id and info.renamed_from and info.renamed_from == self._renamed_from:
-            self.move(info, shard_count)  # It came from a pickle after the client had followed.
+            # The same table after a move, if this reference was unpickled once the client had
+            # followed.
+            self.move(info, shard_count)
         elif info.id != self.id:
             self._renamed_from = info.renamed_from
             self._own_ids = frozenset([info.id, *(() if info.renamed_from else self._own_ids)])
@@ -151,9 +167,11 @@ class TableRef:
         return rows_suit and (old.dim, old.dtype) == (self.spec.dim, self.spec.dtype)
 
     def has_other_rows_than(self, rows: int | None) -> bool:
-        """For ids that were refused: whether the table has been replaced by one of another size.
+        """After an id was out of range: whether the table's `rows` has changed from `rows`.
 
-        It asks the shards briefly, and gives no error of its own, so that the refusal stands.
+        A load or a rename may have brought a larger table, so this refreshes the reference. It
+        waits a second at most and suppresses errors, so that the caller's own error is the one
+        raised.
         """
         if rows is not None and self.spec.rows == rows and not self.dropped:
             deadline = CURRENT.get()

@@ -35,10 +35,10 @@ from embank_protos.wire.payload import PayloadReader, PayloadWriter
 P = ParamSpec("P")
 T = TypeVar("T")
 _Change = tuple[pb.ChangeRequest, PayloadWriter]
-# A shard whose tables are full still has memory for a piece within both bounds.
+# The bounds of a piece. A shard has memory for one even when its tables are at their limit.
 _PIECE_BYTES = 16 << 20
 _PIECE_ROWS = 1 << 18
-_DELETED_AT_ONCE = 1 << 14  # A shard whose disk is full still logs so many ids.
+_DELETED_AT_ONCE = 1 << 14  # A shard can log a delete of so many ids even on a full disk.
 # Older shards have no other way to say that they lack a kind of change or of query.
 _UNKNOWN_KINDS = ("no change that this shard knows", "which this shard does not know")
 
@@ -51,6 +51,7 @@ class Page(NamedTuple):
 
 @contextlib.contextmanager
 def explaining_old_shards(call: str) -> Iterator[None]:
+    """Reword an older shard's refusal of `call`, so that it says to upgrade."""
     try:
         yield
     except InvalidArgument as error:
@@ -122,7 +123,7 @@ def contains(session: Session, table: TableRef, ids: Array) -> Array:
 
 @_on_one_table
 def write(session: Session, table: TableRef, chunk: Chunk) -> None:
-    """The chunk has been checked. Each piece is atomic on each shard."""
+    """Write a checked chunk, in pieces. Each piece is atomic on each shard."""
 
     def send(piece: Chunk) -> None:
         def encode(table_id: int, entries: Array | slice) -> _Change:
@@ -140,7 +141,7 @@ def write(session: Session, table: TableRef, chunk: Chunk) -> None:
 
 @_on_one_table
 def delete(session: Session, table: TableRef, ids: Array) -> int:
-    """The ids have been checked. Each piece is atomic on each shard."""
+    """Delete checked ids, in pieces that are atomic on each shard. Returns how many had rows."""
 
     first_id = table.id
 
@@ -166,7 +167,7 @@ def delete(session: Session, table: TableRef, ids: Array) -> int:
 def _change_rows(
     session: Session, table: TableRef, ids: Array, encode: Callable[[int, Array | slice], _Change]
 ) -> list[pb.ChangeResponse]:
-    """Send each shard its entries. After a move, only those go on that no old shard has applied."""
+    """Send each shard its entries. After a move, send on only those that were not applied."""
     responses: list[pb.ChangeResponse] = []
     unsent: Array | slice = slice(None)
     while True:
@@ -185,7 +186,7 @@ def _change_rows(
 
 
 def _among(chosen: Array | slice, entries: Array) -> Array:
-    """`chosen` is a slice only if it is all."""
+    """Pick `entries` out of `chosen`, which is a slice only if it selects all."""
     return entries if isinstance(chosen, slice) else chosen[entries]
 
 
@@ -205,7 +206,7 @@ def scan(session: Connected, table: TableRef, most_rows: int, with_state: bool) 
 def scanned_chunk(
     rows: arrays_pb2.Rows, payload: PayloadReader, spec: TableSpec, with_state: bool
 ) -> Chunk:
-    """A write may leave arrays out, but the answer to a scan may not."""
+    """Decode a page of a scan, and check that it has the values and slots that were asked for."""
     chunk = decode_chunk(rows, payload, spec)
     dtype = spec.exact_type if with_state else spec.dtype
     slots = len(spec.slots) if with_state else 0

@@ -58,7 +58,10 @@ T = TypeVar("T")
 def _on_one_cluster(
     method: Callable[Concatenate["Catalog", P], T],
 ) -> Callable[Concatenate["Catalog", P], T]:
-    """Tables move only while none is half made, so beginning again repeats nothing."""
+    """Run a method in `Session.on_one_cluster`, which begins it again after a move.
+
+    Tables move only while none is half created or dropped, so beginning again repeats nothing.
+    """
 
     @functools.wraps(method)
     def whole(catalog: "Catalog", /, *arguments: P.args, **options: P.kwargs) -> T:
@@ -69,6 +72,8 @@ def _on_one_cluster(
 
 
 class Catalog:
+    """The tables by name, as one session sees them. It has no state of its own."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._namespace = session.settings.namespace
@@ -94,7 +99,7 @@ class Catalog:
     def create(
         self, spec: TableSpec, mode: Mode | None, exist_ok: bool, fill: Fill | None
     ) -> TableRef:
-        """`fill` writes the first rows, and is called by one creator only."""
+        """Create a table, or open an equal one. Only the creator that wins calls `fill`."""
         if mode is not None:
             encode_mode(mode)  # Validate it before anything is created.
         exist_ok = as_flag("exist_ok", exist_ok)
@@ -161,7 +166,8 @@ class Catalog:
     def drop(self, name: str) -> None:
         check_name(name)
         self.after_any_rename(name)
-        # With any that a rename replaced, and that shard 0 no longer knows of.
+        # Ask all shards: one may have a table that a rename replaced, and that shard 0 has
+        # forgotten.
         shards = self._session.cluster.describe(name)
         if not (ids := {info.id for shard in shards for info in shard.tables}):
             raise self._missing(name)
@@ -171,7 +177,7 @@ class Catalog:
             self._forget(ref)
 
     def rename(self, old: str, new: str, replace: bool) -> None:
-        """If this very rename was cut short, finishing it counts as success."""
+        """Rename a table. Finishing the same rename after it was cut short counts as success."""
         check_name(old)
         check_name(new)
         if old == new:
@@ -215,7 +221,7 @@ class Catalog:
 
     @_on_one_cluster
     def purge(self, forget: list[str]) -> None:
-        """It first finishes the drops and renames of every namespace, which may have left rows."""
+        """Purge every shard, after finishing any drop or rename that may have left rows."""
         for info in self._session.cluster.describe_all_namespaces()[0].tables:
             if info.HasField("rename"):
                 renaming.finish(self._session, info.rename)
@@ -245,14 +251,15 @@ class Catalog:
 
     @_on_one_cluster
     def whole(self, name: str) -> list[pb.TableInfo | None]:
-        """As `describe`, refusing a table that a shard has lost, and settling its mode."""
+        """As `describe`, but it raises if a shard has lost the table, and aligns its modes."""
         decided = None
         while True:
             infos = whole_table(self._session, name)
             if not (ready := _if_ready(infos)) or not modes.dissenters(ready):
                 return infos
-            # Shard 0 is asked first, so one look may catch it before a change and the others
-            # after. Copying its mode then would undo the change, and restart their steps.
+            # Shard 0 is asked first, so one round of answers may show it before a change of mode
+            # and the others after. Copying its mode then would undo the change, and restart their
+            # steps. So act only when two rounds in a row agree.
             if decided != (ready[0].id, ready[0].mode):
                 decided = ready[0].id, ready[0].mode
                 continue
@@ -364,7 +371,10 @@ class Catalog:
 
     @property
     def _shards_now(self) -> int:
-        """It never raises `Moved`, which would begin a creation again that has succeeded."""
+        """The number of shards. Unlike `Session.shards`, it never raises `Moved`.
+
+        That would begin a creation again that has already succeeded.
+        """
         return self._session.ticket.shards
 
     def _bind(self, info: pb.TableInfo) -> TableRef:
@@ -374,7 +384,7 @@ class Catalog:
         return ref
 
     def ref_of(self, info: pb.TableInfo) -> TableRef:
-        """The same, as it is or else as `info` has it. No shard is asked."""
+        """The session's `TableRef` for this lineage, made from `info` if there is none."""
         table_refs = self._session.table_refs
         if (ref := table_refs.get(info.lineage)) is None:
             ref = TableRef(info, self._shards_now, self._successor, self._ready_ids)
@@ -389,7 +399,10 @@ def _if_ready(infos: list[pb.TableInfo | None]) -> list[pb.TableInfo]:
 
 
 def differences_from(info: pb.TableInfo, spec: TableSpec) -> list[str]:
-    """How a table differs from one that is asked for. A renamed one has kept its default seed."""
+    """How an existing table differs from `spec`.
+
+    A renamed table keeps the default seed of its old name, which does not count as a difference.
+    """
     existing = decode_spec(info.spec)
     if info.renamed_from and spec.seed == default_seed(spec.name):
         spec = dataclasses.replace(spec, seed=existing.seed)

@@ -90,7 +90,10 @@ class Changes(Iterator[tuple[Array, Array]]):
         raise StopIteration
 
     def _begin(self, wanted: TableCursor | None) -> None:
-        """Only this may follow a load: one answer never mixes two tables."""
+        """Start a round on each shard, and fetch the removed ids.
+
+        Only this is retried after a load, so one answer never mixes two tables.
+        """
         ref = self._table.ref
         self._id = ref.id  # Before all else: see `TableRef.update`.
         self._spec = ref.spec
@@ -111,7 +114,7 @@ class Changes(Iterator[tuple[Array, Array]]):
         self._pending = collections.deque((shard, 0) for shard in holders)
 
     def _fetch_removed(self, since: dict[int, Cursor], now: dict[int, Cursor]) -> Array | None:
-        """Ascending and distinct, or `None` if a shard has forgotten some meanwhile."""
+        """The sorted, distinct ids removed between the cursors. `None` if a shard forgot some."""
         parts = [np.empty(0, INT64)]
         reached = dict(since)
         most = self._table.session.cluster.max_call_bytes // (2 * INT64.itemsize)

@@ -1,4 +1,4 @@
-"""One update mode for a table on all its shards, and a word to those whom a change surprises.
+"""Keeping a table's update mode the same on all shards, and warning when a change is a surprise.
 
 Shard 0 decides. A new mode goes there first and then to the others, so a client that dies in
 between leaves shards that disagree. Any client that finds them so copies shard 0's mode to the
@@ -34,6 +34,7 @@ def disagreement(infos: Infos) -> InvalidArgument:
 
 
 def settle(session: Session, infos: Infos) -> None:
+    """Copy shard 0's mode to the shards that differ."""
     _send(session, infos[0].id, decode_mode(infos[0].mode), dissenters(infos))
 
 
@@ -55,7 +56,7 @@ def choose(session: Session, infos: Infos, mode: Mode) -> bool:
 
 
 def warn_if_steps_ended(table: TableRef, info: pb.TableInfo) -> None:
-    """For a rank that is about to go on under a mode which it did not ask for."""
+    """Warn a rank of a `Sync` table that another client has changed the mode."""
     new = decode_mode(info.mode)
     if isinstance(table.mode, Sync) and updates_differ(table.mode, new):
         warn(

@@ -119,7 +119,7 @@ class OpenTable:
         padding_idx: int | None,
         include_last_offset: bool = False,
     ) -> Batch:
-        """A copy. Its errors do not name the table."""
+        """Check and copy bags. The caller adds the table's name to an error."""
         while True:
             rows = self.ref.spec.rows
             try:
@@ -168,6 +168,6 @@ class OpenTable:
 
 
 def _unpickle(ticket: Ticket, info: bytes) -> OpenTable:
-    """Saved pickles name this function. It asks no shard: an error here would kill a worker."""
+    """Saved pickles name this function. It asks no shard, since an error would kill a worker."""
     session = session_for(ticket)
     return OpenTable(session, Catalog(session).ref_of(table_pb2.TableInfo.FromString(info)))

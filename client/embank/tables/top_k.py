@@ -33,7 +33,7 @@ from embank_protos.v1 import shard_pb2 as pb
 
 _PADDING = -1
 _MOST_K = 2**40
-_CALL_BYTES = 4 << 20  # A shard whose tables are full still has memory for such a call.
+_CALL_BYTES = 4 << 20  # A shard has memory for such a call even with its tables at the limit.
 _BYTES_AN_EXCLUSION = 16
 
 
@@ -116,7 +116,7 @@ def _exclusions(table: TableRef, exclude: object, queries: int) -> list[Array]:
 
 
 def _as_lines(exclude: Any) -> object:
-    """The forms that other libraries have for lines of unequal length, as lists of lines."""
+    """Convert masked, sparse, Arrow and nested arrays to a list with one line for each query."""
     if isinstance(exclude, np.ma.MaskedArray) and exclude.ndim == 2:
         return list(exclude)
     if hasattr(exclude, "tocsr") and exclude.ndim == 2:  # SciPy's, with a column for each id.

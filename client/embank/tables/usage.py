@@ -30,7 +30,7 @@ class UsageReader:
         self.clocks = {page.shard: page.result.clock for page in pages}
 
     def ages(self, page: bulk.Page, rows: int) -> Array:
-        """Of the rows of a page `with_times`. One that was updated meanwhile has a negative age."""
+        """The ages of the rows of a page `with_times`. One updated meanwhile has a negative age."""
         times = page.payload.take("update_times", page.result.update_times, (FLOAT64,), (rows,))
         ages: Array = self.clocks[page.shard] - times
         return ages
@@ -44,7 +44,7 @@ class UsageReader:
 
 
 class UsageWriter:
-    """For a table that is loading."""
+    """Restores the ages and admission counts of a table that is being loaded."""
 
     def __init__(self, session: Session, table: TableRef) -> None:
         self._session = session
@@ -54,7 +54,7 @@ class UsageWriter:
         self._clocks = {shard: response.clock for shard, response in responses.items()}
 
     def write_rows(self, chunk: Chunk, ages: Array) -> None:
-        """The rows are whole. A shard that has its share of `max_rows` keeps the youngest."""
+        """Write rows with all their slots. A shard at its `max_rows` keeps the youngest."""
         for start in range(0, len(ages), self._step):
             piece = slice(start, start + self._step)
             requests = {}

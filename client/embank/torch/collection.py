@@ -149,7 +149,7 @@ class _Selection:
 
 
 class _Selections:
-    """A collection's cache of them. It is emptied if the collection's settings are changed."""
+    """A collection's cache of `_Selection`s. It is emptied when the settings change."""
 
     def __init__(self) -> None:
         self._settings: tuple[object, ...] = ()
@@ -285,7 +285,7 @@ class EmbeddingBagCollection(_Collection):
         return self._start(features, is_ahead=True)
 
     def _start(self, features: Any, is_ahead: bool) -> Callable[[], _Found | dict[str, Tensor]]:
-        """Returns what finishes the lookup."""
+        """Start a lookup, as one batch if it can be. Returns the function that finishes it."""
         if feature_input.is_jagged(features):
             selection = self._selections.of(self, tuple(features.keys()))
             flat = feature_input.from_jagged(features, selection.places)

@@ -53,6 +53,7 @@ class PendingBatches:
             self.neglect.note(tables, size, self.clear)
 
     def before_adding(self, tables: frozenset[TableRef]) -> None:
+        """Apply any recorded factors of these tables, so that they spare the new gradient."""
         self.version += 1
         if not tables.isdisjoint(self.factors):
             self._apply_factors()
@@ -102,6 +103,7 @@ class PendingBatches:
 
 
 def _break_up(batches: list[Batch], but: frozenset[TableRef] = frozenset()) -> None:
+    """Hand each table's part of the batches to its collector, except for the tables in `but`."""
     for batch in batches:
         for gradient in batch.gradient.by_table():
             if gradient.table not in but and (collector := _collectors.get(gradient.table)):

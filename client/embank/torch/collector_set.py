@@ -50,9 +50,9 @@ class CollectorSet:
     def totals(
         self, scale: float, shares: Mapping[TableRef, float] = MappingProxyType({})
     ) -> Totals:
-        """What has been collected, divided by the loss's scale and times any share, and its tables.
+        """The collected gradients, and the tables that have any. They stay until `clear`.
 
-        It stays until `clear`.
+        Each is divided by the loss's `scale`, and multiplied by its table's share in `shares`.
         """
         with self.pending.lock:
             factors = self.pending.factors

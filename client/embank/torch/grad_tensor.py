@@ -69,7 +69,7 @@ def not_traced(kind: Kind) -> Kind:
 
 @not_traced
 class GradTensor(Tensor):
-    """Make one with `grad_tensor`."""
+    """A tensor without values, whose operations go to `collected`. `grad_tensor` makes one."""
 
     collected: Collected
     like: Tensor  # A plain tensor with its shape, type and device.
@@ -249,7 +249,10 @@ def _norm(grad: GradTensor, func: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _test(grad: GradTensor, func: Function) -> Any:
-    """`isfinite` and its like. One element answers if all are finite, or none can be read."""
+    """`isfinite`, `isnan` and `isinf`.
+
+    The result has a single element if all values are finite, or if there can be no dense copy.
+    """
     value = 0.0
     if not grad.collected.is_finite():
         with contextlib.suppress(InvalidArgument):

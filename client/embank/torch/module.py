@@ -62,7 +62,10 @@ class Prefetched:
 
 
 class TableModule(TableHolder, Generic[Output]):
-    """It has no parameters and no state, so only `embank.torch.Optimizer` trains it."""
+    """The base of the modules on tables.
+
+    It has no parameters and no state, so only `embank.torch.Optimizer` trains it.
+    """
 
     def __init__(self, tables: Iterable[Table]) -> None:
         super().__init__()
@@ -128,7 +131,7 @@ class TableModule(TableHolder, Generic[Output]):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """PyTorch casts and moves a model through this."""
-        # A cast is told from a move by its giving one type for all.
+        # A cast gives both probes the same type, while a move to a device keeps their types.
         probes = [torch.empty(0, dtype=own, device="cpu") for own in (torch.half, torch.double)]
         first, second = (str(fn(probe).dtype).removeprefix("torch.") for probe in probes)
         others = [table.spec for table in self._held_tables() if table.spec.read_type.name != first]
@@ -147,7 +150,7 @@ class TableModule(TableHolder, Generic[Output]):
 
     @abc.abstractmethod
     def _plan(self, *inputs: Any, **options: Any) -> Plan[Output]:
-        """Takes the arguments of `forward`, and checks them."""
+        """Check the arguments of `forward`, and return the lookups that they ask for."""
 
     @not_compiled
     def _forward(self, first: Any, *rest: Any) -> Output:

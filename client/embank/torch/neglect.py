@@ -29,11 +29,14 @@ class _Waiting:
 
 
 class Neglect:
-    """One for each client. Hold its `PendingBatches.lock` to call `note` or `reset`."""
+    """Tracks which tables have an optimizer, and warns of those that pile up gradients.
+
+    There is one for each client. Hold its `PendingBatches.lock` to call `note` or `reset`.
+    """
 
     def __init__(self) -> None:
-        self.tended: Tables = frozenset()  # Those of the live optimizers that have stepped.
-        self._claimed: Tables = frozenset()  # Those of all the live optimizers.
+        self.tended: Tables = frozenset()  # The tables of live optimizers that have stepped.
+        self._claimed: Tables = frozenset()  # The tables of all live optimizers.
         self._claims: dict[int, tuple[Tables, bool]] = {}  # By optimizer: has it stepped?
         self._waiting: dict[Tables, _Waiting] = {}  # By the tables of one gradient.
         self._warned: set[TableRef] = set()

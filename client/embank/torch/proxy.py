@@ -21,7 +21,7 @@ from embank_kernels.errors import InvalidArgument
 
 
 class Proxy(Tensor):
-    """Make one with `proxy_of`. Its value means nothing."""
+    """A table's placeholder in `param_groups`, from `proxy_of`. Its value means nothing."""
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # Operations give plain tensors.
     _collected: "_Live"
@@ -81,7 +81,7 @@ def proxy_of(collectors: CollectorSet, table: TableRef) -> Proxy:
 
 
 class _Copy(Collected):
-    """One table's gradient, apart from what is collected."""
+    """A detached copy of one table's gradient, as `grad.clone()` gives."""
 
     def __init__(self, table: TableRef, gradient: TableGradient | None) -> None:
         self.table = table
@@ -161,7 +161,10 @@ class _Live(Collected):
                 self._own.by_table[self.table].add(Gradient(gradient))
 
     def _warn_of_other_ranks(self) -> None:
-        """Only the shards see the ranks' sum. A collective would hang where one rank asks alone."""
+        """Warn once that only this rank's gradient is measured.
+
+        Only the shards see the ranks' sum, and a collective would hang if one rank asked alone.
+        """
         if self._has_warned:
             return
         ranks = max(group_size() or 1, trainers_of(self.table))

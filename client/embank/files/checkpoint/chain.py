@@ -76,6 +76,6 @@ def _with_bases(folder: Path, table: SavedTable, older: dict[str, Layer]) -> Sav
 
 
 def _form(table: SavedTable) -> tuple[int, int | None, bool]:
-    """What reading its layers together relies on. Chunks are checked as they are read."""
+    """What all layers of a delta must agree on. Their chunks are checked as they are read."""
     parts = len(table.tracking.cursor.parts) if table.tracking else 0
     return parts, table.spec.rows, table.spec.evicts

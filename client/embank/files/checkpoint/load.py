@@ -75,7 +75,7 @@ def _replace_tables(
     plans = plan_tables(session, folder, tables, allow_eviction, checking)
     shards = session.cluster.describe(all_tables=True)
     ordered = checked_order(session, shards, plans)
-    # As the first shard that has each tells, since shard 0 may have lost it.
+    # Each table as the lowest shard that has it describes it, since shard 0 may have lost it.
     olds = {info.spec.name: info for shard in reversed(shards) for info in shard.tables}
     for table in tables:
         if table.spec.name in olds:
@@ -91,7 +91,7 @@ def _replace_tables(
 
 
 def _warn_if_unlike(session: Session, saved: TableSpec, overrides: Overrides) -> None:
-    """Whoever created the table that has the name chose its arguments, and may count on them."""
+    """Warn if the saved table's arguments differ from those of the table that it replaces."""
     old = next(filter(None, Catalog(session).after_any_rename(saved.name)), None)
     if old is None or old.stage != table_pb2.STAGE_READY:
         return

@@ -60,7 +60,7 @@ class Tracking:
 
 @dataclass(frozen=True)
 class Delta:
-    """What makes a table whole, beside its chunks."""
+    """What a table's chunks need beside them, if they hold only the rows that changed."""
 
     base: str  # Its name in the parent.
     removed: list[SavedFile]  # Ids whose rows in the parent do not count.
@@ -73,7 +73,7 @@ class SavedTable:
     hyperparameters: dict[str, Hyperparameter]
     mode: Mode | None  # None if nobody chose one.
     chunks: list[SavedFile]
-    has_ages: bool = False  # Whether the chunks have.
+    has_ages: bool = False  # Whether the chunks hold each row's age.
     waiting: list[SavedFile] = field(default_factory=list)
     tracking: Tracking | None = None
     delta: Delta | None = None
@@ -86,7 +86,7 @@ class SavedTable:
 
     @property
     def row_files(self) -> list[SavedFile]:
-        """Those of its own that say which rows it has."""
+        """Its chunks and its files of removed ids, without those of its bases."""
         return self.chunks + (self.delta.removed if self.delta else [])
 
 

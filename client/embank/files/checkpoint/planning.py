@@ -92,7 +92,10 @@ def checked_order(
 def _settled_placements(
     session: Session, tables: list[SavedTable], placer: Placer
 ) -> dict[str, Placement]:
-    """By name, those that need no choice. It takes the tables that will go out of `placer`."""
+    """By name, the placements that need no choice: all shards, or those of the old table.
+
+    It also removes from `placer` the tables that the load will replace.
+    """
     settled: dict[str, Placement] = {t.spec.name: () for t in tables if t.spec.shards is None}
     if len(settled) == len(tables):
         return settled

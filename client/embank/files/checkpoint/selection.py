@@ -18,7 +18,7 @@ def chosen_names(session: Session, tables: Iterable[str | Handle]) -> list[str]:
 
 
 def _name_of(session: Session, table: Handle) -> str:
-    """In another namespace, its name would stand for another table."""
+    """A handle's name. One of another namespace is refused: here it names another table."""
     theirs = open_table_of(table).session.settings.namespace
     ours = session.settings.namespace
     if theirs != ours:

@@ -17,7 +17,7 @@ from embank_protos.codecs.usage import Waiting
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 
-_REMOVED_AT_ONCE = 1 << 16  # A shard gives no more.
+_REMOVED_AT_ONCE = 1 << 16  # The most that a shard gives in one answer.
 
 
 class Untracked(Exception):
@@ -38,7 +38,7 @@ class Source:
             yield from self._usage.waiting()
 
     def start_round(self) -> Tracking:
-        """Whatever happens to the table from now on, a delta on this save will have it."""
+        """Start a round of the trackers. A delta on this save will have all later changes."""
         table = self.table
         queries = dict.fromkeys(table.shards, pb.Query(table=table.id, kind=pb.QUERY_KIND_ROUND))
         with bulk.explaining_old_shards("`track` and `since`"):
@@ -51,11 +51,11 @@ class Source:
         return self._rows(shard, pb.Query(kind=pb.QUERY_KIND_SCAN))
 
     def changed_rows(self, shard: int, since: Cursor) -> Iterator[AgedChunk]:
-        """Raises `Untracked`, perhaps after some rows."""
+        """The rows changed since the cursor. It may raise `Untracked` after yielding some."""
         return self._rows(shard, pb.Query(kind=pb.QUERY_KIND_CHANGED, since=encode_cursor(since)))
 
     def removed_ids(self, shard: int, since: Cursor) -> Iterator[Array]:
-        """All up to now, with repeats. Raises `Untracked`, perhaps after some."""
+        """The ids removed from the cursor up to now, with repeats. It may raise `Untracked`."""
         most = min(_REMOVED_AT_ONCE, self._session.cluster.max_call_bytes // (2 * INT64.itemsize))
         query = pb.Query(
             table=self.table.id, kind=pb.QUERY_KIND_REMOVED, since=encode_cursor(since), count=most

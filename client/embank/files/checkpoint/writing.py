@@ -41,7 +41,7 @@ class TableWriter:
         self.whole_shards: list[int] = []  # Those that gave all their rows.
 
     def write(self, track: bool, parents: list[SavedTable]) -> SavedTable:
-        """It is a delta if it goes on from one of `parents`, under whatever name."""
+        """Write the table's files: a delta if one of `parents` is this table, under any name."""
         source = self._source
         # The counts go first, so that an id which is admitted meanwhile is found among the rows.
         waiting = [
@@ -71,7 +71,7 @@ class TableWriter:
         )
 
     def _write_changes(self, shard: int, since: Cursor) -> bool:
-        """False, with nothing written, if the shard cannot tell them all."""
+        """Write one shard's changes. False, with nothing written, if it has forgotten some."""
         chunks_before, removed_before = len(self._chunks), len(self._removed)
         try:
             self._write_rows(self._source.changed_rows(shard, since))

@@ -162,6 +162,7 @@ def _pattern_of(columns: Sequence[Column], places: list[int]) -> str | None:
 
 
 def _keys_among(columns: Sequence[Column], candidates: list[int], options: Options) -> int | None:
+    """The column of ids among the candidates. It raises if the file leaves a doubt."""
     varying = [place for place in candidates if columns[place].varies]
     words = [place for place in varying if columns[place].kind is Kind.TEXT]
     if options.counts_rows:
@@ -202,6 +203,7 @@ def _check_no_other_values(columns: Sequence[Column], values: list[int], free: l
 
 
 def _rivals_of_one(columns: Sequence[Column], chosen: Column, others: list[int]) -> list[int]:
+    """The other columns that could be the rows, when a single column was chosen."""
     if chosen.kind is Kind.VECTORS:
         series = _longest_series(columns, others)
         return series if _has_fractions(columns, series) else []
@@ -215,7 +217,7 @@ def _rivals_of_one(columns: Sequence[Column], chosen: Column, others: list[int])
 
 
 def _check_no_integers_among(columns: Sequence[Column], values: list[int]) -> None:
-    """Without names, nothing tells a count or a second id from a value."""
+    """Refuse integers at either end of unnamed values, since they may be counts or ids."""
     if not _are_unnamed(columns) or not _has_fractions(columns, values):
         return
     for place in (values[0], values[-1]) if columns[values[-1]].varies else values[:1]:

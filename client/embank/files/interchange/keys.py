@@ -31,7 +31,7 @@ class Meaning(enum.Enum):
 
 
 def meaning_of(strings: Iterable[Keys] | None, text: bool | None, keys_from: str) -> Meaning:
-    """Of keys that have a type. `strings` are all of them, or `None` if they are numbers."""
+    """Whether typed keys are ids or words. `strings` has all keys, or is `None` for numbers."""
     if text is not None:
         return Meaning.WORDS if text else Meaning.INTEGERS
     if strings is None:
@@ -82,7 +82,7 @@ def whole_number(text: str) -> int | None:
 
 
 def are_whole(floats: Array) -> bool:
-    """But for NaN: one missing id makes pandas turn all the others into floats."""
+    """Whether all are whole, ignoring NaN: one missing id makes pandas store ids as floats."""
     wide = floats.astype(FLOAT64)
     return bool((np.isnan(wide) | (wide == np.rint(wide))).all())
 

@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 def create_all(
     session: Session, plans: Sequence[Plan], mode: Mode | None, if_exists: IfExists, is_shared: bool
 ) -> list[TableRef]:
-    """`is_shared` says that other ranks wait for them.
+    """Create the tables. `is_shared` says that other ranks wait for them.
 
     If one cannot be made, those that had no table before are dropped again.
     """
@@ -104,6 +104,7 @@ def _overwrite(
 def wait_for_all(
     session: Session, plans: Sequence[Plan], mode: Mode, if_exists: IfExists
 ) -> list[TableRef]:
+    """On the other ranks: wait until rank 0 has created each table, and open it."""
     catalog = Catalog(session)
     patience = mode.timeout if isinstance(mode, Sync) else _WAIT_SECONDS
     refs = []

@@ -22,7 +22,7 @@ Members = list[tuple[StandIn, Group]]
 
 
 def push(optimizer: torch.optim.Optimizer, members: Members) -> None:
-    """Then it hides their gradients from the optimizer."""
+    """Push the members' gradients, and then hide them from the optimizer's own update."""
     by_session: dict[Session, Members] = {}
     for stand_in, group in members:
         own = by_session.setdefault(stand_in.open_table.session, [])

@@ -32,14 +32,14 @@ _MARK = "embank_reference"
 
 
 def saved(stand_in: StandIn) -> Tensor:
-    """What stands under the weight's key."""
+    """What a state dict holds under the weight's key: the rows, or a reference to them."""
     table = stand_in.open_table
     table.session.queue.flush()
     if not stand_in.has_reference:
         assert table.spec.rows
         with torch.inference_mode(False):  # There, tensors do not count their edits.
             rows = as_tensor(stand_in.table.read(np.arange(table.spec.rows))).to(stand_in.dtype)
-            # This shares the count of edits with the rows, but not their memory.
+            # The witness shares the rows' version counter, but does not keep their memory alive.
             witness = rows.detach()
             witness.data = rows.new_empty(0)
         stand_in.saved_rows = (witness, witness._version)  # noqa: SLF001
@@ -56,7 +56,11 @@ def saved(stand_in: StandIn) -> Tensor:
 
 
 def check_unedited(stand_ins: Sequence[StandIn]) -> None:
-    """A plain model's state dict is a view of its weights, and some code sets them through it."""
+    """Refuse to go on if rows in a state dict were changed in place.
+
+    A plain model's state dict is a view of its weights, so some code sets them through it. Here it
+    is a copy, and the edit would be lost.
+    """
     for stand_in in stand_ins:
         if stand_in.saved_rows is None:
             continue

@@ -41,6 +41,8 @@ def changed_factors(
 
 
 class _NothingSent:
+    """Gives `retry()` and `abandon()` to the error of a step that failed before its push."""
+
     def retry(self) -> None:
         """The next `step()` sends the learning rates and the gradients."""
 
@@ -49,7 +51,7 @@ class _NothingSent:
 
 
 def warn_of_kept_lr(stand_in: StandIn) -> None:
-    """For a kept table that follows no schedule: an earlier run's may have left it anywhere."""
+    """Warn if a kept table still has the learning rate that an earlier run's schedule left."""
     rule = stand_in.open_table.spec.rule
     if rule and "lr" in rule.in_use:
         own, now = rule.hyperparameters["lr"], stand_in.table.info().hyperparameters["lr"]
@@ -61,7 +63,7 @@ def warn_of_kept_lr(stand_in: StandIn) -> None:
 
 
 def send(session: Session, factors: list[tuple[StandIn, float]]) -> None:
-    """In one round trip."""
+    """Set each table's learning rate to its rule's times its factor, in one round trip."""
     changes = {}
     for stand_in, factor in factors:
         ref = stand_in.open_table.ref
@@ -99,10 +101,11 @@ def _factor(optimizer: torch.optim.Optimizer, stand_in: StandIn, group: Group) -
 
 
 def _choose_reference(optimizer: torch.optim.Optimizer, stand_in: StandIn, group: Group) -> None:
-    """A scheduler records where it started. A loop that sets `lr` by hand does not.
+    """Record the group's lr at which a table has its rule's own.
 
-    An lr that is not the optimizer's default is either the group's own or the start of a warm-up.
-    It passes for the group's own if the groups differ, but only for as long as it stays.
+    A scheduler records where it started, but a loop that sets `lr` by hand does not. An lr that is
+    not the optimizer's default is then either the group's own or the start of a warm-up. If the
+    groups differ it is assumed to be the group's own, and `_factor` raises once it changes.
     """
     lr = float(group["lr"])
     peak = _scheduled_peak(group)

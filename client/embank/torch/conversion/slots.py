@@ -24,7 +24,10 @@ _watched: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
 def watch(optimizer: torch.optim.Optimizer) -> None:
-    """Call it before each of the optimizer's pushes. Only the first call does anything."""
+    """Hook into the optimizer's state dict, and restore slots that it has loaded already.
+
+    Call it before each of the optimizer's pushes. Only the first call does anything.
+    """
     if optimizer in _watched:
         return
     _restore(optimizer, is_first_step=True)
@@ -34,7 +37,7 @@ def watch(optimizer: torch.optim.Optimizer) -> None:
 
 
 def forget(optimizer: torch.optim.Optimizer) -> None:
-    """For one within another, as under ZeRO, whose groups have copies of the outer one's keys."""
+    """Drop the saved slots of an inner optimizer. Under ZeRO, it copies the outer one's groups."""
     if optimizer not in _watched:
         for group in optimizer.param_groups:
             group.pop(_KEY, None)
@@ -64,8 +67,9 @@ def _restore(optimizer: torch.optim.Optimizer, is_first_step: bool) -> None:
         for place, stand_in in _with_slots(group):
             rule = stand_in.open_table.spec.rule
             state = optimizer.state.get(stand_in) or {}  # ZeRO leaves `None` for other ranks'.
-            # A loaded state without slots is from before the first step. So is a new optimizer's,
-            # which counts if the model has gone back to other rows too, as for another fold.
+            # Without saved slots, reset them in two cases: a state dict from before the first step
+            # was loaded, or the optimizer is new and the model's rows were reloaded, as for another
+            # fold.
             starts_again = not is_first_step or stand_in.is_reloaded
             if _is_of_a_weight(stand_in, state):
                 _take_over(stand_in, state, type(optimizer).__name__)
@@ -102,6 +106,7 @@ def _is_of_a_weight(stand_in: StandIn, state: Mapping[str, object]) -> bool:
 
 
 def _take_over(stand_in: StandIn, state: Mapping[str, Any], optimizer: str) -> None:
+    """Copy a plain model's optimizer state into the table's slots, if the rules match."""
     spec = stand_in.open_table.spec
     if spec.rule is None:
         return

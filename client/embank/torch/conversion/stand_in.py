@@ -190,7 +190,7 @@ class StandIn(torch.nn.Parameter):
         self.stamp.write(self)
 
     def hide(self) -> None:
-        """Make an optimizer pass it over. Compiled code reads the plain gradient, so that too."""
+        """Hide `.grad`, so that the optimizer skips it. Compiled code reads the plain one."""
         if not self._is_hidden:
             self._is_hidden = True
             self._hidden_plain = _plain_grad.__get__(self)
@@ -205,6 +205,7 @@ class StandIn(torch.nn.Parameter):
 
     @not_compiled
     def _arrive(self, tickets: Tensor | None) -> Tensor | None:
+        """Autograd's hook on the summed tickets: claim so many of the pending gradients."""
         # If a step has not ended, it raised and was given up. What it pushed is not pushed again.
         for stand_in in self.pushed_with or ():
             stand_in.end_step()
@@ -228,6 +229,7 @@ class StandIn(torch.nn.Parameter):
         return grad_tensor(held, constants.like, plain)
 
     def _count(self, tickets: Tensor) -> int:
+        """How many tickets were summed. It raises if the loss used the stand-in itself."""
         if tickets is self._constants.first_ticket:
             return 1
         own_use, *counts = tickets[0, : _TICKET_PLACES + 1].tolist()
@@ -243,6 +245,7 @@ class StandIn(torch.nn.Parameter):
 
     @not_compiled
     def _accumulate(self) -> None:
+        """Autograd's hook after `.grad` is filled: add the claimed gradients to the held one."""
         if (parts := self._arrived) is not None:
             self._arrived = None
             self._held = self._held or HeldGradient(self.open_table, [])
@@ -281,7 +284,7 @@ class _Constants:
 
 
 def check_stamps(stand_ins: Sequence[StandIn]) -> None:
-    """Refuse to go on if any was edited. It is put right, so the error comes once."""
+    """Raise if a stand-in was edited. Its values are restored, so the error comes only once."""
     for stand_in, values in zip(stand_ins, stamp.read_all(stand_ins), strict=True):
         own = stand_in.stamp
         if values == own.values:

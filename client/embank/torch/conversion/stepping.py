@@ -61,7 +61,10 @@ def retire(weight: Tensor, label: str) -> None:
 
 
 def _members(optimizer: Optimizer) -> Members:
-    """Every optimizer of the process pays for this, so it makes no call for each parameter."""
+    """The stand-ins among an optimizer's parameters, each with its group.
+
+    It runs for every optimizer in the process, so it makes no Python call for each parameter.
+    """
     groups = optimizer.param_groups
     parameters = [parameter for group in groups for parameter in group["params"]]
     if moved := _retired.keys() & map(id, parameters):
@@ -74,7 +77,10 @@ def _members(optimizer: Optimizer) -> Members:
 
 @not_compiled
 def _before_any_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    """Global hooks run before an optimizer's own, so add one of those, and keep it the last."""
+    """Register `_before_step` as the optimizer's last pre-hook.
+
+    Global hooks run before the optimizer's own, but the push must come after those.
+    """
     if _members(optimizer):
         if handle := _own_hooks.get(optimizer):
             handle.remove()
@@ -118,7 +124,11 @@ def _before_step(
 
 @functools.cache
 def _delegation_of(kind: type) -> tuple[bool, CodeType | None]:
-    """Whether its `step` calls another `step`, and that of the base class which does not."""
+    """Whether an optimizer class's `step` calls another `step`, judged by its bytecode's names.
+
+    If so, it also gives the code of the first base class's `step` that does the update itself, or
+    `None` if there is none, as in a wrapper around another optimizer.
+    """
     methods = [vars(base)["step"] for base in kind.__mro__ if "step" in vars(base)]
     # PyTorch puts a wrapper of the inherited method on every class that has an instance.
     codes = [getattr(inspect.unwrap(method), "__code__", None) for method in methods]
@@ -130,6 +140,7 @@ def _delegation_of(kind: type) -> tuple[bool, CodeType | None]:
 
 
 def _push_when_read_by(step: CodeType, finish: Callable[[], None], members: Members) -> None:
+    """Call `finish` when `step` first reads a stand-in's gradient, outside its closure."""
     evaluation = inspect.unwrap(_Evaluation.__call__).__code__
 
     def before_read() -> None:
@@ -144,7 +155,7 @@ def _push_when_read_by(step: CodeType, finish: Callable[[], None], members: Memb
 
 
 class _Evaluation:
-    """A step's closure, and what follows it."""
+    """Wraps a step's closure: it pushes afterwards, and refuses a second evaluation."""
 
     def __init__(
         self,

@@ -70,7 +70,10 @@ def _key_of_rows(arrays: Arrays, options: Options) -> str:
 
 
 def _outranks(other: StoredArray, chosen: StoredArray) -> bool:
-    """Rows of one value are rare, so a matrix or an unread entry beside them may be meant."""
+    """Whether `other` may be the rows rather than `chosen`.
+
+    Rows of one value are rare, so a matrix or an unreadable entry beside a 1-D array may be meant.
+    """
     if other is chosen or len(chosen.tensor.shape) != 1:
         return False
     shape = other.tensor.shape
@@ -141,7 +144,7 @@ def _lies_flat(array: StoredArray, rows: int) -> bool:
 
 
 def _upright(array: StoredArray) -> StoredArray:
-    """One of shape (1, n) as (n,). Its only row is read whole."""
+    """View an array of shape (1, n) as (n,). Its only row is read whole."""
     whole = functools.cache(lambda: array.rows(0, 1)[0])
     tensor = array.tensor._replace(shape=array.tensor.shape[1:])
     return StoredArray(tensor, lambda start, stop: whole()[start:stop], array.fault)

@@ -97,7 +97,7 @@ class DelimitedFile:
                 raise layouts.broken_count(self._columns[place])
 
     def _check_no_total(self, line: int, key: str, values: Array) -> None:
-        """A spreadsheet's last line would otherwise pass for the row of a word."""
+        """Refuse a spreadsheet's line of totals, which would pass for the row of a word."""
         self._sums += values.sum(axis=0, dtype=FLOAT64)
         last = values[-1]
         if "total" in key.lower() and np.allclose(self._sums - last, last, rtol=0.01, atol=0.01):

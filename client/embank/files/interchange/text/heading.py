@@ -44,7 +44,7 @@ def read_heading(dialect: Dialect, records: list[Record], header: bool | None) -
 
 
 def _width(record: Record) -> int:
-    """Without the empty cells at its end."""
+    """The number of cells, without the empty ones at the end."""
     return max(place for place, cell in enumerate(record.cells, 1) if cell.strip())
 
 
@@ -62,7 +62,10 @@ def _is_numeric(dialect: Dialect, cell: str) -> bool:
 
 
 def is_header(dialect: Dialect, first: Record, others: list[Record]) -> bool:
-    """pandas names columns 0, 1, 2, so a header may be all numbers."""
+    """Whether the first record names the columns. It raises if that cannot be told.
+
+    pandas names columns 0, 1, 2, so a header may be all numbers.
+    """
     cells = [cell.strip() for cell in first.cells[: _width(first)]]
     numbers = [cell for cell in cells if _is_numeric(dialect, cell)]
     if not numbers:
@@ -113,7 +116,7 @@ def _doubt_about_header(dialect: Dialect, first: Record) -> InvalidArgument:
 def _column(dialect: Dialect, name: str, cells: list[str], is_alone: bool) -> Column:
     varies = 2 * len(set(cells) - {""}) > len(cells)
     filled = [cell for cell in cells if cell]
-    # Also those in a form that is not read. They are refused later, with their line.
+    # This includes numbers such as `(1.5)` or `12%`, which are refused later, with their line.
     numbers = [cell for cell in filled if is_number(cell.strip(_AROUND_NUMBERS).replace(",", "."))]
     wholes = [whole_number(dialect.numerals(number)) for number in numbers]
     # One bad cell must not make a column of values pass for text, which would be left out.

@@ -21,7 +21,10 @@ def is_number(text: str) -> bool:
 
 
 def parse_rows(rows: Sequence[str], separator: str | None, dim: int, dtype: DType) -> Array | None:
-    """The fast way: `None` unless each text is `dim` finite numbers, and `parse_row` tells why."""
+    """Parse many rows at once. `None` unless each is `dim` finite numbers.
+
+    The caller then goes row by row with `parse_row`, whose error names the fault.
+    """
     if not all(row and not row.isspace() for row in rows):  # NumPy would skip it, with a warning.
         return None
     try:

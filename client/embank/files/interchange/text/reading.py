@@ -85,7 +85,10 @@ class _Reading:
         return table.read(lines, self._dtype, self._files)
 
     def _is_glove(self, dialect: Dialect, lines: list[Line]) -> bool:
-        """Otherwise lines with spaces are a table: of numbers alone, or with a header."""
+        """Whether the lines are GloVe's: a word and its values, with no header.
+
+        Other lines that are separated by spaces are read as a table.
+        """
         if dialect.separator != " " or self._options.header or self._options.key is not None:
             return False
         if self._options.ids is not None and not self._options.counts_rows:

@@ -80,7 +80,7 @@ class Spool:
             )
 
     def warn_of_lookalikes(self) -> None:
-        """Normalizing would merge words that the file keeps apart, so that is left to the user."""
+        """Warn of a word that is not in NFC. Normalizing could merge distinct words."""
         if self._lookalike is not None:
             warn(
                 f"words are hashed as they are, and {self._lookalike[:60]!a} is not in the usual "

@@ -26,7 +26,7 @@ class Line(NamedTuple):
 
 
 class TextFile:
-    """Each call of `stream` or `lines` starts it again, and ends the former one's use."""
+    """A text file that can be read many times. Each `stream` or `lines` invalidates the last."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class TextFile:
         return self._raw
 
     def lines(self) -> Iterator[Line]:
-        """A byte that is not of the encoding becomes a lone surrogate, for `check_word` to find."""
+        """The decoded lines. An invalid byte becomes a lone surrogate, for `check_word` to find."""
         # A lone carriage return may be a word, unless no line ends otherwise.
         newline = "\r" if b"\r" in self.head and b"\n" not in self.head else "\n"
         text = io.TextIOWrapper(self.stream(), self.encoding, "surrogateescape", newline)

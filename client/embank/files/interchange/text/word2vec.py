@@ -54,7 +54,7 @@ def read_header(file: TextFile, line: Line) -> Header | None:
 
 
 def is_binary(file: TextFile, header: Header) -> bool:
-    """A fault in a row of text must not pass for the bytes of floats."""
+    """Whether the rows are binary. Text with a malformed row must still count as text."""
     first, _, rows = file.head.partition(b"\n")
     if not _HEADER.fullmatch(first.decode("latin-1")):
         return False
