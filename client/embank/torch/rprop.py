@@ -52,7 +52,7 @@ class Rprop(torch.optim.Rprop):
         super().__init__(params, lr, etas, step_sizes, **options)
 
     @_use_grad_for_differentiable
-    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
         """Update every parameter that has a gradient.
 
         Args:
