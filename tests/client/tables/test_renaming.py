@@ -14,7 +14,7 @@ from embank import optim
 from embank.cli.app import app
 from embank.client import session_of
 from embank.init import Constant
-from embank.tables import bulk
+from embank.tables import bulk, stages
 from embank.tables.catalog import Catalog
 from tests.deploy.programs import eventually
 from tests.harness.held_renames import (
@@ -393,7 +393,7 @@ def test_a_drop_that_looked_before_the_rename_began_is_refused(client, other):
     shards = session_of(other).cluster.describe(all_tables=True)
     for id in {info.id for shard in shards for info in shard.tables}:
         with pytest.raises(embank.InvalidArgument, match="is being renamed"):
-            Catalog(session_of(other))._drop(id)
+            stages.drop(session_of(other), id)
     assert contents(other) == {"new": [1]}
 
 
