@@ -4,8 +4,8 @@ Shards know nothing of namespaces: to them the table `t` of namespace `run` is `
 adds the prefix where a name leaves for a shard, and takes it off where one comes back. Lookups and
 pushes carry ids of tables, so they need neither.
 
-Invariant: above `rpc/` every name is short, but in the two requests of `tables/catalog.py` that
-create a table. Seeds, checkpoints and messages are therefore the same in every namespace.
+Invariant: above `rpc/` every name is short, except in the requests that create or rename a table.
+Seeds, checkpoints and messages are therefore the same in every namespace.
 """
 
 import re
