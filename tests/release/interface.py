@@ -14,6 +14,7 @@ import collections
 import contextlib
 import dataclasses
 import importlib
+import importlib.util
 import inspect
 import operator
 import os
@@ -37,11 +38,13 @@ MODULES = (
     "embank.optim",
     "embank.expr",
     "embank.torch",
+    "embank.jax",
     "embank_kernels",
     "embank_kernels.expr",
 )
 # Programs receive these and cannot make them, since their constructors take private objects.
 _RESULTS = {"Client", "Expr", "Gradient", "Lookup", "Parameter", "Prefetched", "Table"}
+_RESULTS |= {"Backward", "Changes", "FeatureGradient", "FeatureLookup"}
 _MACHINE_DEPENDENT_FLAGS = {"--threads"}
 _OPERATORS = {name for name in dir(operator) if name.startswith("__")}
 _OPERATORS |= {f"__r{name[2:]}" for name in _OPERATORS}
@@ -55,8 +58,10 @@ def listing(source, inherited=False):
     promise those members, but one of them may stand in for an override that has been removed.
     """
     scripts = tomllib.loads(Path(source, "pyproject.toml").read_text())["project"]["scripts"]
+    # An earlier release lacks some of the modules.
+    modules = [importlib.import_module(name) for name in MODULES if importlib.util.find_spec(name)]
     return {
-        **python_names([importlib.import_module(name) for name in MODULES], inherited),
+        **python_names(modules, inherited),
         **_lazy_array_members(inherited),
         **server_flags(pkgutil.resolve_name(scripts["embank-server"])),
         **commands(pkgutil.resolve_name(scripts["embank"])),
