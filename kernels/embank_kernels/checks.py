@@ -67,7 +67,10 @@ def as_array(name: str, value: Any, xp: ModuleType = np) -> Array:
 
 
 def _without_tensors(value: Any, torch: ModuleType) -> Any:
-    """NumPy takes no tensor that requires a gradient, is on a GPU, or is of a type it lacks."""
+    """Convert the tensors in a value to arrays.
+
+    NumPy takes no tensor that requires a gradient, is on a GPU, or is of a type that it lacks.
+    """
     if isinstance(value, list | tuple):
         return [_without_tensors(item, torch) for item in value]
     if not isinstance(value, torch.Tensor):

@@ -22,7 +22,11 @@ from embank_kernels.types import (
 
 
 class Update(Protocol):
-    """A rule compiled for one table's layout."""
+    """A rule compiled for one table's layout.
+
+    A shard passes these to `Device.updates`, and runs many at once. Calling one by itself is the
+    reference that tests compare that with, and what the kernels' benchmarks time.
+    """
 
     def __call__(
         self,
@@ -114,7 +118,7 @@ class Device(Protocol):
         """Between the four float types, rounding to nearest even. May return its input."""
 
     def survey(self, ids: Array, offsets: Array) -> Survey:
-        """Unlike the other kernels, this takes any int64 values."""
+        """The extremes of the ids and of the bag sizes. It takes any int64 values."""
 
     def gather(self, rows: Array, positions: Array) -> Array:
         """`rows[positions]`, for 1-D or 2-D `rows` of a table's type or int64."""
@@ -188,7 +192,7 @@ class Device(Protocol):
         """The gradient of `softmax`'s input. `dy` has the shape and type of `y`."""
 
     def group(self, ids: Array, offsets: Array) -> Groups:
-        """Takes any int64 ids."""
+        """Gather the entries by id. The ids may be any int64 values."""
 
     def sum_rows(self, groups: Groups, term: Term) -> Array:
         """Each group's summed gradient, `(groups, dim)`, exactly as an `Update` sums it."""
@@ -201,10 +205,10 @@ class Device(Protocol):
         """
 
     def reader(self, formats: Sequence[RowFormat]) -> Reader:
-        """For batches whose spans have these formats."""
+        """The lookup of batches whose spans have these formats."""
 
     def updates(self, updates: Sequence[Update], records: Array) -> Updates:
-        """For batches with a span for each of these, and for each record at these addresses."""
+        """The update of batches with a span for each rule. `records` has the tables' addresses."""
 
     def run(self, program: Program, operands: Sequence[Array], scalars: Array) -> None:
         """Run a program over 2-D arrays with any strides, in place, as one kernel.

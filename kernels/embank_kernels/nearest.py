@@ -44,7 +44,7 @@ class Scorer(Protocol):
 
 
 def probes_of(queries: Array, metric: Metric) -> Probes:
-    """For "cosine", a power of two brings each query near 1, which rounds nothing that counts."""
+    """Prepare queries. For "cosine", each is scaled near 1 by a power of two, which is exact."""
     if metric != "cosine":
         return Probes(queries, np.ones(len(queries), queries.dtype))
     _, exponents = np.frexp(np.abs(queries).max(axis=1, keepdims=True))
@@ -54,5 +54,5 @@ def probes_of(queries: Array, metric: Metric) -> Probes:
 
 
 def scores_of(merits: Array, metric: Metric) -> Array:
-    """Also the reverse."""
+    """The scores that these merits stand for. It is its own inverse."""
     return -merits if metric == "l2" else merits

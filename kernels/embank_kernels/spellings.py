@@ -114,7 +114,10 @@ def read_path(name: str, value: object) -> Path:
     chosen, other = (expanded, literal) if os.path.lexists(expanded) else (literal, expanded)
     _logger.warning(
         "%s is %r, which is taken as %s and not as %s; give the whole path to choose",
-        *(name, text, chosen, other),
+        name,
+        text,
+        chosen,
+        other,
     )
     return Path(chosen)
 
@@ -202,7 +205,10 @@ def read_count(name: str, text: str, low: int, high: int = _LARGEST) -> int:
 
 
 def _numeral(text: str) -> str:
-    """Commas group a bare number only: in `1,500G` one may be a decimal comma."""
+    """A number's text, in lower case and without commas between thousands.
+
+    They are removed from a bare number only: in `1,500G` the comma may be a decimal one.
+    """
     plain = unquoted(text).lower()
     return plain.replace(",", "") if _WITH_COMMAS.fullmatch(plain) else plain
 

@@ -20,7 +20,7 @@ _MAPPING_BYTES = 32 * HUGE_PAGE
 
 
 class Arena:
-    """Thread-safe."""
+    """A bump allocator over large mappings. Thread-safe."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

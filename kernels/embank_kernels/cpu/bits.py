@@ -17,7 +17,7 @@ _COUNTED = 1 << 15  # Bytes at a time.
 
 
 class Bits:
-    """Positions are contiguous int64 arrays. Making one compiles its kernels."""
+    """A growable bitset. Its methods take contiguous int64 arrays. Making one compiles them."""
 
     def __init__(self) -> None:
         self.words = np.zeros(1, INT64)
@@ -38,7 +38,7 @@ class Bits:
             self.words = words
 
     def add(self, positions: Array) -> None:
-        """Negative positions are left out."""
+        """Add these positions. Negative ones are left out."""
         self.cover(int(positions.max(initial=0)) + 1)
         self._add(self.words, positions, len(positions))
 
@@ -74,7 +74,7 @@ class Bits:
         return positions[: min(found, count)]
 
     def discard_lowest(self, positions: Array) -> None:
-        """They are what `lowest` gives, and there is at least one."""
+        """Remove the positions that `lowest` has just returned. There must be at least one."""
         word, bit = divmod(int(positions[-1]) + 1, _WORD_BITS)
         self.words[positions[0] >> _SHIFT : word] = 0
         self.words[word : word + 1] &= -1 << bit

@@ -129,7 +129,7 @@ def _extremes(k: Builder, values: Pointer, dim: int) -> tuple[Value, Value]:
 
 
 def _scale(offset: Value, highest: Value) -> Value:
-    """As a float64, which float32 holds exactly."""
+    """A row's scale, as a float64 that float32 holds exactly."""
     low, high = offset.to(FLOAT64), highest.to(FLOAT64)
     # Sums up to the midpoint between `highest` and the next float32 round to no more than it.
     bits = (highest + 0.0).view(INT32)
@@ -143,7 +143,7 @@ def _scale(offset: Value, highest: Value) -> Value:
 
 
 def _rounded_down(scale: Value) -> Value:
-    """To a float32 of `SCALE_BITS` significant bits."""
+    """Round towards zero, to a float32 of `SCALE_BITS` significant bits."""
     short = (scale.view(INT64) & -(1 << _DROPPED_BITS)).view(FLOAT64)
     units = smaller(short / _SMALLEST, 2.0**SCALE_BITS).to(INT64).to(FLOAT64)
     return select(units < 2.0**SCALE_BITS, units * _SMALLEST, short)

@@ -14,7 +14,7 @@ _LIMIT_FILES = {"cgroup": "memory.limit_in_bytes", "cgroup2": "memory.max"}
 
 
 def memory_limits(process: Path = Path("/proc/self")) -> Iterator[int]:
-    """Of the process's own group, and of each ancestor that is visible."""
+    """The limits of the process's own group, and of each ancestor that is visible."""
     try:
         groups = _own_groups((process / "cgroup").read_text(errors="surrogateescape"))
         mounts = (process / "mountinfo").read_text(errors="surrogateescape")
@@ -30,7 +30,7 @@ def memory_limits(process: Path = Path("/proc/self")) -> Iterator[int]:
 
 
 def _own_groups(text: str) -> dict[str, PurePosixPath]:
-    """By the type of their file system."""
+    """The process's groups, by the type of their file system."""
     groups = {}
     for line in text.splitlines():
         _, controllers, path = line.split(":", 2)

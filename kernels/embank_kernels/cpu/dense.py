@@ -38,7 +38,7 @@ def run(threads: Threads, program: Program, operands: Sequence[Array], scalars: 
 def _prepared(
     program: Program, geometry: tuple[tuple[DType, tuple[int, ...], tuple[int, ...]], ...]
 ) -> tuple[Kernel, int, int, Array]:
-    """The kernel, rows, work and sizes. Cached: on a small array this outlasts the kernel."""
+    """The kernel, rows, work and sizes. Cached, since on a small array this outlasts the kernel."""
     rows = geometry[0][1][0]
     columns = next((shape[1] for _, shape, _ in geometry if shape[1] != 1), 1)
     sizes = [columns]

@@ -40,7 +40,7 @@ class HashMap:
         self._remove, self._split = _remove(), _split()
 
     def grow(self, capacity: int) -> None:
-        """The buckets grow last, so the map stays whole if an allocation is refused."""
+        """Add buckets for so many positions. They grow last, so a refusal leaves the map whole."""
         old, new = len(self._heads), _BUCKETS_A_POSITION * capacity
         if new <= old:
             return
@@ -71,9 +71,9 @@ class HashMap:
         self._remove(*self._chains(), ids, len(ids), np.empty(len(ids), INT64), positions)
 
     def words(self) -> list[int]:
-        """What `find_kernel` and `add_kernel` take first, when a kernel calls them.
+        """The first arguments of `find_kernel` and `add_kernel`, for a kernel that calls them.
 
-        It holds until the map grows.
+        They are valid until the map grows.
         """
         ids, links, heads, *numbers = self._chains()
         return [address_of(ids), address_of(links), address_of(heads), *numbers]

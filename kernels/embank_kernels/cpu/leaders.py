@@ -17,7 +17,10 @@ _LANES = 8
 
 
 class Leaders:
-    """Query `q` never takes a key of `barred[offsets[q]:offsets[q + 1]]`, which is sorted."""
+    """The best `size` keys for each query.
+
+    Query `q` never takes a key of `barred[offsets[q]:offsets[q + 1]]`, which is sorted.
+    """
 
     def __init__(self, size: int, real: DType, barred: Array, offsets: Array) -> None:
         queries = len(offsets) - 1
@@ -34,7 +37,7 @@ class Leaders:
         return np.where(self.counts == self.keys.shape[1], worst, -np.inf)
 
     def offer(self, queries: Array, keys: Array, merits: Array, may_repeat: Array) -> None:
-        """Where `may_repeat`, a key that its query holds already is left out."""
+        """Offer each key to its query. Where `may_repeat`, a key that it holds is left out."""
         offered = (queries, keys, merits, may_repeat, len(keys))
         _offer(self.merits.dtype)(*self._heaps, *self._barred, *offered)
 

@@ -1,4 +1,12 @@
-"""Storage for rows, and how much memory this process may use."""
+"""Storage for rows, and how much memory this process may use.
+
+A table must grow without copying, and random reads of it need huge pages. So `allocate` reserves
+addresses for the most rows that an array may get, which costs no memory until they are written, and
+`grow` only returns a longer view. Arrays of a fixed, middling size share the huge pages of an
+`Arena`, and small ones come from NumPy.
+
+Invariant: an array's `base` is its whole reservation, by which `grow` knows how far it may go.
+"""
 
 import contextlib
 import itertools

@@ -19,10 +19,10 @@ import numpy as np
 from embank_kernels.dtypes import BOOL, INT64, UINT8, UINT64, Array
 from embank_kernels.jit.builder import Builder, Pointer
 from embank_kernels.jit.compile import kernel
+from embank_kernels.jit.functions import GOLDEN, mix
 from embank_kernels.jit.values import Number, Value
 
 _LANES = 8
-_STEP, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)
 _WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", 0)
 
@@ -60,20 +60,14 @@ def _system_calls() -> tuple[int, int, int]:
     return (read, try_read, advise) if try_read and advise and _NO_WAIT else (read, 0, 0)
 
 
-def _mixed(word: Value) -> Value:
-    word = (word ^ (word >> 30)) * _FIRST_FACTOR
-    word = (word ^ (word >> 27)) * _SECOND_FACTOR
-    return word ^ (word >> 31)
-
-
 def _checksum(k: Builder, row: Pointer, words: Value, address: Value, key: Value) -> Value:
     sums = {lanes: k.variable(0, UINT64, lanes) for lanes in (1, _LANES)}
     for word, lanes in k.blocks(words - 1, _LANES):
         assert isinstance(word, Value)
         numbers = k.vector(range(1, lanes + 1), UINT64) + word.to(UINT64)
-        sums[lanes].value += _mixed(row.load(word, lanes) + numbers * _STEP)
+        sums[lanes].value += mix(row.load(word, lanes) + numbers * GOLDEN)
     total = sums[1].value + sums[_LANES].value.reduce(operator.add)
-    return total + _mixed((address ^ key).to(UINT64))
+    return total + mix((address ^ key).to(UINT64))
 
 
 @kernel
@@ -97,13 +91,18 @@ def _first_damaged(k: Builder) -> None:
 
 
 def _call_c(k: Builder, function: Value, *arguments: Number) -> Value:
-    """A C function whose arguments are all integers or pointers, each of which takes a register."""
+    """Call a C function whose arguments are all integers or pointers, one to a register."""
     words = ", ".join(f"i64 {each.name if isinstance(each, Value) else each}" for each in arguments)
     return k.value(f"call i64 {k.pointer(function, INT64).name}({words})", INT64)
 
 
 @kernel
 def _read_rows(k: Builder) -> None:
+    """Two passes over the runs of adjacent rows.
+
+    The first reads what the page cache has without blocking, and starts readahead for the rest. The
+    second reads that rest, and waits for it.
+    """
     count, row_bytes, rows = k.integer(), k.integer(), k.array(UINT64).view(UINT8)
     files, offsets, is_read = k.array(INT64), k.array(INT64), k.array(BOOL).view(UINT8)
     read, try_read, advise = k.integer(), k.integer(), k.integer()

@@ -27,7 +27,7 @@ from embank_kernels.jit.functions import larger, smaller
 from embank_kernels.jit.values import Value, intrinsic, select
 from embank_kernels.types import NO_ENTRY
 
-ANY_POSITION = -1  # As a count of rows: without a sign, no position reaches it.
+ANY_POSITION = -1  # As `row_count`, it turns the check off: unsigned, it is above all.
 _MOST_PREFETCHED = 256  # Bytes of a row that is then read straight through.
 _DOT_LANES = 16
 
@@ -128,7 +128,7 @@ def add_rows(k: Builder, dtype: DType, dim: int) -> None:
 
 @kernel
 def pool(k: Builder, dtype: DType, dim: int, result: DType, weighted: bool) -> None:
-    """Gives up at a position that is not below `row_count`, and then returns 1."""
+    """Sum or average each bag. Returns 1 at once if a position is not below `row_count`."""
     real, given = compute_type(dtype), _Pooling(k, dtype, dim, result)
     weights, mean, row_count = Weights(k), k.integer() > 0, k.integer().to(UINT64)
     source = given.source

@@ -65,7 +65,7 @@ def _common_size(k: Builder) -> None:
 
 
 def equal(a: Array, b: Array) -> bool:
-    """For 1-D arrays of int64."""
+    """Whether two 1-D arrays of int64 are equal."""
     return len(a) == len(b) and not _differ()(a, b, len(a))
 
 

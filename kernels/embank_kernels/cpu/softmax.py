@@ -60,7 +60,10 @@ def _lanes(dtype: DType) -> int:
 
 
 def _tail(values: Array) -> int | None:
-    """The columns beyond whole vectors, so that few kernels serve all widths. `None` for one."""
+    """The columns beyond whole vectors, which is all that a kernel is compiled for.
+
+    It is `None` for a single column, which has a kernel of its own.
+    """
     return None if values.shape[1] == 1 else values.shape[1] % _lanes(values.dtype)
 
 

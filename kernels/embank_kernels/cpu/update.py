@@ -1,4 +1,11 @@
-"""The sparse update: sum a row's gradient from its bags and run the rule on it, in one pass."""
+"""The sparse update: sum a row's gradient from its bags and run the rule on it, in one pass.
+
+The rule writes each new value in place, and keeps the old one in scratch memory. If any new value
+is not finite, the old ones are copied back, and the row counts as skipped. The time goes on cache
+misses, so rows are prefetched well ahead.
+
+Invariant: a row and its slots change together or not at all.
+"""
 
 import functools
 import operator

@@ -156,6 +156,9 @@ def where(condition: Operand, a: Operand, b: Operand) -> Expr:
 
     Returns:
         An expression for the chosen value. A NaN in the other does not reach it.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return Expr(Op.WHERE, (as_truth(condition), as_number(a), as_number(b)))
 
@@ -168,6 +171,9 @@ def sign(x: Operand) -> Expr:
 
     Returns:
         An expression that is 1, -1 or 0. As in PyTorch, the sign of NaN is 0.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return _numeric(Op.SIGN, x)
 
@@ -180,6 +186,9 @@ def abs(x: Operand) -> Expr:
 
     Returns:
         An expression for `|x|`.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return _numeric(Op.ABS, x)
 
@@ -192,6 +201,9 @@ def sqrt(x: Operand) -> Expr:
 
     Returns:
         An expression for the root, which is NaN where `x` is negative.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return _numeric(Op.SQRT, x)
 
@@ -204,6 +216,9 @@ def exp(x: Operand) -> Expr:
 
     Returns:
         An expression for `e ** x`.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return _numeric(Op.EXP, x)
 
@@ -216,6 +231,9 @@ def log(x: Operand) -> Expr:
 
     Returns:
         An expression for the logarithm, which is minus infinity at 0 and NaN below.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return _numeric(Op.LOG, x)
 
@@ -229,6 +247,9 @@ def minimum(a: Operand, b: Operand) -> Expr:
 
     Returns:
         An expression for the smaller, which is NaN if either is.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return _numeric(Op.MINIMUM, a, b)
 
@@ -242,6 +263,9 @@ def maximum(a: Operand, b: Operand) -> Expr:
 
     Returns:
         An expression for the larger, which is NaN if either is.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return _numeric(Op.MAXIMUM, a, b)
 
@@ -256,6 +280,9 @@ def clip(x: Operand, low: Operand, high: Operand) -> Expr:
 
     Returns:
         An expression for `minimum(maximum(x, low), high)`.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return minimum(maximum(x, low), high)
 
@@ -268,6 +295,9 @@ def row_sum(x: Operand) -> Expr:
 
     Returns:
         An expression with one value a row, which broadcasts over the row's elements.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return _numeric(Op.ROW_SUM, x)
 
@@ -280,6 +310,9 @@ def row_mean(x: Operand) -> Expr:
 
     Returns:
         An expression with one value a row, which broadcasts over the row's elements.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return _numeric(Op.ROW_MEAN, x)
 
@@ -292,6 +325,9 @@ def row_max(x: Operand) -> Expr:
 
     Returns:
         An expression with one value a row, which broadcasts over the row's elements.
+
+    Raises:
+        InvalidArgument: An argument is neither an expression nor a number.
     """
     return _numeric(Op.ROW_MAX, x)
 

@@ -66,7 +66,7 @@ def linear_kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P,
 
 
 def held_kernel(build: Callable[Concatenate[Builder, P], None]) -> Callable[P, Kernel]:
-    """As `kernel`, for one that may be large, and that its user holds: few others are kept."""
+    """As `kernel`, for one that may be large. Its user must keep it, since few are cached."""
     return _compiling(build, recent=_RECENT_IF_HELD)
 
 
@@ -89,7 +89,10 @@ def _compiling(
 
 
 def _retire(engine: Any) -> None:
-    """Never waits for a compilation, since a table is dropped while lookups are kept out."""
+    """Free an engine now, or else later if a compilation is running.
+
+    It never waits, since a table is dropped while lookups are kept out.
+    """
     _unused_engines.append(engine)
     if _lock.acquire(blocking=False):
         try:
@@ -161,7 +164,7 @@ def _compile(llvm: Any, source: str) -> bytes:
 
 
 def _free_pipeline(llvm: Any, pipeline: Any) -> None:
-    """Its `close` leaks 100 KiB: in llvmlite, one base class hides the other's `_dispose`."""
+    """Free a pass manager. Its own `close` leaks 100 KiB: one base class hides `_dispose`."""
     if dispose := getattr(getattr(llvm, "NewPassManager", None), "_dispose", None):
         dispose(pipeline)
         pipeline.detach()

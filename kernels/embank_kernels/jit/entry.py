@@ -228,7 +228,7 @@ def symbols() -> dict[str, int | None]:
 def function(
     entry: Any, kernel: Any, arguments: Sequence[tuple[DType, str | None]], brief_below: int
 ) -> Kernel:
-    """From the engines that hold `SOURCE` and a kernel, and that kernel's `Builder.arguments`."""
+    """Wrap a kernel, given the engines that hold `SOURCE` and it, and its `Builder.arguments`."""
     words = [kernel.get_function_address("kernel"), id(np.ndarray), id(TypeError), len(arguments)]
     words.append(brief_below)
     for dtype, layout in arguments:

@@ -10,13 +10,13 @@ GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio
 
 
 def smaller(a: Number, b: Number) -> Value:
-    """One instruction; `b` if either is NaN."""
+    """The smaller, in one instruction. Gives `b` if either is NaN."""
     x, y = alike(a, b)
     return select(x < y, x, y)
 
 
 def larger(a: Number, b: Number) -> Value:
-    """One instruction; `b` if either is NaN."""
+    """The larger, in one instruction. Gives `b` if either is NaN."""
     x, y = alike(a, b)
     return select(x > y, x, y)
 
@@ -47,7 +47,7 @@ def polynomial(x: Value, coefficients: Sequence[float], fused: bool) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """To about one unit in the last place, denormals too: `2**n * e**r` for a small `r`."""
+    """`e**x`, as `2**n * e**r` for a small `r`. It is right to about an ulp, denormals too."""
     single = x.dtype == FLOAT32
     integer, fraction_bits, bias, degree = (INT32, 23, 127, 7) if single else (INT64, 52, 1023, 13)
     # ln 2 in two parts, the first so short that its product with n is exact.
@@ -71,7 +71,10 @@ def exp(x: Value) -> Value:
 
 
 def mix(x: Value) -> Value:
-    """The finaliser of SplitMix64: a bijection in which every bit affects every other."""
+    """The finaliser of SplitMix64: a bijection in which every bit affects every other.
+
+    Routing, first values and the checksums of row files depend on it, so it must never change.
+    """
     x = x.to(UINT64)
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB

@@ -44,7 +44,10 @@ def shared(
 
 
 def _off_the_main_thread(work: Callable[[], T]) -> T:
-    """Compiling runs many finalizers, and Python drops a Ctrl-C that falls in one."""
+    """Run `work` on another thread if this is the main one.
+
+    Compiling runs many finalizers, and Python drops a Ctrl-C that arrives in one.
+    """
     if threading.get_ident() != threading.main_thread().ident:
         return work()
     results: list[T] = []

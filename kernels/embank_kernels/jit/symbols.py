@@ -13,7 +13,7 @@ _MADE_BY_THE_LOADER = b"_GLOBAL_OFFSET_TABLE_"
 
 
 def imported(object_file: Any) -> list[str]:
-    """Their names, from llvmlite's `ObjectFileRef` of an ELF file."""
+    """The names of the undefined symbols in an ELF file, given as llvmlite's `ObjectFileRef`."""
     tables = {
         section.name(): section.data()
         for section in object_file.sections()

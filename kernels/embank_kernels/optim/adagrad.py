@@ -34,8 +34,17 @@ class Adagrad(Optimizer):
         InvalidArgument: A hyperparameter is negative or not finite.
 
     Example:
-        >>> Adagrad(lr=0.1, initial_accumulator_value=0.5).init()
-        {'sum': 0.5}
+        The first push moves each element by `0.5 * 3 / 3`, and the second by `0.5 * 4 / 5`.
+
+        >>> import embank
+        >>> optimizer = embank.optim.Adagrad(lr=0.5)
+        >>> zeros = embank.init.Constant(0)
+        >>> with embank.LocalCluster(1) as cluster, embank.connect(cluster.addresses) as client:
+        ...     table = client.create_table("t", dim=2, optimizer=optimizer, init=zeros)
+        ...     table.push([7], [[3.0, -3.0]])
+        ...     table.push([7], [[4.0, -4.0]])
+        ...     print(table.read([7]).round(3))
+        [[-0.9  0.9]]
     """
 
     lr: float = 0.01

@@ -38,8 +38,16 @@ class Adam(Optimizer):
         InvalidArgument: A hyperparameter is negative or not finite, or a beta is not below 1.
 
     Example:
-        >>> sorted(Adam(lr=0.01, amsgrad=True).init())
-        ['exp_avg', 'exp_avg_sq', 'max_exp_avg_sq', 'step']
+        A row's first push moves each element by `lr`, whatever the size of its gradient.
+
+        >>> import embank
+        >>> optimizer = embank.optim.Adam(lr=0.1)
+        >>> zeros = embank.init.Constant(0)
+        >>> with embank.LocalCluster(1) as cluster, embank.connect(cluster.addresses) as client:
+        ...     table = client.create_table("t", dim=2, optimizer=optimizer, init=zeros)
+        ...     table.push([7], [[4.0, -2.0]])
+        ...     print(table.read([7]).round(3))
+        [[-0.1  0.1]]
     """
 
     lr: float = 1e-3

@@ -34,8 +34,16 @@ class Ftrl(Optimizer):
         InvalidArgument: A hyperparameter is negative or not finite, or `lr` is 0.
 
     Example:
-        >>> Ftrl(l1=0.5).init()
-        {'z': 0.0, 'n': 0.0}
+        An element stays exactly zero while its summed gradient is within `l1`.
+
+        >>> import embank
+        >>> optimizer = embank.optim.Ftrl(lr=1.0, l1=1.0)
+        >>> zeros = embank.init.Constant(0)
+        >>> with embank.LocalCluster(1) as cluster, embank.connect(cluster.addresses) as client:
+        ...     table = client.create_table("t", dim=2, optimizer=optimizer, init=zeros)
+        ...     table.push([7], [[3.0, -0.5]])
+        ...     print(table.read([7]).round(3))
+        [[-0.5  0. ]]
     """
 
     lr: float = 0.1

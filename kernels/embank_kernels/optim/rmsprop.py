@@ -34,8 +34,16 @@ class RMSprop(Optimizer):
         InvalidArgument: A hyperparameter is negative or not finite.
 
     Example:
-        >>> sorted(RMSprop(momentum=0.9, centered=True).init())
-        ['grad_avg', 'momentum_buffer', 'square_avg']
+        A row's first push moves each element by `lr / sqrt(1 - alpha)`.
+
+        >>> import embank
+        >>> optimizer = embank.optim.RMSprop(lr=0.1, alpha=0.75)
+        >>> zeros = embank.init.Constant(0)
+        >>> with embank.LocalCluster(1) as cluster, embank.connect(cluster.addresses) as client:
+        ...     table = client.create_table("t", dim=2, optimizer=optimizer, init=zeros)
+        ...     table.push([7], [[4.0, -2.0]])
+        ...     print(table.read([7]).round(3))
+        [[-0.2  0.2]]
     """
 
     lr: float = 0.01

@@ -31,8 +31,16 @@ class RowwiseAdagrad(Optimizer):
         InvalidArgument: A hyperparameter is negative or not finite.
 
     Example:
-        >>> RowwiseAdagrad(lr=0.1).init()
-        {'sum': PerRow(value=0.0)}
+        Both elements are divided by one number, the root of `(49 + 1) / 2`.
+
+        >>> import embank
+        >>> optimizer = embank.optim.RowwiseAdagrad(lr=0.5)
+        >>> zeros = embank.init.Constant(0)
+        >>> with embank.LocalCluster(1) as cluster, embank.connect(cluster.addresses) as client:
+        ...     table = client.create_table("t", dim=2, optimizer=optimizer, init=zeros)
+        ...     table.push([7], [[7.0, -1.0]])
+        ...     print(table.read([7]).round(3))
+        [[-0.7  0.1]]
     """
 
     lr: float = 0.01

@@ -41,8 +41,17 @@ class Rprop(Optimizer):
             `0 < etas[0] < 1 < etas[1]` does not hold.
 
     Example:
-        >>> Rprop(weight_decay=0.1).step_sizes
-        (1e-06, 50.0)
+        The first element's sign holds, so its step grows to 0.12. The second's flips, so it rests.
+
+        >>> import embank
+        >>> optimizer = embank.optim.Rprop(lr=0.1)
+        >>> zeros = embank.init.Constant(0)
+        >>> with embank.LocalCluster(1) as cluster, embank.connect(cluster.addresses) as client:
+        ...     table = client.create_table("t", dim=2, optimizer=optimizer, init=zeros)
+        ...     table.push([7], [[4.0, 4.0]])
+        ...     table.push([7], [[4.0, -4.0]])
+        ...     print(table.read([7]).round(3))
+        [[-0.22 -0.1 ]]
     """
 
     lr: float = 0.01

@@ -25,10 +25,11 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """The program's operands are the weight, the gradient and then the slots.
+    """A traced optimizer. Making one validates it.
 
-    Its scalars are the hyperparameters in order, with tuples laid out flat. `checks` runs over the
-    same scalars, and stores 1 to operand `i` if `requirements[i]` is met.
+    The program's operands are the weight, the gradient and then the slots. Its scalars are the
+    hyperparameters in order, with tuples laid out flat. `checks` runs over the same scalars, and
+    stores 1 to operand `i` if `requirements[i]` is met.
     """
 
     name: str
@@ -96,7 +97,7 @@ class Rule:
 
 @functools.lru_cache(maxsize=64)
 def _first_unmet(checks: Program, scalars: bytes) -> int | None:
-    """Cached, because a schedule gives many tables the same values at every step."""
+    """The first requirement that fails. Cached: a schedule gives many tables the same values."""
     met = np.zeros((len(checks.operands), 1, 1))
     interpret(checks, list(met), np.frombuffer(scalars, FLOAT64))
     return next((number for number, holds in enumerate(met.ravel()) if not holds), None)

@@ -33,8 +33,17 @@ class SGD(Optimizer):
             negative, or `nesterov` lacks what it needs.
 
     Example:
-        >>> sorted(SGD(lr=0.1, momentum=0.9).init())
-        ['momentum_buffer']
+        With momentum, the second of two equal gradients moves a row further than the first.
+
+        >>> import embank
+        >>> optimizer = embank.optim.SGD(lr=0.5, momentum=0.5)
+        >>> zeros = embank.init.Constant(0)
+        >>> with embank.LocalCluster(1) as cluster, embank.connect(cluster.addresses) as client:
+        ...     table = client.create_table("t", dim=2, optimizer=optimizer, init=zeros)
+        ...     table.push([7], [[4.0, -2.0]])
+        ...     table.push([7], [[4.0, -2.0]])
+        ...     print(table.read([7]).round(3))
+        [[-5.   2.5]]
     """
 
     lr: float = 1e-3

@@ -45,8 +45,17 @@ class SoftRprop(Optimizer):
             below 1, or `step_sizes` decreases.
 
     Example:
-        >>> SoftRprop(lr=0.05, rowwise=True).init()["step_size"]
-        PerRow(value=0.05)
+        Adagrad would give -0.18 and -0.02. Agreement lengthens a step, and a flip shortens it.
+
+        >>> import embank
+        >>> optimizer = embank.optim.SoftRprop(lr=0.1)
+        >>> zeros = embank.init.Constant(0)
+        >>> with embank.LocalCluster(1) as cluster, embank.connect(cluster.addresses) as client:
+        ...     table = client.create_table("t", dim=2, optimizer=optimizer, init=zeros)
+        ...     table.push([7], [[3.0, 3.0]])
+        ...     table.push([7], [[4.0, -4.0]])
+        ...     print(table.read([7]).round(3))
+        [[-0.181 -0.021]]
     """
 
     lr: float = 0.1

@@ -51,7 +51,7 @@ class GroupsIn:
         return self.starts[self.first_groups[span]]
 
     def of(self, span: Value) -> tuple[Pointer | Value, ...]:
-        """What `GroupSum` takes of them."""
+        """The arguments that `GroupSum` takes for one span's groups."""
         return self.starts, self.entries, self.bags, self.origin(span + 1)
 
 

@@ -54,7 +54,7 @@ def write_layout(
     places: Pointer,
     totals: Pointer,
 ) -> None:
-    """Inside a kernel. `totals` gets the numbers of a `BlockLayout`."""
+    """`lay_out` within a kernel. `totals` gets the numbers of a `BlockLayout`."""
     size, winners, seen = k.variable(0), k.variable(0), k.variable(0)
     for span in k.range(count):
         kind, bags = kinds[span], first_bags[span + 1] - first_bags[span]

@@ -1,7 +1,7 @@
-"""The row caches of many tables, through their records: what is missing, and where the rest is.
+"""Kernels for the row caches of many tables: finding misses, mapping to lines, and eviction.
 
-Such a table's arrays hold only some rows, each in a *line*. Its record points to an int32 for each
-position, which is the row's line plus one, or 0 if the cache lacks it.
+A cached table's arrays hold only some rows, each in a *line*. Its record points to an int32 for
+each position, which is the row's line plus one, or 0 if the cache lacks it.
 """
 
 from typing import NamedTuple
@@ -29,12 +29,13 @@ def _is_cached(record: Pointer) -> Value:
 
 class Misses(NamedTuple):
     positions: Array  # of stored rows that are not in the cache, once for each entry
-    bounds: Array  # where each span's start
+    bounds: Array  # where each span's positions start
 
 
 def find_misses(records: Array, ids: Array, bounds: Array) -> Misses:
-    """It counts hits and misses in the records, and a use in the line of each hit."""
-    (positions, lines), first_misses = np.empty((2, len(ids)), INT64), np.empty_like(bounds)
+    """The stored rows that caches lack. It counts hits and misses, and a use of each hit line."""
+    positions, lines = np.empty((2, len(ids)), INT64)
+    first_misses = np.empty_like(bounds)
     tables = (len(records), records, ids, bounds, map_kernels())
     count = _find_misses()(*tables, positions, lines, first_misses)
     return Misses(positions[:count], first_misses)

@@ -78,7 +78,7 @@ def _choose_updates(k: Builder) -> None:
 
 
 def count_ages(records: Array, sizes: Array, seen: Array) -> None:
-    """Count how old each Async gradient is, before it is applied."""
+    """Count the staleness of each Async gradient in its table's histogram, before it is applied."""
     _count_ages()(len(records), records, sizes, seen)
 
 

@@ -23,8 +23,9 @@ from embank_kernels.jit.functions import larger
 from embank_kernels.jit.values import intrinsic, select
 from embank_kernels.types import RowFormat, SpanKind, Spans, Terms
 
-# Distinct ids are counted only in a batch large enough to repay it, and only where they could
-# plausibly be fewer than the bags: few ids repeat less than many. Then they must be so by a margin.
+# Counting distinct ids takes time, so it is done only in a large batch, and only for a span with
+# enough bags for its entries. A small span needs more, since its ids repeat less. The span then
+# travels as rows if those are fewer than its bags by a margin.
 _LEAST_ELEMENTS = 1 << 14
 _LEAST_BAGS_AN_ENTRY, _LEAST_BAGS_AN_ENTRY_IF_SMALL = 0.3, 0.7
 _MOST_ROWS_A_BAG = 0.8
@@ -49,11 +50,13 @@ class Deduplicated(NamedTuple):
 
 
 def row_limits(spans: Spans, formats: Formats, shard_counts: Array) -> Array | None:
-    """For each span, fewer than how many distinct ids are worth sending. `None` if none is."""
+    """For each span, the number of distinct ids below which it should travel as rows.
+
+    Returns `None` if no span is worth the counting.
+    """
     limits = np.empty(len(shard_counts), INT64)
-    return (
-        limits if _row_limits()(len(limits), formats.sizes, *spans, shard_counts, limits) else None
-    )
+    any_candidate = _row_limits()(len(limits), formats.sizes, *spans, shard_counts, limits)
+    return limits if any_candidate else None
 
 
 @linear_kernel
@@ -76,7 +79,7 @@ def _row_limits(k: Builder) -> None:
 
 
 def deduplicate(spans: Spans, limits: Array) -> Deduplicated | None:
-    """`None` if no span has fewer distinct ids than its limit."""
+    """The spans as they travel, or `None` if none has fewer distinct ids than its limit."""
     count = len(limits)
     ids, first_ids, places = grouping.distinct(spans.ids, spans.first_entries, limits > 0)
     as_rows, firsts = np.empty(count, BOOL), np.empty((2, count + 1), INT64)

@@ -35,7 +35,7 @@ class Formats:
         return table
 
     def take(self, spans: Array) -> "Formats":
-        """Those of some spans. The last answer is kept, since the same is asked at every step."""
+        """The formats of some spans. The last result is cached, since each step asks the same."""
         key, taken = spans.tobytes(), self._taken
         if taken is None or taken[0] != key:
             taken = self._taken = key, Formats([self.rows[span] for span in spans.tolist()])
@@ -58,5 +58,5 @@ class SizesIn:
         return self._sizes[3 * span + 2]
 
     def is_of(self, span: Value, real: DType) -> Value:
-        """Whether that is the span's compute type."""
+        """Whether `real` is the span's compute type."""
         return self.real_bytes(span).equals(self.dim(span) * real.itemsize)

@@ -31,7 +31,7 @@ class Distinct(NamedTuple):
 
 
 def distinct(ids: Array, first_entries: Array, wanted: Array = _ALL) -> Distinct:
-    """A span that is not `wanted` gets no ids, and its places are left unwritten."""
+    """Each span's distinct ids. A span that is not `wanted` gets none, and no places."""
     count = len(first_entries) - 1
     unique, places = np.empty(len(ids) + 1, INT64), np.empty(len(ids), INT64)
     first_ids = np.empty(count + 1, INT64)
@@ -91,7 +91,10 @@ def _distinct(k: Builder) -> None:
 
 
 def group(spans: Spans, with_entries: bool = True) -> SpanGroups:
-    """Without entries, which only weights and winners need, that field is just `bags` again."""
+    """Gather each span's entries by id.
+
+    Only weights and winners need `entries`. Without `with_entries`, that field is `bags` again.
+    """
     ids, first_groups, places = distinct(spans.ids, spans.first_entries)
     starts, bags = np.zeros(len(ids) + 2, INT64), np.empty(len(places), INT64)
     entries = np.empty(len(places), INT64) if with_entries else bags
@@ -134,7 +137,7 @@ def singletons(spans: Spans) -> SpanGroups:
 
 
 def groups_of(groups: SpanGroups, span: int) -> Groups:
-    """One span's, to go with `term_of`."""
+    """One span's groups, numbered as `term_of` numbers its entries and bags."""
     first, last = groups.first_groups[span : span + 2]
     starts = groups.starts[first : last + 1]
     own = slice(starts[0], starts[-1])

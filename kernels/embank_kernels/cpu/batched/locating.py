@@ -1,6 +1,12 @@
 """From the ids of many tables to their rows, through the tables' records.
 
-`records` has the address of each span's record, and `bounds` says where each span's ids start.
+A lookup calls `find_rows`, which gives each entry's address on the device. An update calls
+`find_needs` before it is logged, and `add_ids` and `fill_rows` afterwards for its new rows. Those
+take the next positions of arrays that are allocated already. A span that needs more than that, such
+as growth, admission or eviction, is left to Python: it is placed *by hand*.
+
+In all of them, `records` has the address of each span's record, and `bounds` says where each span's
+ids start.
 """
 
 import functools
@@ -17,7 +23,7 @@ from embank_kernels.jit.functions import larger, smaller
 from embank_kernels.jit.values import Value, select
 from embank_kernels.records import Field, Fill
 
-MOST_USES = 3  # So many turns of the clock's hand a cached row outlasts without being used.
+MOST_USES = 3  # The sweeps of the CLOCK hand that a cached row can outlast without a use.
 _LANES = 8
 _AHEAD = 32
 _MAP_WORDS = Field.COUNT - Field.MAP
@@ -111,7 +117,7 @@ class Found(NamedTuple):
 
 
 def find_rows(records: Array, ids: Array, bounds: Array, is_counted: bool = True) -> Found:
-    """For a lookup, which it counts in the records unless told not to."""
+    """Find each entry's row for a lookup. If `is_counted`, the records' metrics count it."""
     addresses, unknown = np.empty(len(ids), INT64), np.empty(len(ids) + 1, INT64)
     updates = np.empty(len(records), INT64)
     tables = (len(records), records, ids, bounds, map_kernels())
@@ -122,7 +128,12 @@ def find_rows(records: Array, ids: Array, bounds: Array, is_counted: bool = True
 @linear_kernel
 def _find_rows(k: Builder) -> None:
     tables, map_table = TablesIn(k), k.array(INT64)
-    addresses, updates, unknown, missing = *(k.array(INT64) for _ in range(3)), k.variable(0)
+    addresses, updates, unknown, missing = (
+        k.array(INT64),
+        k.array(INT64),
+        k.array(INT64),
+        k.variable(0),
+    )
     is_counted = k.integer() > 0
     for span in k.range(tables.count):
         record, start, size = tables.record(span), tables.bounds[span], tables.size(span)
@@ -175,8 +186,9 @@ class Needs(NamedTuple):
 
 
 def find_needs(records: Array, ids: Array, bounds: Array, active: Array) -> Needs:
-    """For the `active` spans, whose ids are distinct. It changes nothing."""
-    positions, (new, by_hand) = np.empty(len(ids), INT64), np.empty((2, len(records) + 1), INT64)
+    """Find what an update of the `active` spans needs. Their ids are distinct. Changes nothing."""
+    positions = np.empty(len(ids), INT64)
+    new, by_hand = np.empty((2, len(records) + 1), INT64)
     tables = (len(records), records, ids, bounds, map_kernels())
     count = _find_needs()(*tables, active, positions, new, by_hand)
     return Needs(positions, new[:-1], by_hand[:count], int(new[-1]))

@@ -87,7 +87,7 @@ class Measured(NamedTuple):
 
 
 def measure(lines: Array, formats: Formats) -> Measured | int:
-    """From unchecked lines, where spans and their blocks start; or the first impossible span."""
+    """Where the spans and their blocks start, or the first span whose lines are impossible."""
     count = lines.shape[1]
     first_bags, first_entries = np.empty(count + 1, INT64), np.empty(count + 1, INT64)
     places, totals = np.empty((2, count), INT64), np.empty(5, INT64)

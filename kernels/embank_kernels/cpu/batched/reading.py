@@ -23,7 +23,7 @@ def copier(row: RowFormat) -> Kernel:
 
 
 def summer(row: RowFormat, result: DType | None, weighted: bool) -> Kernel:
-    """`result=None` stands for the compute type."""
+    """The kernel that sums such rows. A `result` of `None` stands for the compute type."""
     return rows.pool(row.dtype, row.dim, row.real if result is None else result, weighted)
 
 

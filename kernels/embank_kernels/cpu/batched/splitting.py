@@ -171,7 +171,7 @@ def _take_part(k: Builder) -> None:
         with k.when(given.part_blocks.has_winners(span)):
             first, size, dim = part.first_entries[span], part.entries(span), given.sizes.dim(span)
             own, origin = given.entries + first, whole.first_entries[span]
-            # Only the part's own entries get a place, so a place is believed if it leads back.
+            # `places` is unset for other shards' entries, so trust one only if it maps back.
             for number in k.range(size):
                 places[own[number]] = number
             for bag in k.range(part.bags(span)):
