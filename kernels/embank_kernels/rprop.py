@@ -74,9 +74,11 @@ def rprop_(
     device = device_of(weight, grad, prev, step_size, master)
     arrays: list[Any]
     if master is None:
-        names, arrays = _NAMES, [weight, grad, prev, step_size]
+        names = _NAMES
+        arrays = [weight, grad, prev, step_size]
     else:
-        names, arrays = _NAMES_WITH_MASTER, [master, grad, prev, step_size, weight]
+        names = _NAMES_WITH_MASTER
+        arrays = [master, grad, prev, step_size, weight]
     _check(device, names, arrays, weight)
     if weight.dtype.kind != "c":
         views.run_on_views(device, program, arrays, scalars)

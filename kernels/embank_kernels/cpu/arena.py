@@ -32,8 +32,10 @@ class Arena:
         size += -size % mmap.PAGESIZE
         with self._lock:
             if self._pages is None or self._next + size > _MAPPING_BYTES:
-                self._pages, self._next = _map(), 0
-            pages, start = self._pages, self._next
+                self._pages = _map()
+                self._next = 0
+            pages = self._pages
+            start = self._next
             self._next += size
         raw = np.frombuffer(pages, UINT8, size, start)
         weakref.finalize(raw, _give_back, pages, start, size).atexit = False

@@ -112,8 +112,11 @@ def _add(k: Builder) -> None:
 
 @kernel
 def _lowest(k: Builder) -> None:
-    words, first_word, word_count = k.array(INT64), k.integer(), k.integer()
-    positions, wanted = k.array(INT64), k.integer()
+    words = k.array(INT64)
+    first_word = k.integer()
+    word_count = k.integer()
+    positions = k.array(INT64)
+    wanted = k.integer()
     found = k.variable(0)
     for number in k.range(first_word, word_count):
         for position in _members(k, words, number):
@@ -126,8 +129,10 @@ def _lowest(k: Builder) -> None:
 
 @kernel
 def _drain(k: Builder) -> None:
-    words, word_count = k.array(INT64), k.integer()
-    stamps, stamp = k.array(INT32), k.integer()
+    words = k.array(INT64)
+    word_count = k.integer()
+    stamps = k.array(INT32)
+    stamp = k.integer()
     for number in k.range(word_count):
         for position in _members(k, words, number):
             stamps[position] = stamp

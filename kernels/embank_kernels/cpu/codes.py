@@ -76,16 +76,21 @@ def write_coded(k: Builder, row: Pointer, values: Pointer, dim: int) -> None:
 
 @linear_kernel
 def quantize_kernel(k: Builder, dim: int) -> None:
-    rows, values, count = k.array(INT8), k.array(FLOAT32), k.integer()
+    rows = k.array(INT8)
+    values = k.array(FLOAT32)
+    count = k.integer()
     for row in k.range(count):
         write_coded(k, rows + row * (dim + TRAILER_BYTES), values + row * dim, dim)
 
 
 @linear_kernel
 def dequantize_kernel(k: Builder, dim: int) -> None:
-    values, rows, count = k.array(FLOAT32), k.array(INT8), k.integer()
+    values = k.array(FLOAT32)
+    rows = k.array(INT8)
+    count = k.integer()
     for row in k.range(count):
-        coded, out = CodedRow(rows + row * (dim + TRAILER_BYTES), dim), values + row * dim
+        coded = CodedRow(rows + row * (dim + TRAILER_BYTES), dim)
+        out = values + row * dim
         for part in passes(k, dim, FLOAT32):
             for column, lanes in part.tiles:
                 out[column] = coded.load(column, lanes)
@@ -94,7 +99,8 @@ def dequantize_kernel(k: Builder, dim: int) -> None:
 @kernel
 def first_unfit_kernel(k: Builder, dim: int) -> None:
     """The first row with a value that is not finite or a range beyond float32, or -1."""
-    values, count = k.array(FLOAT32), k.integer()
+    values = k.array(FLOAT32)
+    count = k.integer()
     for row in k.range(count):
         own = values + row * dim
         lowest, highest = _extremes(k, own, dim)

@@ -137,7 +137,8 @@ class CpuDevice:
 
     def pool_max(self, rows: Array, positions: Array, offsets: Array) -> tuple[Array, Array]:
         bags, dim = len(offsets) - 1, dim_of(rows)
-        out, winners = np.empty((bags, dim), compute_type(rows.dtype)), np.empty((bags, dim), INT32)
+        out = np.empty((bags, dim), compute_type(rows.dtype))
+        winners = np.empty((bags, dim), INT32)
         self._threads.split(
             row_kernels.pool_max(rows.dtype, dim, out.dtype),
             bags,
@@ -160,7 +161,8 @@ class CpuDevice:
         spare: Array | None = None,
     ) -> Array:
         out = np.empty(len(positions), compute_type(rows.dtype))
-        kernel, work = row_kernels.dot(rows.dtype, dim_of(rows)), len(positions) * rows.shape[1]
+        kernel = row_kernels.dot(rows.dtype, dim_of(rows))
+        work = len(positions) * rows.shape[1]
         source = _source(rows, positions, spare)
         self._threads.split(kernel, len(offsets) - 1, work, out, *source, offsets, queries)
         return out

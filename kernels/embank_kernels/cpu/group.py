@@ -23,7 +23,8 @@ def distinct(ids: Array) -> tuple[Array, Array]:
     count = len(ids)
     # Each collision is a mispredicted branch, so the table is sparse while that fits the cache.
     bits = max((2 * count + 1).bit_length(), min((4 * count + 1).bit_length(), CACHED_BITS))
-    unique, places = np.empty(count + 1, INT64), np.empty(count, INT64)
+    unique = np.empty(count + 1, INT64)
+    places = np.empty(count, INT64)
     find = distinct_kernel(bits > CACHED_BITS)
     found = find(ids, count, np.zeros(1 << bits, INT32), bits, SALT, unique, places)
     return unique[1 : found + 1], places
@@ -37,11 +38,17 @@ def _home(key: Value, bits: Value, salt: Value) -> Value:
 
 @kernel
 def distinct_kernel(k: Builder, prefetch: bool) -> None:
-    ids, count, slots, bits = k.array(INT64), k.integer(), k.array(INT32), k.integer()
-    salt, unique, places = k.integer(), k.array(INT64), k.array(INT64)
+    ids = k.array(INT64)
+    count = k.integer()
+    slots = k.array(INT32)
+    bits = k.integer()
+    salt = k.integer()
+    unique = k.array(INT64)
+    places = k.array(INT64)
     # Slots hold a place in `unique`, from 1. Place 0 stands for an empty slot, and is made to match
     # whichever id is sought, so that finding and inserting take the same path without a branch.
-    found, mask = k.variable(0), (k.constant(1, INT64) << bits) - 1
+    found = k.variable(0)
+    mask = (k.constant(1, INT64) << bits) - 1
     for entry in k.range(count):
         key = ids[entry]
         unique[0] = unique[found.value + 1] = key
@@ -60,15 +67,21 @@ def distinct_kernel(k: Builder, prefetch: bool) -> None:
 def group(ids: Array, offsets: Array) -> Groups:
     unique, places = distinct(ids)
     starts = np.zeros(len(unique) + 2, INT64)
-    entries, bags = np.empty(len(places), INT64), np.empty(len(places), INT64)
+    entries = np.empty(len(places), INT64)
+    bags = np.empty(len(places), INT64)
     _gather()(places, len(unique), offsets, len(offsets) - 1, starts, entries, bags)
     return Groups(unique, starts[:-1], entries, bags)
 
 
 @kernel
 def _gather(k: Builder) -> None:
-    places, groups, offsets, bag_count = k.array(INT64), k.integer(), k.array(INT64), k.integer()
-    starts, entries, bags = k.array(INT64), k.array(INT64), k.array(INT64)
+    places = k.array(INT64)
+    groups = k.integer()
+    offsets = k.array(INT64)
+    bag_count = k.integer()
+    starts = k.array(INT64)
+    entries = k.array(INT64)
+    bags = k.array(INT64)
     # Counted two places on, so that placing the entries leaves each start where it belongs.
     for entry in k.range(offsets[bag_count]):
         starts[places[entry] + 2] += 1

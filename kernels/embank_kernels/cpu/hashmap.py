@@ -36,8 +36,10 @@ class HashMap:
         self._heads = memory.allocate((1,), INT32, _BUCKETS_A_POSITION * most_positions)
         # No result depends on it, and no choice of ids can make long chains without knowing it.
         self._salt = secrets.randbits(63)
-        self._find, self._add = find_kernel(), add_kernel()
-        self._remove, self._split = _remove(), _split()
+        self._find = find_kernel()
+        self._add = add_kernel()
+        self._remove = _remove()
+        self._split = _split()
 
     def grow(self, capacity: int) -> None:
         """Add buckets for so many positions. They grow last, so a refusal leaves the map whole."""
@@ -89,8 +91,12 @@ class _Chains:
 
     def __init__(self, k: Builder) -> None:
         self.k = k
-        self.ids, self.links, self.heads = k.array(INT64), k.array(INT32), k.array(INT32)
-        self._buckets, self._mask, self._salt = k.integer(), k.integer(), k.integer()
+        self.ids = k.array(INT64)
+        self.links = k.array(INT32)
+        self.heads = k.array(INT32)
+        self._buckets = k.integer()
+        self._mask = k.integer()
+        self._salt = k.integer()
 
     def hash(self, key: Value) -> Value:
         return mix((key ^ self._salt).to(UINT64)).to(INT64)
@@ -126,9 +132,13 @@ class _Chains:
 
 @kernel
 def find_kernel(k: Builder) -> None:
-    chains, keys, count, positions = _Chains(k), k.array(INT64), k.integer(), k.array(INT64)
+    chains = _Chains(k)
+    keys = k.array(INT64)
+    count = k.integer()
+    positions = k.array(INT64)
     for entry, bucket in chains.entries(keys, count, positions):
-        link, found = k.variable(chains.heads[bucket]), k.variable(-1)
+        link = k.variable(chains.heads[bucket])
+        found = k.variable(-1)
         for _ in k.repeat_while(lambda: link.value > 0):  # noqa: B023
             position = link.value - 1
             matches = chains.ids[position].equals(keys[entry])
@@ -139,8 +149,11 @@ def find_kernel(k: Builder) -> None:
 
 @kernel
 def add_kernel(k: Builder) -> None:
-    chains, keys, count = _Chains(k), k.array(INT64), k.integer()
-    work, positions = k.array(INT64), k.array(INT64)
+    chains = _Chains(k)
+    keys = k.array(INT64)
+    count = k.integer()
+    work = k.array(INT64)
+    positions = k.array(INT64)
     for entry, bucket in chains.entries(keys, count, work):
         chains.ids[positions[entry]] = keys[entry]
         chains.link(bucket, positions[entry])
@@ -148,8 +161,11 @@ def add_kernel(k: Builder) -> None:
 
 @kernel
 def _remove(k: Builder) -> None:
-    chains, keys, count = _Chains(k), k.array(INT64), k.integer()
-    work, positions = k.array(INT64), k.array(INT64)
+    chains = _Chains(k)
+    keys = k.array(INT64)
+    count = k.integer()
+    work = k.array(INT64)
+    positions = k.array(INT64)
     for entry, bucket in chains.entries(keys, count, work):
         for position in chains.drain(bucket):
             with k.when(~position.equals(positions[entry])):
@@ -158,7 +174,10 @@ def _remove(k: Builder) -> None:
 
 @kernel
 def _split(k: Builder) -> None:
-    chains, start, stop, bit = _Chains(k), k.integer(), k.integer(), k.integer()
+    chains = _Chains(k)
+    start = k.integer()
+    stop = k.integer()
+    bit = k.integer()
     for bucket in k.range(start, stop):
         chains.prefetch_chain(smaller(bucket + 2 * _AHEAD, stop - 1))
         for position in chains.drain(bucket):

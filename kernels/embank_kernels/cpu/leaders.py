@@ -54,8 +54,10 @@ class _Heaps:
     """The arguments that hold all the heaps."""
 
     def __init__(self, k: Builder, real: DType) -> None:
-        self.keys, self.merits = k.array(INT64), k.array(real)
-        self.counts, self.size = k.array(INT64), k.integer()
+        self.keys = k.array(INT64)
+        self.merits = k.array(real)
+        self.counts = k.array(INT64)
+        self.size = k.integer()
 
 
 class _Heap:
@@ -89,7 +91,8 @@ class _Heap:
 
     def replace_root(self, entry: tuple[Value, Value], count: Value) -> None:
         k = self._k
-        place, left = k.variable(0), k.variable(1)
+        place = k.variable(0)
+        left = k.variable(1)
         for _ in k.repeat_while(lambda: left.value < count):
             right = select(left.value + 1 < count, left.value + 1, left.value)
             worse = select(_beats(*self[left.value], *self[right]), right, left.value)
@@ -104,12 +107,18 @@ class _Heap:
 @kernel
 def _offer(k: Builder, real: DType) -> None:
     heaps = _Heaps(k, real)
-    barred, offsets = k.array(INT64), k.array(INT64)
-    queries, keys, merits = k.array(INT64), k.array(INT64), k.array(real)
-    may_repeat, offered = k.array(INT64), k.integer()
+    barred = k.array(INT64)
+    offsets = k.array(INT64)
+    queries = k.array(INT64)
+    keys = k.array(INT64)
+    merits = k.array(real)
+    may_repeat = k.array(INT64)
+    offered = k.integer()
 
     def is_barred(query: Value, key: Value) -> Value:
-        low, high, found = k.variable(offsets[query]), k.variable(offsets[query + 1]), k.variable(0)
+        low = k.variable(offsets[query])
+        high = k.variable(offsets[query + 1])
+        found = k.variable(0)
         for _ in k.repeat_while(lambda: low.value < high.value):
             middle = (low.value + high.value) >> 1
             found.value |= barred[middle].equals(key).to(INT64)
@@ -118,9 +127,12 @@ def _offer(k: Builder, real: DType) -> None:
         return found.value > 0
 
     for number in k.range(offered):
-        query, key, merit = queries[number], keys[number], merits[number]
+        query = queries[number]
+        key = keys[number]
+        merit = merits[number]
         entry = key, select(merit.equals(merit), merit, -math.inf)  # NaN is the worst.
-        heap, count = _Heap(k, heaps, query), heaps.counts[query]
+        heap = _Heap(k, heaps, query)
+        count = heaps.counts[query]
         with k.when((count < heaps.size) | _beats(*entry, *heap[0])):
             searched = select(may_repeat[number] > 0, count, 0)
             with k.when(~is_barred(query, key) & ~heap.holds(key, searched)):
@@ -135,7 +147,8 @@ def _offer(k: Builder, real: DType) -> None:
 def _sort(k: Builder, real: DType) -> None:
     heaps = _Heaps(k, real)
     for query in k.range(k.integer()):
-        heap, count = _Heap(k, heaps, query), heaps.counts[query]
+        heap = _Heap(k, heaps, query)
+        count = heaps.counts[query]
         for done in k.range(1, count):
             last = count - done
             entry = heap[last]

@@ -136,7 +136,8 @@ class PiecewiseRenderer:
         self, width: Value | int, load: Load, step: int = LANES
     ) -> Iterator[tuple[int, Number, Value]]:
         """As `Renderer.row`. Blocks have `LANES` columns, whatever `step` is."""
-        k, program = self._k, self._program
+        k = self._k
+        program = self._program
         last = len(self._plan.reductions)
         for operand, number in self._plan.operands.items():
             if program.operands[operand] is not Kind.ELEMENT:
@@ -156,7 +157,9 @@ class PiecewiseRenderer:
                 yield operand, 0, self._frame().value(node)
 
     def _reduce(self, stage: Value, width: Value | int, load: Load) -> None:
-        k, real, reductions = self._k, self._layout.real, self._plan.reductions
+        k = self._k
+        real = self._layout.real
+        reductions = self._plan.reductions
         ops = [self._program.nodes[number].op for number in reductions]
         is_max = k.integers([op is Op.ROW_MAX for op in ops])[stage] > 0
         is_mean = k.integers([op is Op.ROW_MEAN for op in ops])[stage] > 0
@@ -211,7 +214,9 @@ class PiecewiseRenderer:
     def _function(self, piece: Piece, lanes: int) -> Builder:
         layout = self._layout
         k = Builder(self._k.converts_float16)
-        memory, scalars, stage = k.array(UINT8), k.array(FLOAT64), k.integer()
+        memory = k.array(UINT8)
+        scalars = k.array(FLOAT64)
+        stage = k.integer()
         frame = _Frame(k, layout, memory, scalars, lanes)
         for number in piece.nodes:
             op, args, _ = self._program.nodes[number]

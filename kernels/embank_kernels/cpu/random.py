@@ -20,8 +20,13 @@ _SQRT_HALF_BITS = 0x3F3504F3
 @kernel
 def draw_kernel(k: Builder, dtype: DType, normal: bool) -> None:
     """`shift + scale * x`, where `x` is standard normal, or uniform from 0 to 1."""
-    rows, ids, count, dim = k.array(dtype), k.array(INT64), k.integer(), k.integer()
-    seed, shift, scale = k.integer(), k.real(), k.real()
+    rows = k.array(dtype)
+    ids = k.array(INT64)
+    count = k.integer()
+    dim = k.integer()
+    seed = k.integer()
+    shift = k.real()
+    scale = k.real()
     for row in k.range(count):
         _draw(k, rows + row * dim, dim, _key(seed, ids[row]), normal, shift, scale)
 
@@ -29,8 +34,13 @@ def draw_kernel(k: Builder, dtype: DType, normal: bool) -> None:
 @kernel
 def coded_draw_kernel(k: Builder, dim: int, normal: bool) -> None:
     """Takes the arguments of `draw_kernel`, and quantizes its float32 rows."""
-    rows, ids, count, _ = k.array(INT8), k.array(INT64), k.integer(), k.integer()
-    seed, shift, scale = k.integer(), k.real(), k.real()
+    rows = k.array(INT8)
+    ids = k.array(INT64)
+    count = k.integer()
+    _ = k.integer()
+    seed = k.integer()
+    shift = k.real()
+    scale = k.real()
     values = k.scratch(FLOAT32, dim + _LANES)
     for row in k.range(count):
         _draw(k, values, dim, _key(seed, ids[row]), normal, shift, scale)
@@ -40,8 +50,13 @@ def coded_draw_kernel(k: Builder, dim: int, normal: bool) -> None:
 @kernel
 def constant_kernel(k: Builder, dtype: DType) -> None:
     """Takes the arguments of `draw_kernel`, and writes `shift` everywhere."""
-    rows, _, count, dim = k.array(dtype), k.array(INT64), k.integer(), k.integer()
-    _seed, shift, _scale = k.integer(), k.real(), k.real()
+    rows = k.array(dtype)
+    _ = k.array(INT64)
+    count = k.integer()
+    dim = k.integer()
+    _seed = k.integer()
+    shift = k.real()
+    _scale = k.real()
     if dtype == INT8:
         k.clear(rows, count * (dim + TRAILER_BYTES))
         for row in k.range(count):

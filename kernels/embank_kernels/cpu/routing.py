@@ -24,7 +24,9 @@ def shards_of(ids: Array, shards: int) -> Array:
 
 @kernel
 def shards_kernel(k: Builder, shards: int) -> None:
-    ids, count, owners = k.array(INT64), k.integer(), k.array(INT64)
+    ids = k.array(INT64)
+    count = k.integer()
+    owners = k.array(INT64)
     for entry in k.range(count):
         owners[entry] = shard_of(ids[entry], shards)
 
@@ -32,7 +34,9 @@ def shards_kernel(k: Builder, shards: int) -> None:
 @kernel
 def any_foreign(k: Builder, shards: int) -> None:
     """Whether any id belongs to another shard than the given one."""
-    ids, count, shard = k.array(INT64), k.integer(), k.integer()
+    ids = k.array(INT64)
+    count = k.integer()
+    shard = k.integer()
     differences = k.variable(0)
     for entry in k.range(count):
         differences.value |= shard_of(ids[entry], shards) ^ shard
@@ -42,6 +46,8 @@ def any_foreign(k: Builder, shards: int) -> None:
 @kernel
 def blocks_kernel(k: Builder, shards: int) -> None:
     """The block of each id, which is its row's position in a table with `rows`."""
-    ids, count, blocks = k.array(INT64), k.integer(), k.array(INT64)
+    ids = k.array(INT64)
+    count = k.integer()
+    blocks = k.array(INT64)
     for entry, lanes in k.blocks(count, 4):
         blocks[entry] = ids.load(entry, lanes).to(UINT64) // shards

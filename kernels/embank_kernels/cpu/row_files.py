@@ -72,8 +72,11 @@ def _checksum(k: Builder, row: Pointer, words: Value, address: Value, key: Value
 
 @kernel
 def _seal(k: Builder) -> None:
-    count, words, rows = k.integer(), k.integer(), k.array(UINT64)
-    addresses, key = k.array(INT64), k.integer()
+    count = k.integer()
+    words = k.integer()
+    rows = k.array(UINT64)
+    addresses = k.array(INT64)
+    key = k.integer()
     for number in k.range(count):
         row = rows + number * words
         row[words - 1] = _checksum(k, row, words, addresses[number], key)
@@ -81,8 +84,11 @@ def _seal(k: Builder) -> None:
 
 @kernel
 def _first_damaged(k: Builder) -> None:
-    count, words, rows = k.integer(), k.integer(), k.array(UINT64)
-    addresses, key = k.array(INT64), k.integer()
+    count = k.integer()
+    words = k.integer()
+    rows = k.array(UINT64)
+    addresses = k.array(INT64)
+    key = k.integer()
     for number in k.range(count):
         row = rows + number * words
         with k.when(~row[words - 1].equals(_checksum(k, row, words, addresses[number], key))):
@@ -103,10 +109,18 @@ def _read_rows(k: Builder) -> None:
     The first reads what the page cache has without blocking, and starts readahead for the rest. The
     second reads that rest, and waits for it.
     """
-    count, row_bytes, rows = k.integer(), k.integer(), k.array(UINT64).view(UINT8)
-    files, offsets, is_read = k.array(INT64), k.array(INT64), k.array(BOOL).view(UINT8)
-    read, try_read, advise = k.integer(), k.integer(), k.integer()
-    first, end, vector = k.variable(0), k.variable(0), k.scratch(INT64, 2)
+    count = k.integer()
+    row_bytes = k.integer()
+    rows = k.array(UINT64).view(UINT8)
+    files = k.array(INT64)
+    offsets = k.array(INT64)
+    is_read = k.array(BOOL).view(UINT8)
+    read = k.integer()
+    try_read = k.integer()
+    advise = k.integer()
+    first = k.variable(0)
+    end = k.variable(0)
+    vector = k.scratch(INT64, 2)
 
     def run_goes_on() -> Value:
         goes_on = k.variable(end.value < count)

@@ -40,9 +40,13 @@ class Source:
     """
 
     def __init__(self, k: Builder, dtype: DType, dim: int = 0) -> None:
-        self._k, self._dtype, self._dim = k, dtype, dim
-        self._base, self._step = k.integer(), k.integer()
-        self.positions, self._entries = k.array(INT64), k.integer()
+        self._k = k
+        self._dtype = dtype
+        self._dim = dim
+        self._base = k.integer()
+        self._step = k.integer()
+        self.positions = k.array(INT64)
+        self._entries = k.integer()
 
     @staticmethod
     def arguments(rows: Array, positions: Array) -> tuple[int, int, Array, int]:
@@ -69,7 +73,9 @@ class Weights:
     """The arguments that give a weight for each entry: their address, and their size, or 0."""
 
     def __init__(self, k: Builder) -> None:
-        self._k, self.address, self.size = k, k.integer(), k.integer()
+        self._k = k
+        self.address = k.integer()
+        self.size = k.integer()
 
     @staticmethod
     def arguments(weights: Array | None) -> tuple[int, int]:
@@ -92,10 +98,13 @@ class _Pooling:
     """The arguments of every pooling kernel. Bag `b` goes to the address `out + b * stride`."""
 
     def __init__(self, k: Builder, dtype: DType, dim: int, result: DType) -> None:
-        self._k, self._result = k, result
+        self._k = k
+        self._result = result
         self.first, self.last = k.integer(), k.integer()
-        self._out, self._stride = k.integer(), k.integer()
-        self.source, self.offsets = Source(k, dtype, dim), k.array(INT64)
+        self._out = k.integer()
+        self._stride = k.integer()
+        self.source = Source(k, dtype, dim)
+        self.offsets = k.array(INT64)
 
     def out(self, bag: Value) -> Pointer:
         return self._k.pointer(self._out + bag * self._stride, self._result)
@@ -104,10 +113,14 @@ class _Pooling:
 @kernel
 def copy_rows(k: Builder, size: int, scatter: bool) -> None:
     """Rows of `size` bytes, from their positions to a packed array, or back if `scatter`."""
-    first, last, packed, source = k.integer(), k.integer(), k.integer(), Source(k, UINT8)
+    first = k.integer()
+    last = k.integer()
+    packed = k.integer()
+    source = Source(k, UINT8)
     for entry in k.range(first, last):
         source.prefetch(entry, Pass(0, min(size, _MOST_PREFETCHED), []))
-        placed, dense = source.row(entry), k.pointer(packed + entry * size, UINT8)
+        placed = source.row(entry)
+        dense = k.pointer(packed + entry * size, UINT8)
         origin, target = (dense, placed) if scatter else (placed, dense)
         for part in passes(k, size, UINT8):
             for column, lanes in part.tiles:
@@ -117,9 +130,13 @@ def copy_rows(k: Builder, size: int, scatter: bool) -> None:
 @kernel
 def add_rows(k: Builder, dtype: DType, dim: int) -> None:
     """As `copy_rows` with `scatter`, adding to the rows."""
-    first, last, packed, source = k.integer(), k.integer(), k.integer(), Source(k, dtype)
+    first = k.integer()
+    last = k.integer()
+    packed = k.integer()
+    source = Source(k, dtype)
     for entry in k.range(first, last):
-        row, values = source.row(entry), k.pointer(packed, dtype) + entry * dim
+        row = source.row(entry)
+        values = k.pointer(packed, dtype) + entry * dim
         for part in passes(k, dim, dtype):
             sums = [row.load(*tile) + values.load(*tile) for tile in part.tiles]
             for (column, _), total in zip(part.tiles, sums, strict=True):
@@ -129,18 +146,24 @@ def add_rows(k: Builder, dtype: DType, dim: int) -> None:
 @kernel
 def pool(k: Builder, dtype: DType, dim: int, result: DType, weighted: bool) -> None:
     """Sum or average each bag. Returns 1 at once if a position is not below `row_count`."""
-    real, given = compute_type(dtype), _Pooling(k, dtype, dim, result)
-    weights, mean, row_count = Weights(k), k.integer() > 0, k.integer().to(UINT64)
+    real = compute_type(dtype)
+    given = _Pooling(k, dtype, dim, result)
+    weights = Weights(k)
+    mean = k.integer() > 0
+    row_count = k.integer().to(UINT64)
     source = given.source
     for bag in k.range(given.first, given.last):
-        start, stop, out = given.offsets[bag], given.offsets[bag + 1], given.out(bag)
+        start = given.offsets[bag]
+        stop = given.offsets[bag + 1]
+        out = given.out(bag)
         for part in passes(k, dim, real):
             totals = [k.variable(0, real, lanes) for _, lanes in part.tiles]
             for entry in k.range(start, stop):
                 source.prefetch(entry, part)
                 with k.when(source.positions[entry].to(UINT64) >= row_count):
                     k.finish(1)
-                row, weight = source.values(entry), weights.of(entry, real) if weighted else None
+                row = source.values(entry)
+                weight = weights.of(entry, real) if weighted else None
                 for total, tile in zip(totals, part.tiles, strict=True):
                     total.value += row.load(*tile) if weight is None else row.load(*tile) * weight
             with k.when(mean):
@@ -154,10 +177,15 @@ def pool(k: Builder, dtype: DType, dim: int, result: DType, weighted: bool) -> N
 @kernel
 def pool_max(k: Builder, dtype: DType, dim: int, result: DType) -> None:
     """Bag `b` has its winners from `winners[b * dim]` on. They count entries from `origin`."""
-    real, given = compute_type(dtype), _Pooling(k, dtype, dim, result)
-    winners, origin, source = k.pointer(k.integer(), INT32), k.integer(), given.source
+    real = compute_type(dtype)
+    given = _Pooling(k, dtype, dim, result)
+    winners = k.pointer(k.integer(), INT32)
+    origin = k.integer()
+    source = given.source
     for bag in k.range(given.first, given.last):
-        start, stop, out = given.offsets[bag], given.offsets[bag + 1], given.out(bag)
+        start = given.offsets[bag]
+        stop = given.offsets[bag + 1]
+        out = given.out(bag)
         for part in passes(k, dim, real, registers_a_tile=2):
             bests = [k.variable(0, real, lanes) for _, lanes in part.tiles]
             leaders = [k.variable(NO_ENTRY, INT32, lanes) for _, lanes in part.tiles]
@@ -168,7 +196,8 @@ def pool_max(k: Builder, dtype: DType, dim: int, result: DType) -> None:
                     leader.value = (start - origin).to(INT32)
             for entry in k.range(start, stop):
                 source.prefetch(entry, part)
-                row, number = source.values(entry), (entry - origin).to(INT32)
+                row = source.values(entry)
+                number = (entry - origin).to(INT32)
                 for tile, best, leader in tiles:
                     values = row.load(*tile)
                     leader.value = select(values > best.value, number, leader.value)
@@ -182,15 +211,20 @@ def pool_max(k: Builder, dtype: DType, dim: int, result: DType) -> None:
 def dot(k: Builder, dtype: DType, dim: int) -> None:
     """Entry `e` of bag `b` goes to `out[e]`, and its query starts at `queries[b * dim]`."""
     real = compute_type(dtype)
-    first, last, out, source = k.integer(), k.integer(), k.array(real), Source(k, dtype, dim)
-    offsets, queries = k.array(INT64), k.array(real)
+    first = k.integer()
+    last = k.integer()
+    out = k.array(real)
+    source = Source(k, dtype, dim)
+    offsets = k.array(INT64)
+    queries = k.array(real)
     lanes = min(_DOT_LANES, 1 << (dim.bit_length() - 1))
     whole = dim - dim % lanes
     coming = Pass(0, min(dim, 4 * _MOST_PREFETCHED // dtype.itemsize), [])
     for bag in k.range(first, last):
         for entry in k.range(offsets[bag], offsets[bag + 1]):
             source.prefetch(entry, coming)
-            row, query = source.values(entry), queries + bag * dim
+            row = source.values(entry)
+            query = queries + bag * dim
             sums = k.variable(0, real, lanes)
             for column, _ in k.blocks(whole, lanes):
                 a, b = row.load(column, lanes), query.load(column, lanes)

@@ -143,7 +143,9 @@ class _Panel:
 
     def source(self, rows: Pointer, left: Value) -> Pointer:
         """Where the first of the `left` rows can be read: in a copy, if loads would pass them."""
-        k, width, size = self._k, self.width, self._dtype.itemsize
+        k = self._k
+        width = self.width
+        size = self._dtype.itemsize
         beyond = _SHUFFLE_BYTES if self._dtype == INT8 else -width % self._side
         address = k.variable(rows.address)
         with k.when(left * width < self.rows * width + beyond):
@@ -168,7 +170,8 @@ class _Panel:
 
     def _float_columns(self, source: Pointer, rows: range) -> Iterator[tuple[Number, int, Value]]:
         """Loop over the columns of these rows. Yields each one's number, in two terms, and it."""
-        dim, side = self.dim, self._side
+        dim = self.dim
+        side = self._side
         for first, count in self._k.blocks(dim, side):
             self._prefetch(source, rows, first, count)
             columns = _transposed([source.load(first + row * dim, side) for row in rows])
@@ -213,7 +216,8 @@ class _Panel:
                 total.value = 0
             for column in k.range(self.dim):
                 for part, values in self._column(column).items():
-                    scaled, total = values * factors[part], totals[part]
+                    scaled = values * factors[part]
+                    total = totals[part]
                     self._values[column * self.rows + part * self.lanes] = scaled
                     total.value = intrinsic("fmuladd", scaled, scaled, total.value)
         return [total.value for total in totals]
@@ -228,8 +232,11 @@ class _Found:
 
     def __init__(self, k: Builder, real: DType) -> None:
         self._k = k
-        self._queries, self._positions, self._merits = k.array(INT64), k.array(INT64), k.array(real)
-        self._count, self._most = k.array(INT64), k.integer()
+        self._queries = k.array(INT64)
+        self._positions = k.array(INT64)
+        self._merits = k.array(real)
+        self._count = k.array(INT64)
+        self._most = k.integer()
 
     def append(self, query: Value, floor: Value, merits: Pointer, rows: _Rows) -> None:
         """Those of a panel's merits that reach the floor. Without room, the kernel ends."""
@@ -255,7 +262,10 @@ def _score(k: Builder, dtype: DType, dim: int, metric: Metric) -> None:
     start, stop = k.integer(), k.integer()
     panel = _Panel(k, dtype, dim, k.array(UINT8))
     rows = k.pointer(k.integer(), dtype)
-    vectors, norms, floors, queries = k.array(real), k.array(real), k.array(real), k.integer()
+    vectors = k.array(real)
+    norms = k.array(real)
+    floors = k.array(real)
+    queries = k.integer()
     found = _Found(k, real)
     kept = k.scratch(real, _GROUP * panel.rows)
 
@@ -329,7 +339,8 @@ def _any(truths: list[Value]) -> Value:
 
 def _transposed(parts: list[Value]) -> list[Value]:
     """From a few columns of each row, each of those columns over all the rows."""
-    side, lanes = parts[0].lanes, len(parts)
+    side = parts[0].lanes
+    lanes = len(parts)
     vectors = [_joined(parts[row::side]) for row in range(side)]
     half = side // 2
     low = [
@@ -348,5 +359,6 @@ def _transposed(parts: list[Value]) -> list[Value]:
 def _joined(parts: list[Value]) -> Value:
     if len(parts) == 1:
         return parts[0]
-    first, second = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
+    first = _joined(parts[: len(parts) // 2])
+    second = _joined(parts[len(parts) // 2 :])
     return first.take(range(2 * first.lanes), second)

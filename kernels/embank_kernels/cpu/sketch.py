@@ -25,7 +25,8 @@ SIZE = 4096  # A power of two.
 
 def sketch(term: Term, rows: int | None) -> Array:
     """`SIZE` floats of the term's type. The ids are below `rows`, if that is given."""
-    real, dim = term.values.dtype, term.values.shape[1]
+    real = term.values.dtype
+    dim = term.values.shape[1]
     is_exact = rows is not None and rows * dim <= SIZE
     # A row that starts near the end runs on, and is folded back afterwards.
     out = np.zeros((2 + dim // SIZE, SIZE), real)
@@ -44,8 +45,13 @@ def _column_signs(real: DType, dim: int) -> Array:
 
 @kernel
 def _sketch(k: Builder, real: DType, dim: int) -> None:
-    out, is_exact, column_signs = k.array(real), k.integer() > 0, k.array(real)
-    ids, offsets, bags, shares = k.array(INT64), k.array(INT64), k.integer(), Shares(k, real, dim)
+    out = k.array(real)
+    is_exact = k.integer() > 0
+    column_signs = k.array(real)
+    ids = k.array(INT64)
+    offsets = k.array(INT64)
+    bags = k.integer()
+    shares = Shares(k, real, dim)
     for bag in k.range(bags):
         for entry in k.range(offsets[bag], offsets[bag + 1]):
             hashed = mix(ids[entry] + 1).to(INT64)

@@ -27,7 +27,8 @@ _EXP_COST = 4  # In units of one element added to another.
 
 
 def softmax(threads: Threads, values: Array, offsets: Array, log: bool) -> tuple[Array, Array]:
-    groups, width = len(offsets) - 1, values.shape[1]
+    groups = len(offsets) - 1
+    width = values.shape[1]
     out = np.empty_like(values)
     real = compute_type(values.dtype)
     shifts, totals = np.empty((2, groups, width), real)

@@ -21,10 +21,15 @@ class Shares:
     """
 
     def __init__(self, k: Builder, real: DType, dim: int) -> None:
-        self._k, self._real, self._dim = k, real, dim
-        self.values, self._weights, winners = k.array(real), Weights(k), k.integer()
+        self._k = k
+        self._real = real
+        self._dim = dim
+        self.values = k.array(real)
+        self._weights = Weights(k)
+        winners = k.integer()
         self._winners = k.pointer(winners, INT32)
-        self._weighted, self._contested = self._weights.size > 0, ~winners.equals(0)
+        self._weighted = self._weights.size > 0
+        self._contested = ~winners.equals(0)
         self.plain = ~(self._weighted | self._contested)
 
     @staticmethod
@@ -55,9 +60,12 @@ class GroupSum:
     """The arguments that describe a grouped gradient, and the code that sums one group."""
 
     def __init__(self, k: Builder, real: DType, dim: int) -> None:
-        self._k, self._real, self._dim = k, real, dim
+        self._k = k
+        self._real = real
+        self._dim = dim
         self._starts, self._entries, self._bags = (k.array(INT64) for _ in range(3))
-        self._count, self._shares = k.integer(), Shares(k, real, dim)
+        self._count = k.integer()
+        self._shares = Shares(k, real, dim)
 
     @staticmethod
     def arguments(groups: Groups, term: Term) -> tuple[object, ...]:
@@ -65,7 +73,9 @@ class GroupSum:
         return starts, entries, bags, len(bags), *Shares.arguments(term)
 
     def write(self, group: Value, out: Pointer) -> None:
-        k, bags, shares = self._k, self._bags, self._shares
+        k = self._k
+        bags = self._bags
+        shares = self._shares
         start, stop = self._starts[group], self._starts[group + 1]
         for part in passes(k, self._dim, self._real):
             totals = [k.variable(0, self._real, lanes) for _, lanes in part.tiles]
@@ -85,7 +95,8 @@ class GroupSum:
 
 
 def sum_groups(threads: Threads, groups: Groups, term: Term) -> Array:
-    count, dim = len(groups.starts) - 1, term.values.shape[1]
+    count = len(groups.starts) - 1
+    dim = term.values.shape[1]
     out = np.empty((count, dim), term.values.dtype)
     work = len(groups.bags) * dim
     run = sum_groups_kernel(out.dtype, dim)
@@ -95,7 +106,10 @@ def sum_groups(threads: Threads, groups: Groups, term: Term) -> Array:
 
 @kernel
 def sum_groups_kernel(k: Builder, real: DType, dim: int) -> None:
-    first, last, out, gradient = k.integer(), k.integer(), k.array(real), GroupSum(k, real, dim)
+    first = k.integer()
+    last = k.integer()
+    out = k.array(real)
+    gradient = GroupSum(k, real, dim)
     for group in k.range(first, last):
         gradient.write(group, out + group * dim)
 
@@ -106,8 +120,12 @@ def sum_places_kernel(k: Builder, real: DType, dim: int) -> None:
 
     Entries are numbered from the start of the first bag.
     """
-    out, places, offsets, bags = k.array(real), k.array(INT64), k.array(INT64), k.integer()
-    shares, origin = Shares(k, real, dim), offsets[0]
+    out = k.array(real)
+    places = k.array(INT64)
+    offsets = k.array(INT64)
+    bags = k.integer()
+    shares = Shares(k, real, dim)
+    origin = offsets[0]
 
     def add(entry: Value, part: Pass, added: list[Value]) -> None:
         row = out + places[entry] * dim

@@ -16,7 +16,9 @@ from embank_kernels.jit.values import Number
 
 # Registers that hold sums. A row that needs no more than the first number is taken in one pass.
 _MOST_REGISTERS, _REGISTERS_A_PASS = 13, 8
-_BYTES_AHEAD, _FEWEST_AHEAD, _MOST_AHEAD = 4096, 16, 128
+_BYTES_AHEAD = 4096
+_FEWEST_AHEAD = 16
+_MOST_AHEAD = 128
 
 
 class Pass(NamedTuple):

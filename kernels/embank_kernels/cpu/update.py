@@ -68,8 +68,12 @@ class CpuUpdate:
 
 @held_kernel
 def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -> None:
-    first, last, scratch = k.integer(), k.integer(), k.array(UINT8)
-    addresses, scalars, positions = k.array(INT64), k.array(FLOAT64), k.array(INT64)
+    first = k.integer()
+    last = k.integer()
+    scratch = k.array(UINT8)
+    addresses = k.array(INT64)
+    scalars = k.array(FLOAT64)
+    positions = k.array(INT64)
     gradient = GroupSum(k, dtypes[GRADIENT], dim)
     numbers = [number for number in range(len(dtypes)) if number != GRADIENT]
     arrays = {n: k.pointer(addresses[place], dtypes[n]) for place, n in enumerate(numbers)}
@@ -81,7 +85,8 @@ def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -
         spare = [(scratch + n * dim * _WIDEST_TYPE).view(dtype) for n, dtype in enumerate(dtypes)]
     lines = sum(-(-widths[n] * dtypes[n].itemsize // CACHE_LINE) for n in arrays)
     distance = max(1, min(_BURST, _LINES_AHEAD // lines))
-    renderer, skipped = renderer_for(k, program, dtypes, scalars), k.variable(0)
+    renderer = renderer_for(k, program, dtypes, scalars)
+    skipped = k.variable(0)
 
     # A row's first line waits for its address to be translated, and the processor looks too little
     # ahead to overlap that wait between long rows. So their ends are asked for in bursts.
@@ -98,7 +103,8 @@ def _update(k: Builder, program: Program, dtypes: tuple[DType, ...], dim: int) -
     for group in k.range(first, last):
         with k.when(((group - first) % burst).equals(0)):
             ask_for_ends(group + _LEAD, burst)
-        position, ahead = positions[group], positions[smaller(group + distance, last - 1)]
+        position = positions[group]
+        ahead = positions[smaller(group + distance, last - 1)]
         with k.when(position >= 0):
             gradient.write(group, spare[GRADIENT])
             rows = {number: array + position * widths[number] for number, array in arrays.items()}
@@ -124,7 +130,8 @@ def _run_rule(
 
     Each store asks for the same place in a coming row. Whole rows at once would stall the rule.
     """
-    wrong, real = k.variable(0, BOOL), rows[GRADIENT].dtype
+    wrong = k.variable(0, BOOL)
+    real = rows[GRADIENT].dtype
     step = register_bytes() // FLOAT32.itemsize  # With more, a rule runs out of registers.
     # Zero times a value is zero if that is finite, and otherwise NaN, which a sum keeps.
     zeros = {number: k.variable(0, real, step) for number in coming}

@@ -92,7 +92,9 @@ class Expr:
     def __xor__(self, other: Operand) -> "Expr":
         return (self | other) & ~(self & other)
 
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __rand__ = __and__
+    __ror__ = __or__
+    __rxor__ = __xor__
 
     def __bool__(self) -> NoReturn:
         raise InvalidArgument(

@@ -232,7 +232,9 @@ class Builder(Code):
             counter.value = index + step
 
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
-        test, body, end = self.fresh_name(), self.fresh_name(), self.fresh_name()
+        test = self.fresh_name()
+        body = self.fresh_name()
+        end = self.fresh_name()
         self.lines += [f"br label %{test}", f"{test}:"]
         holds = condition()
         self.lines += [f"br {holds.typed}, label %{body}, label %{end}", f"{body}:"]
@@ -241,7 +243,8 @@ class Builder(Code):
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        body, end = self.fresh_name(), self.fresh_name()
+        body = self.fresh_name()
+        end = self.fresh_name()
         self.lines += [f"br {condition.typed}, label %{body}, label %{end}", f"{body}:"]
         yield
         self.lines += [f"br label %{end}", f"{end}:"]

@@ -179,7 +179,8 @@ def trace(optimizer: Optimizer) -> Rule:
 
 
 def _trace_update(traced: Optimizer, slots: tuple[Slot, ...], scalars: int) -> Program:
-    weight, grad = Expr(Op.OPERAND, value=WEIGHT), Expr(Op.OPERAND, value=GRADIENT)
+    weight = Expr(Op.OPERAND, value=WEIGHT)
+    grad = Expr(Op.OPERAND, value=GRADIENT)
     state = _TracedState(
         (slot.name, Expr(Op.OPERAND, value=number)) for number, slot in enumerate(slots, FIRST_SLOT)
     )

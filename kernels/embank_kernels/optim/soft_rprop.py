@@ -83,9 +83,11 @@ class SoftRprop(Optimizer):
         }
 
     def update(self, weight: Expr, grad: Expr, state: State) -> tuple[Expr, State]:
-        square, product = grad**2, grad * state["prev"]
+        square = grad**2
+        product = grad * state["prev"]
         if self.rowwise:
-            square, product = row_mean(square), row_mean(product)
+            square = row_mean(square)
+            product = row_mean(product)
         step = state["step"] + 1
         total = state["sum"] + square
         divisor = maximum(total, _SMALLEST_SUM)

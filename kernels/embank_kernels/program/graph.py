@@ -53,7 +53,9 @@ REDUCTIONS = frozenset({Op.ROW_SUM, Op.ROW_MEAN, Op.ROW_MAX})
 _UNARY = REDUCTIONS | {Op.NEGATE, Op.ABS, Op.SIGN, Op.SQRT, Op.EXP, Op.LOG, Op.STORED, Op.NOT}
 
 # The first operands of an optimizer's program. Its slots follow.
-WEIGHT, GRADIENT, FIRST_SLOT = 0, 1, 2
+WEIGHT = 0
+GRADIENT = 1
+FIRST_SLOT = 2
 
 
 class Kind(enum.Enum):

@@ -65,7 +65,8 @@ class Pieces:
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        nodes, roots = program.nodes, [node for _, node in program.stores]
+        nodes = program.nodes
+        roots = [node for _, node in program.stores]
         needed = program.needed(roots)
         self.literals = _literals(program, needed)
         self.operands = {int(nodes[n].value): n for n in needed if nodes[n].op is Op.OPERAND}
@@ -87,7 +88,8 @@ class Pieces:
         return [place for place, piece in enumerate(self.pieces) if piece.level is level]
 
     def _stages(self, computed: list[int], roots: list[int]) -> list[Stage]:
-        nodes, traits = self._program.nodes, self._program.traits
+        nodes = self._program.nodes
+        traits = self._program.traits
         wanted: dict[int, int] = {}  # For each element node, a bit for each piece that it needs.
 
         def needs(numbers: tuple[int, ...] | list[int], bits: int = 0) -> int:

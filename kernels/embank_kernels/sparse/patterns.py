@@ -30,13 +30,17 @@ def linear_keys(xp: ModuleType, index: Sequence[Array], sizes: Sequence[int], co
     """One int64 for each entry. Keys compare as the entries do, and are below `prod(sizes)`."""
     if not index:
         return xp.zeros(count, INT64)  # type: ignore[no-any-return]
-    keys, bound = index[0].astype(INT64, copy=False), sizes[0]
+    keys = index[0].astype(INT64, copy=False)
+    bound = sizes[0]
     for line, size in zip(index[1:], sizes[1:], strict=False):
         if bound * size > _MOST_KEYS:
-            keys, bound = _ranks(xp, keys), count
+            keys = _ranks(xp, keys)
+            bound = count
         if bound * size > _MOST_KEYS:
-            line, size = _ranks(xp, line), count
-        keys, bound = keys * size + line, bound * size
+            line = _ranks(xp, line)
+            size = count
+        keys = keys * size + line
+        bound = bound * size
     return keys
 
 

@@ -11,7 +11,8 @@ from embank_kernels.jit.values import Value, select
 
 class SpansIn:
     def __init__(self, k: Builder) -> None:
-        self.ids, self.offsets = k.array(INT64), k.array(INT64)
+        self.ids = k.array(INT64)
+        self.offsets = k.array(INT64)
         self.first_bags, self.first_entries = k.array(INT64), k.array(INT64)
 
     def bags(self, span: Value) -> Value:
@@ -23,8 +24,10 @@ class SpansIn:
 
 class BlocksIn:
     def __init__(self, k: Builder, span_count: Value) -> None:
-        self._values, self._winners = k.array(UINT8), k.array(INT32)
-        self._places, self._span_count = k.array(INT64), span_count
+        self._values = k.array(UINT8)
+        self._winners = k.array(INT32)
+        self._places = k.array(INT64)
+        self._span_count = span_count
 
     def values(self, span: Value) -> Pointer:
         return self._values + self._places[span]

@@ -33,14 +33,17 @@ _LANES = 8
 
 def lay_out(formats: Formats, kinds: Array, first_bags: Array, first_entries: Array) -> BlockLayout:
     """Blocks one after another, in the order of their spans. `kinds` has a `SpanKind` for each."""
-    places, totals = np.empty((2, len(kinds)), INT64), np.empty(3, INT64)
+    places = np.empty((2, len(kinds)), INT64)
+    totals = np.empty(3, INT64)
     _lay_out()(len(kinds), formats.sizes, kinds, first_bags, first_entries, places, totals)
     return BlockLayout(places, *totals.tolist())
 
 
 @linear_kernel
 def _lay_out(k: Builder) -> None:
-    count, sizes, kinds = k.integer(), SizesIn(k), k.array(INT64)
+    count = k.integer()
+    sizes = SizesIn(k)
+    kinds = k.array(INT64)
     write_layout(k, count, sizes, kinds, *(k.array(INT64) for _ in range(4)))
 
 
@@ -55,9 +58,12 @@ def write_layout(
     totals: Pointer,
 ) -> None:
     """`lay_out` within a kernel. `totals` gets the numbers of a `BlockLayout`."""
-    size, winners, seen = k.variable(0), k.variable(0), k.variable(0)
+    size = k.variable(0)
+    winners = k.variable(0)
+    seen = k.variable(0)
     for span in k.range(count):
-        kind, bags = kinds[span], first_bags[span + 1] - first_bags[span]
+        kind = kinds[span]
+        bags = first_bags[span + 1] - first_bags[span]
         as_rows = (first_entries[span + 1] - first_entries[span]) * sizes.stored_bytes(span)
         block = select(kind.equals(SpanKind.ROWS), as_rows, bags * sizes.real_bytes(span))
         places[span] = size.value
@@ -85,7 +91,10 @@ def zero_blocks(layout: BlockLayout) -> Blocks:
 
 @linear_kernel
 def _clear_gaps(k: Builder) -> None:
-    values, size, places, count = k.array(UINT8), k.integer(), k.array(INT64), k.integer()
+    values = k.array(UINT8)
+    size = k.integer()
+    places = k.array(INT64)
+    count = k.integer()
     for span in k.range(count):
         end = select(span + 1 < count, places[span + 1], size)
         with k.when(end > places[span]):
@@ -99,7 +108,9 @@ def is_plain(terms: Terms) -> bool:
 
 def term_of(terms: Terms, formats: Formats, span: int) -> Term:
     """One span's gradient. Its ids, values and winners are views."""
-    spans, blocks, row = terms.spans, terms.blocks, formats.rows[span]
+    spans = terms.spans
+    blocks = terms.blocks
+    row = formats.rows[span]
     start, stop = spans.first_entries[span : span + 2]
     offsets = spans.offsets[spans.first_bags[span] : spans.first_bags[span + 1] + 1] - start
     shape = (len(offsets) - 1, row.dim)
@@ -135,11 +146,17 @@ def _not_finite(row: RowFormat) -> Kernel:
 
 @linear_kernel
 def _find_faults(k: Builder) -> None:
-    count, sizes, not_finite = k.integer(), SizesIn(k), k.array(INT64)
-    spans, blocks, weights = SpansIn(k), BlocksIn(k, count), Weights(k)
-    faulty, found = k.array(BOOL).view(UINT8), k.variable(0, BOOL)
+    count = k.integer()
+    sizes = SizesIn(k)
+    not_finite = k.array(INT64)
+    spans = SpansIn(k)
+    blocks = BlocksIn(k, count)
+    weights = Weights(k)
+    faulty = k.array(BOOL).view(UINT8)
+    found = k.variable(0, BOOL)
     for span in k.range(count):
-        dim, origin = sizes.dim(span), spans.first_entries[span]
+        dim = sizes.dim(span)
+        origin = spans.first_entries[span]
         wrong = k.variable(
             k.call(not_finite[span], blocks.values(span), spans.bags(span) * dim) > 0
         )
@@ -169,8 +186,12 @@ def norms(spans: Spans, blocks: Blocks, formats: Formats, wanted: Array) -> Arra
 
 @linear_kernel
 def _norms(k: Builder) -> None:
-    count, sizes, first_bags = k.integer(), SizesIn(k), k.array(INT64)
-    blocks, wanted, result = BlocksIn(k, count), k.array(BOOL).view(UINT8), k.array(FLOAT64)
+    count = k.integer()
+    sizes = SizesIn(k)
+    first_bags = k.array(INT64)
+    blocks = BlocksIn(k, count)
+    wanted = k.array(BOOL).view(UINT8)
+    result = k.array(FLOAT64)
     for span in k.range(count):
         elements = (first_bags[span + 1] - first_bags[span]) * sizes.dim(span)
         for real in (FLOAT32, FLOAT64):
@@ -188,7 +209,8 @@ def _norm(k: Builder, values: Pointer, count: Value) -> Value:
     unit = select(peak > 0, peak, 1)
     whole, rest = k.variable(0, FLOAT64, _LANES), k.variable(0, FLOAT64)
     for index, lanes in k.blocks(count, _LANES):
-        scaled, squares = values.load(index, lanes).to(FLOAT64) / unit, whole if lanes > 1 else rest
+        scaled = values.load(index, lanes).to(FLOAT64) / unit
+        squares = whole if lanes > 1 else rest
         squares.value += scaled * scaled
     return unit * intrinsic("sqrt", whole.value.reduce(operator.add) + rest.value)
 
@@ -206,8 +228,11 @@ def divide(spans: Spans, blocks: Blocks, formats: Formats, divisor: int) -> None
 
 @linear_kernel
 def _rescale(k: Builder, divide: bool) -> None:
-    count, sizes, first_bags = k.integer(), SizesIn(k), k.array(INT64)
-    blocks, numbers = BlocksIn(k, count), k.array(FLOAT64)
+    count = k.integer()
+    sizes = SizesIn(k)
+    first_bags = k.array(INT64)
+    blocks = BlocksIn(k, count)
+    numbers = k.array(FLOAT64)
     for span in k.range(count):
         elements = (first_bags[span + 1] - first_bags[span]) * sizes.dim(span)
         number = numbers[span]

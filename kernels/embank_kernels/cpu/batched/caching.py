@@ -43,11 +43,16 @@ def find_misses(records: Array, ids: Array, bounds: Array) -> Misses:
 
 @linear_kernel
 def _find_misses(k: Builder) -> None:
-    tables, map_table = TablesIn(k), k.array(INT64)
-    positions, lines, first_misses = k.array(INT64), k.array(INT64), k.array(INT64)
+    tables = TablesIn(k)
+    map_table = k.array(INT64)
+    positions = k.array(INT64)
+    lines = k.array(INT64)
+    first_misses = k.array(INT64)
     missing = k.variable(0)
     for span in k.range(tables.count):
-        record, start, size = tables.record(span), tables.bounds[span], tables.size(span)
+        record = tables.record(span)
+        start = tables.bounds[span]
+        size = tables.size(span)
         before = first_misses[span] = missing.value
         with k.when(_is_cached(record)):
             tables.find(span, map_table, positions)
@@ -70,12 +75,16 @@ def spans_with_misses(records: Array, active: Array, positions: Array, bounds: A
 
 @linear_kernel
 def _spans_with_misses(k: Builder) -> None:
-    tables, active, spans = TablesIn(k), k.array(BOOL).view(UINT8), k.array(INT64)
-    positions, found = tables.ids, k.variable(0)
+    tables = TablesIn(k)
+    active = k.array(BOOL).view(UINT8)
+    spans = k.array(INT64)
+    positions = tables.ids
+    found = k.variable(0)
     for span in k.range(tables.count):
         record = tables.record(span)
         with k.when((active[span] > 0) & _is_cached(record)):
-            lines, has_miss = k.pointer(record[Field.LINES], INT32), k.variable(0, BOOL)
+            lines = k.pointer(record[Field.LINES], INT32)
+            has_miss = k.variable(0, BOOL)
             for entry in k.range(tables.bounds[span], tables.bounds[span + 1]):
                 has_miss.value |= lines[positions[entry]].equals(0)
             spans[found.value] = span
@@ -96,10 +105,13 @@ def lines_to_update(records: Array, active: Array, positions: Array, bounds: Arr
 
 @linear_kernel
 def _lines_to_update(k: Builder) -> None:
-    tables, active, places = TablesIn(k), k.array(BOOL).view(UINT8), k.array(INT64)
+    tables = TablesIn(k)
+    active = k.array(BOOL).view(UINT8)
+    places = k.array(INT64)
     positions = tables.ids
     for span in k.range(tables.count):
-        record, start = tables.record(span), tables.bounds[span]
+        record = tables.record(span)
+        start = tables.bounds[span]
         k.copy(places + start, positions + start, tables.size(span) * INT64.itemsize)
         with k.when((active[span] > 0) & _is_cached(record)):
             lines = k.pointer(record[Field.LINES], INT32)
@@ -118,16 +130,23 @@ def choose_victims(uses: Array, is_kept: Array, hand: int, wanted: int) -> tuple
     The hand takes a use from each line that it passes, and chooses those that have none. Chosen
     lines are marked as kept. Lookups may add uses meanwhile, so in the end it takes any.
     """
-    victims, stop = np.empty(wanted, INT64), np.array([hand], INT64)
+    victims = np.empty(wanted, INT64)
+    stop = np.array([hand], INT64)
     count = _choose_victims()(len(uses), uses, is_kept, stop, wanted, victims)
     return victims[:count], int(stop[0])
 
 
 @linear_kernel
 def _choose_victims(k: Builder) -> None:
-    lines, uses, is_kept = k.integer(), k.array(UINT8), k.array(BOOL).view(UINT8)
-    stop, wanted, victims = k.array(INT64), k.integer(), k.array(INT64)
-    hand, passed, found = k.variable(stop[0]), k.variable(0), k.variable(0)
+    lines = k.integer()
+    uses = k.array(UINT8)
+    is_kept = k.array(BOOL).view(UINT8)
+    stop = k.array(INT64)
+    wanted = k.integer()
+    victims = k.array(INT64)
+    hand = k.variable(stop[0])
+    passed = k.variable(0)
+    found = k.variable(0)
     patience = lines * (MOST_USES + 1)
     for _ in k.repeat_while(lambda: (found.value < wanted) & (passed.value < patience + lines)):
         line = select(hand.value < lines, hand.value, 0)

@@ -27,7 +27,10 @@ def read_fields(records: Array, field: Field, words: int = 1) -> Array:
 
 @linear_kernel
 def _read_fields(k: Builder) -> None:
-    count, records, field, words = k.integer(), k.array(INT64), k.integer(), k.integer()
+    count = k.integer()
+    records = k.array(INT64)
+    field = k.integer()
+    words = k.integer()
     values = k.array(INT64)
     for table in k.range(count):
         for word in k.range(words):
@@ -40,7 +43,10 @@ def add_to_field(records: Array, field: Field, amounts: Array) -> None:
 
 @linear_kernel
 def _add_to_field(k: Builder) -> None:
-    count, records, field, amounts = k.integer(), k.array(INT64), k.integer(), k.array(INT64)
+    count = k.integer()
+    records = k.array(INT64)
+    field = k.integer()
+    amounts = k.array(INT64)
     for table in k.range(count):
         k.pointer(records[table], INT64).add_atomically(field, amounts[table])
 
@@ -66,10 +72,15 @@ def choose_updates(records: Array, sizes: Array, seen: Array, steps: Array, acti
 
 @linear_kernel
 def _choose_updates(k: Builder) -> None:
-    count, records, sizes = k.integer(), k.array(INT64), k.array(INT64)
-    seen, steps, active = k.array(INT64), k.array(INT64), k.array(BOOL).view(UINT8)
+    count = k.integer()
+    records = k.array(INT64)
+    sizes = k.array(INT64)
+    seen = k.array(INT64)
+    steps = k.array(INT64)
+    active = k.array(BOOL).view(UINT8)
     for span in k.range(count):
-        record, is_present = k.pointer(records[span], INT64), (sizes[span] > 0) | (steps[span] >= 0)
+        record = k.pointer(records[span], INT64)
+        is_present = (sizes[span] > 0) | (steps[span] >= 0)
         is_sync = record[Field.IS_SYNC] > 0
         with k.when(is_present & (is_sync ^ (steps[span] >= 0))):
             k.finish(span)
@@ -84,8 +95,10 @@ def count_ages(records: Array, sizes: Array, seen: Array) -> None:
 
 @linear_kernel
 def _count_ages(k: Builder) -> None:
-    count, records = k.integer(), k.array(INT64)
-    sizes, seen = k.array(INT64), k.array(INT64)
+    count = k.integer()
+    records = k.array(INT64)
+    sizes = k.array(INT64)
+    seen = k.array(INT64)
     for span in k.range(count):
         record = k.pointer(records[span], INT64)
         with k.when((sizes[span] > 0) & (seen[span] >= 0) & record[Field.IS_SYNC].equals(0)):
@@ -105,8 +118,12 @@ def due_for_a_sample(records: Array, active: Array, now: int) -> list[int]:
 
 @linear_kernel
 def _due(k: Builder) -> None:
-    count, records, active = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
-    now, spans, found = k.integer(), k.array(INT64), k.variable(0)
+    count = k.integer()
+    records = k.array(INT64)
+    active = k.array(BOOL).view(UINT8)
+    now = k.integer()
+    spans = k.array(INT64)
+    found = k.variable(0)
     for span in k.range(count):
         with k.when(
             (active[span] > 0) & (k.pointer(records[span], INT64)[Field.SAMPLE_DUE] <= now)
@@ -129,15 +146,20 @@ def count_updates(
 
 @linear_kernel
 def _count_updates(k: Builder) -> None:
-    count, records, active = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
-    first_groups, skipped = k.array(INT64), k.array(INT64)
-    positions, has_positions = k.array(INT64), k.integer() > 0
+    count = k.integer()
+    records = k.array(INT64)
+    active = k.array(BOOL).view(UINT8)
+    first_groups = k.array(INT64)
+    skipped = k.array(INT64)
+    positions = k.array(INT64)
+    has_positions = k.integer() > 0
     for span in k.range(count):
         with k.when(active[span] > 0):
             record = k.pointer(records[span], INT64)
             record[Field.UPDATES] += 1
             record[Field.NEW_UPDATES] += 1
-            first, groups = first_groups[span], first_groups[span + 1] - first_groups[span]
+            first = first_groups[span]
+            groups = first_groups[span + 1] - first_groups[span]
             record[Field.ROWS_UPDATED] += groups - skipped[span]
             record[Field.ROWS_SKIPPED] += skipped[span]
             for marks in (_Marks(k, *fields) for fields in _SETS_OF_MARKS):

@@ -61,12 +61,17 @@ def row_limits(spans: Spans, formats: Formats, shard_counts: Array) -> Array | N
 
 @linear_kernel
 def _row_limits(k: Builder) -> None:
-    count, sizes, spans = k.integer(), SizesIn(k), SpansIn(k)
-    shard_counts, limits = k.array(INT64), k.array(INT64)
-    elements, candidates = k.variable(0), k.variable(0)
+    count = k.integer()
+    sizes = SizesIn(k)
+    spans = SpansIn(k)
+    shard_counts = k.array(INT64)
+    limits = k.array(INT64)
+    elements = k.variable(0)
+    candidates = k.variable(0)
     for span in k.range(count):
         own = spans.entries(span) * sizes.dim(span)
-        entries, bags = spans.entries(span).to(FLOAT64), larger(spans.bags(span), 1).to(FLOAT64)
+        entries = spans.entries(span).to(FLOAT64)
+        bags = larger(spans.bags(span), 1).to(FLOAT64)
         shards = shard_counts[span].to(FLOAT64)
         partial_bags = bags * shards * (1 - intrinsic("pow", 1 - 1 / shards, entries / bags))
         if_small = k.constant(_LEAST_BAGS_AN_ENTRY_IF_SMALL, FLOAT64)
@@ -82,7 +87,8 @@ def deduplicate(spans: Spans, limits: Array) -> Deduplicated | None:
     """The spans as they travel, or `None` if none has fewer distinct ids than its limit."""
     count = len(limits)
     ids, first_ids, places = grouping.distinct(spans.ids, spans.first_entries, limits > 0)
-    as_rows, firsts = np.empty(count, BOOL), np.empty((2, count + 1), INT64)
+    as_rows = np.empty(count, BOOL)
+    firsts = np.empty((2, count + 1), INT64)
     chosen = _choose()(count, *spans, first_ids, limits, as_rows, firsts)
     if not chosen:
         return None
@@ -96,8 +102,13 @@ def deduplicate(spans: Spans, limits: Array) -> Deduplicated | None:
 
 @linear_kernel
 def _choose(k: Builder) -> None:
-    count, spans, first_ids, limits = k.integer(), SpansIn(k), k.array(INT64), k.array(INT64)
-    as_rows, first_bags, chosen = k.array(BOOL).view(UINT8), k.array(INT64), k.variable(0)
+    count = k.integer()
+    spans = SpansIn(k)
+    first_ids = k.array(INT64)
+    limits = k.array(INT64)
+    as_rows = k.array(BOOL).view(UINT8)
+    first_bags = k.array(INT64)
+    chosen = k.variable(0)
     first_entries = first_bags + (count + 1)
     first_bags[0], first_entries[0] = 0, 0
     for span in k.range(count):
@@ -111,8 +122,12 @@ def _choose(k: Builder) -> None:
 
 @linear_kernel
 def _mix(k: Builder) -> None:
-    count, spans, ids, first_ids = k.integer(), SpansIn(k), k.array(INT64), k.array(INT64)
-    as_rows, out = k.array(BOOL).view(UINT8), SpansIn(k)
+    count = k.integer()
+    spans = SpansIn(k)
+    ids = k.array(INT64)
+    first_ids = k.array(INT64)
+    as_rows = k.array(BOOL).view(UINT8)
+    out = SpansIn(k)
     out.offsets[0] = 0
     for span in k.range(count):
         start, size = out.first_entries[span], out.entries(span) * INT64.itemsize
@@ -154,12 +169,19 @@ def _summer(row: RowFormat) -> Kernel:
 
 @kernel
 def _reduce(k: Builder) -> None:
-    count, sizes, summers = k.integer(), SizesIn(k), k.array(INT64)
-    as_rows, places = k.array(BOOL).view(UINT8), k.array(INT64)
-    spans, blocks, weights = SpansIn(k), BlocksIn(k, count), Weights(k)
-    out_spans, out_blocks = SpansIn(k), BlocksIn(k, count)
+    count = k.integer()
+    sizes = SizesIn(k)
+    summers = k.array(INT64)
+    as_rows = k.array(BOOL).view(UINT8)
+    places = k.array(INT64)
+    spans = SpansIn(k)
+    blocks = BlocksIn(k, count)
+    weights = Weights(k)
+    out_spans = SpansIn(k)
+    out_blocks = BlocksIn(k, count)
     for span in k.range(count):
-        origin, out = spans.first_entries[span], out_blocks.values(span)
+        origin = spans.first_entries[span]
+        out = out_blocks.values(span)
         size = out_spans.bags(span) * sizes.real_bytes(span)
         with k.when(as_rows[span] > 0):
             k.clear(out, size)

@@ -50,12 +50,20 @@ def collect(
 def _collect(k: Builder) -> None:
     features = k.integer()
     numbers, span_numbers, rows, is_padded, padding_ids = (k.array(INT64) for _ in range(5))
-    ids, id_count, lengths, are_even = k.array(INT64), k.integer(), k.array(INT64), k.integer() > 0
-    bags, starts, span_count, out = k.integer(), k.array(INT64), k.integer(), SpansIn(k)
-    sources, traced = k.array(INT64), k.integer() > 0
+    ids = k.array(INT64)
+    id_count = k.integer()
+    lengths = k.array(INT64)
+    are_even = k.integer() > 0
+    bags = k.integer()
+    starts = k.array(INT64)
+    span_count = k.integer()
+    out = SpansIn(k)
+    sources = k.array(INT64)
+    traced = k.integer() > 0
 
     even_length = id_count // select(bags > 0, features * bags, 1)
-    total, too_long = k.variable(0), k.variable(0, BOOL)
+    total = k.variable(0)
+    too_long = k.variable(0, BOOL)
     for feature in k.range(features):
         starts[feature] = total.value
         with k.when(are_even):
@@ -68,23 +76,28 @@ def _collect(k: Builder) -> None:
     with k.when(too_long.value | ~total.value.equals(id_count)):
         k.finish(-1)
 
-    kept, last_span = k.variable(0), k.variable(-1)
+    kept = k.variable(0)
+    last_span = k.variable(-1)
     out.offsets[0] = 0
     for place in k.range(features):
-        feature, span = numbers[place], span_numbers[place]
+        feature = numbers[place]
+        span = span_numbers[place]
         with k.when(span > last_span.value):
             out.first_bags[span], out.first_entries[span] = place * bags, kept.value
             last_span.value = span
         start, size = starts[feature], starts[feature + 1] - starts[feature]
         with k.when(rows[place] > 0):
-            limit, outside = rows[place].to(UINT64), k.variable(0, BOOL, _LANES)
+            limit = rows[place].to(UINT64)
+            outside = k.variable(0, BOOL, _LANES)
             for index, lanes in k.blocks(size, _LANES):
                 outside.value |= ids.load(start + index, lanes).to(UINT64) >= limit
             with k.when(outside.value.any()):
                 k.finish(-1)
 
-        ends, length = out.offsets + (place * bags + 1), k.variable(even_length)
-        one_by_one, padding = (is_padded[place] > 0) | traced, padding_ids[place]
+        ends = out.offsets + (place * bags + 1)
+        length = k.variable(even_length)
+        one_by_one = (is_padded[place] > 0) | traced
+        padding = padding_ids[place]
         with k.when(~one_by_one):
             k.copy(out.ids + kept.value, ids + start, size * INT64.itemsize)
             for bag in k.range(bags):

@@ -36,7 +36,8 @@ class Formats:
 
     def take(self, spans: Array) -> "Formats":
         """The formats of some spans. The last result is cached, since each step asks the same."""
-        key, taken = spans.tobytes(), self._taken
+        key = spans.tobytes()
+        taken = self._taken
         if taken is None or taken[0] != key:
             taken = self._taken = key, Formats([self.rows[span] for span in spans.tolist()])
         return taken[1]

@@ -33,7 +33,8 @@ class Distinct(NamedTuple):
 def distinct(ids: Array, first_entries: Array, wanted: Array = _ALL) -> Distinct:
     """Each span's distinct ids. A span that is not `wanted` gets none, and no places."""
     count = len(first_entries) - 1
-    unique, places = np.empty(len(ids) + 1, INT64), np.empty(len(ids), INT64)
+    unique = np.empty(len(ids) + 1, INT64)
+    places = np.empty(len(ids), INT64)
     first_ids = np.empty(count + 1, INT64)
     slots = np.empty(1 << _most_bits()(count, first_entries), INT32)
     table = (_finders(), slots, single.SALT)
@@ -59,7 +60,9 @@ def _bits(k: Builder, entries: Value) -> Value:
 
 @linear_kernel
 def _most_bits(k: Builder) -> None:
-    count, first_entries, longest = k.integer(), k.array(INT64), k.variable(0)
+    count = k.integer()
+    first_entries = k.array(INT64)
+    longest = k.variable(0)
     for span in k.range(count):
         longest.value = larger(longest.value, first_entries[span + 1] - first_entries[span])
     k.finish(_bits(k, longest.value))
@@ -67,19 +70,28 @@ def _most_bits(k: Builder) -> None:
 
 @linear_kernel
 def _distinct(k: Builder) -> None:
-    count, ids, first_entries = k.integer(), k.array(INT64), k.array(INT64)
-    wanted, has_mask = k.array(BOOL).view(UINT8), k.integer() > 0
-    finders, slots, salt = k.array(INT64), k.array(INT32), k.integer()
-    unique, first_ids, places = k.array(INT64), k.array(INT64), k.array(INT64)
+    count = k.integer()
+    ids = k.array(INT64)
+    first_entries = k.array(INT64)
+    wanted = k.array(BOOL).view(UINT8)
+    has_mask = k.integer() > 0
+    finders = k.array(INT64)
+    slots = k.array(INT32)
+    salt = k.integer()
+    unique = k.array(INT64)
+    first_ids = k.array(INT64)
+    places = k.array(INT64)
     found = k.variable(0)
     for span in k.range(count):
         first_ids[span] = found.value
-        start, entries = first_entries[span], first_entries[span + 1] - first_entries[span]
+        start = first_entries[span]
+        entries = first_entries[span + 1] - first_entries[span]
         is_wanted = k.variable(entries > 0)
         with k.when(has_mask):
             is_wanted.value &= wanted[span] > 0
         with k.when(is_wanted.value):
-            bits, own = _bits(k, entries), unique + found.value
+            bits = _bits(k, entries)
+            own = unique + found.value
             k.clear(slots, k.constant(INT32.itemsize, INT64) << bits)
             finder = finders[(bits > single.CACHED_BITS).to(INT64)]
             last_before = own[0]  # The finder uses this place for itself.
@@ -96,7 +108,8 @@ def group(spans: Spans, with_entries: bool = True) -> SpanGroups:
     Only weights and winners need `entries`. Without `with_entries`, that field is `bags` again.
     """
     ids, first_groups, places = distinct(spans.ids, spans.first_entries)
-    starts, bags = np.zeros(len(ids) + 2, INT64), np.empty(len(places), INT64)
+    starts = np.zeros(len(ids) + 2, INT64)
+    bags = np.empty(len(places), INT64)
     entries = np.empty(len(places), INT64) if with_entries else bags
     _gather(with_entries)(
         len(first_groups) - 1, *spans, places, first_groups, starts, entries, bags
@@ -106,7 +119,8 @@ def group(spans: Spans, with_entries: bool = True) -> SpanGroups:
 
 @linear_kernel
 def _gather(k: Builder, with_entries: bool) -> None:
-    count, spans = k.integer(), SpansIn(k)
+    count = k.integer()
+    spans = SpansIn(k)
     places, first_groups, starts, entries, bags = (k.array(INT64) for _ in range(5))
     # A counting sort. Sizes are counted two places on, so that placing the entries leaves each
     # start where it belongs.
@@ -119,7 +133,8 @@ def _gather(k: Builder, with_entries: bool) -> None:
         total.value += starts[number]
         starts[number] = total.value
     for span in k.range(count):
-        cursors, origin = starts + (first_groups[span] + 1), spans.first_entries[span]
+        cursors = starts + (first_groups[span] + 1)
+        origin = spans.first_entries[span]
         offsets = spans.offsets + spans.first_bags[span]
         for bag in k.range(spans.bags(span)):
             for entry in k.range(offsets[bag], offsets[bag + 1]):
@@ -180,10 +195,17 @@ def _summer(row: RowFormat) -> Kernel:
 
 @kernel
 def _sum(k: Builder) -> None:
-    count, sizes, summers = k.integer(), SizesIn(k), k.array(INT64)
-    groups, blocks, weights = GroupsIn(k), BlocksIn(k, count), Weights(k)
-    chosen_count, chosen, ids = k.integer(), k.array(INT64), k.array(INT64)
-    out, written = BlocksIn(k, chosen_count), k.variable(0)
+    count = k.integer()
+    sizes = SizesIn(k)
+    summers = k.array(INT64)
+    groups = GroupsIn(k)
+    blocks = BlocksIn(k, count)
+    weights = Weights(k)
+    chosen_count = k.integer()
+    chosen = k.array(INT64)
+    ids = k.array(INT64)
+    out = BlocksIn(k, chosen_count)
+    written = k.variable(0)
     for number in k.range(chosen_count):
         span = chosen[number]
         first, last = groups.first_groups[span], groups.first_groups[span + 1]

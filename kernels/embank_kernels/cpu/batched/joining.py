@@ -34,7 +34,8 @@ def first_spans(spans: Spans, count: int) -> Spans:
     ids, offsets, first_bags, first_entries = spans
     if count == len(first_bags) - 1:
         return spans
-    ids, offsets = ids[: first_entries[count]], offsets[: first_bags[count] + 1]
+    ids = ids[: first_entries[count]]
+    offsets = offsets[: first_bags[count] + 1]
     return Spans(ids, offsets, first_bags[: count + 1], first_entries[: count + 1])
 
 
@@ -97,10 +98,12 @@ def join(sources: Sequence[tuple[Terms, Array]], formats: Formats) -> Terms:
     cursors = np.stack((first_bags[:-1], first_entries[:-1]), axis=1)
     for terms, targets in sources:
         own = _NO_IDS.view(UINT8)
-        joined, size = own, 0
+        joined = own
+        size = 0
         if weights is not None and terms.weights is not None:
             own = terms.weights.astype(weights.dtype, copy=False).view(UINT8)
-            joined, size = weights.view(UINT8), weights.itemsize
+            joined = weights.view(UINT8)
+            size = weights.itemsize
         source = (len(targets), targets, *terms.spans, *terms.blocks, own)
         _append()(*source, count, formats.sizes, *spans, *blocks, joined, size, cursors)
     return Terms(spans, blocks, weights)
@@ -108,16 +111,26 @@ def join(sources: Sequence[tuple[Terms, Array]], formats: Formats) -> Terms:
 
 @kernel
 def _append(k: Builder) -> None:
-    count, targets = k.integer(), k.array(INT64)
-    spans, blocks, weights = SpansIn(k), BlocksIn(k, count), k.array(UINT8)
-    out_count, sizes = k.integer(), SizesIn(k)
-    out_spans, out_blocks, out_weights = SpansIn(k), BlocksIn(k, out_count), k.array(UINT8)
-    weight_size, cursors = k.integer(), k.array(INT64)
+    count = k.integer()
+    targets = k.array(INT64)
+    spans = SpansIn(k)
+    blocks = BlocksIn(k, count)
+    weights = k.array(UINT8)
+    out_count = k.integer()
+    sizes = SizesIn(k)
+    out_spans = SpansIn(k)
+    out_blocks = BlocksIn(k, out_count)
+    out_weights = k.array(UINT8)
+    weight_size = k.integer()
+    cursors = k.array(INT64)
     for span in k.range(count):
         target = targets[span]
         with k.when(target >= 0):
-            bags, entries, origin = spans.bags(span), spans.entries(span), spans.first_entries[span]
-            bag, entry = cursors[2 * target], cursors[2 * target + 1]
+            bags = spans.bags(span)
+            entries = spans.entries(span)
+            origin = spans.first_entries[span]
+            bag = cursors[2 * target]
+            entry = cursors[2 * target + 1]
             cursors[2 * target], cursors[2 * target + 1] = bag + bags, entry + entries
 
             k.copy(out_spans.ids + entry, spans.ids + origin, entries * INT64.itemsize)

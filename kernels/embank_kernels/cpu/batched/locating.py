@@ -38,8 +38,11 @@ class TablesIn:
     """The first arguments of each kernel here."""
 
     def __init__(self, k: Builder) -> None:
-        self._k, self.count, self._records = k, k.integer(), k.array(INT64)
-        self.ids, self.bounds = k.array(INT64), k.array(INT64)
+        self._k = k
+        self.count = k.integer()
+        self._records = k.array(INT64)
+        self.ids = k.array(INT64)
+        self.bounds = k.array(INT64)
 
     def record(self, span: Value) -> Pointer:
         return self._k.pointer(self._records[span], INT64)
@@ -49,7 +52,9 @@ class TablesIn:
 
     def find(self, span: Value, map_table: Pointer, positions: Pointer) -> None:
         """Write the position of each of a span's ids, or -1."""
-        k, record, start = self._k, self.record(span), self.bounds[span]
+        k = self._k
+        record = self.record(span)
+        start = self.bounds[span]
         arguments = (self.ids + start, self.size(span), positions + start)
         with k.when(record[Field.ROWS] > 0):
             k.call(record[Field.BLOCKS], *arguments)
@@ -73,7 +78,8 @@ def to_lines(k: Builder, record: Pointer, positions: Pointer, lines: Pointer, si
 
 def count_uses(k: Builder, record: Pointer, lines: Pointer, size: Value) -> None:
     """Within a kernel: count a hit, and a use of its line, for each line that is not -1."""
-    uses, hits = k.pointer(record[Field.LINE_USES], UINT8), k.variable(0)
+    uses = k.pointer(record[Field.LINE_USES], UINT8)
+    hits = k.variable(0)
     for entry in k.range(size):
         uses.prefetch(lines[smaller(entry + _AHEAD, size - 1)])
         line = lines[entry]
@@ -96,10 +102,13 @@ def first_misplaced(records: Array, ids: Array, bounds: Array) -> int:
 def _first_misplaced(k: Builder) -> None:
     tables = TablesIn(k)
     for span in k.range(tables.count):
-        record, ids, size = tables.record(span), tables.ids + tables.bounds[span], tables.size(span)
+        record = tables.record(span)
+        ids = tables.ids + tables.bounds[span]
+        size = tables.size(span)
         wrong = k.variable((record[Field.PART] < 0) & (size > 0))
         with k.when(record[Field.ROWS] > 0):
-            rows, outside = record[Field.ROWS].to(UINT64), k.variable(0, BOOL, _LANES)
+            rows = record[Field.ROWS].to(UINT64)
+            outside = k.variable(0, BOOL, _LANES)
             for entry, lanes in k.blocks(size, _LANES):
                 outside.value |= ids.load(entry, lanes).to(UINT64) >= rows
             wrong.value |= outside.value.any()
@@ -118,7 +127,8 @@ class Found(NamedTuple):
 
 def find_rows(records: Array, ids: Array, bounds: Array, is_counted: bool = True) -> Found:
     """Find each entry's row for a lookup. If `is_counted`, the records' metrics count it."""
-    addresses, unknown = np.empty(len(ids), INT64), np.empty(len(ids) + 1, INT64)
+    addresses = np.empty(len(ids), INT64)
+    unknown = np.empty(len(ids) + 1, INT64)
     updates = np.empty(len(records), INT64)
     tables = (len(records), records, ids, bounds, map_kernels())
     count = _find_rows()(*tables, addresses, updates, unknown, is_counted)
@@ -127,16 +137,17 @@ def find_rows(records: Array, ids: Array, bounds: Array, is_counted: bool = True
 
 @linear_kernel
 def _find_rows(k: Builder) -> None:
-    tables, map_table = TablesIn(k), k.array(INT64)
-    addresses, updates, unknown, missing = (
-        k.array(INT64),
-        k.array(INT64),
-        k.array(INT64),
-        k.variable(0),
-    )
+    tables = TablesIn(k)
+    map_table = k.array(INT64)
+    addresses = k.array(INT64)
+    updates = k.array(INT64)
+    unknown = k.array(INT64)
+    missing = k.variable(0)
     is_counted = k.integer() > 0
     for span in k.range(tables.count):
-        record, start, size = tables.record(span), tables.bounds[span], tables.size(span)
+        record = tables.record(span)
+        start = tables.bounds[span]
+        size = tables.size(span)
         updates[span] = record[Field.UPDATES]
         record.add_atomically(Field.IDS_LOOKED_UP, size * is_counted.to(INT64))
         tables.find(span, map_table, addresses)
@@ -149,7 +160,8 @@ def _find_rows(k: Builder) -> None:
             for entry in k.range(start, start + size):
                 unknown[missing.value] = entry
                 missing.value += (addresses[entry] < 0).to(INT64)
-        served, row_bytes = record[Field.SERVED], record[Field.SERVED_BYTES]
+        served = record[Field.SERVED]
+        row_bytes = record[Field.SERVED_BYTES]
         for entry in k.range(start, start + size):
             addresses[entry] = served + addresses[entry] * row_bytes
     k.finish(missing.value)
@@ -168,8 +180,12 @@ def point_to_rows(
 
 @linear_kernel
 def _point_to_rows(k: Builder) -> None:
-    tables, places, starts = TablesIn(k), k.array(INT64), k.array(INT64)
-    base, addresses, entries = k.integer(), k.array(INT64), tables.ids
+    tables = TablesIn(k)
+    places = k.array(INT64)
+    starts = k.array(INT64)
+    base = k.integer()
+    addresses = k.array(INT64)
+    entries = tables.ids
     for span in k.range(tables.count):
         row_bytes = tables.record(span)[Field.SERVED_BYTES]
         for number in k.range(tables.bounds[span], tables.bounds[span + 1]):
@@ -196,11 +212,17 @@ def find_needs(records: Array, ids: Array, bounds: Array, active: Array) -> Need
 
 @linear_kernel
 def _find_needs(k: Builder) -> None:
-    tables, map_table, active = TablesIn(k), k.array(INT64), k.array(BOOL).view(UINT8)
-    positions, new, by_hand = k.array(INT64), k.array(INT64), k.array(INT64)
-    left_to_python, size = k.variable(0), k.variable(0)
+    tables = TablesIn(k)
+    map_table = k.array(INT64)
+    active = k.array(BOOL).view(UINT8)
+    positions = k.array(INT64)
+    new = k.array(INT64)
+    by_hand = k.array(INT64)
+    left_to_python = k.variable(0)
+    size = k.variable(0)
     for span in k.range(tables.count):
-        record, missing = tables.record(span), k.variable(0)
+        record = tables.record(span)
+        missing = k.variable(0)
         is_active = active[span] > 0
         is_left = k.variable(is_active & (record[Field.BY_HAND] > 0))
         with k.when(is_active & ~is_left.value):
@@ -236,12 +258,15 @@ def add_ids(records: Array, ids: Array, bounds: Array, needs: Needs) -> Array:
 
 @linear_kernel
 def _add_ids(k: Builder) -> None:
-    tables, map_table = TablesIn(k), k.array(INT64)
+    tables = TablesIn(k)
+    map_table = k.array(INT64)
     new, positions, added, work, taken = (k.array(INT64) for _ in range(5))
     done = k.variable(0)
     for span in k.range(tables.count):
         with k.when(new[span] > 0):
-            record, own, count = tables.record(span), added + done.value, k.variable(0)
+            record = tables.record(span)
+            own = added + done.value
+            count = k.variable(0)
             for entry in k.range(tables.bounds[span], tables.bounds[span + 1]):
                 with k.when(positions[entry] < 0):
                     positions[entry] = taken[count.value] = record[Field.COUNT] + count.value
@@ -265,9 +290,14 @@ def fill_rows(records: Array, ids: Array, bounds: Array, fills: Field, targets: 
 
 @kernel
 def _fill_rows(k: Builder) -> None:
-    tables, fills, targets, fill_count = TablesIn(k), k.integer(), k.array(INT64), k.integer()
+    tables = TablesIn(k)
+    fills = k.integer()
+    targets = k.array(INT64)
+    fill_count = k.integer()
     for span in k.range(tables.count):
-        record, ids, size = tables.record(span), tables.ids + tables.bounds[span], tables.size(span)
+        record = tables.record(span)
+        ids = tables.ids + tables.bounds[span]
+        size = tables.size(span)
         for number in k.range(fill_count):
             fill = record + (fills + number * len(Fill))
             target = targets[span * fill_count + number]

@@ -43,15 +43,21 @@ class Outputs(NamedTuple):
 
 class _OutputsIn:
     def __init__(self, k: Builder) -> None:
-        self.count, self.spans, self._means = k.integer(), k.array(INT64), k.array(BOOL).view(UINT8)
+        self.count = k.integer()
+        self.spans = k.array(INT64)
+        self._means = k.array(BOOL).view(UINT8)
         self.first_bags, self._starts, self.strides = (k.array(INT64) for _ in range(3))
-        self._base, self._band, self._k = k.integer(), k.integer(), k
+        self._base = k.integer()
+        self._band = k.integer()
+        self._k = k
 
     def stretches(self) -> Iterator[tuple[Value, Value, Value, Value]]:
         """Loop over all the bags. Yields an output, a range of its bags, and their address."""
-        k, is_banded = self._k, self._band > 0
+        k = self._k
+        is_banded = self._band > 0
         band = select(is_banded, self._band, 2**32)
-        done, size = k.variable(0), select(is_banded, self.first_bags[1], 1)
+        done = k.variable(0)
+        size = select(is_banded, self.first_bags[1], 1)
         for _ in k.repeat_while(lambda: done.value < size):
             for output in k.range(self.count):
                 first = self.first_bags[output] + done.value
@@ -68,7 +74,9 @@ class _OutputsIn:
 def _convert(k: Builder, given: DType, real: DType, wanted: DType, dim: int) -> None:
     """Move a row a bag, dividing a mean in `real`. Returns whether any value is not finite."""
     source, source_stride, target, target_stride = (k.integer() for _ in range(4))
-    offsets, bags, mean = k.array(INT64), k.integer(), k.integer() > 0
+    offsets = k.array(INT64)
+    bags = k.integer()
+    mean = k.integer() > 0
     wrong = k.variable(0, BOOL)
     for bag in k.range(bags):
         row = k.pointer(source + bag * source_stride, given)
@@ -111,9 +119,12 @@ def finish(
     `kinds` and `layout` are of the blocks that `spans` would have if none travelled as rows.
     """
     winners = np.empty(layout.winner_count, INT32)
-    as_rows, places, poolers = _NONE_AS_ROWS, UNUSED, (UNUSED, UNUSED, UNUSED)
+    as_rows = _NONE_AS_ROWS
+    places = UNUSED
+    poolers = (UNUSED, UNUSED, UNUSED)
     if form:
-        as_rows, places = form.as_rows, form.places
+        as_rows = form.as_rows
+        places = form.places
         poolers = pooling_kernels(formats, layout.kinds, result, weights is not None)
     _finish()(
         len(kinds),
@@ -138,15 +149,30 @@ def finish(
 
 @kernel
 def _finish(k: Builder) -> None:
-    count, sizes, kinds, spans = k.integer(), SizesIn(k), k.array(INT64), SpansIn(k)
-    weights, arrived, pooled = rows.Weights(k), BlocksIn(k, count), BlocksIn(k, count)
-    outputs, converters = _OutputsIn(k), k.array(INT64)
-    any_as_rows, as_rows, places = k.integer() > 0, k.array(BOOL).view(UINT8), k.array(INT64)
-    copiers, summers, maximisers = k.array(INT64), k.array(INT64), k.array(INT64)
+    count = k.integer()
+    sizes = SizesIn(k)
+    kinds = k.array(INT64)
+    spans = SpansIn(k)
+    weights = rows.Weights(k)
+    arrived = BlocksIn(k, count)
+    pooled = BlocksIn(k, count)
+    outputs = _OutputsIn(k)
+    converters = k.array(INT64)
+    any_as_rows = k.integer() > 0
+    as_rows = k.array(BOOL).view(UINT8)
+    places = k.array(INT64)
+    copiers = k.array(INT64)
+    summers = k.array(INT64)
+    maximisers = k.array(INT64)
     for output, first, last, out in outputs.stretches():
-        span, stride = outputs.spans[output], outputs.strides[output]
-        kind, block, mean = kinds[span], arrived.values(span), outputs.is_mean(output)
-        first_bag, origin, dim = spans.first_bags[span], spans.first_entries[span], sizes.dim(span)
+        span = outputs.spans[output]
+        stride = outputs.strides[output]
+        kind = kinds[span]
+        block = arrived.values(span)
+        mean = outputs.is_mean(output)
+        first_bag = spans.first_bags[span]
+        origin = spans.first_entries[span]
+        dim = sizes.dim(span)
         pools_here = k.variable(0, BOOL)
         with k.when(any_as_rows):
             pools_here.value = as_rows[span] > 0
@@ -167,7 +193,8 @@ def _finish(k: Builder) -> None:
                 )
 
         with k.when(~pools_here.value):
-            skipped, size = first - first_bag, sizes.real_bytes(span)
+            skipped = first - first_bag
+            size = sizes.real_bytes(span)
             own = block + skipped * size
             is_elsewhere = ~own.address.equals(out)
             with k.when(kind.equals(SpanKind.ROWS) & is_elsewhere):
@@ -189,8 +216,12 @@ def spread(formats: Formats, spans: Spans, outputs: Outputs, given: DType, block
 
 @kernel
 def _spread(k: Builder) -> None:
-    count, sizes, spans = k.integer(), SizesIn(k), SpansIn(k)
-    blocks, outputs, converters = BlocksIn(k, count), _OutputsIn(k), k.array(INT64)
+    count = k.integer()
+    sizes = SizesIn(k)
+    spans = SpansIn(k)
+    blocks = BlocksIn(k, count)
+    outputs = _OutputsIn(k)
+    converters = k.array(INT64)
     wrong = k.variable(0)
     for output, first, last, address in outputs.stretches():
         span = outputs.spans[output]
@@ -220,8 +251,13 @@ def _dotter(row: RowFormat) -> Kernel:
 
 @kernel
 def _dots(k: Builder) -> None:
-    count, sizes, kernels, spans = k.integer(), SizesIn(k), k.array(INT64), SpansIn(k)
-    places, arrived, queries = k.array(INT64), BlocksIn(k, count), BlocksIn(k, count)
+    count = k.integer()
+    sizes = SizesIn(k)
+    kernels = k.array(INT64)
+    spans = SpansIn(k)
+    places = k.array(INT64)
+    arrived = BlocksIn(k, count)
+    queries = BlocksIn(k, count)
     products = {real: k.array(real) for real in (FLOAT32, FLOAT64)}
     for span in k.range(count):
         first, last = spans.first_bags[span], spans.first_bags[span + 1]

@@ -56,10 +56,14 @@ def pack(spans: Spans) -> Packed:
 @linear_kernel
 def _survey(k: Builder) -> None:
     """Fills in the counts. Returns the longest bag's length, negated if each span is even."""
-    count, spans, counts = k.integer(), SpansIn(k), k.array(INT64)
-    longest, differences = k.variable(0, INT64, _LANES), k.variable(0, INT64, _LANES)
+    count = k.integer()
+    spans = SpansIn(k)
+    counts = k.array(INT64)
+    longest = k.variable(0, INT64, _LANES)
+    differences = k.variable(0, INT64, _LANES)
     for span in k.range(count):
-        bags, offsets = spans.bags(span), spans.offsets + spans.first_bags[span]
+        bags = spans.bags(span)
+        offsets = spans.offsets + spans.first_bags[span]
         counts[span], counts[count + span] = bags, spans.entries(span)
         usual = offsets[smaller(bags, 1)] - offsets[0]
         for bag, lanes in k.blocks(bags, _LANES):
@@ -73,7 +77,9 @@ def _survey(k: Builder) -> None:
 
 @linear_kernel
 def _lengths(k: Builder, dtype: DType) -> None:
-    offsets, bags, lengths = k.array(INT64), k.integer(), k.array(dtype)
+    offsets = k.array(INT64)
+    bags = k.integer()
+    lengths = k.array(dtype)
     for bag, lanes in k.blocks(bags, _LANES):
         lengths[bag] = offsets.load(bag + 1, lanes) - offsets.load(bag, lanes)
 
@@ -90,7 +96,8 @@ def measure(lines: Array, formats: Formats) -> Measured | int:
     """Where the spans and their blocks start, or the first span whose lines are impossible."""
     count = lines.shape[1]
     first_bags, first_entries = np.empty(count + 1, INT64), np.empty(count + 1, INT64)
-    places, totals = np.empty((2, count), INT64), np.empty(5, INT64)
+    places = np.empty((2, count), INT64)
+    totals = np.empty(5, INT64)
     wrong = _measure(len(lines))(
         count, formats.sizes, lines, first_bags, first_entries, places, totals
     )
@@ -107,7 +114,9 @@ def lowest_kind(line_count: int) -> SpanKind:
 
 @linear_kernel
 def _measure(k: Builder, line_count: int) -> None:
-    count, sizes, given = k.integer(), SizesIn(k), k.array(INT64)
+    count = k.integer()
+    sizes = SizesIn(k)
+    given = k.array(INT64)
     first_bags, first_entries, places, totals = (k.array(INT64) for _ in range(4))
     lines = [given + count * line for line in range(line_count)]
     first_bags[0], first_entries[0] = 0, 0
@@ -139,14 +148,19 @@ def unpack(measured: Measured, ids: Array, lengths: Array | None) -> Spans | int
 
 @linear_kernel
 def _unpack(k: Builder, id_type: DType, length_type: DType) -> None:
-    count, spans, ids = k.integer(), SpansIn(k), k.array(id_type)
-    lengths, are_even = k.array(length_type), k.integer() > 0
+    count = k.integer()
+    spans = SpansIn(k)
+    ids = k.array(id_type)
+    lengths = k.array(length_type)
+    are_even = k.integer() > 0
     for entry, lanes in k.blocks(spans.first_entries[count], _LANES):
         spans.ids[entry] = ids.load(entry, lanes)
     spans.offsets[0] = 0
     for span in k.range(count):
-        first, bags = spans.first_bags[span], spans.bags(span)
-        ends, end = spans.offsets + (first + 1), k.variable(spans.first_entries[span])
+        first = spans.first_bags[span]
+        bags = spans.bags(span)
+        ends = spans.offsets + (first + 1)
+        end = k.variable(spans.first_entries[span])
         signs = k.variable(0)
         with k.when(are_even):
             length = spans.entries(span) // larger(bags, 1)

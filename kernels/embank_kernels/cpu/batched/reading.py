@@ -46,12 +46,15 @@ class CpuReader:
     """See `embank_kernels.device.Reader`."""
 
     def __init__(self, threads: Threads, formats: Sequence[RowFormat]) -> None:
-        self._threads, self._formats, self._run = threads, Formats(formats), _read()
+        self._threads = threads
+        self._formats = Formats(formats)
+        self._run = _read()
 
     def __call__(
         self, spans: Spans, kinds: Array, weights: Array | None, layout: BlockLayout
     ) -> Blocks:
-        formats, out = self._formats, empty_blocks(layout)
+        formats = self._formats
+        out = empty_blocks(layout)
         self._threads.split(
             self._run,
             len(spans.offsets) - 1,
@@ -70,13 +73,21 @@ class CpuReader:
 @kernel
 def _read(k: Builder) -> None:
     first, last = k.integer(), k.integer()
-    count, sizes, kinds = k.integer(), SizesIn(k), k.array(INT64)
-    copiers, summers, maximisers = k.array(INT64), k.array(INT64), k.array(INT64)
-    spans, weights, out = SpansIn(k), rows.Weights(k), BlocksIn(k, count)
+    count = k.integer()
+    sizes = SizesIn(k)
+    kinds = k.array(INT64)
+    copiers = k.array(INT64)
+    summers = k.array(INT64)
+    maximisers = k.array(INT64)
+    spans = SpansIn(k)
+    weights = rows.Weights(k)
+    out = BlocksIn(k, count)
     source = (0, 1, spans.ids, spans.first_entries[count])
     for span, start, stop in overlaps(k, spans.first_bags, count, first, last):
-        kind, block = kinds[span], out.values(span).address
-        first_bag, origin = spans.first_bags[span], spans.first_entries[span]
+        kind = kinds[span]
+        block = out.values(span).address
+        first_bag = spans.first_bags[span]
+        origin = spans.first_entries[span]
         with k.when(kind.equals(SpanKind.ROWS)):
             packed = block - origin * sizes.stored_bytes(span)
             k.call(copiers[span], spans.offsets[start], spans.offsets[stop], packed, *source)

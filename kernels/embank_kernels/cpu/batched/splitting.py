@@ -56,14 +56,17 @@ def split(spans: Spans, placements: Placements) -> list[SpanPart]:
         return []
     if placements.only_shard is not None:
         return [SpanPart(placements.only_shard, spans, None, None)]
-    count, shards = len(placements.counts), placements.shard_count
-    owners, sizes = np.empty(len(spans.ids), INT64), np.zeros(shards, INT64)
+    count = len(placements.counts)
+    shards = placements.shard_count
+    owners = np.empty(len(spans.ids), INT64)
+    sizes = np.zeros(shards, INT64)
     where = (placements.starts, placements.holders, placements.kernels)
     _find_owners()(count, *spans, *where, owners, sizes)
     # Each shard has a stretch of each output, one place longer than its entries for the offsets.
     starts = running_totals(sizes + 1)
     ids, entries, offsets, bag_numbers = np.empty((4, starts[-1]), INT64)
-    firsts, cursors = np.empty((shards, 2, count + 1), INT64), np.empty((shards, 2), INT64)
+    firsts = np.empty((shards, 2, count + 1), INT64)
+    cursors = np.empty((shards, 2), INT64)
     outputs = (ids, entries, offsets, bag_numbers, firsts)
     _place()(count, *spans, owners, shards, starts, cursors, *outputs)
     parts = []
@@ -71,7 +74,8 @@ def split(spans: Spans, placements: Placements) -> list[SpanPart]:
         zip(starts.tolist(), firsts[:, :, -1].tolist(), strict=False)
     ):
         if size:
-            own, ends = slice(start, start + size), offsets[start : start + bags + 1]
+            own = slice(start, start + size)
+            ends = offsets[start : start + bags + 1]
             numbers = bag_numbers[start + 1 : start + bags + 1]
             own_spans = Spans(ids[own], ends, firsts[shard, 0], firsts[shard, 1])
             parts.append(SpanPart(shard, own_spans, entries[own], numbers))
@@ -80,10 +84,12 @@ def split(spans: Spans, placements: Placements) -> list[SpanPart]:
 
 @linear_kernel
 def _find_owners(k: Builder) -> None:
-    count, spans = k.integer(), SpansIn(k)
+    count = k.integer()
+    spans = SpansIn(k)
     starts, holders, kernels, owners, sizes = (k.array(INT64) for _ in range(5))
     for span in k.range(count):
-        first, size = spans.first_entries[span], spans.entries(span)
+        first = spans.first_entries[span]
+        size = spans.entries(span)
         with k.when(kernels[span].equals(0)):
             k.clear(owners + first, size * INT64.itemsize)
         with k.when(~kernels[span].equals(0)):
@@ -96,8 +102,12 @@ def _find_owners(k: Builder) -> None:
 
 @linear_kernel
 def _place(k: Builder) -> None:
-    count, spans, owners = k.integer(), SpansIn(k), k.array(INT64)
-    shards, starts, cursors = k.integer(), k.array(INT64), k.array(INT64)
+    count = k.integer()
+    spans = SpansIn(k)
+    owners = k.array(INT64)
+    shards = k.integer()
+    starts = k.array(INT64)
+    cursors = k.array(INT64)
     ids, entries, offsets, bag_numbers, firsts = (k.array(INT64) for _ in range(5))
 
     # For each shard, `cursors` has the place of its latest bag, and that of its next entry.
@@ -116,7 +126,8 @@ def _place(k: Builder) -> None:
         for bag in k.range(spans.first_bags[span], spans.first_bags[span + 1]):
             for entry in k.range(spans.offsets[bag], spans.offsets[bag + 1]):
                 shard = owners[entry]
-                slot, at = cursors[2 * shard], cursors[2 * shard + 1]
+                slot = cursors[2 * shard]
+                at = cursors[2 * shard + 1]
                 slot += (~bag_numbers[slot].equals(bag)).to(INT64)
                 ids[at], entries[at] = spans.ids[entry], entry
                 bag_numbers[slot], offsets[slot] = bag, at + 1 - starts[shard]
@@ -128,18 +139,26 @@ class _PartIn:
     """The arguments that the kernels below share: the whole batch's blocks, and one part's."""
 
     def __init__(self, k: Builder) -> None:
-        self.count, self.sizes = k.integer(), SizesIn(k)
-        self.whole, self.whole_blocks = SpansIn(k), BlocksIn(k, self.count)
-        self.part, self.part_blocks = SpansIn(k), BlocksIn(k, self.count)
-        self.entries, self.bag_numbers = k.array(INT64), k.array(INT64)
+        self.count = k.integer()
+        self.sizes = SizesIn(k)
+        self.whole = SpansIn(k)
+        self.whole_blocks = BlocksIn(k, self.count)
+        self.part = SpansIn(k)
+        self.part_blocks = BlocksIn(k, self.count)
+        self.entries = k.array(INT64)
+        self.bag_numbers = k.array(INT64)
 
     def copying(self, span: Value, by_entry: bool) -> tuple[Pointer | Value, ...]:
         """The arguments of `copy_rows` and `add_rows`, for a row an entry or a row a bag."""
-        own, whole = self.part.first_bags, self.whole.first_bags
-        size, numbers = self.sizes.real_bytes(span), self.bag_numbers
+        own = self.part.first_bags
+        whole = self.whole.first_bags
+        size = self.sizes.real_bytes(span)
+        numbers = self.bag_numbers
         if by_entry:
-            own, whole = self.part.first_entries, self.whole.first_entries
-            size, numbers = self.sizes.stored_bytes(span), self.entries
+            own = self.part.first_entries
+            whole = self.whole.first_entries
+            size = self.sizes.stored_bytes(span)
+            numbers = self.entries
         packed = self.part_blocks.values(span).address - own[span] * size
         base = self.whole_blocks.values(span).address - whole[span] * size
         return own[span], own[span + 1], packed, base, size, numbers, own[span + 1]
@@ -164,13 +183,19 @@ def _gatherer(row: RowFormat) -> Kernel:
 
 @kernel
 def _take_part(k: Builder) -> None:
-    given, gatherers, places = _PartIn(k), k.array(INT64), k.array(INT64)
-    part, whole = given.part, given.whole
+    given = _PartIn(k)
+    gatherers = k.array(INT64)
+    places = k.array(INT64)
+    part = given.part
+    whole = given.whole
     for span in k.range(given.count):
         k.call(gatherers[span], *given.copying(span, by_entry=False))
         with k.when(given.part_blocks.has_winners(span)):
-            first, size, dim = part.first_entries[span], part.entries(span), given.sizes.dim(span)
-            own, origin = given.entries + first, whole.first_entries[span]
+            first = part.first_entries[span]
+            size = part.entries(span)
+            dim = given.sizes.dim(span)
+            own = given.entries + first
+            origin = whole.first_entries[span]
             # `places` is unset for other shards' entries, so trust one only if it maps back.
             for number in k.range(size):
                 places[own[number]] = number
@@ -211,7 +236,10 @@ def _adder(row: RowFormat) -> Kernel:
 
 @kernel
 def _merge(k: Builder) -> None:
-    given, kinds, scatterers, adders = _PartIn(k), k.array(INT64), k.array(INT64), k.array(INT64)
+    given = _PartIn(k)
+    kinds = k.array(INT64)
+    scatterers = k.array(INT64)
+    adders = k.array(INT64)
     for span in k.range(given.count):
         with k.when(kinds[span].equals(SpanKind.ROWS)):
             k.call(scatterers[span], *given.copying(span, by_entry=True))
@@ -224,9 +252,13 @@ def _merge(k: Builder) -> None:
 
 def _merge_maxima(k: Builder, given: _PartIn, span: Value, real: DType) -> None:
     """Of equal values, the earliest entry wins."""
-    part, whole, dim = given.part, given.whole, given.sizes.dim(span)
-    own, size = given.entries + part.first_entries[span], part.entries(span).to(UINT64)
-    values, winners = given.part_blocks.values(span).view(real), given.part_blocks.winners(span)
+    part = given.part
+    whole = given.whole
+    dim = given.sizes.dim(span)
+    own = given.entries + part.first_entries[span]
+    size = part.entries(span).to(UINT64)
+    values = given.part_blocks.values(span).view(real)
+    winners = given.part_blocks.winners(span)
     for bag in k.range(part.bags(span)):
         number = given.bag_numbers[part.first_bags[span] + bag] - whole.first_bags[span]
         best = given.whole_blocks.values(span).view(real) + number * dim
@@ -234,6 +266,7 @@ def _merge_maxima(k: Builder, given: _PartIn, span: Value, real: DType) -> None:
         for column in k.range(dim):
             value, winner = values[bag * dim + column], winners[bag * dim + column]
             entry = own[select(winner.to(UINT64) < size, winner, 0)] - whole.first_entries[span]
-            old, leader = best[column], leaders[column]
+            old = best[column]
+            leader = leaders[column]
             wins = (leader < 0) | (value > old) | (value.equals(old) & (entry < leader))
             best[column], leaders[column] = select(wins, value, old), select(wins, entry, leader)

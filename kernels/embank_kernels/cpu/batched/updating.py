@@ -20,7 +20,8 @@ class CpuUpdates:
     """See `embank_kernels.device.Updates`."""
 
     def __init__(self, threads: Threads, updates: Sequence[CpuUpdate], records: Array) -> None:
-        self._threads, self._records = threads, records
+        self._threads = threads
+        self._records = records
         self._kernels = kernel_table(update.kernel for update in updates)
         self._scratch_bytes = max((update.scratch_bytes for update in updates), default=0)
         self._work_a_row = sum(update.work_a_row for update in updates) // max(len(updates), 1)
@@ -50,10 +51,18 @@ class CpuUpdates:
 
 @kernel
 def _update(k: Builder) -> None:
-    first, last, scratch, count = k.integer(), k.integer(), k.array(UINT8), k.integer()
-    records, kernels = k.array(INT64), k.array(INT64)
-    active, positions = k.array(BOOL).view(UINT8), k.array(INT64)
-    groups, blocks, weights, skipped = GroupsIn(k), BlocksIn(k, count), Weights(k), k.array(INT64)
+    first = k.integer()
+    last = k.integer()
+    scratch = k.array(UINT8)
+    count = k.integer()
+    records = k.array(INT64)
+    kernels = k.array(INT64)
+    active = k.array(BOOL).view(UINT8)
+    positions = k.array(INT64)
+    groups = GroupsIn(k)
+    blocks = BlocksIn(k, count)
+    weights = Weights(k)
+    skipped = k.array(INT64)
     for span, start, stop in overlaps(k, groups.first_groups, count, first, last):
         with k.when(active[span] > 0):
             record = k.pointer(records[span], INT64)
