@@ -1,6 +1,7 @@
 """Real shards, shared by the tests that do them no harm."""
 
 import inspect
+from unittest import mock
 
 import pytest
 
@@ -35,16 +36,16 @@ def table_storage(request):
 
 
 @pytest.fixture(params=[1, 3], ids=["1shard", "3shards"])
-def cluster(request, clusters, table_storage, monkeypatch):
-    return cluster_for(request.param, table_storage, clusters, monkeypatch)
+def cluster(request, clusters, table_storage):
+    yield from cluster_for(request.param, table_storage, clusters)
 
 
-def cluster_for(shards, storage, clusters, monkeypatch):
-    """The test's tables get that storage, unless it asks for another."""
-    if storage != "memory":
-        defaults = inspect.unwrap(embank.Client.create_table).__kwdefaults__
-        monkeypatch.setitem(defaults, "storage", storage)
-    return clusters(shards, storage)
+def cluster_for(shards, storage, clusters):
+    """A fixture's body. The test's tables get that storage, unless it asks for another."""
+    # Not the `monkeypatch` fixture: a test's own patches must be undone before `client` cleans up.
+    defaults = inspect.unwrap(embank.Client.create_table).__kwdefaults__
+    with mock.patch.dict(defaults, storage=storage):
+        yield clusters(shards, storage)
 
 
 @pytest.fixture

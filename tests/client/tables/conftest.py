@@ -14,6 +14,6 @@ def table_storage(request):
 
 
 @pytest.fixture(params=[1, 3, ON_DISK], ids=["1shard", "3shards", "disk"])
-def cluster(request, clusters, table_storage, monkeypatch):
+def cluster(request, clusters, table_storage):
     shards = 3 if request.param == ON_DISK else request.param
-    return cluster_for(shards, table_storage, clusters, monkeypatch)
+    yield from cluster_for(shards, table_storage, clusters)
