@@ -3,18 +3,34 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard protos/embank_protos/v1/*.proto)
 
-.PHONY: demo test lint protos bench clean
+# The tests that inject faults or run other programs, the longest first.
+SLOW_TESTS := tests/robustness tests/kernels/cuda tests/client/resharding \
+	$(addprefix tests/server/,members disk arbiters) \
+	$(addprefix tests/,examples deploy release fuzz test_tutorial.py) \
+	$(addprefix tests/client/,torch/conversion rpc files cli jax)
+# Test files run side by side, in so many processes. 0 runs them in pytest's own.
+WORKERS ?= 3
+PYTEST_FLAGS := -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+
+.PHONY: demo test test-slow bytecode lint protos bench clean
 
 demo: .venv/embank.done
 	$(BIN)/embank demo
 
-test: .venv/test.done
-	$(BIN)/pytest $(ARGS)
+test: .venv/test.done bytecode
+	$(BIN)/pytest $(PYTEST_FLAGS) $(addprefix --ignore=,$(SLOW_TESTS)) $(ARGS)
+
+test-slow: .venv/test.done bytecode
+	$(BIN)/pytest $(PYTEST_FLAGS) $(SLOW_TESTS) $(ARGS)
+
+# As pip does in a regular install. Under $PYTHONDONTWRITEBYTECODE, every shard would compile anew.
+bytecode:
+	$(PYTHON) -m compileall -q client kernels protos server
 
 # The tests that depend most on libraries, with the oldest versions allowed.
 .PHONY: test-oldest
-test-oldest: .venv-oldest/done
-	.venv-oldest/bin/pytest tests/kernels tests/protos tests/server \
+test-oldest: .venv-oldest/done bytecode
+	.venv-oldest/bin/pytest $(PYTEST_FLAGS) tests/kernels tests/protos tests/server \
 		$(addprefix tests/client/,cli files lookups rpc) --ignore=tests/kernels/cuda --ignore=tests/server/disk $(ARGS)
 
 # The PyTorch tests with another version, such as TORCH=2.4.0, the oldest allowed.
@@ -34,10 +50,19 @@ lint: .venv/lint.done
 breaking: .venv/lint.done
 	for schema in tests/release/*/schema.binpb; do $(BIN)/buf breaking --against $$schema || exit; done
 
-# Kills shards 200 times while trainers go on. SOAK_SEED=n picks other faults.
-.PHONY: soak
-soak: .venv/test.done
+# The long forms of the two robustness tests. SOAK_SEED=n picks other faults.
+SOAK_FAULTS ?= 2000
+.PHONY: soak soak-kills
+soak: .venv/test.done bytecode
+	SOAK_FAULTS=$(SOAK_FAULTS) $(BIN)/pytest -s tests/robustness $(ARGS)
+
+soak-kills: .venv/test.done bytecode
 	SOAK_KILLS=200 $(BIN)/pytest -s tests/server/disk/test_robustness.py $(ARGS)
+
+# Builds the container image and trains on it. It needs root, buildah and debootstrap.
+.PHONY: test-image
+test-image: .venv/test.done
+	$(BIN)/python -m tests.deploy.check_image $(ARGS)
 
 # Runs each fuzzer for FUZZ_SECONDS. FUZZ="logs snapshots" picks some.
 FUZZ_SECONDS ?= 300
@@ -48,7 +73,7 @@ fuzz: .venv/test.done
 protos: .venv-protos/done
 	.venv-protos/bin/python -m grpc_tools.protoc -Iprotos --python_out=protos --pyi_out=protos $(PROTOS)
 
-bench: .venv/bench.done
+bench: .venv/bench.done bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # These two install nothing, since GPU machines bring their own PyTorch and CuPy. See docs/gpu.md.
@@ -62,8 +87,10 @@ test-gpu:
 bench-gpu:
 	$(CHECKOUT) $(PYTHON) -m benchmarks.gpu $(ARGS)
 
+include docs/docs.mk
+
 clean:
-	rm -rf .venv .venv-* .programs dist
+	rm -rf .venv .venv-* .programs build dist
 
 .venv/embank.done: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """Trainers in both modes go on through kills and broken connections, and end as a plain model does.
 
-`make soak` runs this with SOAK_KILLS=200. SOAK_SEED picks other traffic and other faults.
+`make soak-kills` runs this with SOAK_KILLS=200. SOAK_SEED picks other traffic and other faults.
 """
 
 import collections
