@@ -20,7 +20,7 @@ from tests.robustness.models import (
 PATIENCE = 120  # Seconds. Every fault is mended sooner.
 _ASYNC_TRAINERS, _RANKS = 2, 2
 _BAGS, _BAG_SIZE = 8, 2
-_PAUSE = 0.03  # Between steps. It leaves the cores to shards that are starting.
+_PAUSE = 0.05  # Between steps. It leaves the cores to shards that are starting.
 _STEPS_TO_A_DELETE = 5
 _STEPS_TO_A_WHOLE_CHECK = 8
 

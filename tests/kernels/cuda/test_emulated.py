@@ -36,6 +36,7 @@ def compiler(device_name):
         need("a C++ compiler with _Float16 and ucontext.h, such as g++ 12, as c++ or $CXX")
 
 
+@pytest.mark.timeout(1200)  # Of a whole suite. Each of its tests has the usual limit.
 @pytest.mark.parametrize("suite", SUITES)
 def test_the_suite_passes_under_emulation(suite):
     paths = [
