@@ -1,6 +1,8 @@
 """The gRPC server around a shard, with health checks and reflection."""
 
+import contextlib
 import logging
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -87,11 +89,28 @@ class Server:
 def _bind(
     server: grpc.Server, address: Address, credentials: grpc.ServerCredentials | None
 ) -> Address:
-    try:
-        if credentials:
-            return address._replace(port=server.add_secure_port(str(address), credentials))
-        return address._replace(port=server.add_insecure_port(str(address)))
-    except RuntimeError:
+    """As gRPC does for a name, succeed if any of the host's addresses can be bound."""
+    port = None
+    for host in _hosts_of(address.host):
+        target = str(Address(host, port or address.port))
+        with contextlib.suppress(RuntimeError):
+            if credentials:
+                port = server.add_secure_port(target, credentials)
+            else:
+                port = server.add_insecure_port(target)
+    if port is None:
         raise Unavailable(
             f"cannot listen on {address}: the port is taken, or the host is not this one"
-        ) from None
+        )
+    return address._replace(port=port)
+
+
+def _hosts_of(host: str) -> list[str]:
+    """`localhost` is both loopbacks. grpcio 1.66 would take only those that /etc/hosts lists."""
+    if host.lower() != "localhost":
+        return [host]
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return ["127.0.0.1"]
+    return ["127.0.0.1", "::1"]
