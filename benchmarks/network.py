@@ -21,7 +21,7 @@ from benchmarks.embank_steps import checked_step
 from benchmarks.steps import OPTIMIZERS, PEERS, TARGETS
 from benchmarks.timing import PACE, Comparison, Figure, Result, Skipped, in_turns
 from benchmarks.workloads import WORKLOADS
-from tests.harness.processes import Shards
+from tests.harness.processes import TODAY, Shards
 
 _DELAY = 0.0004  # Each way. Timers and waking the relay add about the rest.
 
@@ -76,7 +76,7 @@ def _measure(link: delayed_link.Link, workloads: Sequence[str]) -> Iterator[Resu
 @contextlib.contextmanager
 def _client_of_a_far_shard(link: delayed_link.Link) -> Iterator[embank.Client]:
     flags = [f"--listen={delayed_link.SERVER_HOST}:0", "--insecure", "--threads=1"]
-    command = [*link.as_server, sys.executable, "-m", "embank_server"]
+    command = [*link.as_server, *TODAY]
     with Shards(1, flags, command) as shards, embank.connect(shards.addresses) as client:
         yield client
 

@@ -13,6 +13,7 @@ from tests.harness.arbiters import Folder
 from tests.harness.loopback import channel_to
 from tests.robustness.trainers import PATIENCE
 from tests.server.disk.faults import FaultyShard
+from tests.server.members.pairs import eventually
 
 FAILOVER_AFTER = 0.6
 # Where a member may kill itself, with the most arrivals that it waits for.
@@ -109,14 +110,18 @@ class Shard:
 
     def settled(self):
         """Wait until it serves with any standby in sync. Returns its members, the leader first."""
-        deadline = time.monotonic() + PATIENCE
-        while True:
+
+        def in_order():
             standings = [member.standing() for member in self.members]
             leads = [one.role == pb.ROLE_LEADER and one.serves for one in standings]
             if sum(leads) == 1 and (not self._place or all(one.in_sync for one in standings)):
                 return self.members if leads[0] else self.members[::-1]
-            assert time.monotonic() < deadline, "".join(one.last_events() for one in self.members)
-            time.sleep(0.05)
+            return None
+
+        return eventually(in_order, self._last_events, PATIENCE)
+
+    def _last_events(self):
+        return "".join(member.last_events() for member in self.members)
 
     def has_everything(self, member):
         """Whether the arbiter's record names it, so that it holds every acknowledged change."""

@@ -30,7 +30,7 @@ _TRIES_TO_MOVE = 6
 
 
 def deck(cards, rng):
-    """Shuffles and deals them again and again, so that a short run meets every kind too."""
+    """Shuffles and deals them again and again, so that none repeats before all have come."""
     while True:
         yield from rng.sample(cards, len(cards))
 

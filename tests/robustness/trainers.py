@@ -16,6 +16,7 @@ from tests.robustness.models import (
     SharedModel,
     TableModel,
 )
+from tests.server.members.pairs import eventually
 
 PATIENCE = 120  # Seconds. Every fault is mended sooner.
 _ASYNC_TRAINERS, _RANKS = 2, 2
@@ -171,16 +172,14 @@ class Training:
     def wait_for_steps(self):
         """Until each trainer has taken a whole step that began after this call."""
         wanted = {trainer: trainer.steps + 2 for trainer in self.trainers}
-        deadline = time.monotonic() + PATIENCE
-        while behind := [trainer for trainer, steps in wanted.items() if trainer.steps < steps]:
-            self.raise_failure()
-            assert time.monotonic() < deadline, f"stalled: {behind}"
-            time.sleep(0.01)
 
-    def raise_failure(self):
-        for future in self._futures:
-            if future.done():
-                future.result()
+        def behind():
+            for future in self._futures:
+                if future.done():
+                    future.result()
+            return [trainer for trainer, steps in wanted.items() if trainer.steps < steps]
+
+        eventually(lambda: not behind(), lambda: f"steps of {behind()}", PATIENCE)
 
     def stop(self):
         self._done.set()

@@ -6,13 +6,13 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
-import socket
 import threading
 
 from embank_server import __main__ as server
 from embank_server.disk import compaction, durability, folder, increments, log, recovery, snapshot
 from embank_server.shard import Shard
 from embank_server.tables import disk_rows
+from tests.harness.loopback import free_port
 
 # Forking from a process that has imported the server makes a start several times as quick.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -41,10 +41,7 @@ class FaultyShard:
     """Keeps its port between lives. Its output is appended to the file `events`, if given."""
 
     def __init__(self, flags, events=None):
-        self._port = socket.socket()
-        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._port.bind(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._port.getsockname()[1]}"
+        self.address = f"127.0.0.1:{free_port()}"
         self.flags = [f"--listen={self.address}", "--metrics-listen=127.0.0.1:0", *flags]
         self._events = events
         self._process = None
@@ -86,7 +83,6 @@ class FaultyShard:
     def close(self):
         if self._process:
             self.kill()
-        self._port.close()
 
 
 def started(function, *arguments):
