@@ -18,7 +18,7 @@ from embank_server.shard import Shard
 from embank_server.state import call_memory, working_bytes
 from embank_server.state.state import State
 from embank_server.tables import update_stats
-from tests.deploy.programs import eventually
+from tests.harness.waiting import eventually
 
 BATCH = 96
 BY_BYTES = "embank_protos.wire.framing"  # It keeps a cache by the size of a message.

@@ -14,7 +14,8 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from tests.deploy.containers import POD_INDEX, loopback_hosts, passes, pod_container
-from tests.deploy.programs import DEPLOY, eventually, program, running
+from tests.deploy.programs import DEPLOY, program, running
+from tests.harness.waiting import eventually
 
 _NAMES = ("embank-0", "embank-1", "embank-replica-0")
 _ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"

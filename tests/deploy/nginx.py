@@ -4,9 +4,10 @@ import contextlib
 import re
 import socket
 
-from tests.deploy.programs import eventually, program, running
+from tests.deploy.programs import program, running
 from tests.harness.loopback import free_port
 from tests.harness.needs import REPOSITORY
+from tests.harness.waiting import eventually
 
 # As one process, so that killing it leaves no worker, and with all its files in the test's folder.
 AROUND = """

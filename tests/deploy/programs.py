@@ -3,9 +3,6 @@
 import contextlib
 import shutil
 import subprocess
-import time
-
-import pytest
 
 from tests.harness.needs import REPOSITORY, need
 
@@ -39,14 +36,3 @@ def running(command, log, **options):
             yield process
         finally:
             process.kill()
-
-
-def eventually(check, what, seconds=90):
-    """The first true value of `check()`. A connection that fails counts as false."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
-            if value := check():
-                return value
-        time.sleep(0.1)
-    pytest.fail(f"waited {seconds} s for {what}")

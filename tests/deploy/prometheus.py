@@ -8,8 +8,9 @@ import urllib.request
 
 import yaml
 
-from tests.deploy.programs import DEPLOY, eventually, program, running
+from tests.deploy.programs import DEPLOY, program, running
 from tests.harness.loopback import free_port
+from tests.harness.waiting import eventually
 
 ALERTS = DEPLOY / "chart" / "files" / "alerts.yml"
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}

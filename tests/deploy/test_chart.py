@@ -7,7 +7,8 @@ import yaml
 
 from embank_server.config import parse_config
 from tests.deploy.containers import render_chart
-from tests.deploy.programs import DEPLOY, eventually, output
+from tests.deploy.programs import DEPLOY, output
+from tests.harness.waiting import eventually
 
 CHART = DEPLOY / "chart"
 MONITORING = [f"monitoring.{part}=true" for part in ("serviceMonitor", "rules", "dashboard")]

@@ -9,8 +9,9 @@ from embank_kernels.errors import Unavailable
 from embank_server.arbiters import open_arbiter
 from embank_server.config import Config, parse_config
 from tests.deploy.containers import POD_INDEX, pod_container, render_chart
-from tests.deploy.programs import DEPLOY, eventually
+from tests.deploy.programs import DEPLOY
 from tests.harness.arbiters import LEASES
+from tests.harness.waiting import eventually
 
 CHART = DEPLOY / "chart"
 PATIENCE = 30

@@ -24,8 +24,9 @@ from tests.deploy.containers import (
     pod_container,
     render_chart,
 )
-from tests.deploy.programs import DEPLOY, eventually, output
+from tests.deploy.programs import DEPLOY, output
 from tests.harness.loopback import free_port
+from tests.harness.waiting import eventually
 
 JOB_INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
 

@@ -8,9 +8,10 @@ import pytest
 
 import embank
 from tests.deploy.nginx import manual, nginx
-from tests.deploy.programs import eventually, program
+from tests.deploy.programs import program
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.processes import Shards, metric
+from tests.harness.waiting import eventually
 
 trustme = pytest.importorskip("trustme")
 

@@ -14,10 +14,10 @@ import trustme
 import embank
 from embank.cli.scrape import scrape
 from tests.deploy.kubelet import Kubelet
-from tests.deploy.programs import eventually
 from tests.deploy.prometheus import FOLLOWERS_ROW, RULES, dashboard_queries, scraping
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.needs import REPOSITORY
+from tests.harness.waiting import eventually
 
 # The tests' machine may be busy, and these tests are not about false failovers.
 STANDBY = "standby.enabled=true", "standby.failoverAfter=5"

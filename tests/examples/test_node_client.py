@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import embank
-from tests.deploy.programs import eventually, program
+from tests.deploy.programs import program
 from tests.harness.needs import REPOSITORY, need
 from tests.harness.processes import Shards, metric
 from tests.harness.proxy import Proxy
+from tests.harness.waiting import eventually
 
 EXAMPLE = REPOSITORY / "examples" / "node"
 SPEC = {"name": "t", "dim": 1, "dtype": "D_TYPE_FLOAT32"}

@@ -33,8 +33,9 @@ import yaml
 
 from embank_server.arbiters import open_arbiter
 from embank_server.config import parse_config
-from tests.deploy.programs import eventually, output, program, running
+from tests.deploy.programs import output, program, running
 from tests.harness.loopback import free_port
+from tests.harness.waiting import eventually
 
 NETWORKED = ("etcd", "kubernetes")
 KINDS = ("file", *NETWORKED)

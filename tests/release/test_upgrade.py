@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import embank
-from tests.deploy.programs import eventually
 from tests.harness.processes import TODAY, Shards, metric
+from tests.harness.waiting import eventually
 from tests.release import counting_trainer
 from tests.release.counting_trainer import IDS, RANKS
 

@@ -11,9 +11,9 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.grpc_options import SERVICE
 from tests.harness.arbiters import Folder
 from tests.harness.loopback import channel_to
+from tests.harness.waiting import eventually
 from tests.robustness.trainers import PATIENCE
 from tests.server.disk.faults import FaultyShard
-from tests.server.members.pairs import eventually
 
 FAILOVER_AFTER = 0.6
 # Where a member may kill itself, with the most arrivals that it waits for.

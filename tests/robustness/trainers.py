@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import embank
+from tests.harness.waiting import eventually
 from tests.robustness.models import (
     DIM,
     IDS,
@@ -16,7 +17,6 @@ from tests.robustness.models import (
     SharedModel,
     TableModel,
 )
-from tests.server.members.pairs import eventually
 
 PATIENCE = 120  # Seconds. Every fault is mended sooner.
 _ASYNC_TRAINERS, _RANKS = 2, 2

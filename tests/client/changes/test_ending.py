@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import embank
-from tests.deploy.programs import eventually
 from tests.harness.counter import COUNTER, IDS, ONES
+from tests.harness.waiting import eventually
 
 START = """
 import atexit, multiprocessing, signal, sys, time, embank

@@ -8,10 +8,10 @@ import embank
 from embank.cli.activity import Activity
 from embank.cli.observer import Observer
 from tests.client.cli.test_commands import invoke, line_of
-from tests.deploy.programs import eventually
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.local_pairs import LocalPairs, killed
 from tests.harness.processes import Shards
+from tests.harness.waiting import eventually
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ from embank.local import supervisor
 from embank.local.shards import LocalShards
 from tests.client.cli.processes import run, started
 from tests.client.cli.test_up import assert_ended, wait_until_up
-from tests.deploy.programs import eventually
 from tests.harness.counter import COUNTER, IDS, ONES
+from tests.harness.waiting import eventually
 
 METRICS_OFFSET = 2400
 

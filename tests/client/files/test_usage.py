@@ -16,7 +16,7 @@ from embank.files.checkpoint.manifest import Manifest
 from embank.init import Constant
 from embank_protos.placement import shards_of
 from tests.client.files.contents import contents
-from tests.deploy.programs import eventually
+from tests.harness.waiting import eventually
 
 VERSION_3 = Path(__file__).with_name("version_3")
 COUNTER = {"dim": 2, "optimizer": embank.optim.SGD(lr=1.0), "init": Constant(0)}

@@ -16,11 +16,11 @@ import pytest
 import embank
 from embank.rpc.call import CHANGE, LOOKUP, Call
 from embank_protos.v1 import shard_pb2 as pb
-from tests.deploy.programs import eventually
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.needs import REPOSITORY
 from tests.harness.processes import Shards, metric
 from tests.harness.proxy import Proxy
+from tests.harness.waiting import eventually
 
 PAUSED = """
 import sys, embank

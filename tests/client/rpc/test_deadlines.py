@@ -26,9 +26,9 @@ from embank.rpc.watchdog import Watchdog
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
 from tests.client.rpc.test_interrupts import at_each_point
-from tests.deploy.programs import eventually
 from tests.harness.processes import Shards
 from tests.harness.proxy import Proxy
+from tests.harness.waiting import eventually
 
 HOUR = 3600
 ROWS = np.arange(64, dtype=np.float32).reshape(32, 2)

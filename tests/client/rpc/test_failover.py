@@ -16,11 +16,11 @@ import pytest
 import embank
 from embank.rpc import members
 from embank.rpc.call import CHANGE, LOOKUP
-from tests.deploy.programs import eventually
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.local_pairs import LocalPairs, killed, paused
 from tests.harness.processes import metric
 from tests.harness.proxy import Proxy
+from tests.harness.waiting import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 

@@ -3,9 +3,9 @@
 import pytest
 
 import embank
-from tests.deploy.programs import eventually
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.processes import Shards
+from tests.harness.waiting import eventually
 
 
 @pytest.fixture(scope="module")

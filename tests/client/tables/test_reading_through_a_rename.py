@@ -18,7 +18,6 @@ from embank.init import Constant
 from embank.tables import integrity, renaming
 from embank.tables.handle import open_table_of
 from embank_protos.v1 import shard_pb2 as pb
-from tests.deploy.programs import eventually
 from tests.harness.held_renames import (
     ALL_DROPPED,
     ALL_SWITCHED,
@@ -27,6 +26,7 @@ from tests.harness.held_renames import (
     rename_slowly,
 )
 from tests.harness.processes import Shards
+from tests.harness.waiting import eventually
 
 IDS = np.arange(12)
 BAGS, QUERY = IDS[None], np.ones((1, 2))

@@ -16,7 +16,6 @@ from embank.client import session_of
 from embank.init import Constant
 from embank.tables import bulk, stages
 from embank.tables.catalog import Catalog
-from tests.deploy.programs import eventually
 from tests.harness.held_renames import (
     ALL_DROPPED,
     ALL_SWITCHED,
@@ -26,6 +25,7 @@ from tests.harness.held_renames import (
     rename_slowly,
 )
 from tests.harness.processes import metric
+from tests.harness.waiting import eventually
 
 IDS, ONES = np.arange(12), np.ones((12, 2))
 on_three_shards = pytest.mark.parametrize("cluster", [3], indirect=True)

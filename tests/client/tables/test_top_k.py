@@ -11,8 +11,8 @@ import embank
 from embank.cli.scrape import scrape
 from embank.rpc.shards import Cluster
 from embank_protos.v1 import shard_pb2 as pb
-from tests.deploy.programs import eventually
 from tests.harness.nearest_model import best_by_sorting
+from tests.harness.waiting import eventually
 
 DIM = 6
 METRICS = ["dot", "cosine", "l2"]

@@ -11,9 +11,9 @@ import pytest
 from embank_kernels.errors import Unavailable
 from embank_server.arbiters import open_arbiter
 from embank_server.config import Config, parse_config
-from tests.deploy.programs import eventually
 from tests.harness.arbiters import Certificates, Etcd
 from tests.harness.loopback import free_port
+from tests.harness.waiting import eventually
 from tests.server.arbiters.relays import relaying, serving, silent
 
 PATIENCE = 30

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from embank_kernels.errors import Unavailable
-from tests.deploy.programs import eventually
 from tests.harness.arbiters import NETWORKED
 from tests.harness.loopback import free_port
+from tests.harness.waiting import eventually
 from tests.server.arbiters.relays import answering, relaying, serving, silent
 
 PATIENCE = 30

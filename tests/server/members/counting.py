@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.harness.counter import COUNTER, IDS, ONES
-from tests.server.members.pairs import eventually
+from tests.harness.waiting import eventually
 
 
 def count_of(table):

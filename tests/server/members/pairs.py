@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import grpc
@@ -16,19 +15,12 @@ from embank.cli.scrape import scrape
 from embank_protos.v1 import members_pb2
 from embank_protos.v1 import shard_pb2 as pb
 from tests.harness.loopback import channel_to, free_port
+from tests.harness.waiting import eventually
 from tests.server.members.wires import Wire
 
 FAILOVER_AFTER = 1.0
 LONG_ENOUGH = 2.5 * FAILOVER_AFTER  # For a member to have acted, if it were going to.
 _SERVER = (sys.executable, str(Path(__file__).with_name("faulty_server.py")))
-
-
-def eventually(condition, what, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, f"never: {what() if callable(what) else what}"
-        time.sleep(0.02)
-    return found
 
 
 class Member:

@@ -10,8 +10,8 @@ from embank_server.members.start import check_member_flags
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.loopback import channel_to
 from tests.harness.processes import Shards
+from tests.harness.waiting import eventually
 from tests.server.members.counting import count_of
-from tests.server.members.pairs import eventually
 
 trustme = pytest.importorskip("trustme")
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from tests.harness.waiting import eventually
 from tests.server.members.counting import Counter, count_of
-from tests.server.members.pairs import eventually
 
 
 def take_a_snapshot(counter, leader):

@@ -9,8 +9,9 @@ import pytest
 import embank
 from embank_protos.v1 import shard_pb2 as pb
 from tests.harness.arbiters import KINDS, NETWORKED
+from tests.harness.waiting import eventually
 from tests.server.members.counting import Counter, count_of
-from tests.server.members.pairs import LONG_ENOUGH, eventually
+from tests.server.members.pairs import LONG_ENOUGH
 
 CUTS = list(itertools.product(["heartbeats", "feed", "both"], ["requests", "answers", "both"]))
 

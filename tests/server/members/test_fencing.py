@@ -10,8 +10,9 @@ import embank
 from embank_protos.v1 import shard_pb2 as pb
 from tests.harness.arbiters import KINDS, NETWORKED
 from tests.harness.counter import IDS, ONES
+from tests.harness.waiting import eventually
 from tests.server.members.counting import Counter, count_of
-from tests.server.members.pairs import FAILOVER_AFTER, LONG_ENOUGH, eventually
+from tests.server.members.pairs import FAILOVER_AFTER, LONG_ENOUGH
 
 
 class Violation(AssertionError):

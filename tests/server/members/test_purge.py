@@ -6,7 +6,7 @@ import pytest
 import embank
 from tests.harness.processes import Shards
 from tests.harness.remnants import files_with
-from tests.server.members.pairs import eventually
+from tests.harness.waiting import eventually
 
 DIM = 8
 USER, OTHER = 123, 7

@@ -5,7 +5,8 @@ import contextlib
 import embank
 from embank.init import Constant
 from tests.harness.held_renames import rename_and_die
-from tests.server.members.pairs import Pair, eventually
+from tests.harness.waiting import eventually
+from tests.server.members.pairs import Pair
 
 
 def test_a_new_leader_finishes_a_rename_and_a_replica_serves_throughout(tmp_path):

@@ -9,8 +9,9 @@ import pytest
 import embank
 from embank_protos.v1 import shard_pb2 as pb
 from tests.harness.counter import COUNTER, IDS, ONES
+from tests.harness.waiting import eventually
 from tests.server.members.counting import Counter, count_of
-from tests.server.members.pairs import Member, eventually
+from tests.server.members.pairs import Member
 from tests.server.members.wires import Wire
 
 

@@ -7,8 +7,9 @@ import grpc
 import pytest
 
 from tests.harness.arbiters import NETWORKED
+from tests.harness.waiting import eventually
 from tests.server.members.counting import Counter, count_of
-from tests.server.members.pairs import LONG_ENOUGH, eventually
+from tests.server.members.pairs import LONG_ENOUGH
 
 
 def kill_both(pair):

@@ -11,7 +11,7 @@ from embank import optim
 from embank_protos.v1 import table_pb2
 from embank_server.disk import frames
 from embank_server.disk.sections import decode_section
-from tests.server.members.pairs import eventually
+from tests.harness.waiting import eventually
 
 DIM = 5
 TABLES = {

@@ -6,10 +6,10 @@ import sys
 import embank
 from embank.cli.scrape import scrape
 from tests.client.cli.processes import run
-from tests.deploy.programs import eventually
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.loopback import free_port
 from tests.harness.processes import Shards
+from tests.harness.waiting import eventually
 
 # Pauses after the first push that it replays, until its standard input ends.
 PAUSING_SERVER = """

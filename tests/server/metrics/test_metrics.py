@@ -9,7 +9,7 @@ import embank
 from embank import init, optim
 from embank.cli.scrape import scrape
 from embank_protos.placement import shards_of
-from tests.deploy.programs import eventually
+from tests.harness.waiting import eventually
 
 RECENT = 8  # updates, as docs/metrics.md says
 
