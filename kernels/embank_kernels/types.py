@@ -35,7 +35,6 @@ class Survey(NamedTuple):
     lowest: int  # of the ids; 0 if there are none
     highest: int  # -1 if there are none
     shortest: int  # of the bags; negative if offsets decrease, 0 if there are none
-    longest: int
     first_offset: int
     last_offset: int
 

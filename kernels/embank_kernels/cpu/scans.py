@@ -82,7 +82,7 @@ def _differ(k: Builder) -> None:
 
 def survey(ids: Array, offsets: Array) -> list[int]:
     """The fields of a `Survey`."""
-    result = np.empty(6, INT64)
+    result = np.empty(5, INT64)
     _survey()(result, ids, ids.size, offsets, len(offsets) - 1)
     return result.tolist()
 
@@ -95,16 +95,16 @@ def _survey(k: Builder) -> None:
     offsets = k.array(INT64)
     bags = k.integer()
     lowest, shortest = (k.variable(_MOST, INT64, _LANES) for _ in range(2))
-    highest, longest = (k.variable(-_MOST - 1, INT64, _LANES) for _ in range(2))
+    highest = k.variable(-_MOST - 1, INT64, _LANES)
     for index, lanes in k.blocks(count, _LANES):
         block = ids.load(index, lanes)
         lowest.value, highest.value = smaller(block, lowest.value), larger(block, highest.value)
     for bag, lanes in k.blocks(bags, _LANES):
         start, stop = offsets.load(bag, lanes), offsets.load(bag + 1, lanes)
         size = select(stop < start, -1, stop - start)  # The difference alone could wrap.
-        shortest.value, longest.value = smaller(size, shortest.value), larger(size, longest.value)
+        shortest.value = smaller(size, shortest.value)
     result[0] = select(count > 0, lowest.value.reduce(smaller), 0)
     result[1] = select(count > 0, highest.value.reduce(larger), -1)
     result[2] = select(bags > 0, shortest.value.reduce(smaller), 0)
-    result[3] = select(bags > 0, longest.value.reduce(larger), 0)
-    result[4], result[5] = offsets[0], offsets[bags]
+    result[3] = offsets[0]
+    result[4] = offsets[bags]

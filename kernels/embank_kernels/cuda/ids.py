@@ -20,7 +20,9 @@ def survey_source() -> str:
 
 
 def survey(gpu: Gpu, ids: Any, offsets: Any) -> Survey:
-    count, bags, fields = ids.size, len(offsets) - 1, len(Survey._fields)
+    count = ids.size
+    bags = len(offsets) - 1
+    fields = len(Survey._fields)
     size = min(max(count, bags) // _IDS_A_TEAM + 1, _MOST_TEAMS)
     findings = Pinned(size * fields * INT64.itemsize)
     arguments = (findings.address, size, ids, count, offsets, bags)
@@ -28,8 +30,8 @@ def survey(gpu: Gpu, ids: Any, offsets: Any) -> Survey:
     gpu.wait()
     least = findings.bytes.view(INT64).reshape(size, fields).min(axis=0).tolist()
     lowest, highest = (least[0], ~least[1]) if count else (0, -1)
-    shortest, longest = (least[2], ~least[3]) if bags else (0, 0)
-    return Survey(lowest, highest, shortest, longest, least[4], least[5])
+    shortest = least[2] if bags else 0
+    return Survey(lowest, highest, shortest, least[3], least[4])
 
 
 def group(gpu: Gpu, ids: Any, offsets: Any) -> Groups:
