@@ -26,7 +26,9 @@ from benchmarks.workloads import UNIFORM, WORKLOADS
 from embank_kernels.cpu.batched import counting
 from embank_kernels.dtypes import Array
 
-ROWS, DIM, CHANGED = 1_000_000, 64, 1000
+ROWS = 1_000_000
+DIM = 64
+CHANGED = 1000
 _WORKLOADS = {**WORKLOADS, UNIFORM.name: UNIFORM}
 _WRITTEN_AT_ONCE = 1 << 16
 

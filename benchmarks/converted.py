@@ -26,7 +26,10 @@ with warnings.catch_warnings(action="ignore"):
     from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 _RULE = embank.optim.Adagrad(lr=LR, eps=EPS)
-_FIELDS, _ROWS, _DIM, _BATCH = 26, 100_000, 32, 2048
+_FIELDS = 26
+_ROWS = 100_000
+_DIM = 32
+_BATCH = 2048
 
 
 def collection(*names: str) -> Iterator[Result]:
@@ -78,7 +81,8 @@ def fields() -> Iterator[Result]:
         )
         joined = embank.torch.EmbeddingCollection({str(n): m.table for n, m in enumerate(own)})
         converted = embank.torch.convert(plain, client, optimizer=_RULE)
-        remote, local = embank.torch.Optimizer(own), torch.optim.SGD(converted.parameters())
+        remote = embank.torch.Optimizer(own)
+        local = torch.optim.SGD(converted.parameters())
 
         def apart(modules: nn.ModuleList) -> Callable[[torch.Tensor], list[torch.Tensor]]:
             return lambda ids: [module(line) for module, line in zip(modules, ids, strict=True)]
@@ -132,7 +136,8 @@ def _convert_huge_table() -> tuple[int, int]:
         with warnings.catch_warnings(action="ignore"):  # That its state dict is a reference.
             options = {"name": str(rows), "state_dict_limit": 0}
             embank.torch.convert(model, client, optimizer=embank.optim.SGD(lr=LR), **options)
-        optimizer, ids = torch.optim.SGD(model.parameters()), torch.randint(rows, (256, 8))
+        optimizer = torch.optim.SGD(model.parameters())
+        ids = torch.randint(rows, (256, 8))
         before = model(ids)
         before.sum().backward()
         optimizer.step()

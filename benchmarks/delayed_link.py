@@ -21,13 +21,18 @@ from typing import NamedTuple
 from benchmarks.peer_process import started
 
 INTERFACE = "wire"  # In both namespaces.
-TRAINER_HOST, SERVER_HOST = "10.77.0.1", "10.77.0.2"
+TRAINER_HOST = "10.77.0.1"
+SERVER_HOST = "10.77.0.2"
 _ECHO_PORT = 7
 
 # From linux/if_tun.h. With offloads, TCP hands over 64 KiB at a time, as to a network card.
-_TUNSETIFF, _TUNSETOFFLOAD = 0x400454CA, 0x400454D0
-_IFF_TUN, _IFF_NO_PI, _IFF_VNET_HDR = 0x1, 0x1000, 0x4000
-_TUN_F_CSUM, _TUN_F_TSO4 = 0x1, 0x2
+_TUNSETIFF = 0x400454CA
+_TUNSETOFFLOAD = 0x400454D0
+_IFF_TUN = 0x1
+_IFF_NO_PI = 0x1000
+_IFF_VNET_HDR = 0x4000
+_TUN_F_CSUM = 0x1
+_TUN_F_TSO4 = 0x2
 _LARGEST_PACKET = 1 << 17
 
 
@@ -82,7 +87,8 @@ class _Packet(NamedTuple):
 def serve(delay_text: str) -> None:
     """The relay, which also echoes datagrams."""
     delay = float(delay_text)
-    near, far = _open_device(INTERFACE), _open_device("far")
+    near = _open_device(INTERFACE)
+    far = _open_device("far")
     echo = socket.socket(type=socket.SOCK_DGRAM)
     echo.bind(("", _ECHO_PORT))
     print("ready", flush=True)

@@ -31,7 +31,8 @@ _PROBED = np.arange(0, _ROWS, 997)
 
 def log() -> Iterator[Result]:
     with contextlib.ExitStack() as stack:
-        folder, steps = stack.enter_context(_temporary()), {}
+        folder = stack.enter_context(_temporary())
+        steps = {}
         for name, flags in (("memory", None), ("log", []), ("log with --fsync", ["--fsync"])):
             data_dir = None if flags is None else folder / name
             client = stack.enter_context(_shard(data_dir, NO_SNAPSHOTS, *flags or ()))
@@ -51,7 +52,8 @@ def snapshot() -> Iterator[Result]:
         step = embank_step(client, WIDE, "Rprop")
         WIDE.check("Rprop", step, "with snapshots")
         first, second = (folder / "shard-0" / f"log-{number:010d}" for number in (0, 1))
-        before, during = list[float](), list[float]()
+        before = list[float]()
+        during = list[float]()
         for number in itertools.takewhile(lambda _: first.exists(), itertools.count()):
             start = time.perf_counter()
             step(number)

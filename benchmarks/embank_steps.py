@@ -54,7 +54,8 @@ def create_tables(
     client: embank.Client, workload: AnyWorkload, optimizer: str, **options: Any
 ) -> list[embank.Table]:
     """The workload's tables, with its first rows. `options` go to `create_table`."""
-    rule, tables = getattr(embank.optim, optimizer)(lr=LR), []
+    rule = getattr(embank.optim, optimizer)(lr=LR)
+    tables = []
     for number, (rows, dim, any_id) in enumerate(workload.shapes):
         table = client.create_table(
             f"{workload.name}/{optimizer}/{number}",
@@ -103,7 +104,8 @@ def features_step(
     client: embank.Client, workload: AnyWorkload, tables: Sequence[embank.Table]
 ) -> Step:
     features = embank.Features({table.name: table for table in tables})
-    batches, calls = workload.batches(), itertools.count()
+    batches = workload.batches()
+    calls = itertools.count()
 
     def prepare(number: int) -> tuple[Array, Array | None, Array]:
         batch = batches[number % BATCHES]
@@ -122,7 +124,8 @@ def features_step(
 
 def bags_step(client: embank.Client, workload: Workload, tables: Sequence[embank.Table]) -> Step:
     """The step through `client.lookup`, with a query and a gradient for each table."""
-    ids, gradients = workload.ids(), workload.gradients()
+    ids = workload.ids()
+    gradients = workload.gradients()
 
     def prepare(number: int) -> tuple[list[Array], list[Array]]:
         return list(ids[number % BATCHES]), list(gradients[number % BATCHES])

@@ -26,8 +26,11 @@ def _normal(count: int, *shape: int) -> list[Array]:
 
 def _fused_against_unfused(optimizer: optim.Optimizer, elements: int) -> Comparison:
     """Both sides get the same program, operands and scalars."""
-    rule, device, rows = trace(optimizer), open_device("cpu"), elements // _DIM
-    program, scalars = rule.program, rule.scalars(rule.hyperparameters)
+    rule = trace(optimizer)
+    device = open_device("cpu")
+    rows = elements // _DIM
+    program = rule.program
+    scalars = rule.scalars(rule.hyperparameters)
     weight, *grads = _normal(1 + _GRADIENTS, rows, _DIM)
 
     def operands() -> list[list[Array]]:
@@ -42,7 +45,8 @@ def _fused_against_unfused(optimizer: optim.Optimizer, elements: int) -> Compari
         own = weight.copy()
         return [[own, grad, *state] for grad in grads]
 
-    fused, unfused = operands(), operands()
+    fused = operands()
+    unfused = operands()
     for ours, theirs in zip(fused, unfused, strict=True):
         device.run(program, ours, scalars)
         interpret(program, theirs, scalars)
@@ -61,9 +65,11 @@ def _fused_against_unfused(optimizer: optim.Optimizer, elements: int) -> Compari
 
 def _dense_rprop(elements: int, target: float | None) -> Comparison:
     weight, *grads = _normal(1 + _GRADIENTS, elements)
-    prev, step_size = np.zeros_like(weight), np.full_like(weight, 0.01)
+    prev = np.zeros_like(weight)
+    step_size = np.full_like(weight, 0.01)
     parameter = torch.tensor(weight, requires_grad=True)
-    peer, peer_grads = torch.optim.Rprop([parameter]), [torch.from_numpy(grad) for grad in grads]
+    peer = torch.optim.Rprop([parameter])
+    peer_grads = [torch.from_numpy(grad) for grad in grads]
 
     def ours(i: int) -> None:
         kernels.rprop_(weight, grads[i % _GRADIENTS], prev, step_size)

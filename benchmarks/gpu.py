@@ -69,7 +69,8 @@ def _timed(calls: Mapping[str, Callable[[int], object]], queued: int = 1) -> dic
 
 def _pooling(workload: Workload) -> Iterator[Result]:
     """Both sides read the same memory. embank checks the ids, for which it waits in every call."""
-    weight, offsets = cupy.asarray(workload.first_rows(0)), cupy.asarray(workload.offsets[:-1])
+    weight = cupy.asarray(workload.first_rows(0))
+    offsets = cupy.asarray(workload.offsets[:-1])
     ids = list(cupy.asarray(workload.ids().reshape(BATCHES, -1)))
     torch_weight, torch_offsets, *torch_ids = map(torch.from_dlpack, (weight, offsets, *ids))
     for mode, queued in (("sum", 1), ("mean", 1), ("max", 1), ("sum", _QUEUED)):
@@ -86,7 +87,8 @@ def _pooling(workload: Workload) -> Iterator[Result]:
         work = f"pooling, {workload.name}, {mode}" + (", calls queued" if queued > 1 else "")
         yield Comparison(work, "torch embedding_bag", times["ours"], times["peer"], 1)
 
-    device, bounds = open_device("cuda"), cupy.asarray(workload.offsets)
+    device = open_device("cuda")
+    bounds = cupy.asarray(workload.offsets)
 
     def unchecked(number: int) -> Any:
         return device.pool(weight, ids[number % BATCHES], bounds)
@@ -100,9 +102,12 @@ def _pooling(workload: Workload) -> Iterator[Result]:
 def _dense_rprop(size: int) -> Iterator[Result]:
     torch.manual_seed(0)
     parameter, *gradients = torch.randn(4, size, device="cuda").unbind()
-    parameter, gradients = parameter.clone(), [gradient.clone() for gradient in gradients]
-    weight, grads = cupy.from_dlpack(parameter.clone()), list(map(cupy.from_dlpack, gradients))
-    prev, step_size = cupy.zeros(size, FLOAT32), cupy.full(size, LR, FLOAT32)
+    parameter = parameter.clone()
+    gradients = [gradient.clone() for gradient in gradients]
+    weight = cupy.from_dlpack(parameter.clone())
+    grads = list(map(cupy.from_dlpack, gradients))
+    prev = cupy.zeros(size, FLOAT32)
+    step_size = cupy.full(size, LR, FLOAT32)
     optimizer = torch.optim.Rprop([parameter], lr=LR, foreach=True)
     # Rprop reads four arrays and writes three. This copy moves as many bytes.
     source = torch.randn(7 * size // 2, device="cuda")
@@ -129,13 +134,15 @@ def _dense_rprop(size: int) -> Iterator[Result]:
 
 
 def softmax(rows: int = 100_000, per_row: int = 20) -> Iterator[Result]:
-    rng, shape = np.random.default_rng(0), (rows, rows)
+    rng = np.random.default_rng(0)
+    shape = (rows, rows)
     # Adding 0, 1, 2, ... to sorted draws makes a row's columns distinct.
     columns = np.sort(rng.integers(0, rows - per_row, (rows, per_row))) + np.arange(per_row)
     indices = cupy.asarray(np.stack([np.repeat(np.arange(rows), per_row), columns.reshape(-1)]))
     arrays = cupy.asarray(rng.standard_normal((2, columns.size), np.float32))
     coo = [kernels.Coo(indices, array, shape) for array in arrays]
-    indptr, column_indices = cupy.arange(rows + 1) * per_row, indices[1]
+    indptr = cupy.arange(rows + 1) * per_row
+    column_indices = indices[1]
     csr = [kernels.Csr(indptr, column_indices, array, shape) for array in arrays]
     torch_x, torch_dy = (
         torch.sparse_coo_tensor(
@@ -161,17 +168,21 @@ def softmax(rows: int = 100_000, per_row: int = 20) -> Iterator[Result]:
 
 def updates() -> Iterator[Result]:
     """A shard's kernels for a push, with the ids already grouped and on the GPU."""
-    wide, uniform = WIDE.ids()[:, 0], UNIFORM.ids()[:, 0]
+    wide = WIDE.ids()[:, 0]
+    uniform = UNIFORM.ids()[:, 0]
     batches = {"wide": wide, "uniform": uniform, "one id throughout": np.zeros_like(wide)}
     for name, time in _timed({name: _update(ids) for name, ids in batches.items()}).items():
         yield Figure(f"sparse Rprop update, {name}", time.median, "ms")
 
 
 def _update(ids: Any) -> Callable[[int], None]:
-    device, rule = open_device("cuda"), trace(optim.Rprop(lr=LR))
+    device = open_device("cuda")
+    rule = trace(optim.Rprop(lr=LR))
     operands = [cupy.full((WIDE.rows, WIDE.dim), first, FLOAT32) for first in (0, 0, LR)]
     update = device.compile_update(rule.program, [FLOAT32] * 4, WIDE.dim)
-    scalars, gradients, pushes = rule.scalars(rule.hyperparameters), WIDE.gradients()[:, 0], []
+    scalars = rule.scalars(rule.hyperparameters)
+    gradients = WIDE.gradients()[:, 0]
+    pushes = []
     for bags, gradient in zip(ids, gradients, strict=True):
         term = Term(bags.reshape(-1), WIDE.offsets, gradient)
         groups = open_device("cpu").group(term.ids, term.offsets)

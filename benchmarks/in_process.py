@@ -128,7 +128,8 @@ def _checked_update(
 
 
 def _checked_fbgemm(workload: AnyWorkload) -> Callable[[int], None]:
-    tables, batches = FusedTables(workload), workload.batches()
+    tables = FusedTables(workload)
+    batches = workload.batches()
     bags = [(torch.from_numpy(ids), torch.from_numpy(lengths[0])) for ids, lengths, _ in batches]
     gradients = [torch.from_numpy(batch.gradient) for batch in batches]
 

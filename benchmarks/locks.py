@@ -66,7 +66,8 @@ def _clock_kernels() -> None:
     make_kernel = entry.function
 
     def make_clocked(*description: Any) -> entry.Kernel:
-        kernel, brief_below = make_kernel(*description), description[-1]
+        kernel = make_kernel(*description)
+        brief_below = description[-1]
         without_the_gil = clocked("kernels", kernel, time.thread_time)
 
         def call(*arguments: Any) -> int:

@@ -51,14 +51,17 @@ def _ids(batch: int) -> Array:
 
 
 def _timed_push(table: embank.Table, batch: int) -> float:
-    ids, values = _ids(batch), np.ones((_BATCH, _DIM), np.float32)
+    ids = _ids(batch)
+    values = np.ones((_BATCH, _DIM), np.float32)
     start = time.perf_counter()
     table.push(ids, values)
     return (time.perf_counter() - start) * 1e3
 
 
 def _with_rows() -> Iterator[Result]:
-    rows, dim, rng = 1_000_000, 64, np.random.default_rng(0)
+    rows = 1_000_000
+    dim = 64
+    rng = np.random.default_rng(0)
     with _shard() as (client, pid):
         own = peak_resident(pid)
         table = client.create_table("wide", rows=rows, dim=dim, optimizer=embank.optim.Rprop())

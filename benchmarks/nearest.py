@@ -17,7 +17,9 @@ from benchmarks.embank_steps import local_shards
 from benchmarks.timing import PACE, Comparison, Figure, Result, Skipped, in_turns, repeat_for
 from embank_kernels.dtypes import Array
 
-ROWS, DIM, K = 1_000_000, 64, 10
+ROWS = 1_000_000
+DIM = 64
+K = 10
 QUERY_COUNTS = (1, 256)
 _PUSHED_ROWS = 64
 _MOST_PAUSE_MS = 20

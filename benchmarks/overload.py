@@ -45,7 +45,8 @@ def formula(trainers: int) -> int:
 
 
 def _figure(work: str, pid: int, trainers: int, note: str = "") -> Figure:
-    peak, most = peak_resident(pid) / MIB, formula(trainers) / MIB
+    peak = peak_resident(pid) / MIB
+    most = formula(trainers) / MIB
     return Figure(f"{work}, peak resident", peak, "MiB", most, note=note)
 
 
@@ -77,10 +78,12 @@ def _run_trainers(
 
 
 def pushes(*scales: str) -> Iterator[Result]:
-    trainers, rounds = 24, 2
+    trainers = 24
+    rounds = 2
     for scale in scales:
         rows = _SCALES[scale] * 24 * MIB // _ROW_BYTES
-        ids, ones = np.arange(rows), np.ones((rows, _DIM), np.float32)
+        ids = np.arange(rows)
+        ones = np.ones((rows, _DIM), np.float32)
 
         def train(client: embank.Client, rank: int, ids: Any = ids, ones: Any = ones) -> None:
             for _ in range(rounds):
@@ -115,7 +118,8 @@ def lookups(*scales: str) -> Iterator[Result]:
 
 
 def sync(*scales: str) -> Iterator[Result]:
-    ranks, steps = 64, 3
+    ranks = 64
+    steps = 3
     for scale in scales:
         rows = _SCALES[scale] * 1280
         ones = np.ones((rows, _DIM), np.float32)

@@ -34,7 +34,9 @@ def train(
     """Each step's lookup, under "Adagrad" or "Rprop" on the rows that the steps before touched."""
     used = np.unique(np.concatenate([step.ids for step in steps]))
     weight = _read(first_rows, used)
-    squares, prev, sizes = np.zeros_like(weight), np.zeros_like(weight), np.full_like(weight, lr)
+    squares = np.zeros_like(weight)
+    prev = np.zeros_like(weight)
+    sizes = np.full_like(weight, lr)
     for ids, lengths, gradient in steps:
         entries = used.searchsorted(ids)
         yield pool(weight, entries, lengths)

@@ -19,8 +19,11 @@ from embank_kernels.dtypes import UINT8, Array
 from embank_kernels.offsets import running_totals
 from embank_kernels.quantizing import quantize
 
-ROWS, DIM = 1_000_000, 64
-_BAGS, _LONGEST, _BATCHES = 4096, 40, 16
+ROWS = 1_000_000
+DIM = 64
+_BAGS = 4096
+_LONGEST = 40
+_BATCHES = 16
 _CACHED_ROWS = 1000
 _WIDTHS = ("8", "16", "32", "50", "64", "100", "128", "300", "768")
 
@@ -39,7 +42,8 @@ def cached(*widths: str) -> Iterator[Result]:
 def served() -> Iterator[Result]:
     """Through a shard."""
     rng = np.random.default_rng(0)
-    values, ids = rng.standard_normal((ROWS, DIM), np.float32), np.arange(ROWS)
+    values = rng.standard_normal((ROWS, DIM), np.float32)
+    ids = np.arange(ROWS)
     batches, offsets = _bags(ROWS)
     with local_shards() as (_, client):
         coded, floats = (
@@ -72,9 +76,11 @@ def served() -> Iterator[Result]:
 
 def _pooling(rows: int, dim: int, target: float | None) -> Iterator[Result]:
     values = np.random.default_rng(0).random((rows, dim), np.float32)
-    floats, coded = _as_a_shard_keeps(values), _as_a_shard_keeps(quantize(values))
+    floats = _as_a_shard_keeps(values)
+    coded = _as_a_shard_keeps(quantize(values))
     batches, offsets = _bags(rows)
-    peer_rows, peer_offsets = torch.from_numpy(coded.view(UINT8)), torch.from_numpy(offsets[:-1])
+    peer_rows = torch.from_numpy(coded.view(UINT8))
+    peer_offsets = torch.from_numpy(offsets[:-1])
     peer_batches = [torch.from_numpy(ids) for ids in batches]
     peer = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
     calls: dict[str, Callable[[int], Array]] = {

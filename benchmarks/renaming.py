@@ -29,7 +29,8 @@ def _read(addresses: list[str], orders: Connection) -> None:
     with embank.connect(addresses) as client:
         table = client.table("served")
         while True:
-            longest, mixed = 0.0, 0
+            longest = 0.0
+            mixed = 0
             while True:
                 start = time.perf_counter()
                 values = table.embedding_bag(_BAGS, mode="sum").values
@@ -52,7 +53,9 @@ def _create(client: embank.Client, name: str, rows: int, number: int) -> None:
 def _measure(rows: int) -> Iterator[Result]:
     context = multiprocessing.get_context("spawn")
     orders, readers_end = context.Pipe()
-    quiet, pauses, calls = [], [], []
+    quiet = []
+    pauses = []
+    calls = []
     mixed = 0
 
     def report_after(seconds: float) -> tuple[float, int, float]:

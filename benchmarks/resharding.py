@@ -142,7 +142,8 @@ def _measure(name: str) -> Iterator[Result]:
     def rate(start: float, stop: float) -> float:
         return np.count_nonzero((every >= start) & (every < stop)) / (stop - start)
 
-    before, during = rate(began - _QUIET_SECONDS, began), rate(began, ended)
+    before = rate(began - _QUIET_SECONDS, began)
+    during = rate(began, ended)
     longest = max(np.diff(own)[own[1:] > began].max() for own in ends)
     note = f"frozen for {outcome.pause:.2f} s"
     yield Figure(f"{name}: the longest step", longest, "s", 1.0, note=note)

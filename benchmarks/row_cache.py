@@ -26,7 +26,8 @@ from embank.cli.scrape import scrape
 from embank_kernels.dtypes import Array
 from embank_server.state.memory_rule import BYTES_A_TRAINER, OWN_BYTES, MemoryRule
 
-ROWS, DIM = 4_000_000, 64
+ROWS = 4_000_000
+DIM = 64
 TABLE_BYTES = ROWS * DIM * 4 * 2  # With Adagrad's slot.
 CACHE_BYTES = TABLE_BYTES // 10
 _MEMORY_LIMIT, _BYTES_IN_FLIGHT = 400 << 20, 64 << 20  # Of the shard with the disk table.
@@ -107,7 +108,9 @@ def sustained() -> Iterator[Result]:
     uniform = np.random.default_rng(0).integers(ROWS, size=(256, WIDE.bags, WIDE.bag_size))
     with _filled("disk", "rows") as disk:
         for name, batches in (("Zipf", _batches("rows")), ("uniform", uniform)):
-            turn, largest, times = _turn(disk, batches), 0, []
+            turn = _turn(disk, batches)
+            largest = 0
+            times = []
             names = ("row_file_written_bytes_total", "row_file_compacted_bytes_total")
             before = [disk.metric(name) for name in names]
             end = time.monotonic() + (PACE.seconds or 30.0)
@@ -134,7 +137,8 @@ def cold() -> Iterator[Result]:
     with _filled("disk", "rows") as disk:
         step = _step(disk, batches)
         first = len(repeat_for(3.0, step))
-        times, read_before = [], disk.metric("row_file_read_bytes_total")
+        times = []
+        read_before = disk.metric("row_file_read_bytes_total")
         for number in range(first, first + 20):
             for path in disk.row_files():
                 with contextlib.suppress(FileNotFoundError), path.open("rb") as file:

@@ -19,9 +19,11 @@ from embank_kernels.backends import open_device
 
 class _Trainer:
     def __init__(self, client: embank.Client, workload: Workload) -> None:
-        self._client, self._ids = client, workload.ids()[:, 0]
+        self._client = client
+        self._ids = workload.ids()[:, 0]
         self._gradients = workload.gradients()[:, 0]
-        name, rule = f"{workload.rows}x{workload.dim}", embank.optim.Rprop(lr=LR)
+        name = f"{workload.rows}x{workload.dim}"
+        rule = embank.optim.Rprop(lr=LR)
         self._table = client.create_table(
             name, rows=workload.rows, dim=workload.dim, optimizer=rule
         )
@@ -64,7 +66,8 @@ def readiness() -> Iterator[Result]:
 def threads() -> Iterator[Result]:
     from benchmarks.in_process import fused_update  # The other parts need no PyTorch.
 
-    one, two = open_device("cpu", 1), open_device("cpu", 2)
+    one = open_device("cpu", 1)
+    two = open_device("cpu", 2)
     (weight, alone), (same, shared) = (
         fused_update(WIDE, "Rprop", one),
         fused_update(WIDE, "Rprop", two),

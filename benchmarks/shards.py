@@ -68,7 +68,8 @@ def wide(*counts: str) -> Iterator[Result]:
         with local_shards(count) as (cluster, client):
             step = checked_step(client, WIDE, "Rprop")
             first_bytes = _bytes_moved(cluster)
-            shard_start, client_start = _cpu_seconds(cluster), time.process_time()
+            shard_start = _cpu_seconds(cluster)
+            client_start = time.process_time()
             steps = len(repeat_for(PACE.seconds or 1.0, step))
             client_ms = (time.process_time() - client_start) / steps * 1e3
             shard_ms = (_cpu_seconds(cluster) - shard_start) / steps * 1e3

@@ -9,7 +9,9 @@ import embank_kernels as kernels
 from benchmarks.timing import Comparison, Result, in_turns
 from embank_kernels.dtypes import Array
 
-ROWS, COLUMNS, PER_ROW = 100_000, 100_000, 20
+ROWS = 100_000
+COLUMNS = 100_000
+PER_ROW = 20
 SHAPE = (ROWS, COLUMNS)
 
 
@@ -28,7 +30,8 @@ def run() -> Iterator[Result]:
 
 def _csr(columns: Array, values: Array, gradient: Array) -> Iterator[Result]:
     indptr = np.arange(ROWS + 1) * PER_ROW
-    starts, sizes = indptr[:-1], np.diff(indptr)
+    starts = indptr[:-1]
+    sizes = np.diff(indptr)
     x, dy = (kernels.Csr(indptr, columns, array, SHAPE) for array in (values, gradient))
     y = kernels.sparse_softmax(x)
 

@@ -171,7 +171,8 @@ class _Trainers:
 
     def take_longest_step(self) -> float:
         self.wait_for_steps()
-        longest, self._longest = self._longest, [0.0] * _TRAINERS
+        longest = self._longest
+        self._longest = [0.0] * _TRAINERS
         return max(longest)
 
 

@@ -84,12 +84,14 @@ def _start(name: str, workload: AnyWorkload, stack: contextlib.ExitStack) -> Ste
 def _comparisons(workload: str, times: dict[str, Timing]) -> Iterator[Result]:
     for peer in filter(times.__contains__, PEERS):
         for name in filter(times.__contains__, OPTIMIZERS):
-            work, target = f"step, {workload}, {name}", TARGETS[workload].get(peer)
+            work = f"step, {workload}, {name}"
+            target = TARGETS[workload].get(peer)
             yield Comparison(
                 work, PEERS[peer], times[name], times[peer], target, times.get("floor")
             )
     if {BAGS, "tuned"} <= times.keys():
-        work, target = f"step, {workload}, Rprop, client.lookup(*Bags)", BAGS_TARGETS.get(workload)
+        work = f"step, {workload}, Rprop, client.lookup(*Bags)"
+        target = BAGS_TARGETS.get(workload)
         yield Comparison(work, PEERS["tuned"], times[BAGS], times["tuned"], target)
 
 

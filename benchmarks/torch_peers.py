@@ -65,7 +65,8 @@ def _join(name: str, folder: str, interface: str) -> None:
 def tuned(workload: AnyWorkload) -> Step:
     """Create the tables, check the first steps, and return the step."""
     rpc.rpc_sync("tuned", _create, (workload,), timeout=0)
-    columns, inputs = PaddedColumns(workload), _inputs(workload)
+    columns = PaddedColumns(workload)
+    inputs = _inputs(workload)
     gradients = [columns.pad(batch.gradient) for batch in workload.batches()]
 
     def step(number: int) -> torch.Tensor:

@@ -17,7 +17,8 @@ def lookups(*names: str) -> Iterator[Result]:
     """Through `Features`, on the workload's rows in a table without `rows`. With no push."""
     for name in names:
         workload = WORKLOADS[name]
-        rows, known = workload.first_rows(0), workload.ids()
+        rows = workload.first_rows(0)
+        known = workload.ids()
         one_unknown = known.copy()
         one_unknown[:, 0, workload.bags // 2, 0] = workload.rows + np.arange(BATCHES)
         with local_shards() as (_, client):

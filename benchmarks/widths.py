@@ -60,7 +60,8 @@ def _geometric_mean(timings: list[Timing]) -> Timing:
 
 
 def _checked_attention(workload: Uneven) -> Callable[[int], Array]:
-    rows, batches = workload.first_rows(0), workload.batches()
+    rows = workload.first_rows(0)
+    batches = workload.batches()
     offsets = [running_totals(batch.lengths[0]) for batch in batches]
 
     def attend(number: int) -> Array:

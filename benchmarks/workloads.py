@@ -114,7 +114,8 @@ class Workload(AnyWorkload):
 
     def ids(self) -> Array:
         """int64 `(BATCHES, tables, bags, bag_size)`."""
-        rng, shape = np.random.default_rng(0), (BATCHES, self.bags, self.bag_size)
+        rng = np.random.default_rng(0)
+        shape = (BATCHES, self.bags, self.bag_size)
         tables = [draw_ids(rng, self.rows, shape, self.zipf) for _ in range(self.tables)]
         return np.stack(tables, axis=1)
 
@@ -184,7 +185,8 @@ class AsOneTable(AnyWorkload):
         return np.concatenate([self.source.first_rows(part) for part in range(self.source.tables)])
 
     def _make_batches(self) -> list[Batch]:
-        source, lengths = self.source, np.full((1, self.bags), self.bag_size)
+        source = self.source
+        lengths = np.full((1, self.bags), self.bag_size)
         ids = source.ids() + source.rows * np.arange(source.tables)[:, None, None]
         gradients = source.gradients().reshape(BATCHES, self.bags, source.dim)
         return [Batch(ids[number].ravel(), lengths, gradients[number]) for number in range(BATCHES)]
@@ -192,7 +194,8 @@ class AsOneTable(AnyWorkload):
 
 def _mixed_shapes() -> tuple[Shape, ...]:
     """Sizes rise geometrically and widths take turns. Each width has tables of both kinds."""
-    dims, sizes = (8, 24, 50, 128), np.geomspace(1_000, 1_000_000, 60).round().astype(int).tolist()
+    dims = (8, 24, 50, 128)
+    sizes = np.geomspace(1_000, 1_000_000, 60).round().astype(int).tolist()
     return tuple(
         Shape(rows, dims[table % 4], any_id=(table + table // 4) % 2 == 0)
         for table, rows in enumerate(sizes)

@@ -54,7 +54,8 @@ def assemble(*parts: str, vector: int = 1, **settings: DType | int) -> str:
 
 def check_compiler(architecture: int) -> None:
     try:
-        version, supported = nvrtc.getVersion(), nvrtc.getSupportedArchs()
+        version = nvrtc.getVersion()
+        supported = nvrtc.getSupportedArchs()
     except (RuntimeError, OSError) as error:
         raise Unavailable(
             f"NVRTC, the CUDA compiler library, cannot be loaded ({error}); "

@@ -20,11 +20,13 @@ def dense_source(program: Program, dtypes: tuple[DType, ...], vector: int) -> st
 def run(gpu: Gpu, program: Program, operands: Sequence[Any], scalars: Array) -> None:
     dtypes = tuple(operand.dtype for operand in operands)
     wide = [a for a, kind in zip(operands, program.operands, strict=True) if kind is Kind.ELEMENT]
-    rows, columns = len(operands[0]), wide[0].shape[1] if wide else 1
+    rows = len(operands[0])
+    columns = wide[0].shape[1] if wide else 1
     vector = aligned(vector_for(columns, real_type(dtypes)), wide)
     arguments = [rows, columns]
     for operand, kind in zip(operands, program.operands, strict=True):
-        size, (row_stride, column_stride) = operand.itemsize, operand.strides
+        size = operand.itemsize
+        (row_stride, column_stride) = operand.strides
         # The stride of an axis of length 1 is never used, and may be anything.
         if (rows > 1 and row_stride % size) or (operand.shape[1] > 1 and column_stride % size):
             raise TypeError("an operand's strides must be whole elements")

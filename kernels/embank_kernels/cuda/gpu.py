@@ -24,7 +24,8 @@ T = TypeVar("T")
 _MOST_PARAMETERS = 4095  # CUDA's limit, in words of 8 bytes.
 _MOST_HELD = 256
 # How many kernels are kept though nothing refers to them. A table holds those of its rule.
-_RECENT_KERNELS, _RECENT_RULE_KERNELS = 1024, 16
+_RECENT_KERNELS = 1024
+_RECENT_RULE_KERNELS = 16
 _OUT_OF_MEMORY = 2  # The status in both the runtime's API and the driver's.
 _FAILURES = (cupy.cuda.memory.OutOfMemoryError, runtime.CUDARuntimeError, driver.CUDADriverError)
 
@@ -150,7 +151,8 @@ class Gpu:
         """Arguments are integers, C-contiguous arrays or `None`, a struct's fields laid flat."""
         if not grid[0]:
             return
-        thread, words = self._thread, []
+        thread = self._thread
+        words = []
         for argument in arguments:
             if argument.__class__ is int:
                 words.append(argument)

@@ -60,7 +60,8 @@ class Upload:
         self.addresses: list[int] = [self._block.ptr + start for start in self._starts]
 
     def send(self, gpu: Gpu) -> None:
-        block, size = self._block, self._size
+        block = self._block
+        size = self._size
         placed = [
             (array, start)
             for array, start in zip(self._arrays, self._starts, strict=True)
@@ -121,7 +122,8 @@ def download(gpu: Gpu, arrays: Sequence[Any]) -> list[Any]:
 
 def _places(arrays: Sequence[Array | None]) -> tuple[list[int], int]:
     """Where each array starts in one buffer, and the buffer's size."""
-    starts, size = [], 0
+    starts = []
+    size = 0
     for array in arrays:
         starts.append(size)
         if array is not None:

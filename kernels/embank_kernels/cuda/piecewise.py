@@ -114,7 +114,8 @@ class _PiecewiseRenderer(Renderer):
         yield "}\n}"
 
     def _row_values(self) -> Iterator[str]:
-        program, last = self._program, len(self._stages)
+        program = self._program
+        last = len(self._stages)
         yield "Frame frame = {};"
         yield from (f"frame.scalar{n} = given.scalar{n};" for n in self._scalars)
         yield from self._staged_operands(per_element=False)

@@ -41,7 +41,9 @@ class Renderer:
     """
 
     def __init__(self, program: Program, dtypes: Sequence[DType], update: bool) -> None:
-        self._program, self._dtypes, self._update = program, dtypes, update
+        self._program = program
+        self._dtypes = dtypes
+        self._update = update
         self._names = [TYPE_NAMES[dtype] for dtype in dtypes]
         kinds = program.operands
         self._wide = [store for store in program.stores if kinds[store[0]] is Kind.ELEMENT]
@@ -153,7 +155,8 @@ class Renderer:
 
     def _formula(self, number: int) -> str:
         traits = self._program.traits
-        node, trait = self._program.nodes[number], traits[number]
+        node = self._program.nodes[number]
+        trait = traits[number]
         args = [
             f"v{arg}" if traits[arg].type is Type.TRUTH else f"{TYPES[trait.works_in]}(v{arg})"
             for arg in node.args

@@ -35,7 +35,8 @@ def dot_source(stored: DType, vector: int) -> str:
 
 
 def cast(gpu: Gpu, array: Any, dtype: DType) -> Any:
-    out, size = cupy.empty(array.shape, dtype), array.size
+    out = cupy.empty(array.shape, dtype)
+    size = array.size
     vector = aligned(4 if size % 4 == 0 else 1, [array])
     kernel = gpu.kernel("cast", cast_source, array.dtype, dtype, vector)
     gpu.launch(kernel, by_columns(min(size, 1), size // vector), (out, array, size))
@@ -55,7 +56,8 @@ def scatter(gpu: Gpu, rows: Any, positions: Any, values: Any) -> None:
 
 
 def _copy(gpu: Gpu, name: str, packed: Any, rows: Any, positions: Any) -> None:
-    count, dim = len(positions), math.prod(rows.shape[1:])
+    count = len(positions)
+    dim = math.prod(rows.shape[1:])
     vector = aligned(vector_for(dim, rows.dtype), (packed, rows))
     kernel = gpu.kernel(name, copy_source, _WORDS[rows.itemsize], vector)
     gpu.launch(kernel, by_columns(count, dim // vector), (packed, rows, positions, count, dim))
@@ -71,7 +73,8 @@ def pool(
 
 def pool_max(gpu: Gpu, rows: Any, positions: Any, offsets: Any) -> tuple[Any, Any]:
     shape = (len(offsets) - 1, dim_of(rows))
-    out, winners = cupy.empty(shape, compute_type(rows.dtype)), cupy.empty(shape, INT32)
+    out = cupy.empty(shape, compute_type(rows.dtype))
+    winners = cupy.empty(shape, INT32)
     _pool(gpu, "pool_max", out, rows, None, positions, offsets, _NO_PADDING, None, winners)
     return out, winners
 
@@ -86,7 +89,8 @@ def check_and_pool(
     weights: Any,
     padding: int | None,
 ) -> Any:
-    out, fault = cupy.empty((bags, rows.shape[1]), rows.dtype), gpu.flag()
+    out = cupy.empty((bags, rows.shape[1]), rows.dtype)
+    fault = gpu.flag()
     name, *rest = ("pool_max", None) if mode == "max" else ("pool", weights, int(mode == "mean"))
     skipped = _NO_PADDING if padding is None else padding
     _pool(gpu, name, out, rows, None, ids, offsets, skipped, fault.address, *rest)
@@ -106,7 +110,8 @@ def _pool(
     fault: int | None,
     *rest: Any,
 ) -> None:
-    (count, dim), dtype = out.shape, rows.dtype
+    (count, dim) = out.shape
+    dtype = rows.dtype
     vector = aligned(vector_for(dim, dtype), (rows, spare))
     given = 0 if offsets is None else offsets.size
     table = (rows, len(rows), spare, 0 if spare is None else len(spare), dim)
@@ -116,7 +121,8 @@ def _pool(
 
 
 def dot(gpu: Gpu, rows: Any, positions: Any, offsets: Any, queries: Any, spare: Any) -> Any:
-    bags, dim = len(offsets) - 1, dim_of(rows)
+    bags = len(offsets) - 1
+    dim = dim_of(rows)
     out = cupy.empty(len(positions), compute_type(rows.dtype))
     vector = aligned(vector_for(dim, rows.dtype), (rows, spare, queries))
     spread = len(positions) // (_ENTRIES_A_TEAM * bags or 1)

@@ -31,7 +31,8 @@ def softmax_backward(gpu: Gpu, y: Any, dy: Any, offsets: Any, order: Any, log: b
 
 
 def _launch(gpu: Gpu, name: str, offsets: Any, order: Any, out: Any, *rest: Any) -> None:
-    (entries, width), groups = out.shape, len(offsets) - 1
+    (entries, width) = out.shape
+    groups = len(offsets) - 1
     wanted = -(-entries // (_ENTRIES_A_THREAD * groups or 1))
     if width > 1:  # Teams of one read adjacent columns, so larger ones only serve to fill the GPU.
         wanted = min(wanted, _ENOUGH_THREADS // (groups * width or 1))

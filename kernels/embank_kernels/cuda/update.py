@@ -44,7 +44,9 @@ def update_source(program: Program, dtypes: tuple[DType, ...], vector: int, wide
 
 
 def sum_rows(gpu: Gpu, groups: Groups, term: Term) -> Any:
-    count, dim, real = len(groups.starts) - 1, term.values.shape[1], term.values.dtype
+    count = len(groups.starts) - 1
+    dim = term.values.shape[1]
+    real = term.values.dtype
     out = cupy.empty((count, dim), real)
     vector = aligned(vector_for(dim, real), (term.values, term.winners))
     arguments = (*_gradient(gpu, groups, term, vector), out)
@@ -55,8 +57,10 @@ def sum_rows(gpu: Gpu, groups: Groups, term: Term) -> Any:
 
 def _gradient(gpu: Gpu, groups: Groups, term: Term, vector: int) -> tuple[Any, ...]:
     """The fields of a `Gradient`, with the partial sums of its large groups under way."""
-    count, entries = len(groups.starts) - 1, len(groups.bags)
-    dim, real = term.values.shape[1], term.values.dtype
+    count = len(groups.starts) - 1
+    entries = len(groups.bags)
+    dim = term.values.shape[1]
+    real = term.values.dtype
     largest = entries - count + 1 if count else 0  # The most that one group can have.
     levels = levels_for(largest)
     places = [places_at(bits, entries) for bits in levels]
@@ -74,7 +78,8 @@ class _Skipped:
 
     def __init__(self, gpu: Gpu, counter: Pinned) -> None:
         gpu.hold(counter)
-        self._counter, self._queue = counter, gpu.queue
+        self._counter = counter
+        self._queue = gpu.queue
         self._finishes = self._queue.finishes if self._queue else 0
 
     def __int__(self) -> int:
@@ -87,7 +92,9 @@ class CudaUpdate:
     """See `embank_kernels.device.Update`. The public attributes are for `CudaUpdates`."""
 
     def __init__(self, gpu: Gpu, program: Program, dtypes: Sequence[DType], dim: int) -> None:
-        self._gpu, self._program, self._dtypes = gpu, program, tuple(dtypes)
+        self._gpu = gpu
+        self._program = program
+        self._dtypes = tuple(dtypes)
         self.dim = dim
         self.real = dtypes[GRADIENT]
         self.scalars = program.scalars
@@ -130,7 +137,9 @@ class CudaUpdate:
         groups: Groups,
         term: Term,
     ) -> _Skipped:
-        count, dim, real = len(positions), self.dim, self.real
+        count = len(positions)
+        dim = self.dim
+        real = self.real
         if term.values.dtype != real or count != len(groups.starts) - 1:
             raise TypeError(f"an update takes a gradient of {real}, and a position for each group")
         arrays: list[Any] = []

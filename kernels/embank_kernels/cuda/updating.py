@@ -104,7 +104,8 @@ class CudaUpdates:
         return self._gpu.do(self._update, sizes, positions, groups, terms)
 
     def _sizes(self, active: Array, groups: SpanGroups) -> _Sizes:
-        order, first_groups = self._order, groups.first_groups
+        order = self._order
+        first_groups = groups.first_groups
         origins = groups.starts[first_groups]
         entries = lengths(origins)[order]
         counts = (lengths(first_groups) * active)[order]
@@ -124,7 +125,8 @@ class CudaUpdates:
     def _update(
         self, gpu: Gpu, sizes: _Sizes, positions: Array, groups: SpanGroups, terms: Terms
     ) -> Array:
-        order, count = self._order, len(self._order)
+        order = self._order
+        count = len(self._order)
         # A line for each level of partial sums, and the last for the update itself.
         first_items = np.zeros((len(sizes.places) + 1, count + 1), INT64)
         first_items[:, 1:] = [*sizes.places.values(), sizes.groups]
