@@ -70,7 +70,7 @@ class Calls:
             return call(*arguments)
         finally:
             sys.setprofile(None)
-            assert eventually(lambda: not self.busy, "an idle shard")
+            eventually(lambda: not self.busy, "an idle shard")
 
 
 @pytest.fixture

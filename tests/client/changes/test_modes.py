@@ -13,7 +13,9 @@ from tests.harness import trainers
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.processes import metric
 from tests.harness.proxy import Proxy
+from tests.harness.waiting import eventually
 
+HELD_BYTES = len(IDS) * (8 + 4)  # A held gradient has an int64 and a float32 for each id.
 two_shards = pytest.mark.parametrize("cluster", [2], indirect=True)
 
 
@@ -32,11 +34,6 @@ def rank(client, cluster):
 def together(*calls):
     with ThreadPoolExecutor(len(calls)) as threads:
         return [future.result() for future in [threads.submit(call) for call in calls]]
-
-
-def wait_until(condition):
-    while not condition():  # The test's own time limit ends this.
-        time.sleep(0.01)
 
 
 def finish(processes):
@@ -146,7 +143,7 @@ def test_a_trainer_killed_between_two_shards_is_named_and_resumes_in_step(client
         proxy.cut()
         empty = table.info().bytes
         tell(doomed, 100)
-        wait_until(lambda: table.info().bytes > empty)
+        eventually(lambda: table.info().bytes > empty, "a held gradient")
         doomed.kill()
         doomed.communicate()
     client.create_table("t", **COUNTER, update=Sync(2, "sum", timeout=0.3))
@@ -172,7 +169,7 @@ def test_a_restarted_rank_fences_its_predecessor_and_goes_on_after_its_push(clie
     client.create_table("t", **COUNTER, update=Sync(2, "sum"))
     before = new.info().bytes
     ahead = new_client.push_async(new.gradient(IDS, ONES * 10))
-    wait_until(lambda: new.info().bytes == before + 12 * 12)
+    eventually(lambda: new.info().bytes == before + HELD_BYTES, "a held gradient")
     with pytest.raises(embank.PermissionDenied, match="another client has taken rank 0"):
         old.push(IDS, ONES * 1000)
     other.push(IDS, ONES * 100)
@@ -235,7 +232,7 @@ def test_a_change_of_mode_applies_what_is_held_and_open_tables_follow(client, ra
     client.create_table("t", **COUNTER, update=Sync(2, "sum"))
     empty = table.info().bytes
     waiting = own.push_async(table.gradient(IDS, ONES))
-    wait_until(lambda: table.info().bytes == empty + 12 * 12)
+    eventually(lambda: table.info().bytes == empty + HELD_BYTES, "a held gradient")
     assert client.create_table("t", **COUNTER).info().update == Sync(2, "sum")
     for update in (Sync(1), Async()):
         client.create_table("t", **COUNTER, update=update)
@@ -289,7 +286,7 @@ def test_a_push_is_not_repeated_when_a_table_is_loaded_during_its_step(client, r
     client.save(tmp_path, tables=["t"])
     own, table = rank(0)
     waiting = own.push_async(table.gradient(IDS, ONES), own.table("other").gradient(IDS, ONES))
-    wait_until(lambda: other.read(IDS).all())
+    eventually(lambda: other.read(IDS).all(), "the other table's update")
     client.load(tmp_path)
     with pytest.raises(embank.NotFound, match="during its step") as failure:
         waiting.result()

@@ -28,9 +28,9 @@ from tests.harness.moves import (
     phases,
     side,
     wait_for_phase,
-    wait_until,
 )
 from tests.harness.processes import metric
+from tests.harness.waiting import eventually
 
 IDS = np.arange(100)
 ONES = np.ones((100, 1), np.float32)
@@ -361,4 +361,4 @@ def test_an_interrupt_aborts_the_move(start):
         assert (phases(old), phases(new)) == (["none"], ["none"] * 2)
         with pytest.raises(embank.InvalidArgument, match=r"frozen for over 0.3 s \(--max-pause\)"):
             move(old, new, {"seal": lambda: time.sleep(0.6)}, max_pause=0.3)
-        wait_until(lambda: not table_names(new), "the targets kept their tables")
+        eventually(lambda: not table_names(new), "the targets to drop their tables")

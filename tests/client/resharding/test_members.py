@@ -9,7 +9,8 @@ import pytest
 import embank
 from embank.resharding import ending, mover
 from tests.harness.local_pairs import LocalPairs, killed
-from tests.harness.moves import COUNTING, Trainers, move, phases, side, wait_for_phase, wait_until
+from tests.harness.moves import COUNTING, Trainers, move, phases, side, wait_for_phase
+from tests.harness.waiting import eventually
 
 IDS = np.arange(100)
 ONES = np.ones((100, 1))
@@ -47,7 +48,7 @@ def test_a_replica_says_that_the_tables_have_moved_and_its_readers_follow(start,
     with embank.connect(old.addresses) as client:
         client.create_table("t", **COUNTING).write(IDS, ONES)
     with embank.connect(replica.addresses) as reader:
-        wait_until(reader.tables, "the replica has no table")
+        eventually(reader.tables, "the replica's table")
         table = reader.table("t")
 
         def read_through_the_freeze():

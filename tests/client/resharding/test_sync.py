@@ -9,7 +9,8 @@ import pytest
 
 import embank
 from embank import optim
-from tests.harness.moves import COUNTING, move, phases, wait_until
+from tests.harness.moves import COUNTING, move, phases
+from tests.harness.waiting import eventually
 
 IDS = np.arange(200)
 ONES = np.ones((200, 1))
@@ -63,23 +64,27 @@ class Run:
 
 def test_a_run_that_was_moved_gives_the_same_bits_as_one_that_was_not(start):
     still, two, three, one = start(1), start(2), start(3), start(1)
-    decided, lock, has_moved = {}, threading.Lock(), threading.Event()
+    decided = {}  # Whether each round is run. The first rank to ask decides for all.
+    lock = threading.Lock()
+    has_moved = threading.Event()
 
     def until_moved(rank, round):
         with lock:
-            return decided.setdefault(round, not has_moved.is_set() or not decided.get("last"))
+            return decided.setdefault(round, not has_moved.is_set())
+
+    def wait_for_steps():
+        wanted = moved.steps[0] + 15
+        eventually(lambda: moved.steps[0] > wanted or ranks[0].done(), "more steps")
 
     with ThreadPoolExecutor(3) as pool:
         moved = Run(two.addresses)
         ranks = [pool.submit(moved.train, rank, until_moved) for rank in range(3)]
         try:
-            for old, new in (two, three), (three, one), (None, None):
-                wanted = moved.steps[0] + 15
-                wait_until(lambda: moved.steps[0] > wanted or ranks[0].done(), "no steps")  # noqa: B023
-                if old:
-                    move(old, new)
+            for old, new in (two, three), (three, one):
+                wait_for_steps()
+                move(old, new)
+            wait_for_steps()
         finally:
-            decided["last"] = True
             has_moved.set()
         for rank in ranks:
             rank.result()
@@ -100,9 +105,9 @@ def test_there_is_no_cut_until_a_dead_rank_returns_and_others_train_on(start):
         table = first.create_table("t", update=embank.Sync(2, reduce="sum"), **COUNTING)
         other = unrelated.create_table("other", update=embank.Sync(1), **COUNTING)
         waiting = first.push_async(table.gradient(IDS, ONES))
-        wait_until(lambda: table.info().bytes, "the gradient is not held")
+        eventually(lambda: table.info().bytes, "a held gradient")
         moving = pool.submit(move, old, new, max_pause=2, say=said.append)
-        wait_until(lambda: said, "the command named no rank")
+        eventually(lambda: said, "the command to name a rank")
         assert said == ['waiting, since step 0 of "t" waits for rank 1']
         for _ in range(5):
             other.push(IDS, ONES)
@@ -163,7 +168,7 @@ def test_a_step_ends_though_its_rank_must_first_push_a_table_that_rests(start):
     with ThreadPoolExecutor(3) as pool:
         ranks = pool.map(train, range(3), ["a", "ba", "b"], [0, 0.2, 0.2])
         try:
-            wait_until(lambda: steps[1] > 2, "no steps")
+            eventually(lambda: steps[1] > 2, "three steps")
             move(old, new, max_pause=3, say=pytest.fail)
         finally:
             last[0] = max(steps) + 3

@@ -11,6 +11,7 @@ from embank.resharding import pump
 from embank_protos.placement import shards_of
 from embank_server.tables.tracker import LEAST_REMOVED
 from tests.harness.moves import COUNTING, Trainers, move, phases
+from tests.harness.waiting import eventually
 
 KINDS = {
     "dense": {"rows": 500, "dim": 5, "optimizer": optim.Rprop()},
@@ -245,8 +246,7 @@ def test_rows_expire_by_their_ages_on_the_old_shards(start):
         time.sleep(2)
         table.write(IDS[100:], np.ones((400, 1)))
         move(old, new)
-        while table.contains(IDS[:100]).any():
-            time.sleep(0.02)
+        eventually(lambda: not table.contains(IDS[:100]).any(), "the older rows to expire")
         assert time.monotonic() - written > 2.9
         assert table.contains(IDS[100:]).all()
 

@@ -10,7 +10,6 @@ import socket
 import struct
 import sys
 import threading
-import time
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +30,7 @@ from embank_protos.wire.grpc_options import SERVER_OPTIONS
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.processes import Shards, metric
 from tests.harness.proxy import Proxy
+from tests.harness.waiting import eventually
 
 NARROW = [
     ("grpc.http2.bdp_probe", 0),
@@ -60,13 +60,6 @@ def echo(requests, _):
 
 def message(*parts):
     return Buffers(list(parts), len(b"".join(parts)))
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.mark.parametrize("options", [(), NARROW], ids=["usual", "narrow"])
@@ -114,7 +107,7 @@ def test_metadata_of_any_length_arrives(length):
 def test_an_answer_is_read_though_the_stream_has_ended():
     with served(lambda requests, _: iter([next(requests)])) as stream:
         stream.send([message(b"last")])
-        until(lambda: stream.tick() or stream._broken)
+        eventually(lambda: stream.tick() or stream._broken, "the stream's end")
         assert bytes(stream.receive()) == b"last"
         with pytest.raises(Broken):
             stream.receive()
@@ -142,7 +135,7 @@ def test_ticks_answer_pings(monkeypatch):
     monkeypatch.setattr(http2.Exchange, "_control", note)
     with served(echo, [("grpc.keepalive_time_ms", 50)]) as stream:
         # A server sends no ping while its last is unanswered.
-        until(lambda: stream.tick() or len(pings) > 4)
+        eventually(lambda: stream.tick() or len(pings) > 4, "five pings")
         assert stream.usable()
 
 
@@ -162,7 +155,7 @@ def test_an_interruption_after_a_system_call_breaks_the_stream(monkeypatch, step
             monkeypatch.setattr(exchange, "received", interrupt)
         with pytest.raises(interruption):
             stream.send([message(b"once")]) or stream.receive()
-        until(lambda: arrived)
+        eventually(lambda: arrived, "the request")
         stream.tick()
         assert not stream.usable()
     assert arrived == [b"once"]
@@ -294,7 +287,7 @@ def test_calls_that_are_sent_again_and_again_open_no_further_streams(client, mon
     monkeypatch.setattr(streams, "_SECONDS_BETWEEN_OPENINGS", 0)
     go_direct(client, client.create_table("t", **COUNTER))
     own = client._session.cluster.connections[0].streams
-    until(lambda: math.inf not in own._next_opening.values())
+    eventually(lambda: math.inf not in own._next_opening.values(), "the streams to open")
     before = dict(own._next_opening)
     for _ in range(5):
         own.keep(LOOKUP.path, own.take(LOOKUP.path, direct=False))
@@ -312,7 +305,7 @@ def test_calls_go_on_where_no_direct_stream_can_be_opened(client, cluster, monke
     monkeypatch.setattr(socket, "create_connection", refuse)
     with embank.connect(cluster.addresses) as other:
         table = other.create_table("t", **COUNTER)
-        until(lambda: refused)
+        eventually(lambda: refused, "an attempt to connect")
         table.push(IDS, ONES)
         assert (table.read(IDS) == -1).all()
 
@@ -338,7 +331,12 @@ def test_a_client_leaves_no_socket(client, cluster, closed):
         other.close()
     else:
         del other, connections
-    until(lambda: gc.collect() >= 0 and all(not s() or s().fileno() < 0 for s in sockets))
+
+    def all_are_closed():
+        gc.collect()
+        return all(not s() or s().fileno() < 0 for s in sockets)
+
+    eventually(all_are_closed, "the sockets to close")
     assert len(sockets) >= 2 * len(cluster.addresses)
 
 

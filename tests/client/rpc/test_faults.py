@@ -12,6 +12,7 @@ import embank
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.processes import Shards, metric
 from tests.harness.proxy import Proxy
+from tests.harness.waiting import eventually
 
 
 @pytest.fixture(autouse=True, scope="module", params=["1", "0"], ids=["direct", "channel"])
@@ -213,8 +214,7 @@ def test_closing_a_client_ends_its_waiting_calls(client, cluster):
 
     thread = threading.Thread(target=push)
     thread.start()
-    while table.info().bytes == empty:
-        pass
+    eventually(lambda: table.info().bytes != empty, "a held gradient")
     other.close()
     thread.join()
     assert errors

@@ -18,6 +18,7 @@ from embank.rpc import streams
 from embank.rpc.call import CHANGE, LOOKUP
 from embank.rpc.workers import Workers
 from tests.harness.counter import COUNTER, IDS, ONES
+from tests.harness.waiting import eventually
 
 # An interrupt may lose a socket, which is then closed by being collected.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -223,11 +224,12 @@ def test_connecting_and_closing_leave_no_thread(clusters):
     addresses = clusters(1).addresses
     before = set(threading.enumerate())
     at_each_point(lambda: embank.connect(addresses).close(), lambda: gc.collect(0))
-    deadline = time.monotonic() + 60
-    while left := set(threading.enumerate()) - before:
-        assert time.monotonic() < deadline, left
+
+    def left():
         gc.collect()
-        time.sleep(0.05)
+        return set(threading.enumerate()) - before
+
+    eventually(lambda: not left(), lambda: f"the end of {left()}")
 
 
 def test_a_caller_runs_no_lock_that_is_written_in_python(client, cluster, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import embank
 from embank import init, optim
 from tests.harness.needs import REPOSITORY
+from tests.harness.waiting import eventually
 
 EDGES = np.array([-(2**63), -1, 0, 2**63 - 1])
 LIMIT = 4 << 20
@@ -240,8 +241,7 @@ def test_a_sync_rank_whose_rows_cannot_fit_is_refused_and_the_step_goes_on(
     with ThreadPoolExecutor(1) as pool:
         if first:
             waiting = pool.submit(add, ranks[1], own[1], [1])
-            while table.info().bytes == empty and not waiting.done():
-                time.sleep(0.01)
+            eventually(lambda: table.info().bytes != empty or waiting.done(), "a held gradient")
         with pytest.raises(embank.ResourceExhausted) as refusal:
             add(ranks[0], own[0], np.arange(1000, 2000 if first else 1920))
         refusal.value.abandon()

@@ -10,6 +10,7 @@ from embank import optim
 from embank.init import Constant
 from embank.tables import bulk
 from tests.harness.processes import Shards
+from tests.harness.waiting import eventually
 
 COUNTING = {"dim": 2, "optimizer": optim.SGD(lr=1.0), "init": Constant(0)}
 KINDS = {
@@ -110,8 +111,7 @@ def test_expired_ids_are_among_the_deleted(client):
     table = client.create_table("t", **COUNTING, expire_after=0.05)
     cursor = now(table)
     add(table, [1, 2, 3])
-    while table.info().rows:
-        pass
+    eventually(lambda: table.info().rows == 0, "the rows to expire")
     assert answer(table, cursor) == (False, {}, [1, 2, 3])
 
 

@@ -11,6 +11,7 @@ from embank.init import Constant
 from embank.tables import bulk
 from tests.harness.nearest_model import best_by_sorting
 from tests.harness.processes import metric
+from tests.harness.waiting import eventually
 
 COUNTING = {"dim": 2, "optimizer": optim.SGD(lr=1.0), "init": Constant(0)}
 KINDS = {
@@ -134,6 +135,10 @@ def test_a_step_of_tables_that_are_pushed_together_goes_on_without_the_ids(clien
         tables = map(trainer.table, "ab")
         trainer.push(*(t.gradient(np.arange(6), np.full((6, 2), value)) for t in tables))
 
+    def every_shard_waits():
+        missing = metric(cluster.metrics_urls, "embank_sync_ranks_missing", table="a")
+        return missing >= len(cluster.addresses)
+
     with (
         concurrent.futures.ThreadPoolExecutor(1) as pool,
         embank.connect(cluster.addresses, rank=0) as early,
@@ -141,10 +146,8 @@ def test_a_step_of_tables_that_are_pushed_together_goes_on_without_the_ids(clien
     ):
         for turn in range(2):
             waiting = pool.submit(step, early, -1)
-            while metric(cluster.metrics_urls, "embank_sync_ranks_missing", table="a") < len(
-                cluster.addresses
-            ):
-                assert not waiting.done()
+            eventually(every_shard_waits, "the early rank's push")
+            assert not waiting.done()
             assert first.delete([0, 1, 2]) == 3 * turn
             step(late, -10)
             waiting.result()
