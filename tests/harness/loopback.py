@@ -1,6 +1,7 @@
-"""Ports and raw gRPC channels on this machine."""
+"""Ports, sockets and raw gRPC channels on this machine."""
 
 import collections
+import contextlib
 import socket
 
 import grpc
@@ -21,6 +22,13 @@ def free_port():
     if len(_reserved) > _MOST_RESERVED:
         _reserved.popleft().close()
     return holder.getsockname()[1]
+
+
+def hang_up(connection):
+    """Close a socket. The shutdown also wakes a thread that is blocked on it."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
 
 
 def channel_to(address):

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -22,6 +21,7 @@ from embank.rpc.watchdog import Watchdog
 from embank_protos.codecs.sites import phase_name
 from embank_protos.v1 import move_pb2 as pb
 from tests.harness.needs import REPOSITORY
+from tests.harness.waiting import eventually
 
 STEPS = ("begin", "copy", "level", "freeze of shard 0", "freeze", "seal", "decide")
 _METHODS = {"copy": "_catch_up"}
@@ -90,15 +90,12 @@ def phases(shards):
         return [phase_name(look.move.phase) for look in reached.look()]
 
 
-def wait_until(condition, what, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, what() if callable(what) else what
-        time.sleep(0.02)
-
-
 def wait_for_phase(shards, phase):
-    wait_until(lambda: set(phases(shards)) == {phase}, lambda: f"{phases(shards)}, not {phase}")
+    eventually(
+        lambda: set(phases(shards)) == {phase},
+        lambda: f"the phase {phase}, but the shards are in {phases(shards)}",
+        seconds=20,
+    )
 
 
 class Trainers:
@@ -148,7 +145,7 @@ class Trainers:
                     future.result()
             return all(map(int.__ge__, self._pushes, wanted))
 
-        wait_until(have_pushed, "the trainers have stalled")
+        eventually(have_pushed, "three more pushes by each trainer", seconds=20)
 
     def _train(self, number):
         client, own = self.clients[number], self._counts[number]

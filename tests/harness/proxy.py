@@ -4,6 +4,8 @@ import contextlib
 import socket
 import threading
 
+from tests.harness.loopback import hang_up
+
 _DATA_FRAME = 0
 
 
@@ -22,7 +24,7 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
-        _shut(self._listener)
+        hang_up(self._listener)
         self.cut()
 
     def drop_next_answer(self, then_refuse=False):
@@ -33,7 +35,7 @@ class Proxy:
         """Break every connection now."""
         sockets, self._sockets = self._sockets, []
         for connection in sockets:
-            _shut(connection)
+            hang_up(connection)
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -44,7 +46,7 @@ class Proxy:
                         raise ConnectionRefusedError
                     shard = socket.create_connection(self._target)
                 except OSError:
-                    _shut(client)
+                    hang_up(client)
                     continue
                 for connection in (client, shard):
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -56,7 +58,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while data := client.recv(1 << 20):
                 shard.sendall(data)
-        _shut(shard)
+        hang_up(shard)
 
     def _answers(self, client, shard):
         """Frame by frame, since HTTP/2 also sends pings and window updates this way."""
@@ -71,10 +73,4 @@ class Proxy:
                         self.cut()
                     break
                 client.sendall(header + body)
-        _shut(client)
-
-
-def _shut(connection):
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-    connection.close()
+        hang_up(client)

@@ -13,6 +13,7 @@ import embank
 from embank.init import Constant
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.grpc_options import SERVICE
+from tests.harness.loopback import channel_to
 from tests.harness.processes import Shards
 
 IDS, ONES = np.arange(12), np.ones((12, 2))
@@ -65,7 +66,7 @@ def test_the_old_client_loads_a_checkpoint_with_nothing_new(release, cluster, cl
 
 
 def test_old_shards_are_refused_at_connect_and_refuse_a_batch(release):
-    with release.shards() as shards, grpc.insecure_channel(shards.addresses[0]) as channel:
+    with release.shards() as shards, channel_to(shards.addresses[0]) as channel:
         with pytest.raises(embank.InvalidArgument, match=r"protocol 0.*upgrade the shards first"):
             embank.connect(shards.addresses)
         change = channel.unary_unary(

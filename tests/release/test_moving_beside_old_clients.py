@@ -5,7 +5,6 @@ import subprocess
 import embank
 from tests.harness.moves import move
 from tests.harness.processes import Shards
-from tests.harness.release import release  # noqa: F401
 
 PROGRAM = """
 import sys, embank
@@ -26,7 +25,7 @@ embank.connect(sys.argv[2]).table("t").push([1], [[1]])
 """
 
 
-def test_it_stops_with_the_new_addresses_and_goes_on_there(release, tmp_path):  # noqa: F811
+def test_it_stops_with_the_new_addresses_and_goes_on_there(release, tmp_path):
     with (
         Shards(1, [f"--data-dir={tmp_path}/old"]) as old,
         Shards(2, [f"--data-dir={tmp_path}/new-{{shard}}"]) as new,

@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 
-import grpc
 import pytest
 
 import embank
 from embank_server.config import Address, Config, Share, parse_config
+from tests.harness.loopback import channel_to
 from tests.harness.processes import Shards
 
 
@@ -48,7 +48,7 @@ def test_a_wrong_flag_is_named(flags, variables, message, capsys):
 
 def test_reflection_describes_the_service(shards):
     reflection = pytest.importorskip("grpc_reflection.v1alpha.proto_reflection_descriptor_database")
-    with grpc.insecure_channel(shards.addresses[0], [("grpc.enable_http_proxy", 0)]) as channel:
+    with channel_to(shards.addresses[0]) as channel:
         database = reflection.ProtoReflectionDescriptorDatabase(channel)
         assert "grpc.health.v1.Health" in database.get_services()
         (service,) = database.FindFileContainingSymbol("embank.v1.ShardService").service

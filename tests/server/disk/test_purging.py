@@ -16,6 +16,7 @@ from embank.client import session_of
 from tests.harness.held_renames import ALL_SWITCHED, Died, rename_and_die
 from tests.harness.processes import Shards
 from tests.harness.remnants import names_found
+from tests.harness.waiting import eventually
 from tests.server.disk.faults import FaultyShard
 
 DIM = 8
@@ -105,8 +106,7 @@ def test_no_file_holds_a_deleted_row_and_a_restart_does_not_bring_it_back(
         waiting.push(RARE_IDS, secrets.new("not admitted"))
         expiring = create(client, "expiring", expire_after=0.05)
         expiring.write(RARE_IDS, secrets.new("expired"))
-        while expiring.info().rows:
-            pass
+        eventually(lambda: not expiring.info().rows, "the rows to expire")
         create(client, "dropped").write(RARE_IDS, secrets.new("dropped"))
         client.drop_table("dropped")
         doomed[waiting] = RARE_IDS

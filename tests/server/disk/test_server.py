@@ -1,6 +1,5 @@
 """--data-dir on real server processes."""
 
-import socket
 import subprocess
 import sys
 import time
@@ -12,7 +11,7 @@ import embank
 from embank_protos.wire.grpc_options import SERVICE
 from embank_server.config import parse_config
 from embank_server.disk import frames
-from tests.harness.loopback import channel_to
+from tests.harness.loopback import channel_to, free_port
 
 # Recovers one record at a time, each when a line comes on its standard input.
 SLOW_SERVER = """
@@ -49,19 +48,16 @@ def recovering(start, folder):
     """A server in the middle of its recovery, and a channel to it."""
     with start() as shard:
         shard.create(1)
-    with socket.socket() as port:
-        port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        port.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{port.getsockname()[1]}"
-        flags = [f"--listen={address}", "--metrics-listen=127.0.0.1:0", f"--data-dir={folder}"]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-c", SLOW_SERVER, *flags], **pipes) as process:
-            try:
-                assert process.stdout.readline() == "replaying\n"
-                with channel_to(address) as channel:
-                    yield process, channel
-            finally:
-                process.kill()
+    address = f"127.0.0.1:{free_port()}"
+    flags = [f"--listen={address}", "--metrics-listen=127.0.0.1:0", f"--data-dir={folder}"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SLOW_SERVER, *flags], **pipes) as process:
+        try:
+            assert process.stdout.readline() == "replaying\n"
+            with channel_to(address) as channel:
+                yield process, channel
+        finally:
+            process.kill()
 
 
 def test_a_shard_is_not_serving_until_it_has_recovered(recovering):

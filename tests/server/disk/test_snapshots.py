@@ -2,7 +2,6 @@
 
 import errno
 import os
-import time
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from embank import optim
 from embank_server.changes.push import Push
 from embank_server.disk import frames, snapshot
 from tests.harness.memory import warm_peak_bytes
+from tests.harness.waiting import eventually
 from tests.server.disk.driving import fill
 
 
@@ -140,8 +140,7 @@ def test_a_log_past_its_size_starts_a_snapshot_in_the_background(start):
         assert not shard.disk._is_due()
         shard.disk.start()
         shard.push(1, [0] * 30)
-        while not shard.counts.snapshots:
-            time.sleep(0.01)
+        eventually(lambda: shard.counts.snapshots, "a snapshot")
         assert shard.counts.log_bytes == 0
 
 

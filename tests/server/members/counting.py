@@ -45,7 +45,7 @@ class Counter:
         leader.fault("hold-swaps").touch()
         self._pair.wires[standby].cut()
         push = self.push_soon()
-        eventually(lambda: leader.position() > standby.position(), "the push did not arrive")
+        eventually(lambda: leader.position() > standby.position(), "the push to arrive")
         return push
 
     def assert_exact(self):

@@ -22,6 +22,10 @@ def assert_refuses(member):
     assert refusal.value.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED")
 
 
+def wait_for_arbiter_down(member):
+    eventually(lambda: member.metric("embank_arbiter_up") == 0, member.events)
+
+
 @pytest.mark.parametrize("arbiter", KINDS)
 def test_pushes_outlive_the_leaders_machine_twice(start_pair, arbiter):
     pair, first, second = start_pair(arbiter)
@@ -54,7 +58,7 @@ def test_a_cut_link_costs_the_standby_and_no_push(start_pair, link, direction, a
             wire.cut(*[direction] * (direction != "both"))
         eventually(lambda: not pair.recorded("standby"), pair.events)
         wait_for_more()
-        assert all(eventually(lambda wire=wire: wire.kept_back, "no byte came") for wire in wires)
+        assert all(eventually(lambda wire=wire: wire.kept_back, "held bytes") for wire in wires)
         for wire in wires:
             wire.heal()
         pair.settled()[0].lose()
@@ -92,7 +96,7 @@ def test_a_standby_that_is_cut_off_from_the_arbiter_leads_once_that_heals(
         for wire in pair.to_arbiter.values():
             wire.cut(direction)
         for member in pair.members:
-            eventually(lambda member=member: member.metric("embank_arbiter_up") == 0, "cut off")
+            wait_for_arbiter_down(member)
         wait_for_more()
         leader.lose()
         time.sleep(LONG_ENOUGH)
@@ -169,7 +173,7 @@ def test_an_arbiter_that_is_down_matters_only_if_a_member_fails_too(start_pair, 
     with counter.training() as wait_for_more:
         with pair.place.server.stopped():
             for member in pair.members:
-                eventually(lambda member=member: member.metric("embank_arbiter_up") == 0, "down")
+                wait_for_arbiter_down(member)
             wait_for_more()
             assert leader.standing().in_sync
             leader.lose()
@@ -185,7 +189,7 @@ def test_a_leader_that_cannot_drop_its_standby_waits_for_it(start_pair):
     with pair.place.server.stopped():
         standby.pause()
         push = counter.push_soon()
-        eventually(lambda: leader.metric("embank_arbiter_up") == 0, pair.events)
+        wait_for_arbiter_down(leader)
         time.sleep(LONG_ENOUGH)
         assert not push.done()
         assert not leader.standing().serves

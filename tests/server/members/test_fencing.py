@@ -51,7 +51,7 @@ def resume_a_leader_that_has_been_replaced(pair, old, new):
         raise Violation(f"a replaced leader answered with {stale}")
     position = old.position()
     push = client.push_async(stranded.gradient(IDS, ONES))
-    eventually(lambda: old.position() > position, "the push did not arrive")
+    eventually(lambda: old.position() > position, "the push to arrive")
     assert not push.done()
     for wire in (*pair.wires.values(), pair.to_arbiter[old]):
         wire.heal()

@@ -59,7 +59,7 @@ def test_it_reaches_the_standby_and_the_replicas(start_pair):
     replica = pair.add_replica()
     client = pair.connect()
     table, forms = train_a_user(client)
-    eventually(lambda: files_with(replica.folder, forms), "the replica did not follow")
+    eventually(lambda: files_with(replica.folder, forms), "the replica's copy")
     assert files_with(leader.folder, forms)
     assert files_with(standby.folder, forms)
     table.delete([USER])
@@ -75,8 +75,9 @@ def test_a_member_that_is_out_of_reach_is_named_also_by_the_next_leader(start_pa
     client = pair.connect()
     table, forms = train_a_user(client)
     for follower in (replica, gone):
-        eventually(lambda one=follower: files_with(one.folder, forms), "it did not follow")
-    eventually(lambda: gone.address.encode() in (new.folder / "members").read_bytes(), "not known")
+        eventually(lambda one=follower: files_with(one.folder, forms), "each replica's copy")
+    known = new.folder / "members"
+    eventually(lambda: gone.address.encode() in known.read_bytes(), "the standby to list it")
     replica.pause()
     gone.lose()
     pair.settled()

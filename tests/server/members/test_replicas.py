@@ -71,7 +71,7 @@ def test_no_push_waits_for_a_replica_and_one_that_lags_refuses(member):
         eventually(lambda: leader.metric("embank_snapshots_total"), leader.events)
         wire.heal()
         eventually(lambda: count_of(reader.table("counter")) == pushes, replica.events)
-        eventually(lambda: len(list(leader.folder.glob("log-*"))) == 1, "old logs are kept")
+        eventually(lambda: len(list(leader.folder.glob("log-*"))) == 1, "the old logs to go")
     wire.close()
 
 
@@ -104,8 +104,8 @@ def test_a_replica_gets_no_change_that_the_standby_lacks(start_pair):
     leader.fault("hold-swaps").touch()
     pair.wires[standby].cut()
     push = counter.push_soon()
-    eventually(lambda: leader.position() > position, "the push did not arrive")
-    eventually(lambda: not replica.standing().serves, "it never lagged")
+    eventually(lambda: leader.position() > position, "the push to arrive")
+    eventually(lambda: not replica.standing().serves, "the replica to lag")
     assert replica.position() == position
     leader.lose()
     push.result(60)

@@ -1,7 +1,6 @@
 """After random work, each member's snapshot is the leader's, to the bit."""
 
 import contextlib
-import time
 
 import numpy as np
 import pytest
@@ -120,9 +119,9 @@ def test_the_members_are_bit_equal_after_random_work(start_pair, seed):
     work.end_the_step()
     position = leader.position()
     work.hold_a_gradient()
-    eventually(lambda: leader.position() > position, "the gradient did not arrive")
-    while work.tables[5].info().rows:  # Or the next eviction would fall between the snapshots.
-        time.sleep(0.05)
+    eventually(lambda: leader.position() > position, "the gradient to arrive")
+    # A later eviction could fall between the members' snapshots.
+    eventually(lambda: not work.tables[5].info().rows, "the rows to expire")
     with contextlib.closing(pair.connect()) as client:
         client.purge()
     sections = snapshot_of(leader)

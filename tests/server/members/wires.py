@@ -4,6 +4,8 @@ import contextlib
 import socket
 import threading
 
+from tests.harness.loopback import hang_up
+
 
 class Wire:
     """While a direction is cut its bytes are kept back, as a network that drops packets does."""
@@ -30,7 +32,7 @@ class Wire:
 
     def close(self):
         for connection in [self._listener, *self._sockets]:
-            _shut(connection)
+            hang_up(connection)
         self.heal()
 
     def _accept(self):
@@ -40,7 +42,7 @@ class Wire:
                 try:
                     target = socket.create_connection(self._target)
                 except OSError:
-                    _shut(caller)
+                    hang_up(caller)
                     continue
                 self._sockets += (caller, target)
                 for ends in ((caller, target, "requests"), (target, caller, "answers")):
@@ -56,10 +58,4 @@ class Wire:
                 is_open.wait()
                 sink.sendall(data)
         is_open.wait()
-        _shut(sink)
-
-
-def _shut(connection):
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-    connection.close()
+        hang_up(sink)

@@ -6,7 +6,6 @@ import http.client
 import math
 import socket
 import threading
-import tracemalloc
 import types
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,7 @@ from embank_server.config import Address
 from embank_server.metrics import endpoint
 from embank_server.metrics.family import TableFamily, table_label
 from embank_server.tables.histogram import Histogram
+from tests.harness.memory import peak_bytes
 
 AS_PROMETHEUS = {
     "Accept": "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5",
@@ -126,13 +126,12 @@ def test_many_scrapers_of_a_large_answer_are_all_served_in_little_memory():
             together.wait(60)
             return sum(map(len, iter(lambda: connection.recv(1 << 14), b"")))
 
-    tracemalloc.start()
-    try:
+    def scrape_together():
         with ThreadPoolExecutor(scrapers) as threads:
-            sizes = list(threads.map(scrape, range(scrapers)))
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+            sizes.extend(threads.map(scrape, range(scrapers)))
+
+    sizes = []
+    peak = peak_bytes(scrape_together)
     assert min(sizes) > pieces * len(piece)
     assert peak < 2 * pieces * len(piece)
 

@@ -118,7 +118,7 @@ def test_gauges_go_on_following_updates_after_the_first_few_dozen(cluster, clien
         table.push([0, 1], np.full((2, 2), 3.0))
         return values(cluster, "gradient_rms") == [3, 3]
 
-    assert eventually(followed, "new samples")
+    eventually(followed, "new samples")
 
 
 def test_sizes_lookups_and_calls_are_counted(cluster, client):

@@ -1,7 +1,5 @@
 """What still works when a shard's tables leave calls only their least allowance."""
 
-import re
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +10,7 @@ from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
 from tests.harness.counter import COUNTER
 from tests.harness.loopback import channel_to
+from tests.harness.processes import metric
 
 MIB = 1 << 20
 ANY_ID = {**COUNTER, "rows": None}
@@ -120,6 +119,5 @@ def test_a_lookup_that_is_run_again_counts_its_ids_once(client, cluster):
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(look_up, range(4)))
-    text = urllib.request.urlopen(cluster.metrics_urls[0]).read().decode()
-    counted = re.search(r'^embank_ids_looked_up_total\{table="t"\} (\S+)', text, re.M)[1]
-    assert float(counted) == 4 * 5 * 2 * ids.size
+    counted = metric(cluster.metrics_urls, "embank_ids_looked_up_total", table="t")
+    assert counted == 4 * 5 * 2 * ids.size

@@ -2,21 +2,20 @@
 
 import contextlib
 import queue
-import re
 import socket
-import time
-import urllib.request
 
 import grpc
 import numpy as np
 import pytest
 
 import embank
+from embank.cli.scrape import scrape
 from embank.rpc.http2 import Exchange
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
 from tests.harness.counter import COUNTER
 from tests.harness.loopback import channel_to
+from tests.harness.waiting import eventually
 
 MIB = 1 << 20
 SERVICE = "/embank.v1.ShardService"
@@ -37,13 +36,14 @@ def table(client):
 
 
 def in_flight(cluster):
-    text = urllib.request.urlopen(cluster.metrics_urls[0]).read().decode()
-    return float(re.search(r"^embank_in_flight_bytes (\S+)", text, re.M)[1])
+    return scrape(cluster.metrics_urls[0]).total("embank_in_flight_bytes")
 
 
 def until_in_flight(cluster, holds):
-    while not holds(in_flight(cluster)):
-        time.sleep(0.01)
+    eventually(
+        lambda: holds(in_flight(cluster)),
+        lambda: f"the bytes in flight to change from {in_flight(cluster)}",
+    )
 
 
 @contextlib.contextmanager

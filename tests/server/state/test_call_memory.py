@@ -12,6 +12,7 @@ from embank_server.state.call_memory import Crowded
 from embank_server.state.claims import Claim
 from embank_server.state.memory import Memory
 from embank_server.state.memory_rule import MemoryRule
+from tests.harness.waiting import eventually
 
 MIB = 1 << 20
 
@@ -31,8 +32,7 @@ class Shard:
         return call
 
     def until_waiting(self, count):
-        while self.calls.waiting != count:
-            time.sleep(0.001)
+        eventually(lambda: self.calls.waiting == count, f"{count} calls in the queues")
 
 
 class Call:
@@ -161,8 +161,7 @@ def test_large_work_keeps_its_place_while_the_requests_that_hold_its_room_drain(
     pushing, large, later = shard.call(), shard.call(), shard.call()
     pushing.receive(20).result()
     large_turn = large.work(220)
-    while not large.claim.lacks_room:
-        time.sleep(0.001)
+    eventually(lambda: large.claim.lacks_room, "the large call to lack room")
     later_turn = later.receive(10)
     shard.until_waiting(2)
     pushing.work(5).result()

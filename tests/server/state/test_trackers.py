@@ -1,7 +1,6 @@
 """What tracking costs is bounded, and ends by itself."""
 
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from embank_server.changes import step_end
 from embank_server.state import trackers
 from embank_server.tables import tracker
 from tests.harness.memory import peak_bytes
+from tests.harness.waiting import eventually
 from tests.server.disk.driving import Driven
 
 
@@ -33,13 +33,6 @@ def changed_ids(shard, id, since):
     start_round(shard, id)
     positions, _ = table.tracker.changed(since, 0, 10**9, 10**9)
     return sorted(table.index.ids_at(positions).tolist())
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_tracking_leaves_updates_to_the_kernels(shard, monkeypatch):
@@ -117,7 +110,7 @@ def test_trackers_give_way_to_rows(shard, monkeypatch):
         start_round(shard, id)
     first, second = shard.state.all_tables()
     shard.create(3, rows=72_000)  # It leaves room for one of the trackers.
-    wait_until(lambda: first.tracker is None)
+    eventually(lambda: first.tracker is None, "the first tracker to go", seconds=60)
     assert second.tracker
     assert not second.tracker.gave(start_round(shard, 1))
     assert first.tracker is None
