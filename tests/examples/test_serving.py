@@ -5,6 +5,7 @@ import pytest
 
 import embank
 from serving import Copy
+from tests.client.files.imported import rows_of
 from tests.examples.running import run
 from tests.harness.needs import data_file
 
@@ -36,9 +37,6 @@ def test_a_copy_follows_pushes_deletes_and_a_replaced_table(cluster, client):
         table = client.create_table(name, dim=2, optimizer=embank.optim.SGD())
         table.push(ids, np.ones((len(ids), 2)))
         return table
-
-    def rows_of(table):
-        return {id: row.tolist() for page in table.scan() for id, row in zip(*page, strict=True)}
 
     source = create("t", range(10))
     with embank.connect(cluster.addresses, namespace="serving") as serving:

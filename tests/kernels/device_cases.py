@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from embank_kernels.backends import open_device
-from embank_kernels.dtypes import FLOATS
-from embank_kernels.types import EVERY_ENTRY, Groups
+from embank_kernels.dtypes import FLOATS, INT32, compute_type, dim_of
+from embank_kernels.nearest import Probes, probes_of, scores_of
+from embank_kernels.offsets import running_totals
+from embank_kernels.types import EVERY_ENTRY, NO_ENTRY, Groups, RowFormat, SpanKind, Spans
 
 each_dtype = pytest.mark.parametrize("dtype", FLOATS.values(), ids=str)
 each_layout = pytest.mark.parametrize(
@@ -55,3 +57,45 @@ def sums_by_id(term):
     sums = np.zeros((len(ids), shares.shape[1]), shares.dtype)
     np.add.at(sums, places, shares)
     return ids, sums
+
+
+def joined(bags):
+    """The spans of a batch, from each span's positions and bag sizes."""
+    positions, sizes = zip(*bags, strict=True)
+    offsets = running_totals(np.concatenate(sizes))
+    first_bags = running_totals([len(own) for own in sizes])
+    return Spans(np.concatenate(positions), offsets, first_bags, offsets[first_bags])
+
+
+def pooled_by_numpy(rows, real, kind, positions, sizes, weights):
+    """One span's block, and its winners."""
+    if kind == SpanKind.ROWS:
+        return rows[positions], np.empty(0, INT32)
+    entries, offsets = rows[positions].astype(real), running_totals(sizes)
+    block = np.zeros((len(sizes), rows.shape[1]), real)
+    if kind == SpanKind.SUM:
+        shares = entries if weights is None else entries * weights.astype(real)[:, None]
+        np.add.at(block, np.arange(len(sizes)).repeat(sizes), shares)
+        return block, np.empty(0, INT32)
+    winners = np.full(block.shape, NO_ENTRY, INT32)
+    for bag in np.flatnonzero(sizes):
+        own = entries[offsets[bag] : offsets[bag + 1]]
+        block[bag], winners[bag] = own.max(axis=0), offsets[bag] + own.argmax(axis=0)
+    return block, winners.reshape(-1)
+
+
+def score(device, rows, queries, metric, start=0, stop=None, floors=None, most=None):
+    """A matrix of scores, with NaN for the pairs that were not given."""
+    real, stop = compute_type(rows.dtype), len(rows) if stop is None else stop
+    floors = np.full(len(queries), -np.inf, real) if floors is None else floors
+    scorer = device.scorer(RowFormat(rows.dtype, dim_of(rows)), metric)
+    with device.call():
+        stored, *probes = device.upload([rows, *probes_of(queries.astype(real), metric)])
+        most = len(rows) * len(queries) if most is None else most
+        scored = scorer(stored, start, stop, Probes(*probes), floors, most)
+    if scored is None:
+        return None
+    scores = np.full((len(queries), len(rows)), np.nan, real)
+    scores[scored.queries, scored.positions] = scores_of(scored.merits, metric)
+    assert np.count_nonzero(~np.isnan(scores)) == len(scored.merits)
+    return scores

@@ -12,22 +12,18 @@ from embank_kernels.cpu.batched import grouping
 from embank_kernels.cpu.batched.blocks import lay_out, term_of
 from embank_kernels.cpu.batched.formats import Formats
 from embank_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8
-from embank_kernels.offsets import running_totals
 from embank_kernels.optim.optimizer import trace
 from embank_kernels.program.graph import GRADIENT, Kind
 from embank_kernels.records import Field
-from embank_kernels.types import (
-    EVERY_ENTRY,
-    NO_ENTRY,
-    Blocks,
-    Groups,
-    RowFormat,
-    SpanKind,
-    Spans,
-    Term,
-    Terms,
+from embank_kernels.types import EVERY_ENTRY, Blocks, Groups, RowFormat, SpanKind, Term, Terms
+from tests.kernels.device_cases import (
+    assert_same,
+    joined,
+    pooled_by_numpy,
+    random_bags,
+    sums_by_id,
+    whole_numbers,
 )
-from tests.kernels.device_cases import assert_same, random_bags, sums_by_id, whole_numbers
 
 ROWS = 12
 DIMS = (1, 3, 8, 48, 50, 130, 300)
@@ -71,13 +67,6 @@ def some_bags(rng):
     return rng.integers(0, ROWS, sizes.sum()), sizes
 
 
-def joined(bags):
-    positions, sizes = zip(*bags, strict=True)
-    offsets = running_totals(np.concatenate(sizes))
-    first_bags = running_totals([len(own) for own in sizes])
-    return Spans(np.concatenate(positions), offsets, first_bags, offsets[first_bags])
-
-
 def barely_aligned(array):
     """A copy that starts at an odd multiple of 8 bytes, as an array in a payload may."""
     buffer = np.empty(array.nbytes + 24, UINT8)
@@ -90,23 +79,6 @@ def random_weights(rng, spans, dtype):
     if dtype is None:
         return None
     return barely_aligned(rng.standard_normal(len(spans.ids)).astype(dtype))
-
-
-def pooled_by_numpy(rows, real, kind, positions, sizes, weights):
-    """One span's block, and its winners."""
-    if kind == SpanKind.ROWS:
-        return rows[positions], np.empty(0, INT32)
-    entries, offsets = rows[positions].astype(real), running_totals(sizes)
-    block = np.zeros((len(sizes), rows.shape[1]), real)
-    if kind == SpanKind.SUM:
-        shares = entries if weights is None else entries * weights.astype(real)[:, None]
-        np.add.at(block, np.arange(len(sizes)).repeat(sizes), shares)
-        return block, np.empty(0, INT32)
-    winners = np.full(block.shape, NO_ENTRY, INT32)
-    for bag in np.flatnonzero(sizes):
-        own = entries[offsets[bag] : offsets[bag + 1]]
-        block[bag], winners[bag] = own.max(axis=0), offsets[bag] + own.argmax(axis=0)
-    return block, winners.reshape(-1)
 
 
 class TestReader:

@@ -22,9 +22,7 @@ from tests.harness.int8_model import (
     rows_of_every_size,
 )
 from tests.harness.needs import REPOSITORY
-from tests.kernels.device_cases import assert_same, random_bags
-from tests.kernels.test_device_batches import joined, pooled_by_numpy
-from tests.kernels.test_scoring import score
+from tests.kernels.device_cases import assert_same, joined, pooled_by_numpy, random_bags, score
 
 LARGEST = np.finfo(np.float32).max
 SMALLEST = np.finfo(np.float32).smallest_subnormal

@@ -3,27 +3,9 @@
 import numpy as np
 import pytest
 
-from embank_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, compute_type, dim_of
-from embank_kernels.nearest import Probes, probes_of, scores_of
-from embank_kernels.types import RowFormat
+from embank_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.harness.nearest_model import scores_by_formula
-
-
-def score(device, rows, queries, metric, start=0, stop=None, floors=None, most=None):
-    """A matrix of scores, with NaN for the pairs that were not given."""
-    real, stop = compute_type(rows.dtype), len(rows) if stop is None else stop
-    floors = np.full(len(queries), -np.inf, real) if floors is None else floors
-    scorer = device.scorer(RowFormat(rows.dtype, dim_of(rows)), metric)
-    with device.call():
-        stored, *probes = device.upload([rows, *probes_of(queries.astype(real), metric)])
-        most = len(rows) * len(queries) if most is None else most
-        scored = scorer(stored, start, stop, Probes(*probes), floors, most)
-    if scored is None:
-        return None
-    scores = np.full((len(queries), len(rows)), np.nan, real)
-    scores[scored.queries, scored.positions] = scores_of(scored.merits, metric)
-    assert np.count_nonzero(~np.isnan(scores)) == len(scored.merits)
-    return scores
+from tests.kernels.device_cases import score
 
 
 @pytest.mark.parametrize(

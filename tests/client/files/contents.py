@@ -1,5 +1,7 @@
 """What a cluster or a folder holds, in a form that compares bit by bit."""
 
+import json
+
 import numpy as np
 
 
@@ -17,6 +19,10 @@ def contents(client):
 
 def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def manifest_of(folder):
+    return json.loads((folder / "manifest.embank.json").read_text())
 
 
 def _bits(handle, **arrays):

@@ -1,6 +1,5 @@
 """A chain of deltas loads as a full checkpoint of the same moment does."""
 
-import json
 import shutil
 import warnings
 from pathlib import Path
@@ -11,14 +10,13 @@ import pytest
 import embank
 from embank.files.checkpoint import save as saving
 from embank.files.checkpoint.chain import opened_chain
-from embank.files.checkpoint.folder import MANIFEST
 from embank.files.checkpoint.reading import saved_rows, saved_waiting
 from embank.files.checkpoint.source import Source
 from embank.files.progress import Meter
 from embank_protos.placement import shards_of
 from embank_server.tables.tracker import LEAST_REMOVED
-from tests.client.files.contents import contents, files
-from tests.client.files.test_usage import COUNTER, manifest_of, push, stored
+from tests.client.files.contents import contents, files, manifest_of
+from tests.client.files.counting import COUNTER, push, stored
 from tests.harness.processes import Shards
 
 VERSION_4 = Path(__file__).with_name("version_4")
@@ -334,8 +332,8 @@ def test_the_command_tracks_and_saves_a_delta(client, small, command, tmp_path):
     command(client, "save", tmp_path / "a", "--track")
     push(table, [1])
     command(client, "save", tmp_path / "b", "--since", tmp_path / "a")
-    first_line = json.loads((tmp_path / "a" / MANIFEST).read_text())["xxh3_64"]
-    assert manifest_of(tmp_path / "b")["parent"] == {"path": "../a", "xxh3_64": first_line}
+    checksum = manifest_of(tmp_path / "a")["xxh3_64"]
+    assert manifest_of(tmp_path / "b")["parent"] == {"path": "../a", "xxh3_64": checksum}
     command(small, "load", tmp_path / "b")
     assert contents(small) == contents(client)
 

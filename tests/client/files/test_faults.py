@@ -11,13 +11,13 @@ import threading
 
 import numpy as np
 import pytest
-import xxhash
 
 import embank
 from embank.files.checkpoint.folder import MANIFEST
 from embank.files.checkpoint.manifest import decode_manifest
 from embank_protos.v1 import shard_pb2
-from tests.client.files.contents import contents, files
+from tests.client.files.contents import contents, files, manifest_of
+from tests.fuzz.targets.manifests import sealed
 
 
 @pytest.fixture
@@ -36,13 +36,11 @@ def interrupt(activity, done, total):
 
 
 def rewrite_manifest(folder, change):
-    """With a right checksum, made as docs/checkpoints.md says."""
-    fields = json.loads((folder / MANIFEST).read_bytes())
+    """Apply `change` to the fields, and keep the checksum right."""
+    fields = manifest_of(folder)
     del fields["xxh3_64"]
     change(fields)
-    rest = json.dumps(fields)[1:].encode()
-    first = b'{"xxh3_64": "%s",\n' % xxhash.xxh3_64_hexdigest(rest).encode()
-    (folder / MANIFEST).write_bytes(first + rest)
+    (folder / MANIFEST).write_bytes(sealed(json.dumps(fields).encode()))
 
 
 def test_damage_to_any_file_is_named_and_changes_nothing(client, table, tmp_path):

@@ -8,20 +8,18 @@ from typer.testing import CliRunner
 import embank
 from embank.cli.app import app
 from embank.tables import bulk
+from tests.client.files.imported import rows_of
 
 parquet = pytest.importorskip("pyarrow.parquet")
 SUFFIXES = [".safetensors", ".npz", ".parquet"]
 
 
 @pytest.fixture
-def cluster(two_shards):
-    return two_shards
+def run(two_shards):
+    """Like `command`, but gives standard output alone, where an export prints its cursor."""
 
-
-@pytest.fixture
-def run(cluster):
     def run(*arguments):
-        environment = {"EMBANK_ADDRESSES": ",".join(cluster.addresses)}
+        environment = {"EMBANK_ADDRESSES": ",".join(two_shards.addresses)}
         result = CliRunner().invoke(app, [*map(str, arguments)], env=environment)
         if result.exception:
             raise result.exception
@@ -34,10 +32,6 @@ def filled(client, name="t", **options):
     table = client.create_table(name, dim=2, optimizer=embank.optim.SGD(lr=1.0), **options)
     table.write(np.arange(10), np.arange(20).reshape(10, 2))
     return table
-
-
-def rows_of(table):
-    return {int(id): row.tolist() for page in table.scan() for id, row in zip(*page, strict=True)}
 
 
 def as_its_library_reads(path):

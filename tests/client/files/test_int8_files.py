@@ -1,6 +1,5 @@
 """Tables of int8 in checkpoints and in other programs' files."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import embank
-from tests.client.files.contents import contents
+from tests.client.files.contents import contents, manifest_of
 from tests.harness.int8_model import assert_within_half_a_step, decoded
 from tests.kernels.device_cases import assert_same
 
@@ -25,7 +24,7 @@ def create(client, name="t", dtype="int8", **options):
 
 def saved_rows(folder):
     """The stored rows of a checkpoint's only table, in the order of their ids."""
-    manifest = json.loads((folder / "manifest.embank.json").read_text())
+    manifest = manifest_of(folder)
     assert manifest["version"] == 5
     (table,) = manifest["tables"]
     chunks = [safetensors.numpy.load_file(folder / chunk["name"]) for chunk in table["chunks"]]

@@ -1,6 +1,5 @@
 """Checkpoints, import and export of tables that are on only some of the shards."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import embank
 from embank import optim
 from embank.init import Constant
-from tests.client.files.contents import contents
+from tests.client.files.contents import contents, manifest_of
 
 VERSION_2 = Path(__file__).with_name("version_2")
 IDS = np.arange(30)
@@ -150,7 +149,7 @@ def test_an_import_beyond_max_rows_names_the_shard_that_holds_the_table(small, c
 def test_only_a_checkpoint_with_shards_has_version_2(client, tmp_path):
     for name, shards, version in [("spread", None, 1), ("placed", 1, 2), ("wide", 9, 2)]:
         client.save(tmp_path, tables=[create(client, name, shards)])
-        assert json.loads((tmp_path / "manifest.embank.json").read_text())["version"] == version
+        assert manifest_of(tmp_path)["version"] == version
 
 
 def test_version_2_loads_and_trains_on(small):

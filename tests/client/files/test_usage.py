@@ -1,7 +1,6 @@
 """Admission and eviction go on after a load as if there had been no checkpoint."""
 
 import dataclasses
-import json
 import time
 from pathlib import Path
 
@@ -13,25 +12,12 @@ import embank
 from embank.files.checkpoint import planning
 from embank.files.checkpoint.folder import drafting, opened
 from embank.files.checkpoint.manifest import Manifest
-from embank.init import Constant
 from embank_protos.placement import shards_of
-from tests.client.files.contents import contents
+from tests.client.files.contents import contents, manifest_of
+from tests.client.files.counting import COUNTER, push, stored
 from tests.harness.waiting import eventually
 
 VERSION_3 = Path(__file__).with_name("version_3")
-COUNTER = {"dim": 2, "optimizer": embank.optim.SGD(lr=1.0), "init": Constant(0)}
-
-
-def push(table, ids):
-    table.push(ids, np.ones((len(ids), 2)))
-
-
-def stored(table):
-    return sorted(id for ids, _ in table.scan() for id in ids.tolist())
-
-
-def manifest_of(folder):
-    return json.loads((folder / "manifest.embank.json").read_text())
 
 
 def saved_ages(folder):

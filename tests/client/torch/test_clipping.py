@@ -12,8 +12,8 @@ import embank
 import embank.torch as remote
 from embank.changes.arithmetic import norms_of
 from tests.client.torch.pairs import IDS, Pair
+from tests.client.torch.profiling import calls_of
 from tests.client.torch.tables import ROWS, updates
-from tests.client.torch.test_many_tables import calls_of
 from tests.client.torch.twins import Twins
 
 

@@ -1,10 +1,5 @@
 """Trainers in processes of their own."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -12,20 +7,8 @@ from torch.testing import assert_close
 import embank
 from embank.torch.joining import join
 from tests.client.torch import ddp_trainer, uneven_trainer
+from tests.client.torch.launching import run_ranks
 from tests.client.torch.tables import rows_of
-
-
-def run_ranks(trainer, cluster, folder):
-    command = [sys.executable, Path(trainer.__file__), ",".join(cluster.addresses), folder]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen([*command, str(rank)], env=environment) for rank in range(trainer.RANKS)
-    ]
-    try:
-        assert [rank.wait() for rank in ranks] == [0] * trainer.RANKS
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def test_two_ranks_train_as_one_model_on_the_joined_batch(cluster, client, tmp_path):

@@ -1,7 +1,5 @@
 """A step's round trips and Python calls do not grow with the number of tables."""
 
-import gc
-import sys
 import warnings
 
 import pytest
@@ -13,6 +11,7 @@ from embank import optim
 from embank.rpc.shards import Cluster
 from embank.sharding.route import Route
 from tests.client.torch.jagged import Jagged
+from tests.client.torch.profiling import calls_of
 from tests.client.torch.tables import ROWS, new_table
 
 ADAM = optim.Adam(lr=0.1)
@@ -35,23 +34,6 @@ def stepper(tables):
         optimizer.step()
 
     return optimizer, step
-
-
-def calls_of(function, *counted):
-    """How often it calls these functions on this thread, or any, built-in ones too."""
-    codes, calls = {own.__code__ for own in counted}, []
-
-    def profile(frame, event, _):
-        if (event == "call" and frame.f_code in codes) or (not codes and event.endswith("call")):
-            calls.append(event)
-
-    gc.collect()
-    sys.setprofile(profile)
-    try:
-        function()
-    finally:
-        sys.setprofile(None)
-    return calls
 
 
 def round_trips(function):

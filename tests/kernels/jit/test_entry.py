@@ -13,6 +13,7 @@ import pytest
 from embank_kernels.dtypes import FLOAT64, INT64
 from embank_kernels.jit import entry
 from embank_kernels.jit.compile import kernel, linear_kernel
+from tests.harness.waiting import eventually
 
 
 @pytest.fixture(autouse=True, params=["built-in", "ctypes"])
@@ -101,8 +102,7 @@ def test_other_threads_run_during_a_kernel():
     flag, turns = np.zeros(1, INT64), np.zeros(1, INT64)
     with ThreadPoolExecutor(1) as pool:
         seen = pool.submit(wait(), flag, turns)
-        while not turns[0]:
-            pass
+        eventually(lambda: turns[0], "the kernel to start")
         flag[0] = 1
     assert seen.result() == 1
 

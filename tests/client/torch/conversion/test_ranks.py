@@ -1,9 +1,6 @@
 """Converted models on several ranks."""
 
 import copy
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,23 +11,13 @@ import embank
 from embank.torch import convert
 from tests.client.torch.conversion import ranks
 from tests.client.torch.conversion.towers import LR, SGD, Towers, assert_same, batches, loss_of
-from tests.harness.needs import REPOSITORY
+from tests.client.torch.launching import run_ranks
 
 
 @pytest.fixture(scope="module")
 def results(cluster, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-m", ranks.__name__, ",".join(cluster.addresses), folder]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    processes = [
-        subprocess.Popen([*command, str(rank)], env=environment, cwd=REPOSITORY)
-        for rank in range(ranks.RANKS)
-    ]
-    try:
-        assert [process.wait() for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_ranks(ranks, cluster, folder)
     return [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(ranks.RANKS)]
 
 
