@@ -4,7 +4,6 @@ import numpy as np
 
 from embank import optim
 from embank_protos.codecs.modes import Sync
-from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk import compaction, increments
 from embank_server.tables import disk_rows
 
@@ -32,7 +31,7 @@ def create_tables(shard, storage):
     for id, options in TABLES.items():
         shard.create(id, storage=storage, **options)
     for rank in range(2):
-        shard.send(join_steps=pb.JoinSteps(table=STEPPED, rank=rank, trainer=100 + rank))
+        shard.join_steps(STEPPED, rank)
 
 
 def change(shard, seed):

@@ -95,6 +95,10 @@ class Driven:
         self.last_change.answer(response, lambda: None)
         return response.deleted
 
+    def join_steps(self, id, rank):
+        """As the trainer whose pushes `push` sends for that rank."""
+        self.send(join_steps=pb.JoinSteps(table=id, rank=rank, trainer=100 + rank))
+
     def drop(self, id):
         self.send(drop_table=pb.DropTable(table=id))
 
@@ -120,6 +124,13 @@ class Driven:
             "counts": dict(state.clients.counts),
             "history": (state.history.mark, list(state.history.ends.items())),
         }
+
+    def contents_without_sizes(self):
+        """A restart frees the room of ids that have stopped waiting, so a table may shrink."""
+        contents = self.contents()
+        for table in contents["tables"]:
+            table["info"].ClearField("bytes")
+        return contents
 
 
 def _table_contents(table):
@@ -163,7 +174,7 @@ def fill(shard):
         shard.write(OPEN, [id], value)
     shard.push(OPEN, [-5, 77])  # 2**40 is now the next to be evicted, and 77 has been seen once.
     for rank in range(3):
-        shard.send(join_steps=pb.JoinSteps(table=STEPPED, rank=rank, trainer=100 + rank))
+        shard.join_steps(STEPPED, rank)
     shard.send(leave=pb.Leave(table=STEPPED, rank=2, trainer=102))
     for rank, step in ((0, 0), (1, 0), (0, 1), (0, 2)):
         shard.push(STEPPED, [0], 2.0**step, rank, step)

@@ -10,10 +10,9 @@ import pytest
 import embank
 from embank import optim
 from embank_protos.codecs.modes import Sync
-from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk import frames, snapshot
 from tests.server.disk.faults import FaultyShard
-from tests.server.disk.test_versions import versions
+from tests.server.disk.format_versions import versions
 
 ANY_ID = {
     "plain": {},
@@ -21,14 +20,6 @@ ANY_ID = {
     "evicting": {"max_rows": 40},
     "all": {"admit_after": 2, "max_rows": 40, "expire_after": 1e9},
 }
-
-
-def contents(shard):
-    """Without the tables' bytes: a snapshot keeps no room for ids that have stopped waiting."""
-    whole = shard.contents()
-    for table in whole["tables"]:
-        table["info"].ClearField("bytes")
-    return whole
 
 
 def test_a_resend_gets_the_same_count_also_after_a_restart_or_a_snapshot(start):
@@ -118,7 +109,7 @@ def test_deletes_during_a_snapshot_are_in_the_log_alone(start, folder, monkeypat
             first.create(table, optimizer=optim.Adam(), dtype="float16", **options)
         for _ in range(15):
             train()
-        moment = contents(first)
+        moment = first.contents_without_sizes()
         turns, catch_up = iter(range(20)), snapshot.Snapshot._catch_up
         monkeypatch.setattr(snapshot, "_PIECE_BYTES", 1024)
         monkeypatch.setattr(
@@ -127,12 +118,12 @@ def test_deletes_during_a_snapshot_are_in_the_log_alone(start, folder, monkeypat
             lambda own: (next(turns, None) is None or train(), catch_up(own)),
         )
         assert first.disk.snapshot()
-        assert contents(first) != moment
+        assert first.contents_without_sizes() != moment
     with start() as second:
-        assert contents(second) == contents(first)
+        assert second.contents_without_sizes() == first.contents_without_sizes()
     os.truncate(folder / "log-0000000001", frames.HEAD_BYTES)
     with start() as third:
-        assert contents(third) == moment
+        assert third.contents_without_sizes() == moment
 
 
 @pytest.mark.parametrize("options", ANY_ID.values(), ids=ANY_ID)
@@ -156,7 +147,7 @@ def test_held_gradients_lose_the_ids_and_their_memory(start):
     with start() as first:
         first.create(1, rows=None, mode=Sync(2, reduce="sum"))
         for rank in range(2):
-            first.send(join_steps=pb.JoinSteps(table=1, rank=rank, trainer=100 + rank))
+            first.join_steps(1, rank)
         first.push(1, [1, 2], 1.0, rank=0, step=0)
         first.push(1, [1], 2.0, rank=0, step=1)
         assert first.delete(1, [1]) == 0

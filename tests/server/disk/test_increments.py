@@ -15,7 +15,7 @@ from embank_protos.v1.table_pb2 import Rename, RenameTable
 from embank_server.disk import increments, snapshot
 from tests.harness.processes import Shards, metric
 from tests.harness.remnants import names_found
-from tests.server.disk.test_versions import versions
+from tests.server.disk.format_versions import versions
 
 ROWS = 20_000
 DENSE, PLAIN, BOUNDED, STEPPED, HALF = range(1, 6)
@@ -109,14 +109,7 @@ def fill(shard):
     for table in (PLAIN, BOUNDED, STEPPED):
         shard.write(table, np.arange(150), 1.0)
     for rank in range(2):
-        shard.send(join_steps=pb.JoinSteps(table=STEPPED, rank=rank, trainer=100 + rank))
-
-
-def contents(shard):
-    found = shard.contents()
-    for table in found["tables"]:
-        table["info"].ClearField("bytes")  # A restart frees the room of ids that wait no more.
-    return found
+        shard.join_steps(STEPPED, rank)
 
 
 @pytest.mark.usefixtures("all_tables_are_large")
@@ -141,9 +134,9 @@ def test_random_changes_failures_and_restarts_lose_nothing(start, folder, monkey
         fill(shard)
     most_files = 0
     for _ in range(10):
-        before = contents(shard)
+        before = shard.contents_without_sizes()
         with start() as shard:
-            assert contents(shard) == before
+            assert shard.contents_without_sizes() == before
             for _ in range(4):
                 for _ in range(5):
                     work(shard, random, steps)

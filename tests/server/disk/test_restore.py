@@ -12,7 +12,7 @@ from embank_protos.codecs.usage import Waiting, encode_waiting
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_protos.wire.payload import PayloadWriter
-from tests.server.disk.test_versions import versions
+from tests.server.disk.format_versions import versions
 
 OPEN = {"rows": None, "admit_after": 3, "max_rows": 4, "ready": False}
 

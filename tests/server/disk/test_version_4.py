@@ -10,7 +10,7 @@ from embank_protos.codecs.modes import Sync
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.v1 import table_pb2
 from embank_protos.v1.table_pb2 import Rename, RenameTable
-from tests.server.disk.test_versions import versions
+from tests.server.disk.format_versions import versions
 
 PLAIN, DENSE, BOUNDED, STEPPED, FRESH, SERVED, BEGUN = range(1, 8)
 REPLACING = Rename(table=FRESH, old_name="t5", new_id=50, new_name="t6", replaces=SERVED)
@@ -41,7 +41,7 @@ def fill(shard):
     shard.push(BOUNDED, [8, 9])
     shard.delete(BOUNDED, [2, 8])
     for rank in range(2):
-        shard.send(join_steps=pb.JoinSteps(table=STEPPED, rank=rank, trainer=100 + rank))
+        shard.join_steps(STEPPED, rank)
     shard.push(STEPPED, [1, 2], rank=0, step=0)
     shard.delete(STEPPED, [1])
     rename(shard, RenameTable.STEP_BEGIN, REPLACING)

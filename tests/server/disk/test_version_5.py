@@ -17,7 +17,7 @@ from embank_protos.v1.move_pb2 import Barrier, Move, Origin, Receive, Site
 from embank_protos.wire.payload import PayloadWriter
 from embank_server.disk import frames
 from embank_server.state.move import HeldByAMove
-from tests.server.disk.test_versions import versions
+from tests.server.disk.format_versions import versions
 
 MOVE = 77
 DENSE, BOUNDED, DISCARDED = range(1, 4)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from embank import optim
-from tests.server.disk.test_versions import versions
+from tests.server.disk.format_versions import versions
 
 DENSE, OPEN, HOST, CODED = range(1, 5)
 TINY_CACHE = 200

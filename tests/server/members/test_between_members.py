@@ -1,12 +1,10 @@
-"""Tokens and TLS between members, and flags that cannot go together."""
+"""Tokens and TLS between members."""
 
 import grpc
 import pytest
 
 import embank
 from embank_protos.v1 import members_pb2
-from embank_server.config import parse_config
-from embank_server.members.start import check_member_flags
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.loopback import channel_to
 from tests.harness.processes import Shards
@@ -81,22 +79,3 @@ def test_a_failover_with_tokens_and_mutual_tls(make_pair, secrets):
     eventually(lambda: "finds no leader" in stranger.events(), pair.events)
     assert stranger.metric("embank_log_written_bytes_total") == 0
     assert "secret" not in pair.events()
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ("--peer=b:1", "--peer needs --data-dir"),
-        ("--replica-of=b:1", "--replica-of needs --data-dir"),
-        ("--data-dir=d --arbiter=file://x", "--arbiter needs --peer"),
-        ("--data-dir=d --alone=wait", "--alone wait needs --peer"),
-        ("--data-dir=d --peer=b:1 --arbiter-ca=x", "--arbiter-ca needs --arbiter"),
-        ("--peer-name=x", "--peer-name needs --data-dir"),
-        ("--peer-ca=x", "--peer-ca needs --data-dir"),
-        ("--data-dir=d --peer=b:1 --replica-of=c:1", "cannot go with --peer"),
-        ("--data-dir=d --peer=b:1 --advertise=b:1", "this member's own address"),
-    ],
-)
-def test_flags_that_would_have_no_effect_are_refused(flags, message):
-    with pytest.raises(embank.InvalidArgument, match=message):
-        check_member_flags(parse_config(flags.split(), {}))

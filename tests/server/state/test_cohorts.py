@@ -63,7 +63,7 @@ def set_up(shard):
         mode = Sync(RANKS, reduce="sum" if table == 4 else "mean")
         shard.create(table, rows=ROWS if table % 2 else None, dim=table, mode=mode)
         for rank in range(RANKS):
-            shard.send(join_steps=pb.JoinSteps(table=table, rank=rank, trainer=100 + rank))
+            shard.join_steps(table, rank)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -87,7 +87,7 @@ def test_any_order_of_pushes_leaves_and_restarts_follows_a_barrier_a_table(
             shard.disk.close(snapshot=bool(rng.integers(2)))
             shard = Driven(tmp_path, device_name)
         elif chance < 0.06 and members:
-            shard.send(join_steps=pb.JoinSteps(table=members[0], rank=rank, trainer=100 + rank))
+            shard.join_steps(members[0], rank)
         elif chance < 0.12:
             for table in members[: rng.choice([1, 4, 4])]:
                 shard.send(

@@ -30,7 +30,7 @@ def train(shard, reduce):
     for id, (options, _) in TABLES.items():
         shard.create(id, optimizer=optim.Adam(lr=0.1), mode=Sync(RANKS, reduce), **options)
         for rank in range(RANKS):
-            shard.send(join_steps=pb.JoinSteps(table=id, rank=rank, trainer=100 + rank))
+            shard.join_steps(id, rank)
     for step in range(4):
         for rank in rng.permutation(RANKS - (step == 3)).tolist():
             push, payload = pb.Push(rank=rank, trainer=100 + rank), PayloadWriter()

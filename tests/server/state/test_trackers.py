@@ -49,7 +49,7 @@ def test_a_step_that_ends_in_pieces_is_tracked(shard, monkeypatch):
     shard.create(1, rows=None, mode=Sync(3))
     cursor = start_round(shard, 1)
     for rank in range(3):
-        shard.send(join_steps=pb.JoinSteps(table=1, rank=rank, trainer=100 + rank))
+        shard.join_steps(1, rank)
     for rank in range(2):
         shard.push(1, 100 * rank + np.arange(200), rank=rank, step=0)
     assert changed_ids(shard, 1, cursor) == []

@@ -132,7 +132,7 @@ def test_what_a_target_receives(shard, entries, dim, options):
 def test_a_delete(shard, entries, dim, options, held):
     create(shard, entries, dim, options, mode=Sync(2) if held else None)
     if held:
-        shard.send(join_steps=pb.JoinSteps(table=1, rank=0, trainer=100))
+        shard.join_steps(1, 0)
         push_of(shard, np.arange(entries), dim, step=0)()
     else:
         shard.write(1, np.arange(entries), 1.0)
@@ -151,7 +151,7 @@ def test_the_end_of_a_step(shard, entries, dim, rows, reduce, ending):
     ranks, each = 16, entries // 2
     create(shard, entries, dim, {"rows": rows}, mode=Sync(ranks, reduce))
     for rank in range(ranks):
-        shard.send(join_steps=pb.JoinSteps(table=1, rank=rank, trainer=100 + rank))
+        shard.join_steps(1, rank)
     for rank in range(ranks):
         push_of(shard, np.arange(4), dim, rank=rank, step=0)()
     for rank in range(ranks - 1):

@@ -1,4 +1,4 @@
-"""Tables on some shards across restarts, and which files take format version 2."""
+"""Format version 2: tables on some shards across restarts, and which files take that version."""
 
 import errno
 import os
@@ -14,15 +14,7 @@ from embank_protos.codecs.rules import encode_hyperparameters
 from embank_protos.v1 import shard_pb2 as pb
 from embank_server.disk import frames
 from tests.harness.processes import Shards
-
-
-def versions(folder):
-    """By kind of file, from the heads as docs/storage.md gives them."""
-    return {
-        path.name.partition("-")[0]: int.from_bytes(path.read_bytes()[8:16], "little")
-        for path in folder.iterdir()
-        if path.name != "lock"
-    }
+from tests.server.disk.format_versions import versions
 
 
 def set_many(shard, lr):
