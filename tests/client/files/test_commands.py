@@ -1,6 +1,12 @@
+"""What `embank save`, `load` and `import` print, refuse and take as flags."""
+
+import sys
+
+import numpy as np
 import pytest
 
 import embank
+from embank.cli.app import main
 from embank_protos.v1 import shard_pb2
 from tests.client.cli.processes import run
 from tests.client.files.contents import contents, files
@@ -41,3 +47,24 @@ def test_save_names_shard_0_if_it_has_lost_all_tables(client, command, tmp_path)
         command(client, "save", tmp_path)
     assert files(tmp_path) == before
     command(client, "load", tmp_path)
+
+
+def run_main(monkeypatch, cluster, *arguments):
+    monkeypatch.setenv("EMBANK_ADDRESSES", ",".join(cluster.addresses))
+    monkeypatch.setattr(sys, "argv", ["embank", *map(str, arguments)])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    return ended.value.code
+
+
+def test_the_command_lists_tensors_one_a_line(two_shards, tmp_path, monkeypatch, capsys):
+    np.savez(tmp_path / "t.npz", a=np.ones((3, 2)), b=np.ones((4, 2)))
+    assert run_main(monkeypatch, two_shards, "import", "t", tmp_path / "t.npz") == 1
+    lines = capsys.readouterr().err.splitlines()
+    assert lines[1:] == ["  b  (4, 2) of float64", "  a  (3, 2) of float64"]
+
+
+def test_a_switch_that_is_given_as_false_is_its_opposite(client, two_shards, tmp_path, monkeypatch):
+    (tmp_path / "t.vec").write_text("1 2\n7 0.5 1\n")
+    assert not run_main(monkeypatch, two_shards, "import", "t", tmp_path / "t.vec", "--text=false")
+    assert client.table("t").read(7).tolist() == [0.5, 1]

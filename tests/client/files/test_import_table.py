@@ -1,12 +1,9 @@
-"""Importing and exporting from Python, and what the command itself prints."""
-
-import sys
+"""Importing and exporting from Python."""
 
 import numpy as np
 import pytest
 
 import embank
-from embank.cli.app import main
 
 
 def test_python_imports_and_exports_words(client, tmp_path, monkeypatch):
@@ -27,24 +24,3 @@ def test_an_import_stays_in_its_namespace(client, two_shards, tmp_path):
         for _ in ("created", "written"):
             assert inside.import_table("t", tmp_path / "t.npy").name == "t"
     assert client.tables() == ["run/t"]
-
-
-def run_main(monkeypatch, cluster, *arguments):
-    monkeypatch.setenv("EMBANK_ADDRESSES", ",".join(cluster.addresses))
-    monkeypatch.setattr(sys, "argv", ["embank", *map(str, arguments)])
-    with pytest.raises(SystemExit) as ended:
-        main()
-    return ended.value.code
-
-
-def test_the_command_lists_tensors_one_a_line(two_shards, tmp_path, monkeypatch, capsys):
-    np.savez(tmp_path / "t.npz", a=np.ones((3, 2)), b=np.ones((4, 2)))
-    assert run_main(monkeypatch, two_shards, "import", "t", tmp_path / "t.npz") == 1
-    lines = capsys.readouterr().err.splitlines()
-    assert lines[1:] == ["  b  (4, 2) of float64", "  a  (3, 2) of float64"]
-
-
-def test_a_switch_that_is_given_as_false_is_its_opposite(client, two_shards, tmp_path, monkeypatch):
-    (tmp_path / "t.vec").write_text("1 2\n7 0.5 1\n")
-    assert not run_main(monkeypatch, two_shards, "import", "t", tmp_path / "t.vec", "--text=false")
-    assert client.table("t").read(7).tolist() == [0.5, 1]

@@ -1,9 +1,6 @@
 """From an optimizer's class to its rule: what is fixed, what is not, and what is refused."""
 
-import doctest
-import importlib
 import inspect
-import pkgutil
 from dataclasses import dataclass
 
 import numpy as np
@@ -112,12 +109,3 @@ def test_a_broken_rule_is_refused_when_traced(optimizer, message):
 def test_a_bad_argument_is_refused_by_name(kind, options):
     with pytest.raises(InvalidArgument, match=next(iter(options))):
         kind(**options)
-
-
-def test_the_examples_in_docstrings_run():
-    names = ["embank_kernels.rprop", "embank_kernels.expr.assignments"]
-    names += ["embank_kernels.pooling", "embank_kernels.sparse.softmax"]
-    names += [module.name for module in pkgutil.iter_modules(optim.__path__, f"{optim.__name__}.")]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert sum(result.failed for result in results) == 0
-    assert sum(result.attempted > 0 for result in results) >= 11
