@@ -2,20 +2,20 @@
 
 import ast
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 import xxhash
 
 import embank
+from tests.harness.needs import REPOSITORY
 
 WORDS = ["cat", "", "Cat", "naïve", "東京", "cat", " a b ", "x" * 300]
 EXPECTED = [int.from_bytes(xxhash.xxh3_64_digest(w.encode()), "big", signed=True) for w in WORDS]
 
 
 def test_the_protocols_test_vectors_hold():
-    proto = Path(__file__).parents[2] / "protos/embank_protos/v1/table.proto"
+    proto = REPOSITORY / "protos/embank_protos/v1/table.proto"
     vectors = re.findall(r'^//   (".*"): (\w{16}), (-?\d+)$', proto.read_text(), re.MULTILINE)
     assert len(vectors) == 5
     for literal, digest, id in vectors:

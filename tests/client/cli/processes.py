@@ -2,9 +2,12 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
+
+import pytest
 
 COMMAND = [sys.executable, "-m", "embank.cli"]
 
@@ -34,3 +37,19 @@ def started(*arguments):
 
 def press_ctrl_c(process):
     os.killpg(process.pid, signal.SIGINT)
+
+
+def wait_until_up(process, shards):
+    """The addresses, and the shards' process ids."""
+    line = process.stdout.readline()
+    assert line.startswith("export EMBANK_ADDRESSES="), process.stderr.read()
+    pids = []
+    while len(pids) < shards:
+        pids += map(int, re.findall(r", pid (\d+), http", process.stderr.readline()))
+    return line.strip().partition("=")[2], pids
+
+
+def assert_ended(pids):
+    for pid in pids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)

@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import signal
-import socket
 import subprocess
 
 import numpy as np
@@ -20,6 +19,7 @@ from embank.cli.observer import Observation, metrics_url
 from embank.cli.scrape import Scrape
 from embank_protos.v1 import shard_pb2 as pb
 from tests.client.cli.processes import COMMAND
+from tests.harness.loopback import free_port
 
 
 def invoke(addresses, *arguments):
@@ -44,9 +44,7 @@ def items(client):
 @pytest.fixture
 def down():
     """An address that is ours, and that nothing listens on."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{held.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 def test_status_gives_json(cluster, client, items):

@@ -1,6 +1,5 @@
 import multiprocessing
 import re
-import socket
 import sysconfig
 
 import pytest
@@ -10,13 +9,12 @@ from embank.cli.demo.docstrings import read_examples
 from embank.cli.demo.trainers import train
 from embank.cli.scrape import scrape
 from tests.client.cli.processes import press_ctrl_c, run, started
+from tests.harness.loopback import free_port
 
 
 @pytest.fixture
 def closed_port():
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{bound.getsockname()[1]}"
+    return f"http://127.0.0.1:{free_port()}"
 
 
 def test_demo_learns_without_pytorch_and_past_a_proxy_setting(tmp_path, closed_port):

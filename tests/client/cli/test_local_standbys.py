@@ -7,8 +7,7 @@ import signal
 import pytest
 
 import embank
-from tests.client.cli.processes import press_ctrl_c, started
-from tests.client.cli.test_up import assert_ended, wait_until_up
+from tests.client.cli.processes import assert_ended, press_ctrl_c, started, wait_until_up
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.processes import metric
 

@@ -1,28 +1,11 @@
 import os
-import re
 import signal
 import subprocess
 
 import pytest
 
 import embank
-from tests.client.cli.processes import press_ctrl_c, run, started
-
-
-def wait_until_up(process, shards):
-    """The addresses, and the shards' process ids."""
-    line = process.stdout.readline()
-    assert line.startswith("export EMBANK_ADDRESSES="), process.stderr.read()
-    pids = []
-    while len(pids) < shards:
-        pids += map(int, re.findall(r", pid (\d+), http", process.stderr.readline()))
-    return line.strip().partition("=")[2], pids
-
-
-def assert_ended(pids):
-    for pid in pids:
-        with pytest.raises(ProcessLookupError):
-            os.kill(pid, 0)
+from tests.client.cli.processes import assert_ended, press_ctrl_c, run, started, wait_until_up
 
 
 @pytest.mark.parametrize("stop", [press_ctrl_c, subprocess.Popen.terminate])

@@ -12,8 +12,7 @@ import embank
 from embank.cli.scrape import scrape
 from embank.local import supervisor
 from embank.local.shards import LocalShards
-from tests.client.cli.processes import run, started
-from tests.client.cli.test_up import assert_ended, wait_until_up
+from tests.client.cli.processes import assert_ended, run, started, wait_until_up
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.waiting import eventually
 

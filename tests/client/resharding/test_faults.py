@@ -18,6 +18,7 @@ from embank_protos.codecs.rules import encode_hyperparameters
 from embank_protos.codecs.sites import STEERING_SECONDS
 from embank_protos.v1 import move_pb2, table_pb2
 from embank_protos.v1 import shard_pb2 as pb
+from tests.client.resharding.endings import abort, finish
 from tests.harness.local_pairs import paused
 from tests.harness.moves import (
     COUNTING,
@@ -34,16 +35,6 @@ from tests.harness.waiting import eventually
 
 IDS = np.arange(100)
 ONES = np.ones((100, 1), np.float32)
-
-
-def abort(shards, force=False):
-    with side(shards) as reached:
-        ending.abort(reached, force, print)
-
-
-def finish(shards, force=False):
-    with side(shards) as reached:
-        ending.finish(reached, force, print)
 
 
 def table_names(shards):

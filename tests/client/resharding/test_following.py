@@ -16,17 +16,13 @@ from embank.changes.delivery import Delivery
 from embank.resharding import ending
 from embank.tables import renaming, stages
 from embank_protos.placement import shards_of
+from tests.client.resharding.endings import finish
 from tests.harness.moves import COUNTING, move, phases, side
 from tests.harness.processes import metric
 from tests.harness.proxy import Proxy
 
 IDS = np.arange(300)
 ONES = np.ones((300, 1))
-
-
-def finish(shards):
-    with side(shards) as reached:
-        ending.finish(reached, False, print)
 
 
 def across_a_move(old, new, call, monkeypatch):
@@ -340,8 +336,8 @@ def test_clients_and_finish_refuse_new_shards_that_have_lost_their_data(start, f
         with pytest.raises(embank.DataLoss):
             table.read(IDS)
         for shards, force in (old, False), (new, False), (new, True):
-            with pytest.raises(embank.DataLoss), side(shards) as reached:
-                ending.finish(reached, force, print)
+            with pytest.raises(embank.DataLoss):
+                finish(shards, force)
         assert phases(old) == ["retired"]
 
 

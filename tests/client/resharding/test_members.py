@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import embank
-from embank.resharding import ending, mover
+from embank.resharding import mover
+from tests.client.resharding.endings import finish
 from tests.harness.local_pairs import LocalPairs, killed
 from tests.harness.moves import COUNTING, Trainers, move, phases, side, wait_for_phase
 from tests.harness.waiting import eventually
@@ -61,8 +62,7 @@ def test_a_replica_says_that_the_tables_have_moved_and_its_readers_follow(start,
             assert "start new replicas" in reached.describe(0).standing.note
         assert (table.read(IDS) == 1).all()
         assert "new replicas" in caplog.text
-    with side(old) as reached:
-        ending.finish(reached, False, print)
+    finish(old)
     assert phases(replica) == ["finished"]
 
 

@@ -16,6 +16,7 @@ import pytest
 import embank
 from embank.rpc.call import CHANGE, LOOKUP, Call
 from embank_protos.v1 import shard_pb2 as pb
+from tests.client.rpc.going_direct import go_direct
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.needs import REPOSITORY
 from tests.harness.processes import Shards, metric
@@ -137,9 +138,8 @@ def test_a_lone_shard_that_came_back_empty_and_was_renamed_has_lost_data():
 
 def test_a_broken_direct_stream_retires_its_idle_siblings(client):
     table = client.create_table("t", **COUNTER)
+    go_direct(client, table)
     idle = client._session.cluster.connections[0].streams._direct
-    while not (idle[LOOKUP.path] and idle[CHANGE.path]):
-        table.write(IDS, table.read(IDS))
     siblings = list(idle[LOOKUP.path])
     for stream in idle[CHANGE.path]:
         stream.send = lambda _, stream=stream: stream.cancel()

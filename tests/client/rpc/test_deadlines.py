@@ -25,7 +25,7 @@ from embank.rpc.deadline import Deadline
 from embank.rpc.watchdog import Watchdog
 from embank_protos.v1 import shard_pb2 as pb
 from embank_protos.wire.payload import PayloadWriter
-from tests.client.rpc.test_interrupts import at_each_point
+from tests.client.rpc.ctrl_c import at_each_point
 from tests.harness.processes import Shards
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import eventually

@@ -27,6 +27,7 @@ from embank.rpc.http2 import Broken
 from embank_protos.limits import MAX_MESSAGE_BYTES
 from embank_protos.wire.buffers import Buffers
 from embank_protos.wire.grpc_options import SERVER_OPTIONS
+from tests.client.rpc.going_direct import go_direct
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.processes import Shards, metric
 from tests.harness.proxy import Proxy
@@ -252,14 +253,6 @@ def test_a_peer_that_goes_away_gracefully_may_still_answer():
     data = frame(7, 0, 0, struct.pack(">II", 1, 0)) + frame(0, 0, 1, b"\0\0\0\0\2ok")
     exchange.received(0, memoryview(data))
     assert (exchange.retiring, bytes(exchange.messages[0])) == (True, b"ok")
-
-
-def go_direct(client, table):
-    """Make calls until each shard has direct streams for the next ones."""
-    for connection in client._session.cluster.connections:
-        idle = connection.streams._direct
-        while not (idle[LOOKUP.path] and idle[CHANGE.path]):
-            table.write(IDS, table.read(IDS))
 
 
 def test_calls_leave_the_channel_and_return_to_it_for_a_lost_answer(tmp_path, monkeypatch):

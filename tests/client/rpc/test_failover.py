@@ -15,7 +15,7 @@ import pytest
 
 import embank
 from embank.rpc import members
-from embank.rpc.call import CHANGE, LOOKUP
+from tests.client.rpc.going_direct import go_direct
 from tests.harness.counter import COUNTER, IDS, ONES
 from tests.harness.local_pairs import LocalPairs, killed, paused
 from tests.harness.processes import metric
@@ -50,12 +50,6 @@ def client(pairs):
         yield client
         for name in client.tables():
             client.drop_table(name)
-
-
-def use_direct_streams(client, table):
-    pools = [connection.streams._direct for connection in client._session.cluster.connections]
-    while not all(idle[LOOKUP.path] and idle[CHANGE.path] for idle in pools):
-        table.write(IDS, table.read(IDS))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -95,7 +89,7 @@ def test_each_kind_of_call_finds_the_new_leaders_by_itself(pairs, client, fault,
         tables = [own.table("fixed") for own in owns]
         counters = [own.table("counter") for own in owns[:4]]
         for own, table in zip(owns[:4], counters, strict=True):
-            use_direct_streams(own, table)
+            go_direct(own, table)
         threads = stack.enter_context(ThreadPoolExecutor(len(calls)))
         with FAULTS[fault](pairs):
             futures = [threads.submit(*each) for each in zip(calls, owns, tables, strict=True)]

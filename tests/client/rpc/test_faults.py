@@ -1,8 +1,6 @@
 """Wrong address lists, lost answers, and shards that die, hang or come back empty."""
 
 import pickle
-import signal
-import socket
 import threading
 
 import numpy as np
@@ -10,6 +8,8 @@ import pytest
 
 import embank
 from tests.harness.counter import COUNTER, IDS, ONES
+from tests.harness.local_pairs import paused
+from tests.harness.loopback import free_port
 from tests.harness.processes import Shards, metric
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import eventually
@@ -67,11 +67,9 @@ def test_connect_names_a_missing_doubled_or_foreign_shard(cluster, clusters, pro
 
 
 def test_connect_gives_up_on_a_shard_that_never_comes():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unused.getsockname()[1]}"
-        with pytest.raises(embank.Unavailable, match=rf"{address} gave no answer in 0\.3 s"):
-            embank.connect(address, timeout=0.3)
+    address = f"127.0.0.1:{free_port()}"
+    with pytest.raises(embank.Unavailable, match=rf"{address} gave no answer in 0\.3 s"):
+        embank.connect(address, timeout=0.3)
 
 
 def test_a_push_whose_answer_is_dropped_is_applied_once(client, cluster, proxy):
@@ -170,12 +168,11 @@ def test_an_idle_client_that_was_forgotten_goes_on_but_a_retry_is_refused(pair):
 def test_a_shard_that_hangs_gives_unavailable_and_the_push_is_applied_once(pair):
     with embank.connect(pair.addresses, timeout=2) as client:
         table = client.create_table("hanging", **COUNTER)
-        pair.processes[0].send_signal(signal.SIGSTOP)
-        try:
-            with pytest.raises(embank.Unavailable, match="shard 0 of 2") as failure:
-                table.push(IDS, ONES)
-        finally:
-            pair.processes[0].send_signal(signal.SIGCONT)
+        with (
+            paused(pair.processes[0]),
+            pytest.raises(embank.Unavailable, match="shard 0 of 2") as failure,
+        ):
+            table.push(IDS, ONES)
         failure.value.retry()
         assert (table.read(IDS) == -1).all()
 

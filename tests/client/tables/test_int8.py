@@ -12,6 +12,7 @@ from embank.cli.app import app
 from embank.init import Constant, Normal, Uniform
 from embank_protos.v1 import shard_pb2 as pb
 from tests.harness.int8_model import assert_within_half_a_step, decoded, random_rows
+from tests.harness.loopback import channel_to
 from tests.harness.needs import REPOSITORY
 from tests.harness.processes import metric
 from tests.harness.raw_calls import Raw
@@ -190,7 +191,7 @@ def test_a_shard_takes_floats_or_stored_rows_from_any_client_and_checks_them(clu
     damaged = stored.copy()
     damaged[1, -4:] = -1
     wide = np.tile(np.float32([-3e38, 3e38]), DIM).reshape(2, DIM)
-    with grpc.insecure_channel(cluster.addresses[0]) as channel:
+    with channel_to(cluster.addresses[0]) as channel:
         raw = Raw(channel, table, protocol=1)
         raw.call(raw.write(IDS[:2], VALUES[:2]))
         raw.call(raw.write(IDS[2:4], stored))

@@ -1,7 +1,5 @@
 """Tables with a `storage`, through real shards: the bits of tables in memory, and every feature."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +8,7 @@ import pytest
 import embank
 from embank import optim
 from embank.cli.scrape import scrape
+from tests.client.cli.processes import run
 from tests.harness.moves import move
 from tests.harness.processes import Shards, metric
 
@@ -176,21 +175,15 @@ def test_lookup_async_brings_rows_in_and_the_metrics_say_so(shards, own_client):
 
 
 def test_the_commands_show_and_change_the_storage(shards, own_client, tmp_path):
-    def run(*words):
-        command = [
-            sys.executable,
-            "-m",
-            "embank.cli",
-            *words,
-            "--addresses",
-            ",".join(shards.addresses),
-        ]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    def output_of(*words):
+        done = run(*words, "--addresses", ",".join(shards.addresses))
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     own_client.create_table("t", rows=10, dim=DIM, optimizer=None)
     own_client.save(tmp_path)
-    run("load", str(tmp_path), "--storage", "Disk")
-    assert "on disk" in run("status")
+    output_of("load", tmp_path, "--storage", "Disk")
+    assert "on disk" in output_of("status")
 
 
 def test_what_cannot_be_kept_is_refused_before_anything_changes(own_client, clusters, tmp_path):

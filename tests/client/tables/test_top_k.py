@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import embank
-from embank.cli.scrape import scrape
 from embank.rpc.shards import Cluster
 from embank_protos.v1 import shard_pb2 as pb
+from tests.harness import processes
 from tests.harness.nearest_model import best_by_sorting
 from tests.harness.waiting import eventually
 
@@ -37,7 +37,7 @@ def assert_same(found, expected):
 
 
 def total(cluster, name):
-    return sum(scrape(url).total(f"embank_{name}") or 0 for url in cluster.metrics_urls)
+    return processes.metric(cluster.metrics_urls, f"embank_{name}")
 
 
 @pytest.mark.parametrize("metric", ["dot", "l2"])
