@@ -28,13 +28,13 @@ def check_fits_just(rule, trainers, memory):
 
 
 @pytest.mark.parametrize(("memory", "trainers"), [(2 * GIB, 2), (16 * GIB, 289)])
-def test_the_server(memory, trainers):
+def test_the_servers_defaults_fit_just_so_many_trainers(memory, trainers):
     rule = rule_of([], {}, memory)
     check_fits_just(rule, trainers, memory)
     assert rule.most_trainers() == trainers
 
 
-def test_the_chart():
+def test_the_charts_defaults_fit_just_43_trainers():
     values = yaml.safe_load((DEPLOY / "chart/values.yaml").read_text())
     memory = int(values["resources"]["limits"]["memory"].removesuffix("Gi")) * GIB
     arguments = [f"--memory-limit={values['memoryLimit']}", *values["extraArgs"]]
@@ -42,8 +42,9 @@ def test_the_chart():
 
 
 @pytest.mark.parametrize(("memory", "trainers"), [(8 * GIB, 15), (16 * GIB, 56)])
-def test_the_compose_file(memory, trainers):
+def test_the_compose_files_defaults_fit_just_so_many_trainers(memory, trainers):
     services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
     shards = [service for name, service in services.items() if name.startswith("shard")]
+    assert shards
     for shard in shards:
         check_fits_just(rule_of([], shard["environment"], memory), trainers, memory // len(shards))

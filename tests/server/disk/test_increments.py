@@ -44,7 +44,7 @@ def create_large(shard, id, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"rows": None}, {"rows": None, "max_rows": ROWS}], ids=["rows", "any", "evicts"]
 )
-def test_changing_a_hundredth_of_a_table_writes_under_two(start, options):
+def test_changing_a_hundredth_of_a_table_writes_under_two_hundredths(start, options):
     random = np.random.default_rng(0)
 
     def change(shard):
@@ -225,7 +225,7 @@ def test_a_damaged_segment_is_named(start, folder, fault):
         start()
 
 
-def test_a_follower_gets_one_whole_snapshot_of_them(tmp_path):
+def test_a_follower_gets_one_whole_snapshot_of_the_segments(tmp_path):
     ids = np.arange(ROWS)
     with Shards(1, [f"--data-dir={tmp_path}/leader"]) as leader:
         with embank.connect(leader.addresses) as client:

@@ -12,8 +12,15 @@ IDS, OFFSETS = np.array([7, 3, 7, 5] * 10), np.array([0, 1, 40])
 
 @pytest.fixture
 def groupings(monkeypatch):
-    calls, group = [], grouping.group
-    monkeypatch.setattr(grouping, "group", lambda *args: (calls.append(1), group(*args))[1])
+    """Gains an item with each grouping."""
+
+    def counted(*arguments):
+        calls.append(1)
+        return group(*arguments)
+
+    calls = []
+    group = grouping.group
+    monkeypatch.setattr(grouping, "group", counted)
     return calls
 
 
@@ -56,6 +63,7 @@ def test_the_same_bags_in_other_spans_are_grouped_again(groupings):
     look_up(Lookahead(cache), spans())
     split = spans_of([IDS[:1], IDS[1:]], [np.array([0, 1]), np.array([0, 39])])
     assert cache.group(split).ids.tolist() == [7, 3, 7, 5]
+    assert len(groupings) == 2
 
 
 def test_a_push_with_weights_needs_groups_that_have_their_entries():
