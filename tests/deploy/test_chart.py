@@ -98,12 +98,8 @@ def test_options_reach_the_shard_and_the_monitors():
     objects = render_chart(*VARIANTS["everything"])
     (shard,) = objects["StatefulSet", "embank"]["spec"]["template"]["spec"]["containers"]
     config = parse_config(shard["args"], {})
-    assert (config.shards, config.device, config.fsync, config.max_clients) == (
-        3,
-        "cuda:0",
-        True,
-        9,
-    )
+    assert (config.shards, config.device) == (3, "cuda:0")
+    assert (config.fsync, config.max_clients) == (True, 9)
     assert shard["resources"]["limits"] == {"memory": "4Gi", "nvidia.com/gpu": 1}
     assert shard["image"].endswith("-cuda")
     service, monitor = objects["Service", "embank"], objects["ServiceMonitor", "embank"]["spec"]

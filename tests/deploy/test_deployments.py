@@ -113,9 +113,8 @@ def test_the_charts_shards_train_under_mutual_tls_and_come_back_after_sigterm(tm
         seen = scrape(f"http://{hosts[1]}:9470/metrics")
         assert seen.total("embank_table_rows") == 8
         assert seen.total("embank_recovery_duration_seconds") > 0
-        with embank.connect(
-            release.addresses, token=release.token("read-token"), tls=tls
-        ) as reader:
+        read_token = release.token("read-token")
+        with embank.connect(release.addresses, token=read_token, tls=tls) as reader:
             check_trained(reader)
 
     log = (release.folder(1) / "log").read_text()
@@ -157,7 +156,8 @@ def test_the_compose_files_shards_become_healthy_and_train(tmp_path):
         assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
         assert all(os.path.exists(v["source"]) for v in service["volumes"] if v["type"] == "bind")
 
-    (host,), addresses, targets, checks = loopback_hosts(1), [], [], []
+    (host,) = loopback_hosts(1)
+    addresses, targets, checks = [], [], []
     with contextlib.ExitStack() as stack:
         for name in ("shard-0", "shard-1"):
             service = compose["services"][name]

@@ -139,7 +139,9 @@ class _Process(_Server):
     """`stop` kills it, and `start` brings it back with its data, on the same port."""
 
     def __init__(self, folder, scheme, tls=None):
-        self.folder, self.port, self.process = folder, free_port(), None
+        self.folder = folder
+        self.port = free_port()
+        self.process = None
         self.address = f"127.0.0.1:{self.port}"
         self.url = f"{scheme}://{self.address}"
         self._stack = contextlib.ExitStack()
@@ -231,7 +233,8 @@ class Kubernetes(_Process):
     def __init__(self, folder):
         self.certificates = Certificates(folder)
         super().__init__(folder, "https", ssl.create_default_context(cafile=self.certificates.ca))
-        self._etcd, self._account = Etcd(folder / "etcd"), None
+        self._etcd = Etcd(folder / "etcd")
+        self._account = None
         (folder / "tokens").write_text("admin,admin,1,system:masters\n")
         cluster = {"server": self.url, "certificate-authority": str(self.certificates.ca)}
         config = {
@@ -294,11 +297,11 @@ class Kubernetes(_Process):
         """Fails on an unknown field."""
         group = "api/v1" if thing["apiVersion"] == "v1" else f"apis/{thing['apiVersion']}"
         within = f"namespaces/{namespace}/" if namespace else ""
-        options = "fieldValidation=Strict" + "&dryRun=All" * dry_run
+        path = f"{group}/{within}{thing['kind'].lower()}s?fieldValidation=Strict"
+        if dry_run:
+            path += "&dryRun=All"
         try:
-            return json.loads(
-                self.call(f"{group}/{within}{thing['kind'].lower()}s?{options}", thing)
-            )
+            return json.loads(self.call(path, thing))
         except urllib.error.HTTPError as error:
             pytest.fail(error.read().decode())
 

@@ -107,7 +107,7 @@ class Mix:
         return np.concatenate(ids), lengths, weights and np.concatenate(weights)
 
     def grad_output(self, lengths):
-        """It is divisible by the length of a mean's bag."""
+        """A mean's is scaled by 840, which every bag length up to 8 divides exactly."""
         parts = []
         for case, own in zip(self.features, lengths, strict=True):
             grad = self.rng.integers(-8, 9, (len(own), case.table.dim)) / 8
@@ -128,7 +128,9 @@ class TorchModel:
     """Each row is its own parameter, which has no gradient unless a bag holds it."""
 
     def __init__(self, mix, tables):
-        self.mix, self.rows, self.optimizers = mix, {}, []
+        self.mix = mix
+        self.rows = {}
+        self.optimizers = []
         for case in mix.tables:
             first = tables[case.name].read(case.ids(range(case.rows)))
             self.rows[case.name] = rows = [torch.tensor(row, requires_grad=True) for row in first]

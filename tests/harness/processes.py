@@ -17,9 +17,12 @@ class Shards:
     """
 
     def __init__(self, count=1, flags=(), command=None, env=None):
-        self.count, self.flags, self.env = count, list(flags), env or {}
+        self.count = count
+        self.flags = list(flags)
+        self.env = env or {}
         self.command = command or TODAY
-        self.addresses, self.metrics_urls = ["127.0.0.1:0"] * count, [None] * count
+        self.addresses = ["127.0.0.1:0"] * count
+        self.metrics_urls = [None] * count
         self.processes = [self._launch(shard) for shard in range(count)]
         try:
             for shard in range(count):

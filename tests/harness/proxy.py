@@ -12,7 +12,8 @@ _DATA_FRAME = 0
 class Proxy:
     def __init__(self, target):
         host, port = target.rsplit(":", 1)
-        self._target, self._sockets = (host, int(port)), []
+        self._target = (host, int(port))
+        self._sockets = []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.refusing = False

@@ -7,7 +7,9 @@ import torch
 class _Formula(torch.optim.Optimizer):
     def __init__(self, params, weight_decay=0.0, maximize=False, **options):
         super().__init__(params, {})
-        self._weight_decay, self._sign, self._options = weight_decay, 1 - 2 * maximize, options
+        self._weight_decay = weight_decay
+        self._sign = -1 if maximize else 1
+        self._options = options
 
     @torch.no_grad()
     def step(self):

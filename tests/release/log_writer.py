@@ -32,10 +32,8 @@ DIMS = [1, 6, 17, 48, 50, 130, 300]
 def gradients(client, rng, tables):
     found = []
     for table in tables:
-        ids, mode = (
-            rng.zipf(1.2, (40, rng.choice([1, 7]))) % ROWS,
-            rng.choice(["sum", "mean", "max"]),
-        )
+        ids = rng.zipf(1.2, (40, rng.choice([1, 7]))) % ROWS
+        mode = rng.choice(["sum", "mean", "max"])
         weights = rng.standard_normal(ids.shape) if mode == "sum" else None
         bags = client.table(table).embedding_bag(ids, mode=str(mode), per_sample_weights=weights)
         found.append(bags.gradient(rng.standard_normal(bags.values.shape)))

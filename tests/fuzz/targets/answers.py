@@ -49,9 +49,8 @@ class _Damage:
             choices, self._choices = self._choices, None
             frame = _mutated(choices, kind.FromString(frame))
             with contextlib.suppress(DecodeError):
-                self.has_failure = "failure" in {
-                    f.name for f, _ in kind.FromString(frame).ListFields()
-                }
+                fields = kind.FromString(frame).ListFields()
+                self.has_failure = any(field.name == "failure" for field, _ in fields)
             return frame
 
 

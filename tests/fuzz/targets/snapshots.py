@@ -36,9 +36,8 @@ def _mutate_section(choices, fields, payload):
         values["arrays"][name]["dtype"] = choices.pick(_DTYPES)
         return [json.dumps(values).encode(), payload]
     if kind == 5 and arrays[name].ndim:
-        arrays[name] = np.concatenate([arrays[name]] * 2)[
-            : choices.below(2 * len(arrays[name]) + 1)
-        ]
+        doubled = np.concatenate([arrays[name]] * 2)
+        arrays[name] = doubled[: choices.below(len(doubled) + 1)]
     elif kind > 2 and values.get("kind") == "rows" and np.ndim(arrays.get("rows.values")):
         # The form that a snapshot has for rows which a change made it copy early.
         first = np.zeros(1, np.int64)

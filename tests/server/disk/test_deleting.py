@@ -34,7 +34,8 @@ def test_a_resend_gets_the_same_count_also_after_a_restart_or_a_snapshot(start):
         assert resend(first) == 2
         first.client = 0
         first.write(1, [1], 5.0)
-        writer, first.client = first.client, next(iter(first.state.clients.counts))
+        writer = first.client
+        first.client = next(iter(first.state.clients.counts))
         assert writer != first.client
         assert resend(first) == 2
     with start() as second:
@@ -104,19 +105,21 @@ def test_deletes_during_a_snapshot_are_in_the_log_alone(start, folder, monkeypat
             first.write(table, rng.integers(200, size=3), rng.normal())
             first.delete(table, rng.integers(200, size=rng.integers(30)))
 
+    def train_and_catch_up(running):
+        if next(turns, None) is not None:
+            train()
+        catch_up(running)
+
+    turns = iter(range(20))
+    catch_up = snapshot.Snapshot._catch_up
     with start() as first:
         for table, options in tables.items():
             first.create(table, optimizer=optim.Adam(), dtype="float16", **options)
         for _ in range(15):
             train()
         moment = first.contents_without_sizes()
-        turns, catch_up = iter(range(20)), snapshot.Snapshot._catch_up
         monkeypatch.setattr(snapshot, "_PIECE_BYTES", 1024)
-        monkeypatch.setattr(
-            snapshot.Snapshot,
-            "_catch_up",
-            lambda own: (next(turns, None) is None or train(), catch_up(own)),
-        )
+        monkeypatch.setattr(snapshot.Snapshot, "_catch_up", train_and_catch_up)
         assert first.disk.snapshot()
         assert first.contents_without_sizes() != moment
     with start() as second:

@@ -94,7 +94,8 @@ def test_only_fsync_syncs_each_record_before_it_is_applied(start, monkeypatch, f
             FrameWriter, "sync", lambda f: synced.append((f.size, shard.read(1, [0])))
         )
         shard.push(1, [0])
-        assert synced == [(shard.disk._log.file.path.stat().st_size, [0])] * fsync
+        log_size = shard.disk._log.file.path.stat().st_size
+        assert synced == ([(log_size, [0])] if fsync else [])
 
 
 def test_after_a_sync_that_keeps_failing_the_shard_takes_no_changes(start, monkeypatch):

@@ -102,10 +102,12 @@ def test_a_folder_of_another_shard_number_or_count_is_refused(start, shard, shar
         start(shard=shard, shards=shards)
 
 
-@pytest.mark.parametrize("named_by", ["flag", "client"])
-def test_a_folder_keeps_its_cluster(start, keep, named_by):
-    with start(cluster="blue" * (named_by == "flag")) as first:
-        first.register("blue" * (named_by == "client"))
+@pytest.mark.parametrize(
+    ("by_flag", "by_client"), [("blue", ""), ("", "blue")], ids=["flag", "client"]
+)
+def test_a_folder_keeps_its_cluster(start, keep, by_flag, by_client):
+    with start(cluster=by_flag) as first:
+        first.register(by_client)
         keep(first)
     with pytest.raises(embank.InvalidArgument, match="belongs to cluster 'blue'"):
         start(cluster="green")

@@ -150,8 +150,10 @@ def test_every_acknowledged_push_is_there_exactly_once(tmp_path, device_name):
         for number in range(SHARDS):
             flags = [f"--shard={number}", f"--shards={SHARDS}", f"--device={device_name}"]
             flags += [f"--data-dir={tmp_path / str(number)}", "--snapshot-after=100KiB"]
-            flags += ["--row-cache=4KiB"]
-            shard = FaultyShard([*flags, "--threads=1", *["--fsync"] * (number == 1)])
+            flags += ["--row-cache=4KiB", "--threads=1"]
+            if number == 1:
+                flags.append("--fsync")
+            shard = FaultyShard(flags)
             shards.append(stack.enter_context(contextlib.closing(shard)))
             proxies.append(stack.enter_context(Proxy(shard.address)))
         addresses, last_step = [proxy.address for proxy in proxies], agreement_to_stop(done)

@@ -149,13 +149,16 @@ def test_a_purge_leaves_no_copy_of_a_deleted_row(start, folder, rows):
 
 
 def test_a_purge_that_comes_as_a_snapshot_begins_is_not_taken_for_done(start, monkeypatch):
+    def purge_and_add_log():
+        shard.send(purge=pb.Purge())
+        return add_log()
+
     with start(row_cache=100) as shard:
         shard.create(1, storage="disk")
         shard.push(1, np.arange(8))
         add_log = shard.disk.folder.add_log
         with monkeypatch.context() as patch:
-            late = lambda: (shard.send(purge=pb.Purge()), add_log())[1]  # noqa: E731
-            patch.setattr(shard.disk.folder, "add_log", late)
+            patch.setattr(shard.disk.folder, "add_log", purge_and_add_log)
             assert shard.disk.snapshot()
         assert shard.disk.purged() < shard.state.purges.due
         assert shard.disk.snapshot()

@@ -21,8 +21,12 @@ def meanwhile(monkeypatch):
     monkeypatch.setattr(snapshot, "_PIECE_BYTES", 256)
 
     def install(action):
+        def act_and_catch_up(running):
+            action()
+            catch_up(running)
+
         catch_up = snapshot.Snapshot._catch_up
-        monkeypatch.setattr(snapshot.Snapshot, "_catch_up", lambda s: (action(), catch_up(s)))
+        monkeypatch.setattr(snapshot.Snapshot, "_catch_up", act_and_catch_up)
 
     return install
 
@@ -163,7 +167,7 @@ def test_changes_wait_only_while_many_held_gradients_are_written(
 
 @pytest.mark.parametrize(("whole", "bits"), [(True, 1), (False, 2)])
 def test_a_snapshot_of_narrow_rows_takes_bits_for_each(start, monkeypatch, whole, bits):
-    """One says that it has the row, and the other that the row has changed since."""
+    """One bit marks a row as copied. Incremental snapshots add one that marks it as changed."""
     monkeypatch.setattr(snapshot, "_PIECE_BYTES", 1 << 18)
     with start(whole_snapshots=whole) as shard:
         shard.create(1, rows=1 << 22, dim=1, optimizer=None, dtype="float16")

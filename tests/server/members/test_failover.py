@@ -53,12 +53,13 @@ def test_a_cut_link_costs_the_standby_and_no_push(start_pair, link, direction, a
     counter = Counter(pair)
     callers = {"heartbeats": [leader], "feed": [standby], "both": [leader, standby]}[link]
     wires = [pair.wires[caller] for caller in callers]
+    directions = ["requests", "answers"] if direction == "both" else [direction]
     with counter.training() as wait_for_more:
         for wire in wires:
-            wire.cut(*[direction] * (direction != "both"))
+            wire.cut(*directions)
         eventually(lambda: not pair.recorded("standby"), pair.events)
         wait_for_more()
-        assert all(eventually(lambda wire=wire: wire.kept_back, "held bytes") for wire in wires)
+        eventually(lambda: all(wire.kept_back for wire in wires), "bytes on each cut wire")
         for wire in wires:
             wire.heal()
         pair.settled()[0].lose()

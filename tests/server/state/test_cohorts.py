@@ -90,12 +90,10 @@ def test_any_order_of_pushes_leaves_and_restarts_follows_a_barrier_a_table(
             shard.join_steps(members[0], rank)
         elif chance < 0.12:
             for table in members[: rng.choice([1, 4, 4])]:
-                shard.send(
-                    leave=pb.Leave(
-                        table=table, rank=rank, trainer=100 + rank, round=models[table].round
-                    )
-                )
-                models[table].leave(rank)
+                model = models[table]
+                leave = pb.Leave(table=table, rank=rank, trainer=100 + rank, round=model.round)
+                shard.send(leave=leave)
+                model.leave(rank)
         else:
             gradients = []
             for table in members[: 2 if chance < 0.15 else None]:
@@ -107,9 +105,8 @@ def test_any_order_of_pushes_leaves_and_restarts_follows_a_barrier_a_table(
         for table, model in models.items():
             steps = shard.state.tables[table].steps
             assert shard.read(table, range(ROWS)) == model.rows.tolist()
-            assert [steps.next_step(rank) for rank in range(RANKS)] == [
-                *map(model.next_step, range(RANKS))
-            ]
+            expected = [model.next_step(rank) for rank in range(RANKS)]
+            assert [steps.next_step(rank) for rank in range(RANKS)] == expected
         assert shard.state.memory.used == sum(table.bytes for table in shard.state.all_tables())
         for table in shard.state.all_tables():
             held = sum(
@@ -139,12 +136,10 @@ def test_a_lookup_waits_neither_for_the_log_nor_for_a_steps_sum(
         request, payload = pb.LookupRequest(), PayloadWriter()
         payload.add(request.queries.add(table=1, kind=pb.QUERY_KIND_ROWS).bags.ids, np.array([2]))
         response, output = pb.LookupResponse(), PayloadWriter()
-        PreparedLookup(shard.state, *parse(pb.LookupRequest, payload.whole(request))).run(
-            response, output
-        )
-        seen.append(
-            np.frombuffer(parse(pb.LookupResponse, output.whole(response))[1], "f", 1).item()
-        )
+        lookup = PreparedLookup(shard.state, *parse(pb.LookupRequest, payload.whole(request)))
+        lookup.run(response, output)
+        _, values = parse(pb.LookupResponse, output.whole(response))
+        seen.append(np.frombuffer(values, "f", 1).item())
 
     def meanwhile(*arguments):
         reader = threading.Thread(target=look_up, daemon=True)

@@ -57,6 +57,12 @@ def received(request, payload):
     return parse(type(request), payload.whole(request))
 
 
+def lookup_of(shard, request, payload):
+    """Returns what runs it."""
+    arrived = received(request, payload)
+    return lambda: PreparedLookup(shard.state, *arrived).run(pb.LookupResponse(), PayloadWriter())
+
+
 def add_batch(batch, payload, ids, kind, bags, *more_lines):
     payload.add(batch.spans, np.array([[1, kind, bags, len(ids), *more_lines]]).T)
     payload.add(batch.ids, ids.astype(np.int32))
@@ -177,10 +183,7 @@ def test_each_kind_of_lookup(shard, entries, dim, rows, storage):
             payload.add(query.bags.ids, ids.astype(np.int32))
             query.bags.bag_size = count
             payload.add(query.queries, np.ones((1, dim), np.float32))
-        arrived = received(request, payload)
-        return lambda: PreparedLookup(shard.state, *arrived).run(
-            pb.LookupResponse(), PayloadWriter()
-        )
+        return lookup_of(shard, request, payload)
 
     create(shard, entries, dim, {"rows": rows}, dtype="float16", storage=storage)
     shard.write(1, np.arange(0, entries, 2), 1.0)
@@ -206,10 +209,7 @@ def test_a_top_k(shard, kind, rows, dim, queries, k, excluded):
         payload.add(query.bags.ids, np.zeros(count * excluded, np.int32))
         payload.add(query.bags.offsets, np.arange(count + 1) * excluded)
         payload.add(query.queries, np.ones((count, dim), np.float32))
-        arrived = received(request, payload)
-        return lambda: PreparedLookup(shard.state, *arrived).run(
-            pb.LookupResponse(), PayloadWriter()
-        )
+        return lookup_of(shard, request, payload)
 
     options = {"rows": rows} if kind == "rows" else KINDS_OF_TABLE[kind]
     shard.create(1, dim=dim, optimizer=None, dtype="float16", **options)
@@ -223,10 +223,7 @@ def test_a_top_k(shard, kind, rows, dim, queries, k, excluded):
 def test_following_changes(shard, entries, dim, options):
     def lookup(kind, since):
         query = pb.Query(table=1, kind=kind, count=2**40, since=encode_cursor(since))
-        arrived = received(pb.LookupRequest(queries=[query]), PayloadWriter())
-        return lambda: PreparedLookup(shard.state, *arrived).run(
-            pb.LookupResponse(), PayloadWriter()
-        )
+        return lookup_of(shard, pb.LookupRequest(queries=[query]), PayloadWriter())
 
     create(shard, entries, dim, options)
     shard.write(1, np.arange(entries), 1.0)
