@@ -55,4 +55,5 @@ def test_a_copy_follows_pushes_deletes_and_a_replaced_table(cluster, client):
 def test_too_few_ratings_are_refused_in_one_line(tmp_path):
     (path := tmp_path / "ratings.csv").write_text("userId,movieId,rating\n1,1,5\n")
     result = run("serving", path)
+    assert result.returncode == 1
     assert result.stderr == f"error: {path}: too few ratings to hold some out\n"

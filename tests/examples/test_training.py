@@ -21,6 +21,16 @@ def addresses(device_name):
         yield ",".join(cluster.addresses)
 
 
+@pytest.fixture
+def ratings(tmp_path):
+    """Of rank two, with no noise, so that biases alone would leave an error of about 1.4."""
+    rng = np.random.default_rng(0)
+    scores = 3 + rng.standard_normal((40, 2)) @ rng.standard_normal((2, 30))
+    rows = (f"{10 * u},{10**12 + m},{score:.2f}" for (u, m), score in np.ndenumerate(scores))
+    (tmp_path / "ratings.csv").write_text("\n".join(["user,item,rating", *rows]))
+    return tmp_path / "ratings.csv"
+
+
 @pytest.mark.parametrize(
     ("optimizer", "least"),
     [("rprop", 0.885), ("rprop-minibatch", 0.89), ("adagrad", 0.89)],
@@ -52,20 +62,11 @@ def test_the_limits_are_measured_on_any_files(ratings, tmp_path):
     (texts := tmp_path / "texts.csv").write_text("text,label\nhello,a\ngoodbye,b\n")
     result = run("soft_rprop_limits", ratings, texts, texts)
     assert result.returncode == 0, result.stderr
-    *_, last = rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines()[2:]]
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines()[2:]]
     assert [np.isfinite([float(row[2]), float(row[4])]).all() for row in rows] == [True] * 5
+    last = rows[-1]
     assert last[0].startswith("ill-conditioned")
     assert float(last[2]) > 1000 * float(last[4])
-
-
-@pytest.fixture
-def ratings(tmp_path):
-    """Of rank two, with no noise, so that biases alone would leave an error of about 1.4."""
-    rng = np.random.default_rng(0)
-    scores = 3 + rng.standard_normal((40, 2)) @ rng.standard_normal((2, 30))
-    rows = (f"{10 * u},{10**12 + m},{score:.2f}" for (u, m), score in np.ndenumerate(scores))
-    (tmp_path / "ratings.csv").write_text("\n".join(["user,item,rating", *rows]))
-    return tmp_path / "ratings.csv"
 
 
 def test_movielens_starts_a_cluster_and_finds_planted_factors(ratings):

@@ -44,8 +44,9 @@ def test_a_device_has_a_name_and_memory(device, device_name):
 
 
 def test_arrays_come_back_as_they_went(device, rng):
-    unaligned = np.frombuffer(rng.bytes(8 + 48), np.int64, offset=8)
-    arrays = [None, unaligned, np.empty((0, 3), np.float32), np.arange(5, dtype=np.int32), None]
+    barely_aligned = np.frombuffer(rng.bytes(8 + 48), np.int64, offset=8)
+    arrays = [None, barely_aligned, np.empty((0, 3), np.float32)]
+    arrays += [np.arange(5, dtype=np.int32), None]
     arrays += [rng.standard_normal((3, 7)).astype(dtype) for dtype in FLOATS.values()]
     with device.call():
         back = device.download(device.upload(arrays))
@@ -269,4 +270,4 @@ def test_many_threads_call_at_once(device, rng):
         assert_same(pooled, rows[positions].sum(axis=1))
 
     with ThreadPoolExecutor(8) as threads:
-        assert len(list(threads.map(work, range(200)))) == 200
+        list(threads.map(work, range(200)))

@@ -121,7 +121,9 @@ class Twins:
     """Two copies of a table: one that batches reach by its record, and one updated by itself."""
 
     def __init__(self, device, rng, optimizer, row):
-        self.device, self.row, rule = device, row, trace(optimizer)
+        self.device = device
+        self.row = row
+        rule = trace(optimizer)
         weight, program = rng.standard_normal((ROWS, row.dim)).astype(row.real), rule.program
         arrays = [weight]
         for _, kind, first in rule.slots:

@@ -24,7 +24,7 @@ def colliding_under(salt):
 
 
 def longest_run(slots):
-    """Of slots in use. No search takes more steps."""
+    """The most consecutive slots in use, which bounds the steps of a search."""
     return np.diff(np.flatnonzero(np.concatenate(([0], slots, [0])) == 0)).max() - 1
 
 
@@ -58,7 +58,11 @@ def test_the_salt_chooses_the_slots_but_not_the_result(monkeypatch, distinct, sa
 
     class WatchedNumPy:
         def __getattr__(self, name):
-            return lambda *args: (arrays.append(getattr(np, name)(*args)), arrays[-1])[1]
+            def watched(*args):
+                arrays.append(getattr(np, name)(*args))
+                return arrays[-1]
+
+            return watched
 
     ids = colliding_under(SALTS[0])[np.random.default_rng(0).integers(0, 500, COUNT)]
     monkeypatch.setattr(group, "SALT", salt)

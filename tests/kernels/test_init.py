@@ -8,7 +8,9 @@ import pytest
 from embank_kernels.dtypes import FLOAT32, FLOAT64
 from embank_kernels.init import Normal, Uniform, first_values
 
-IDS, SEED, GOLDEN = np.array([0, 1, -1, 2**63 - 1, 12345]), 2**64 - 3, 0x9E3779B97F4A7C15
+IDS = np.array([0, 1, -1, 2**63 - 1, 12345])
+SEED = 2**64 - 3
+GOLDEN = 0x9E3779B97F4A7C15
 
 
 def mix(x):

@@ -77,7 +77,8 @@ def test_random_bags_match_torch(pooling, mode, dtype):
         dy = whole_numbers(rng, expected.shape, np.float64)
         touched, rows = pooling.backward(dy, weight, ids, offsets, **options)
         padding = options["padding_idx"]
-        assert touched.tolist() == sorted(set(ids.flat) - {padding and padding % len(weight)})
+        left_out = set() if padding is None else {padding % len(weight)}
+        assert touched.tolist() == sorted(set(ids.flat) - left_out)
         assert rows.dtype == real
         expected_rows = gradient_of(dy).numpy()[touched]
         np.testing.assert_allclose(rows, expected_rows, rtol=0, atol=200 * np.finfo(real).eps)
@@ -181,7 +182,7 @@ def test_a_gradient_of_the_wrong_shape_is_refused(pooling):
         pooling.backward(np.ones((2, 3)), WEIGHT, [[0]])
 
 
-@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@each_mode
 @pytest.mark.parametrize("count", [1, 3])
 def test_results_share_no_memory_with_the_arguments(mode, count):
     """Bags of one, with sorted and distinct ids, could be answered with the arguments as given."""

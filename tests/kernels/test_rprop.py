@@ -55,7 +55,9 @@ def test_steps_equal_torchs(device, dtype, shape, options):
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 @pytest.mark.parametrize(
-    "view", [lambda x: x[::2, 1:, ::-2], lambda x: x.T, lambda x: x[1, :, 4]], ids=["a", "b", "c"]
+    "view",
+    [lambda x: x[::2, 1:, ::-2], lambda x: x.T, lambda x: x[1, :, 4]],
+    ids=["strided", "transposed", "column"],
 )
 def test_each_array_may_have_its_own_strides(device, dtype, view):
     whole, grads = draw((4, 5, 37), dtype, steps=5)

@@ -54,7 +54,7 @@ def test_what_is_no_local_path_is_refused(path):
         ["a,[::1]:9"],
     ],
 )
-def test_addresses(given):
+def test_each_spelling_of_a_list_gives_the_same_addresses(given):
     assert list(map(str, spellings.read_addresses("addresses", given))) == ["a:7070", "[::1]:9"]
 
 
@@ -76,7 +76,7 @@ def test_an_ipv6_host_alone_has_the_default_port():
         (7070, "a list or a string"),
     ],
 )
-def test_addresses_that_are_refused(given, why):
+def test_a_wrong_address_is_refused_with_its_cause(given, why):
     with pytest.raises(InvalidArgument, match=why):
         spellings.read_addresses("addresses", given)
 
@@ -91,7 +91,7 @@ def test_addresses_that_are_refused(given, why):
         (Share(0.8), ["80%", "80 %", " 80.0% "]),
     ],
 )
-def test_sizes(expected, texts):
+def test_each_spelling_of_a_size_gives_the_same_size(expected, texts):
     assert {spellings.read_size_or_share("limit", text) for text in texts} == {expected}
 
 
@@ -107,12 +107,12 @@ def test_sizes(expected, texts):
         *((text, "not a size") for text in ("1,500G", "1,5G", "0", "-1G", "200.5", "1e99", "nan")),
     ],
 )
-def test_sizes_that_are_refused(text, why):
+def test_an_ambiguous_or_wrong_size_is_refused_with_its_cause(text, why):
     with pytest.raises(InvalidArgument, match=why):
         spellings.read_size_or_share("limit", text)
 
 
-def test_counts():
+def test_a_count_may_be_spelled_in_many_ways_but_must_be_whole():
     for text in ("100000", "1e5", "100_000", "100,000", " 100000.0\n", "+100000"):
         assert spellings.read_count("count", text, 1) == 100_000
     for text in ("1.5", "1.000", "1,5", "0", "", "inf", "1e99", "9" * 5000):
@@ -120,7 +120,7 @@ def test_counts():
             spellings.read_count("count", text, 1)
 
 
-def test_booleans():
+def test_the_usual_words_for_true_and_false_are_taken_and_others_refused():
     assert all(spellings.read_boolean("x", text) for text in ("on", "True ", "YES", "1", '"y"'))
     assert not any(spellings.read_boolean("x", text) for text in ("Off", "false\r", "no", "0"))
     with pytest.raises(InvalidArgument, match="x is '2', but must be true or false"):
@@ -136,7 +136,7 @@ def test_booleans():
         ("bfloat16", ["bf16", "BF16", "BFloat16", "jnp.bfloat16"]),
     ],
 )
-def test_type_names(plain, others):
+def test_each_librarys_name_for_a_type_gives_that_type(plain, others):
     assert {float_type(other).name for other in others} == {plain}
 
 

@@ -109,7 +109,9 @@ def test_a_disk_that_takes_no_more_leaves_the_folder_as_it_was(client, table, tm
 
 
 def test_a_failure_at_any_sync_leaves_a_whole_checkpoint(client, table, tmp_path, monkeypatch):
-    fsync, calls, outcomes = os.fsync, [], []
+    fsync = os.fsync
+    calls = []
+    outcomes = []
 
     def failing(descriptor):
         calls.append("folder" if stat.S_ISDIR(os.fstat(descriptor).st_mode) else "file")

@@ -70,7 +70,9 @@ def test_the_file_holds_the_rows_the_deleted_ids_full_and_the_cursor(client, run
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("options", [{}, {"rows": 12, "dtype": "float16"}, {"max_rows": 12}])
 def test_importing_each_file_in_turn_keeps_a_copy_equal(client, run, tmp_path, suffix, options):
-    table, path, cursor = filled(client, **options), tmp_path / f"changes{suffix}", ""
+    table = filled(client, **options)
+    path = tmp_path / f"changes{suffix}"
+    cursor = ""
     if "max_rows" in options:  # The copy is full too, so new rows need the room of evicted ones.
         client.create_table("copy", dim=2, optimizer=None, **options)
 

@@ -116,11 +116,11 @@ def test_an_export_imports_exactly(client, command, tmp_path, dtype, suffix):
     table = client.create_table("t", dim=2, optimizer=None, dtype=dtype)
     table.write(IDS, np.random.default_rng(1).normal(size=(7, 2)))
     command(client, "export", "t", tmp_path / f"t{suffix}")
-    copy = client.create_table("copy", dim=2, optimizer=None, dtype="float64")
-    if suffix == ".vec" and dtype != "float64":  # Its digits are those of a float32.
-        client.drop_table("copy")
+    # Text from a narrower table is exact only as float32, the type of a table that import creates.
+    if suffix == ".parquet" or dtype == "float64":
+        client.create_table("copy", dim=2, optimizer=None, dtype="float64")
     command(client, "import", "copy", tmp_path / f"t{suffix}", "--no-text")
-    assert rows_of(client.table(copy.name)) == rows_of(table)
+    assert rows_of(client.table("copy")) == rows_of(table)
 
 
 def test_pandas_reads_an_export(client, command, tmp_path):

@@ -130,8 +130,8 @@ def test_a_loaded_sync_table_is_ready_for_its_ranks(client, two_shards, small, t
 
 
 def test_a_load_that_does_not_fit_changes_nothing(client, small, tmp_path):
-    for each in (client, small):
-        each.create_table("a", rows=3, dim=1, optimizer=None, seed=len(client.tables()))
+    for seed, each in enumerate((client, small)):
+        each.create_table("a", rows=3, dim=1, optimizer=None, seed=seed)
     client.create_table("big", rows=50_000, dim=256, optimizer=None, init=embank.init.Constant(1))
     client.save(tmp_path)
     before = contents(small)

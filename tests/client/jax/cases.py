@@ -113,7 +113,7 @@ def test_without_x64_float64_tables_are_rounded_but_never_silently(client):
         embank.jax.lookup(features, IDS, LENGTHS, dtype="float64")
 
 
-def test_bfloat16_tables_results_and_cotangents(client):
+def test_bfloat16_tables_results_and_cotangents_train_as_in_pure_jax(client):
     tables, features = make(client, "bfloat16")
     for table in tables.values():
         table.write(ALL, table.read(ALL))  # A master copy starts with more digits than are served.

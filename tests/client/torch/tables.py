@@ -24,7 +24,7 @@ def weight_of(table, device="cpu"):
 
 
 def updates(table):
-    """How many shard 0 has made."""
+    """How many updates shard 0 has applied to the table."""
     return open_table_of(table).session.cluster.describe(table.name)[0].tables[0].updates
 
 

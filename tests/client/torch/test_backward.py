@@ -44,7 +44,8 @@ MODULES = [attention, weighted, embedding, own_negatives, shared_negatives]
 def test_backward_is_the_adjoint(client, make):
     rng, sgd = np.random.default_rng(0), embank.optim.SGD(lr=1.0)
     table = client.create_table("t", rows=ROWS, dim=DIM, dtype="float64", optimizer=sgd)
-    (module, call), ids = make(table), torch.tensor(rng.integers(0, ROWS, (4, DIM)))
+    module, call = make(table)
+    ids = torch.tensor(rng.integers(0, ROWS, (4, DIM)))
     weight, weight_step = rng.standard_normal((2, ROWS, DIM))
     other, other_step = rng.standard_normal((2, 4, DIM))
 

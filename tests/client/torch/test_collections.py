@@ -247,7 +247,9 @@ def test_variable_strides_are_refused(client, form):
 def test_bad_input_is_named(client):
     tables = dict.fromkeys("ab", new_table(client))
     bags = remote.EmbeddingBagCollection(tables, mode={"a": "sum", "b": "mean"})
-    rows, ids, ones = remote.EmbeddingCollection(tables), torch.tensor([1, 2]), torch.ones(2).int()
+    rows = remote.EmbeddingCollection(tables)
+    ids = torch.tensor([1, 2])
+    ones = torch.ones(2).int()
     good = ids, ids - 1
     for call, message in [
         (lambda: remote.EmbeddingBagCollection(tables, mode={"a": "sum"}), "'b'.*mode lacks"),

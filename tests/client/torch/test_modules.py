@@ -253,7 +253,9 @@ def test_a_compiled_model_trains(client):
 
 
 def test_bad_input_is_named(client):
-    table, ids, query = new_table(client), torch.tensor([1, 2]), torch.zeros(2, DIM)
+    table = new_table(client)
+    ids = torch.tensor([1, 2])
+    query = torch.zeros(2, DIM)
     bags, loss = remote.EmbeddingBagCollection({"a": table}), remote.SampledSoftmaxLoss(table)
     bounded = nn.EmbeddingBag(2, 2, max_norm=1.0)
     for call, message in [

@@ -28,7 +28,7 @@ def with_gaps(padded):
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("options", [{"padding_idx": 0}, {"include_last_offset": True}])
 @needs_jagged
-def test_jagged_bags(client, mode, options):
+def test_jagged_bags_train_as_in_pytorch(client, mode, options):
     def backward(model):
         output = model(jagged())
         output.sum().backward()
@@ -80,7 +80,7 @@ def test_jagged_rows_pad_to_the_longest_bag(client):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_strided_nested_rows(client):
+def test_strided_nested_ids_give_pytorchs_rows(client):
     pair, ids = Pair(client), torch.nested.nested_tensor([VALUES[:3], VALUES[3:]])
     assert_close(pair.moved[0](ids).unbind(), pair.plain[0](ids).unbind())
 

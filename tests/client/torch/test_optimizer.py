@@ -106,7 +106,8 @@ def test_an_overflow_reaches_the_scaler_through_queries_and_weights(client, wher
 @pytest.mark.parametrize("idle", ["no gradient", "overflow", "frozen"])
 def test_an_idle_rank_still_fills_its_place_in_a_sync_step(cluster, client, where, idle):
     table = new_table(client, update=embank.Sync(2, timeout=20))
-    (embedding, optimizer), before = trained(table), rows_of(table)
+    embedding, optimizer = trained(table)
+    before = rows_of(table)
     scaler = torch.amp.GradScaler(where.type)
     rows = embedding.requires_grad_(idle != "frozen")(IDS.to(where))
     loss = scaler.scale(rows.sum() * torch.inf)
@@ -146,7 +147,10 @@ def test_schedulers_change_the_shards_updates(client, name):
             optimizer.zero_grad()
             rows().square().sum().backward()
             optimizer.step()
-            schedule.step(*[1.0] * (name == "plateau"))
+            if name == "plateau":
+                schedule.step(1.0)
+            else:
+                schedule.step()
     assert_close(rows_of(table), weight.detach())
 
 
@@ -185,7 +189,8 @@ def test_only_an_async_table_that_nobody_chose_is_warned_of(cluster, client, mon
 
 def test_a_failed_push_is_finished_by_retry_with_nothing_lost_or_repeated(cluster, client, where):
     table = new_table(client, update=embank.Sync(2, "sum", timeout=0.3))
-    (embedding, optimizer), before = trained(table), rows_of(table)
+    embedding, optimizer = trained(table)
+    before = rows_of(table)
     scaler, ids = torch.amp.GradScaler(where.type, init_scale=8.0), IDS.to(where)
     scaler.scale(embedding(ids).sum()).backward()
     with pytest.raises(embank.StepTimeout) as failure:

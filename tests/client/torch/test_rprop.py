@@ -66,7 +66,9 @@ def test_each_goes_on_from_the_state_dict_of_the_other(where, order):
 
 def test_a_step_runs_the_closure_and_hooks_once_and_outdates_saved_tensors(where):
     weight = torch.ones(3, device=where, requires_grad=True)
-    optimizer, calls, stale = remote.Rprop([weight], lr=0.5), [], weight.square().sum()
+    optimizer = remote.Rprop([weight], lr=0.5)
+    calls = []
+    stale = weight.square().sum()
     optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
     assert optimizer.step(lambda: weight.sum().backward() or 7) == 7
     assert (calls, weight.tolist()) == (["hook"], [0.5] * 3)

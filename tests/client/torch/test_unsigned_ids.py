@@ -10,7 +10,7 @@ SIGNED = torch.tensor([[-(2**63), 5], [-1, 7]])
 
 
 class Jagged:
-    """What a collection uses of a `KeyedJaggedTensor`."""
+    """The least that a collection needs of a `KeyedJaggedTensor`: no optional method."""
 
     def __init__(self, ids):
         self.keys = lambda: ["a"]

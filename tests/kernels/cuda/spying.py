@@ -2,6 +2,13 @@
 
 
 def spy(monkeypatch, module, name):
-    calls, original = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *given: (calls.append(given), original(*given))[1])
+    """A list that gains the arguments of each call to `module.name`."""
+    calls = []
+    original = getattr(module, name)
+
+    def recorded(*given):
+        calls.append(given)
+        return original(*given)
+
+    monkeypatch.setattr(module, name, recorded)
     return calls

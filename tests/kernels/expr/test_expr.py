@@ -64,7 +64,9 @@ def random_program(rng):
 def test_a_random_graph_gives_the_same_result_fused_and_interpreted(device, seed):
     rng = np.random.default_rng(seed)
     program, dtype = random_program(rng), list(FLOATS.values())[seed % 4]
-    rows, columns, real = 5, rng.choice([1, 3, 16, 37, 300]), compute_type(dtype)
+    rows = 5
+    columns = rng.choice([1, 3, 16, 37, 300])
+    real = compute_type(dtype)
     values = rng.standard_normal((3, rows, columns))
     values[:, 0] = rng.choice(SPECIAL, (3, columns))
     operands = [values[0].astype(dtype), values[1].astype(real), values[2].astype(real)]

@@ -150,10 +150,14 @@ def test_arrays_are_read_at_evaluate_and_an_assignment_can_be_used_again():
 
 
 def test_many_assignments_are_one_program_whatever_their_numbers(device, monkeypatch):
-    programs, run = [], device.run
-    monkeypatch.setattr(
-        type(device), "run", lambda _, *args: (programs.append(args[0]), run(*args))
-    )
+    programs = []
+    run = device.run
+
+    def recorded(_, program, *args):
+        programs.append(program)
+        run(program, *args)
+
+    monkeypatch.setattr(type(device), "run", recorded)
     arrays = on(device, numbers(9), numbers(9))
     A, B = map(lazy, arrays)
     for scale, shift in [(1, 1), (0, 3), (0.25, 0)]:

@@ -33,8 +33,14 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compilations(folder, monkeypatch):
-    calls, original = [], compile._compile
-    monkeypatch.setattr(compile, "_compile", lambda *args: (calls.append(1), original(*args))[1])
+    calls = []
+    original = compile._compile
+
+    def counted(*args):
+        calls.append(1)
+        return original(*args)
+
+    monkeypatch.setattr(compile, "_compile", counted)
     return calls
 
 

@@ -18,7 +18,7 @@ from tests.harness.waiting import eventually
 
 @pytest.fixture(autouse=True, params=["built-in", "ctypes"])
 def way(request, monkeypatch):
-    """For the second, NumPy's struct seems to have another field before the ones that are read."""
+    """An extra field in the expected layout of NumPy's arrays forces the fallback to ctypes."""
     if request.param == "ctypes":
         head, *rest = entry._ArrayFields._fields_
         fields = {"_fields_": [head, ("new", ctypes.c_void_p), *rest]}

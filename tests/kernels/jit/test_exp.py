@@ -40,7 +40,7 @@ def test_error_is_about_one_unit_in_the_last_place_down_to_the_denormals(dtype):
 
 
 @each_type
-def test_limits_and_values_that_are_not_finite(dtype):
+def test_extremes_give_zero_or_infinity_and_nan_stays_nan(dtype):
     most = np.finfo(dtype).max
     x = [0, -0.0, -np.inf, -most, -800, np.inf, most, 800, np.log(float(most)) + 1e-3, np.nan]
     expected = [1, 1, 0, 0, 0, np.inf, np.inf, np.inf, np.inf, np.nan]

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x8
 
 @pytest.fixture
 def name_cpu(monkeypatch):
-    host.host()  # This process keeps its own.
+    host.host()  # Cached now, so that $EMBANK_CPU does not reach this process's kernels.
 
     def name_cpu(name):
         monkeypatch.setenv("EMBANK_CPU", name)
@@ -30,7 +30,7 @@ def name_cpu(monkeypatch):
 
 @pytest.fixture
 def convert(name_cpu, monkeypatch):
-    """Between floats, by a kernel for a processor without F16C."""
+    """Converts an array between float types, by a kernel for a processor without F16C."""
     old = name_cpu("x86-64-v2")
     monkeypatch.setattr(compile, "host", lambda: old)
 
@@ -49,7 +49,7 @@ def convert(name_cpu, monkeypatch):
 
 
 def assert_same_bits(got, expected):
-    """Of a NaN, only that it is one."""
+    """Any NaN matches any other."""
     is_nan = np.isnan(expected)
     assert np.array_equal(np.isnan(got), is_nan)
     assert got[~is_nan].tobytes() == expected[~is_nan].tobytes()
@@ -116,7 +116,7 @@ def trained(client, dtype):
 
 
 def test_a_shard_for_the_oldest_processor_trains_to_the_same_bits(monkeypatch):
-    host.host()  # This process keeps its own.
+    host.host()  # Cached now, so that $EMBANK_CPU does not reach this process's kernels.
     rows = []
     for name in ("", "x86-64"):
         monkeypatch.setenv("EMBANK_CPU", name)

@@ -18,7 +18,9 @@ def test_compiling_and_loading_run_no_finalizer_on_the_main_thread(tmp_path, mon
         threads.append(threading.get_ident())
         original(self)
 
-    threads, original, kernels = [], ffi.ObjectRef.__del__, []
+    threads = []
+    original = ffi.ObjectRef.__del__
+    kernels = []
     monkeypatch.setenv("EMBANK_CACHE_DIR", str(tmp_path / "cache"))
     gc.collect()
     monkeypatch.setattr(ffi.ObjectRef, "__del__", finalize)

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -75,7 +76,7 @@ def test_threads_compile_one_at_a_time_and_each_kernel_once():
     @compile.kernel
     def watched(k, number):
         building.append(number)
-        threading.Event().wait(0.01)  # Lets any thread that could come in do so.
+        time.sleep(0.01)  # Without a lock, another thread would start building meanwhile.
         seen.append(list(building))
         building.remove(number)
 

@@ -261,7 +261,10 @@ class SoftmaxCases:
             other = Coo(indices, rng.standard_normal((60, *x.shape[2:])), x.shape)
             dense = as_torch(other).to_dense().numpy()
             expected = dense_backward(y, dense[tuple(indices_of(y))], 1, log)
-            for dy in [other, dense, dense.tolist()] + [as_csr(other)] * (kind is Csr):
+            forms = [other, dense, dense.tolist()]
+            if kind is Csr:
+                forms.append(as_csr(other))
+            for dy in forms:
                 assert_close(api.sparse_softmax_backward(y, dy, 1, log).values, expected)
             nothing = Coo(indices[:, :0], other.values[:0], x.shape)
             assert not api.sparse_softmax_backward(y, nothing, 1, log).values.any()

@@ -244,7 +244,10 @@ def a_step_that_clips_and_skips(wraps, has_closure, model, data):
             self.calls += 1
             if self.calls % 2 == 0:
                 nn.utils.clip_grad_norm_(model.parameters(), 0.05)
-                inner.step(closure) if wraps else super().step(closure)
+                if wraps:
+                    inner.step(closure)
+                else:
+                    super().step(closure)
                 self.zero_grad()
 
     def closure():

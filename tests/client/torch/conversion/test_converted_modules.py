@@ -74,7 +74,8 @@ def test_half_changes_the_output_and_not_the_table(client):
     ids = torch.tensor([1, 2])
     assert_close(model.half()(ids), plain.half()(ids))
     assert_same(model, plain)
-    assert next(model.parameters()).dtype == torch.float16  # By this, code finds a model's type.
+    # Libraries take a model's type from its first parameter.
+    assert next(model.parameters()).dtype == torch.float16
     assert model.table.info().dtype == "float32"
 
 

@@ -55,7 +55,7 @@ def test_a_step_that_raises_does_not_push_again(client):
     assert_same(converted, plain)
 
 
-def test_a_test_for_nan_says_which_elements_are(client):
+def test_isfinite_of_a_gradient_marks_the_same_elements_as_in_pytorch(client):
     results = []
     for model in twins(client, nn.Embedding(4, 2)):
         (model(torch.tensor([1, 2])) * torch.tensor([torch.nan, 1])).sum().backward()
