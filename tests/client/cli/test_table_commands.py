@@ -7,7 +7,6 @@ from typer.testing import CliRunner
 import embank
 from embank.cli.app import app
 
-pytestmark = pytest.mark.parametrize("cluster", [3], indirect=True)
 WORDS = ["king", "queen", "[bold]\x1b[2J\tcafé", "-1"]
 SHOWN = r"[bold]\x1b[2J\tcafé"
 VECTORS = [[1, 0], [4, 3], [0, 0.1], [-2, 0]]
