@@ -21,7 +21,8 @@ from embank_server.tables import update_stats
 from tests.harness.waiting import eventually
 
 BATCH = 96
-BY_BYTES = "embank_protos.wire.framing"  # It keeps a cache by the size of a message.
+# It caches by the size of a message, so its number of calls depends on the sizes.
+UNCOUNTED_MODULE = "embank_protos.wire.framing"
 KINDS = [  # The table's options, the feature's mode, and the length of its bags.
     ({"rows": 8, "dim": 16, "optimizer": optim.Rprop()}, "sum", 1),
     ({"rows": 999, "dim": 50, "optimizer": optim.Adagrad(), "dtype": "float16"}, "mean", 6),
@@ -35,11 +36,12 @@ class Calls:
     """Counts the calls of embank's own functions and kernels, on each side."""
 
     def __init__(self):
-        self.counts, self.busy = collections.Counter(), set()
+        self.counts = collections.Counter()
+        self.busy = set()
 
     def count(self, side, frame, event, argument):
         module = frame.f_globals.get("__name__", "")
-        if event == "call" and module.startswith("embank") and module != BY_BYTES:
+        if event == "call" and module.startswith("embank") and module != UNCOUNTED_MODULE:
             self.counts[side, frame.f_code.co_qualname] += 1
         elif event == "c_call" and argument.__name__ == "kernel":
             self.counts[side, "kernel"] += 1
@@ -75,12 +77,14 @@ class Calls:
 
 @pytest.fixture
 def calls(monkeypatch):
-    calls, streaming = Calls(), Service._streaming
+    calls = Calls()
+    streaming = Service._streaming
     monkeypatch.setattr(Service, "_streaming", lambda *args: calls.watching(streaming(*args)))
-    monkeypatch.setenv("EMBANK_DIRECT_STREAMS", "0")  # Their reads follow the bytes.
+    # A direct stream makes more reads for a longer message.
+    monkeypatch.setenv("EMBANK_DIRECT_STREAMS", "0")
     monkeypatch.setattr(call_memory, "_TOO_SMALL_TO_COUNT", 0)  # Small calls skip the budget.
     monkeypatch.setattr(working_bytes, "_SHORT_PAYLOAD", 0)  # They are not measured either.
-    # Samples for metrics take a share of the time, whatever the tables. Here each gets just one.
+    # Updates are sampled for metrics by the clock. Here each table is sampled just once.
     monkeypatch.setattr(update_stats, "FIRST_UPDATES", 1)
     monkeypatch.setattr(update_stats._turns, "after", lambda _: 1e9)
     return calls
@@ -91,11 +95,13 @@ def addresses(request, calls, tmp_path):
     """Shards in this process, so that their calls can be counted. They keep a log."""
     started = []
     for number in range(request.param):
-        listen, folder = Address("127.0.0.1", 0), tmp_path / str(number)
+        listen = Address("127.0.0.1", 0)
+        folder = tmp_path / str(number)
         config = Config(shard=number, shards=request.param, listen=listen, data_dir=folder)
         shard = Shard(State(config, open_device("cpu")))
         disk = Durability(shard, folder, lambda: False)
-        disk._room._stale_at = float("inf")  # It adds up the tables now and then, by the clock.
+        # The check of free disk space walks all tables on a timer, so turn it off.
+        disk._room._stale_at = float("inf")
         disk._room.measure = lambda: None
         server = Server(config, Service(shard, Metrics(shard)))
         server.accept()
@@ -107,7 +113,8 @@ def addresses(request, calls, tmp_path):
 
 
 def count_a_step(client, calls, count, update):
-    kinds, rng = [KINDS[number % len(KINDS)] for number in range(count)], np.random.default_rng(0)
+    kinds = [KINDS[number % len(KINDS)] for number in range(count)]
+    rng = np.random.default_rng(0)
     tables = {
         f"{count}/{number}": client.create_table(f"{count}/{number}", update=update, **options)
         for number, (options, _, _) in enumerate(kinds)
@@ -141,7 +148,7 @@ def test_a_step_makes_the_same_calls_for_any_number_of_tables(addresses, calls, 
     assert many == few
 
 
-def test_so_does_a_step_on_disk_tables_whose_rows_are_in_the_cache(addresses, calls):
+def test_shards_make_the_same_calls_for_any_number_of_cached_disk_tables(addresses, calls):
     def count_a_repeated_step(client, count):
         options = {"dim": 4, "optimizer": optim.SGD(), "storage": "disk"}
         tables = [

@@ -1,4 +1,4 @@
-"""The Python examples of the README and the docs run, given what their pages take for granted."""
+"""The README and the docs: their Python examples run, and their links lead somewhere."""
 
 import collections
 import re
@@ -22,20 +22,23 @@ PAGES = [
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.bag, self.head = torch.nn.EmbeddingBag(10, 64), torch.nn.Linear(64, 1)
+        self.bag = torch.nn.EmbeddingBag(10, 64)
+        self.head = torch.nn.Linear(64, 1)
 
     def forward(self, ids, offsets):
         return self.head(self.bag(ids, offsets))
 
 
 def given(page, client):
+    """The names that a page's examples use without defining them."""
     if page == "gpu.md":
         return {}
     if page == "README.md":
         return {"model": Model()}
     table = client.create_table("given", rows=10, dim=4, optimizer=embank.optim.SGD())
     if page != "pytorch.md":
-        query, bags = np.ones((2, 4)), {"ids": [1, 2, 3], "offsets": [0, 1]}
+        query = np.ones((2, 4))
+        bags = {"ids": [1, 2, 3], "offsets": [0, 1]}
         sampled = {"positives": np.array([1, 2]), "negatives": np.array([[1, 3], [4, 5]])}
         odds = {"sampling_probability": np.full(10, 0.1)}
         return {"table": table, "query": query, "d_pooled": query, **bags, **sampled, **odds}

@@ -17,14 +17,13 @@ from tests.harness.loopback import free_port
 from tests.harness.needs import REPOSITORY
 
 PAGE = (REPOSITORY / "docs" / "tutorial.md").read_text()
-# The page's ports: two shards, and their metrics.
-FIRST_PORT, PORTS = 7070, (7070, 7071, 9470, 9471)
+PORTS = (7070, 7071, 9470, 9471)  # The page's: two shards, and their metrics.
 
 
 def free_shift():
     """What to add to the page's ports so that all are free."""
     while True:
-        shift = free_port() - FIRST_PORT
+        shift = free_port() - PORTS[0]
         with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as servers:
             for port in PORTS:
                 servers.enter_context(socket.create_server(("127.0.0.1", port + shift)))
@@ -35,7 +34,10 @@ class Terminals:
     """One terminal for `embank up`, and a shell that remembers its exports for the rest."""
 
     def __init__(self, folder):
-        self.folder, self.exports, self.cluster, self.announced = folder, [], None, None
+        self.folder = folder
+        self.exports = []
+        self.cluster = None
+        self.announced = None
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         # On a busy machine, PyTorch's spinning threads would starve the shards.
         self.env = {**os.environ, "PATH": path, "no_proxy": "127.0.0.1", "OMP_NUM_THREADS": "1"}

@@ -140,7 +140,8 @@ def test_a_forgotten_client_lasts_as_long_as_it_is_needed_and_leaves_nothing(clu
     table.push(IDS, ONES)
     push.result(60)
     assert (table.read(IDS) == -1).all()
-    table._table.session.close(clean=False)  # Its streams are new too.
+    # Rank 1's client has also opened sockets since `before` was taken.
+    table._table.session.close(clean=False)
 
     def nothing_is_left():
         gc.collect()

@@ -55,7 +55,8 @@ def test_a_step_is_one_update_on_all_ranks_gradients(client, rank, reduce, expec
 
 def test_ranks_are_summed_first_and_added_in_rank_order(client, rank):
     client.create_table("t", **COUNTER, update=Sync(3, "sum"))
-    gradients, futures = [[[2.0**24]], [[1], [1]], [[1]]], []
+    gradients = [[[2.0**24]], [[1], [1]], [[1]]]
+    futures = []
     for number in (2, 1, 0):
         own, table = rank(number)
         futures.append(

@@ -35,6 +35,13 @@ def make(client, name, options, dtype="float32", master=True, called="items", gr
     return table, RowByRow(values, name, **options)
 
 
+def one_row(client, optimizer, first=0, dim=1, **options):
+    """Row 0 is the one to watch; the others are somewhere else to push to."""
+    return client.create_table(
+        "items", rows=6, dim=dim, optimizer=optimizer, init=Constant(first), **options
+    )
+
+
 def pushes(count, seed=0):
     """With repeated ids. The last row is in none of them."""
     rng = np.random.default_rng(seed)
@@ -73,7 +80,7 @@ def test_each_row_is_its_own_pytorch_parameter(client, case, storage):
 def test_a_gradient_is_summed_clipped_negated_and_decayed_in_that_order(client, case):
     name, options = OPTIMIZERS[case]
     options = {**options, "maximize": True, "weight_decay": 0.5}
-    if name == "Rprop":  # PyTorch's has no weight decay; a test below adds it by hand.
+    if name == "Rprop":  # PyTorch's has no weight decay, so the next test checks that.
         del options["weight_decay"]
     table, model = make(client, name, options, "float64", grad_clip=optim.ClipByValue(1.5))
     for ids, values in pushes(4):
@@ -113,13 +120,6 @@ def test_a_norm_clip_leaves_a_zero_gradient_zero(client):
     table = one_row(client, optim.SGD(lr=1, grad_clip=optim.ClipByNorm(1)), first=2)
     table.push([0], [[0]])
     assert table.read(0) == 2
-
-
-def one_row(client, optimizer, first=0, dim=1, **options):
-    """Row 0 is the one to watch; the others are somewhere else to push to."""
-    return client.create_table(
-        "items", rows=6, dim=dim, optimizer=optimizer, init=Constant(first), **options
-    )
 
 
 def test_a_row_whose_gradient_sums_to_zero_is_touched_and_padding_is_not(client):
@@ -166,7 +166,8 @@ def test_half_tables_sum_and_keep_state_in_float32(client):
 
 @pytest.mark.parametrize("wrong", [np.nan, np.inf, -np.inf, 1e39])
 def test_a_push_or_write_that_is_not_finite_after_casting_is_refused_whole(client, wrong):
-    table, values = one_row(client, optim.Adagrad()), [[1.0]] * 5 + [[wrong]]
+    table = one_row(client, optim.Adagrad())
+    values = [[1.0]] * 5 + [[wrong]]
     for call in (
         lambda: table.push(range(6), values),
         lambda: table.write(range(6), values),
@@ -262,6 +263,7 @@ def test_sgd_follows_pytorch_while_its_momentum_is_scheduled_to_zero(client):
     for step, momentum in enumerate([0, 0.5, 0, 0.5, 0.25], 1):
         table.set_hyperparameters(momentum=momentum)
         table.push([0], [[step]])
-        reference.param_groups[0]["momentum"], weight.grad = momentum, torch.tensor([float(step)])
+        reference.param_groups[0]["momentum"] = momentum
+        weight.grad = torch.tensor([float(step)])
         reference.step()
         assert table.read(0) == weight.numpy()

@@ -26,7 +26,9 @@ def moves(table, gradients):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_200_updates_are_bit_equal_to_pytorch(client, dtype):
-    ids, dim, rng = np.arange(7), 21, np.random.default_rng(0)
+    ids = np.arange(7)
+    dim = 21
+    rng = np.random.default_rng(0)
     table = client.create_table("items", rows=7, dim=dim, optimizer=optim.Rprop(), dtype=dtype)
     model = RowByRow(table.read(ids), "Rprop")
     for _ in range(200):

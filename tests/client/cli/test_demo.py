@@ -1,3 +1,5 @@
+"""`embank demo`."""
+
 import multiprocessing
 import re
 import sysconfig

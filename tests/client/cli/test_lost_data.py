@@ -69,7 +69,8 @@ def test_tables_that_come_and_go_are_no_loss(cluster, client, tmp_path):
 @pytest.mark.parametrize(("looks", "expected"), [(2, (0, [[], []])), (3, (1, [[], ["t"]]))])
 def test_a_loss_counts_only_at_the_third_look(cluster, client, monkeypatch, looks, expected):
     client.create_table("t", **COUNTER)
-    observe, asked = observer.Observer._observe, []
+    observe = observer.Observer._observe
+    asked = []
 
     def too_early_or_late(self, connection, metrics):
         seen = observe(self, connection, metrics)

@@ -1,3 +1,5 @@
+"""`embank up`: it serves until it is stopped or a shard dies."""
+
 import os
 import signal
 import subprocess

@@ -88,7 +88,9 @@ def test_failed_starts_back_off_and_end_only_when_they_come_in_a_row(tmp_path, m
     monkeypatch.setattr(supervisor, "_MOST_FAILED_STARTS", 2)
     with contextlib.closing(LocalShards(1, "cpu", tmp_path)) as shards:
         (shard,) = shards.processes
-        address, url, said = shard.address, shard.metrics_url, []
+        address = shard.address
+        url = shard.metrics_url
+        said = []
         watcher = supervisor.Supervisor(shard, said.append)
 
         def poll_until(words):

@@ -72,7 +72,8 @@ def test_attention_and_its_gradients_match_torch(client, dtype):
         query = rng.standard_normal((len(bounds) - 1, DIM), np.float32)
         lookup = table.attention_bag(query, ids, bounds[:-1], scale=scale, padding_idx=padding)
         inputs = leaves(table.read(range(ROWS)), query)
-        scale, padding = DIM**-0.5 if scale is None else scale, padding and padding % ROWS
+        scale = DIM**-0.5 if scale is None else scale
+        padding = padding and padding % ROWS
         expected = dense_attention(*inputs, ids, bounds, scale, padding)
         assert_follows(lookup, expected, inputs, set(ids) - {padding}, dtype, rng)
 
@@ -98,14 +99,16 @@ def test_candidate_softmax_and_its_gradients_match_torch(client, dtype, log):
 def test_one_push_applies_the_gradients_of_both_lookups(client, rows):
     rng = np.random.default_rng(2)
     weight, query = rng.standard_normal((ROWS, DIM)), rng.standard_normal((4, DIM))
-    table, ids = filled(client, weight, rows=rows), rng.integers(0, ROWS, (4, 6))
+    table = filled(client, weight, rows=rows)
+    ids = rng.integers(0, ROWS, (4, 6))
     lookups = client.lookup(
         embank.Attention(table, query, ids), embank.Candidates(table, query, ids, log=True)
     )
     assert [lookup.values.shape for lookup in lookups] == [(4, DIM), ids.shape]
     client.push(*(lookup.gradient(lookup.values) for lookup in lookups))
 
-    inputs, bags = leaves(weight, query), (ids.reshape(-1), range(0, 25, 6))
+    inputs = leaves(weight, query)
+    bags = (ids.reshape(-1), range(0, 25, 6))
     pooled = dense_attention(*inputs, *bags, DIM**-0.5)
     scores = dense_candidates(*inputs, *bags, 1.0, np.zeros(ids.size), True)
     ((pooled.square().sum() + scores.square().sum()) / 2).backward()
@@ -120,7 +123,8 @@ def test_each_occurrence_of_an_id_is_its_own_entry(client):
 
 @pytest.mark.parametrize("bags", [0, 2])
 def test_empty_bags_give_zeros_and_no_gradient(client, bags):
-    table, query = filled(client, np.ones((ROWS, DIM))), np.ones((bags, DIM))
+    table = filled(client, np.ones((ROWS, DIM)))
+    query = np.ones((bags, DIM))
     padding = np.full((bags, 2), 4)
     for lookup, shape in [
         (table.attention_bag(query, [], [0] * bags), query.shape),
@@ -151,7 +155,8 @@ def test_a_shard_whose_scores_all_vanish_adds_nothing(client):
 
 @pytest.mark.parametrize("wrong", [NAN, INF, -INF])
 def test_a_value_that_is_not_finite_spoils_its_bag_alone(client, wrong):
-    table, ids = filled(client, [[1.0], [1.0], [1.0]]), [[0, 1], [1, 2]]
+    table = filled(client, [[1.0], [1.0], [1.0]])
+    ids = [[0, 1], [1, 2]]
     assert_close(table.attention_bag([[wrong], [1]], ids).values, [[NAN], [1]])
     expected = [[NAN, NAN], [0.5, 0.5]]
     assert_close(table.candidate_softmax([[wrong], [1]], ids).values, expected)
@@ -172,7 +177,8 @@ def test_the_caller_may_reuse_its_arrays_and_the_result(client, method):
     rng = np.random.default_rng(3)
     table = filled(client, rng.standard_normal((ROWS, DIM)))
     query, ids = rng.standard_normal((2, DIM)), rng.integers(0, ROWS, (2, DIM))
-    dy, options = rng.standard_normal((2, DIM)), {"scale": 1.0}
+    dy = rng.standard_normal((2, DIM))
+    options = {"scale": 1.0}
     kept = getattr(table, method)(query.copy(), ids.copy(), **options)
     reused = getattr(table, method)(query, ids, **options)
     query[:] = ids[:] = reused.values[:] = 0
@@ -182,7 +188,9 @@ def test_the_caller_may_reuse_its_arrays_and_the_result(client, method):
 
 @pytest.mark.parametrize("method", ["attention_bag", "candidate_softmax"])
 def test_rows_do_not_cross_the_network(client, method, monkeypatch):
-    dim, entries, received = 256, 3_000, []
+    dim = 256
+    entries = 3_000
+    received = []
     table = client.create_table("items", rows=entries, dim=dim, optimizer=None)
     make = PayloadReader.__init__
 

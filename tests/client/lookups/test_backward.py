@@ -1,6 +1,6 @@
 """Every backward is the adjoint of its forward, and takes memory by the entry.
 
-The adjoint identity of sparse softmax is in `tests.kernels.softmax_cases`.
+The adjoint identity of sparse softmax is in `tests.kernels.sparse.softmax_cases`.
 """
 
 from dataclasses import replace
@@ -58,7 +58,8 @@ def dense(ids, rows):
 
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_a_lookups_gradients_are_its_adjoints(client, name):
-    rng, run = np.random.default_rng(0), LOOKUPS[name]
+    rng = np.random.default_rng(0)
+    run = LOOKUPS[name]
     table = client.create_table("t", rows=ROWS, dim=DIM, dtype="float64", optimizer=None)
     weight, ids = separated(rng), rng.integers(0, ROWS, (BAGS, BAG_SIZE))
     other = other_input(name, rng, ids, DIM)
@@ -70,9 +71,11 @@ def test_a_lookups_gradients_are_its_adjoints(client, name):
     lookup = forward()
     dy = rng.standard_normal(lookup.values.shape)
     if name in WITH_INPUT:
-        step, transposed = rng.standard_normal(other.shape), lookup.input_gradient(dy)
+        step = rng.standard_normal(other.shape)
+        transposed = lookup.input_gradient(dy)
         assert_adjoint(lambda x: forward(other=x).values, other, step, dy, transposed)
-    step, transposed = rng.standard_normal(weight.shape), dense(*lookup.gradient(dy).rows())
+    step = rng.standard_normal(weight.shape)
+    transposed = dense(*lookup.gradient(dy).rows())
     assert_adjoint(lambda x: forward(weight=x).values, weight, step, dy, transposed)
 
 
@@ -112,7 +115,9 @@ def assert_memory_follows_entries(backward, sizes, bytes_per_entry):
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_a_lookups_backward_takes_memory_by_the_entry(client, name):
     """The larger table has 2**62 ids, so no shard can make anything of its size either."""
-    rng, dim, sgd = np.random.default_rng(3), 128, embank.optim.SGD(lr=0.0)
+    rng = np.random.default_rng(3)
+    dim = 128
+    sgd = embank.optim.SGD(lr=0.0)
     tables = {
         20_000: client.create_table("small", rows=20_000, dim=dim, optimizer=sgd),
         2**62: client.create_table("large", dim=dim, optimizer=sgd),
@@ -135,10 +140,12 @@ def test_a_lookups_backward_takes_memory_by_the_entry(client, name):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_pooling_kernels_backward_takes_memory_by_the_entry(mode):
-    rng, dim = np.random.default_rng(4), 8
+    rng = np.random.default_rng(4)
+    dim = 8
 
     def backward(entries, size):
-        weight, ids = np.zeros((size, dim), np.float32), rng.integers(0, size, (entries // 50, 50))
+        weight = np.zeros((size, dim), np.float32)
+        ids = rng.integers(0, size, (entries // 50, 50))
         dy = np.ones((len(ids), dim), np.float32)
         return lambda: kernels.embedding_bag_backward(dy, weight, ids, mode=mode)
 
@@ -149,7 +156,8 @@ def test_the_pooling_kernels_backward_takes_memory_by_the_entry(mode):
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("kind", [embank.Coo, embank.Csr])
 def test_sparse_softmax_backward_takes_memory_by_the_entry(client, kind, axis, where):
-    rng, api = np.random.default_rng(5), kernels if where == "here" else client
+    rng = np.random.default_rng(5)
+    api = kernels if where == "here" else client
 
     def backward(entries, size):
         shape = (size if kind is embank.Coo else 100, size)

@@ -130,7 +130,9 @@ def test_any_integer_type_and_layout_is_taken(client):
 
 def test_a_lookup_and_its_gradient_keep_their_own_arrays(client):
     table = filled(client, np.zeros((4, 1)))
-    ids, weights, grad = np.array([0, 1]), np.ones(2, np.float32), np.ones((1, 1), np.float32)
+    ids = np.array([0, 1])
+    weights = np.ones(2, np.float32)
+    grad = np.ones((1, 1), np.float32)
     offsets = np.array([0, 2])
     lookup = table.embedding_bag(
         ids, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True

@@ -88,7 +88,8 @@ def two(client):
 
 
 def test_each_layout_of_the_ids_gives_the_same_result(two):
-    features, ids = embank.Features(two), np.array([[[1, 2], [3, 4]], [[5, 6], [7, 0]]])
+    features = embank.Features(two)
+    ids = np.array([[[1, 2], [3, 4]], [[5, 6], [7, 0]]])
     expected = [[3, 110, 1100], [7, 70, 700]]
     for arguments in (
         (ids,),
@@ -113,7 +114,9 @@ def test_a_feature_is_a_view_of_its_columns(two):
 
 
 def test_the_callers_arrays_may_change_once_a_call_has_returned(client, two):
-    ids, weights, grad = np.array([[1], [2]]), np.array([[2.0], [3.0]], np.float32), np.ones((1, 3))
+    ids = np.array([[1], [2]])
+    weights = np.array([[2.0], [3.0]], np.float32)
+    grad = np.ones((1, 3))
     future = embank.Features(two).lookup_async(ids, weights=weights)
     ids[:], weights[:] = 0, 0
     found = future.result()

@@ -59,7 +59,7 @@ def test_the_command_is_killed_after_each_step_and_a_rerun_finishes(start):
         for step in STEPS[:-1]:
             move_and_die(old, new, step, max_pause=1.5)
             trainers.wait_for_more()
-            if step in ("begin", "copy"):  # After the next, the rerun itself has to abort.
+            if step in ("begin", "copy"):  # After "level", the next run has to abort by itself.
                 assert phases(new) == ["receiving"] * 3
                 abort(old)
             if step != "level":
@@ -277,7 +277,8 @@ def test_the_cut_waits_for_a_load_and_a_dead_one_is_refused_at_once(start, tmp_p
     old, new = start(2), start(1)
     with embank.connect(old.addresses) as client, ThreadPoolExecutor(1) as pool:
         table = client.create_table("t", **COUNTING)
-        catalog, spec = Catalog(session_of(client)), table._ref.spec
+        catalog = Catalog(session_of(client))
+        spec = table._ref.spec
         with pytest.raises(ZeroDivisionError):
             catalog.replace(spec, (), None, lambda _: 1 / 0)
         with pytest.raises(embank.InvalidArgument, match='"t" is incomplete'):
@@ -288,7 +289,8 @@ def test_the_cut_waits_for_a_load_and_a_dead_one_is_refused_at_once(start, tmp_p
                 bulk.write(session_of(client), loading, Chunk(IDS[id : id + 1], ONES[:1], {}))
                 time.sleep(0.03)
 
-        load, said = pool.submit(catalog.replace, spec, (), None, fill_slowly), []
+        load = pool.submit(catalog.replace, spec, (), None, fill_slowly)
+        said = []
         move(old, new, say=said.append)
         assert said == ['waiting, since "t" is being loaded']
         load.result()
@@ -305,7 +307,8 @@ def test_shards_that_differ_are_tried_three_times_and_the_difference_is_named(st
     old, new = start(2), start(1)
     with Trainers(old.addresses) as trainers, embank.connect(old.addresses, rank=0) as client:
         table = client.create_table("t", **COUNTING)
-        id, change_each = table._ref.id, session_of(client).change_each
+        id = table._ref.id
+        change_each = session_of(client).change_each
         sync = table_pb2.UpdateMode(synchronous={"trainers": 2, "timeout_seconds": 9})
 
         def refused(difference):
@@ -327,7 +330,7 @@ def test_shards_that_differ_are_tried_three_times_and_the_difference_is_named(st
         dropping = pb.SetStage(table=id, stage=table_pb2.STAGE_DROPPING)
         change_each(pb.ChangeRequest(set_stage=dropping), [0])
         refused('"t" is still dropping on shard 0')
-        move(old, new, {"level": lambda: None, "copy": lambda: client.drop_table("t")})
+        move(old, new, {"copy": lambda: client.drop_table("t")})
 
 
 def test_a_schedule_that_is_always_between_two_shards_does_not_keep_the_tables(start, monkeypatch):

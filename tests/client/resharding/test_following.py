@@ -27,7 +27,9 @@ ONES = np.ones((300, 1))
 
 def across_a_move(old, new, call, monkeypatch):
     """Make a change whose part for shard 1 comes before the freeze, and for shard 0 after it."""
-    send, is_split, is_frozen = Delivery.send, threading.Event(), threading.Event()
+    send = Delivery.send
+    is_split = threading.Event()
+    is_frozen = threading.Event()
 
     def send_in_two(delivery, timeout=None):
         if threading.current_thread().name.startswith("caller") and not is_split.is_set():

@@ -151,7 +151,8 @@ def test_ranks_keep_their_owners_and_one_that_waits_for_the_next_round_follows(s
 def test_a_step_ends_though_its_rank_must_first_push_a_table_that_rests(start):
     """Rank 0 opens each step of "a" early, and rank 1 comes to it only after a step of "b"."""
     old, new = start(2), start(1)
-    steps, last = [0] * 3, [10**9]
+    steps = [0] * 3
+    last = [10**9]
 
     def train(rank, names, seconds):
         with embank.connect(old.addresses, rank=rank, timeout=20) as client:

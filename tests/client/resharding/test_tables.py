@@ -145,7 +145,8 @@ def test_a_removal_does_not_overtake_a_row_that_came_back(start, monkeypatch):
     with embank.connect(old.addresses) as client:
         table = client.create_table("t", **COUNTING)
         table.write(IDS, np.ones((500, 1)))
-        copy_rows, values = pump.Pump._copy_rows, iter([2, 3])
+        copy_rows = pump.Pump._copy_rows
+        values = iter([2, 3])
 
         def remove_and_store():
             table.delete(IDS[:300])
@@ -193,7 +194,8 @@ def test_a_full_table_moves_to_one_shard_though_it_is_overfull_on_the_way(start,
         for _ in range(6):
             push_new_ids()
         monkeypatch.setattr(pump, "_PAGE_BYTES", 200)
-        send, held = pump.Pump._send, []
+        send = pump.Pump._send
+        held = []
 
         def send_and_evict(self, parcel):
             send(self, parcel)

@@ -63,6 +63,7 @@ def fill(client, name="t"):
 
 @contextlib.contextmanager
 def stopped(process):
+    """Unlike `local_pairs.paused`, it waits until the process has stopped."""
     process.send_signal(signal.SIGSTOP)
     try:
         os.waitpid(process.pid, os.WUNTRACED)

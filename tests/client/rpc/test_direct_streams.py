@@ -127,10 +127,12 @@ def test_a_refusal_breaks_the_stream():
 
 
 def test_ticks_answer_pings(monkeypatch):
-    pings, control = [], http2.Exchange._control
+    pings = []
+    control = http2.Exchange._control
 
     def note(self, kind, *rest):
-        pings.extend([1] * (kind == http2._PING))
+        if kind == http2._PING:
+            pings.append(kind)
         control(self, kind, *rest)
 
     monkeypatch.setattr(http2.Exchange, "_control", note)
@@ -264,7 +266,8 @@ def test_calls_leave_the_channel_and_return_to_it_for_a_lost_answer(tmp_path, mo
     ):
         table = client.create_table("t", **COUNTER)
         go_direct(client, table)
-        sent, send = [], ChannelStream.send
+        sent = []
+        send = ChannelStream.send
         monkeypatch.setattr(ChannelStream, "send", lambda *args: sent.append(send(*args)))
         table.push(IDS, ONES)
         assert (table.read(IDS) == -1).all()

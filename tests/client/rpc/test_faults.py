@@ -200,7 +200,8 @@ def test_a_dead_shard_is_unavailable_and_an_empty_one_has_lost_data(pair, shard)
 
 
 def test_closing_a_client_ends_its_waiting_calls(client, cluster):
-    other, errors = embank.connect(cluster.addresses, rank=0), []
+    other = embank.connect(cluster.addresses, rank=0)
+    errors = []
     table = other.create_table("t", **COUNTER, update=embank.Sync(2))
     empty = table.info().bytes
 

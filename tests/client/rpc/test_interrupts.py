@@ -63,19 +63,19 @@ def channel_client(client, cluster, monkeypatch):
         yield own
 
 
-def test_a_push_on_the_channel(channel_client):
+def test_an_interrupted_push_on_the_channel_counts_on_all_shards_or_none(channel_client):
     trainer = Trainer(channel_client, embank.Sync(1, timeout=20))
     trainer.check(added=[0])
     at_each_point(trainer.push, trainer.check)
 
 
-def test_a_push_on_direct_streams(client, monkeypatch):
+def test_an_interrupted_push_on_direct_streams_counts_on_all_shards_or_none(client, monkeypatch):
     monkeypatch.setattr(streams, "_SECONDS_BETWEEN_OPENINGS", 0)
     trainer = Trainer(client)
     at_each_point(trainer.push, trainer.check, lambda: go_direct(client, trainer.table))
 
 
-def test_the_calls_in_the_background_and_the_waits_for_them(channel_client):
+def test_the_client_goes_on_after_an_interrupted_background_call_or_wait(channel_client):
     trainer = Trainer(channel_client)
 
     def step():
@@ -86,7 +86,7 @@ def test_the_calls_in_the_background_and_the_waits_for_them(channel_client):
     at_each_point(step, trainer.check)
 
 
-def test_a_wait_for_a_free_place_and_a_cancel():
+def test_an_interrupted_submit_or_cancel_keeps_the_other_jobs_in_order():
     workers = Workers("test", threads=1, places=2)
     ran = []
 
@@ -105,7 +105,7 @@ def test_a_wait_for_a_free_place_and_a_cancel():
 
 
 @pytest.mark.parametrize("way_out", ["retry", "abandon"])
-def test_the_way_out_of_a_failed_push(channel_client, monkeypatch, way_out):
+def test_an_interrupted_retry_or_abandon_can_be_repeated(channel_client, monkeypatch, way_out):
     trainer = Trainer(channel_client, embank.Sync(1, timeout=20))
     trainer.check(added=[0])
     send = Delivery.send
@@ -128,7 +128,7 @@ def test_the_way_out_of_a_failed_push(channel_client, monkeypatch, way_out):
     at_each_point(finish, lambda: finish() or trainer.check(added=[1]), fail)
 
 
-def test_other_changes_and_describing(channel_client):
+def test_the_client_goes_on_after_an_interrupted_change_or_listing(channel_client):
     trainer = Trainer(channel_client)
 
     def change():

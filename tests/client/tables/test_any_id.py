@@ -186,7 +186,8 @@ def test_a_push_of_more_than_max_rows_is_refused(alone):
 
 
 def test_rows_that_are_not_updated_expire(alone):
-    table, deadline = counting(alone, dim=1, expire_after=2.0), time.monotonic() + 60
+    table = counting(alone, dim=1, expire_after=2.0)
+    deadline = time.monotonic() + 60
     add(alone, table, np.arange(70_000))
     while table.info().rows > 1 and time.monotonic() < deadline:
         add(alone, table, [0])
@@ -198,7 +199,8 @@ def test_rows_that_are_not_updated_expire(alone):
 
 
 def test_the_whole_memory_limit_is_usable_and_then_only_new_rows_are_refused(alone):
-    table, rows = counting(alone, dim=256), LIMIT // ROW_BYTES
+    table = counting(alone, dim=256)
+    rows = LIMIT // ROW_BYTES
     for ids in np.array_split(np.arange(rows), 9):
         add(alone, table, ids)
     with pytest.raises(embank.ResourceExhausted, match=r'rows to table "t".*limit') as refusal:
@@ -212,7 +214,8 @@ def test_the_whole_memory_limit_is_usable_and_then_only_new_rows_are_refused(alo
 
 
 def test_tables_that_fit_one_by_one_but_not_together_are_refused_whole(alone):
-    tables, ids = [counting(alone, name, dim=256) for name in "ab"], np.arange(3000)
+    tables = [counting(alone, name, dim=256) for name in "ab"]
+    ids = np.arange(3000)
     with pytest.raises(embank.ResourceExhausted) as refusal:
         alone.push(*(ones(table, ids) for table in tables))
     refusal.value.abandon()
@@ -237,7 +240,8 @@ def test_a_sync_rank_whose_rows_cannot_fit_is_refused_and_the_step_goes_on(
     counting(alone, "ballast", dim=256, rows=2500)
     table = counting(alone, dim=256, max_rows=max_rows, update=embank.Sync(2, reduce="sum"))
     step(ranks, [np.arange(300), np.arange(300, 600)])
-    empty, own = table.info().bytes, [client.table("t") for client in ranks]
+    empty = table.info().bytes
+    own = [client.table("t") for client in ranks]
     with ThreadPoolExecutor(1) as pool:
         if first:
             waiting = pool.submit(add, ranks[1], own[1], [1])

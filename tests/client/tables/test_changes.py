@@ -264,7 +264,7 @@ def test_two_consumers_end_equal_to_the_table_through_changes_and_kills(
         fast, slow = ([Consumer(reader.table(name)) for name in KINDS] for _ in range(2))
         for step in range(1, 81):
             change()
-            for consumer in fast + slow * (step % 9 == 0):
+            for consumer in fast + slow if step % 9 == 0 else fast:
                 consumer.follow(disturb)
             if step == 30:
                 restart()

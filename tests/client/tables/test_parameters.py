@@ -19,7 +19,9 @@ def normal(*shape):
 
 @pytest.mark.parametrize("case", ELEMENTWISE)
 def test_updates_and_state_equal_pytorchs(client, case):
-    (name, options), value, rng = OPTIMIZERS[case], normal(7, 11, 101), np.random.default_rng(1)
+    name, options = OPTIMIZERS[case]
+    value = normal(7, 11, 101)
+    rng = np.random.default_rng(1)
     parameter = client.create_parameter("head", value, optimizer=getattr(optim, name)(**options))
     tensor = torch.tensor(value, requires_grad=True)
     optimizer = optimizer_class(name)([tensor], **options)

@@ -95,7 +95,7 @@ def value_of(read):
     return value
 
 
-def test_with_the_rename_held_between_any_two_shards(shards, writer):
+def test_all_reads_agree_while_a_rename_is_held_between_any_two_shards(shards, writer):
     create(writer, "beside", 0)
     create(writer, "served", 1)
     kinds = ["frozen", "any_id", "plain", "any_id", "frozen", "plain"]
@@ -123,7 +123,7 @@ def test_with_the_rename_held_between_any_two_shards(shards, writer):
         assert value_of(lambda: pickle.loads(pickled).read(IDS)) == new
 
 
-def test_a_reader_that_opens_the_table_midway(shards, writer):
+def test_a_reader_that_opens_it_midway_gets_the_old_rows_until_the_last_switch(shards, writer):
     create(writer, "served", 1, "any_id")
     create(writer, "trained", 101, "frozen")
     seen = []
@@ -137,13 +137,14 @@ def test_a_reader_that_opens_the_table_midway(shards, writer):
     assert seen == [1] * (ALL_SWITCHED - 1) + [101] * (ALL_DROPPED - ALL_SWITCHED + 1)
 
 
-def test_threads_that_read_through_renames_in_quick_succession(shards, writer):
+def test_reading_threads_never_go_back_or_mix_tables_through_quick_renames(shards, writer):
     create(writer, "beside", 0)
     create(writer, "served", 1)
     renames = 12
     for number, kind in zip(range(1, renames + 1), itertools.cycle(KINDS), strict=False):
         create(writer, f"next{number}", 1 + 100 * number, kind)
-    done, started = threading.Event(), []
+    done = threading.Event()
+    started = []
 
     def read_throughout(client):
         reads = reads_of(client, client.table("served"))
@@ -177,7 +178,8 @@ def test_following_a_rename_takes_as_many_calls_for_any_number_of_features(
         features = embank.Features({name: reader.table(name) for name in reader.tables()})
         create(writer, "trained", 2)
         writer.rename_table("trained", "t7", replace=True)
-        cluster, calls = session_of(reader).cluster, []
+        cluster = session_of(reader).cluster
+        calls = []
         describe = cluster.describe
         monkeypatch.setattr(
             cluster, "describe", lambda *a, **k: calls.append(a) or describe(*a, **k)

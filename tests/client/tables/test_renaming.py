@@ -236,7 +236,8 @@ def test_a_call_in_pieces_ends_on_one_table(client, other, monkeypatch, call):
     create(client, "old", 1, rows=None, optimizer=optim.Adam()).write(IDS, ONES)
     table = create(other, "new", 2, rows=None, optimizer=optim.Adagrad())
     monkeypatch.setattr(bulk, "_PIECE_ROWS", 4)
-    split, pieces = bulk.Split, itertools.count()
+    split = bulk.Split
+    pieces = itertools.count()
 
     def rename_before_the_second_piece(*arguments):
         if next(pieces) == 1:

@@ -255,7 +255,8 @@ def test_a_load_that_dies_at_any_point_keeps_the_name_and_open_tables(
     table = client.create_table("t", rows=7, dim=1, optimizer=None, init=Constant(2))
     client.save(tmp_path)
     table.write([0], [[9]])
-    change, count = Session.change, itertools.count(1)
+    change = Session.change
+    count = itertools.count(1)
 
     def change_then_die(*args):
         responses = change(*args)

@@ -202,7 +202,8 @@ def test_it_follows_a_load_and_not_a_drop(client, cluster, tmp_path):
 def test_a_shard_that_does_not_know_the_query_is_called_too_old(client, monkeypatch):
     """Today's shard refuses the next kind as an older one refuses this one."""
     table = client.create_table("t", rows=10, dim=DIM, optimizer=None)
-    call, unknown = Cluster.call, max(pb.QueryKind.values()) + 1
+    call = Cluster.call
+    unknown = max(pb.QueryKind.values()) + 1
 
     def call_older(self, method, requests):
         for request, _ in requests.values():
@@ -217,7 +218,8 @@ def test_a_shard_that_does_not_know_the_query_is_called_too_old(client, monkeypa
 
 def test_metrics_count_queries_and_scores_and_only_k_rows_leave_a_shard(client, cluster):
     table = client.create_table("t", rows=5000, dim=DIM, optimizer=None)
-    shards, sent = len(cluster.addresses), total(cluster, "sent_bytes_total")
+    shards = len(cluster.addresses)
+    sent = total(cluster, "sent_bytes_total")
     table.top_k(np.ones((4, DIM)), 10)
     assert total(cluster, "top_k_queries_total") == 4 * shards
     assert total(cluster, "top_k_scores_total") == 4 * 5000
