@@ -103,13 +103,13 @@ def test_survey_finds_the_extremes(device, rng, count):
     ids = rng.integers(-(2**63), 2**63, count)
     offsets = np.sort(rng.integers(0, count + 1, count // 2 + 2))
     sizes = np.diff(offsets)
-    expected = Survey(ids.min(), ids.max(), sizes.min(), sizes.max(), offsets[0], offsets[-1])
+    expected = Survey(ids.min(), ids.max(), sizes.min(), offsets[0], offsets[-1])
     assert device.survey(*device.upload([ids, offsets])) == expected
 
 
 def test_survey_takes_nothing_and_offsets_that_wrap(device):
     nothing = np.empty(0, np.int64)
-    assert device.survey(*device.upload([nothing, np.array([0])])) == (0, -1, 0, 0, 0, 0)
+    assert device.survey(*device.upload([nothing, np.array([0])])) == (0, -1, 0, 0, 0)
     wrapping = np.array([0, 2**63 - 1, -(2**63), 0])
     assert device.survey(*device.upload([nothing, wrapping[:3]])).shortest < 0
     assert device.survey(*device.upload([nothing, wrapping])).shortest < 0
