@@ -1,10 +1,11 @@
 """Passes over the indices of sparse arrays that would take NumPy several times the softmax."""
 
 import operator
+from collections.abc import Sequence
 
 import numpy as np
 
-from embank_kernels.dtypes import BOOL, INT64, Array, DType
+from embank_kernels.dtypes import BOOL, INT64, UINT64, Array, DType
 from embank_kernels.jit.builder import Builder
 from embank_kernels.jit.compile import kernel
 from embank_kernels.jit.functions import smaller
@@ -50,6 +51,36 @@ def _rows_ascend_within(k: Builder, indptr_type: DType, index_type: DType) -> No
     for entry in k.range(done.value + 1, count):
         others.value += (indices[entry] <= indices[entry - 1]).to(INT64)
     k.finish((falls.value.reduce(operator.add) + others.value).equals(0) & ~outside.value)
+
+
+def entries_ascend_within(indices: Array, sizes: Sequence[int]) -> bool:
+    """Whether the entries rise strictly, in lexicographic order, and lie within these sizes.
+
+    `indices` has a line for each size. There is at least one line, and one entry.
+    """
+    run = _entries_ascend_within(indices.dtype, len(indices))
+    return bool(run(indices, indices.shape[1], np.array(sizes, INT64)))
+
+
+@kernel
+def _entries_ascend_within(k: Builder, index_type: DType, dims: int) -> None:
+    indices = k.array(index_type)
+    count = k.integer()
+    sizes = k.array(INT64)
+    # Read without a sign, a negative index is a large one, so one comparison finds both faults.
+    lines = [(indices + count * axis, sizes[axis].to(UINT64)) for axis in range(dims)]
+    wrong = k.variable(0, BOOL, _LANES)
+    for line, size in lines:
+        wrong.value |= line[0].to(UINT64) >= size
+    for entry, lanes in k.blocks(count - 1, _LANES):
+        rises = k.constant(0, BOOL, lanes)
+        for line, size in reversed(lines):
+            line.prefetch(entry + _STREAM_AHEAD, lanes)
+            before, after = (line.load(entry + step, lanes).to(INT64) for step in (0, 1))
+            wrong.value |= after.to(UINT64) >= size
+            rises = (after > before) | (after.equals(before) & rises)
+        wrong.value |= ~rises
+    k.finish(~wrong.value.any())
 
 
 def counting_sort(keys: Array, bound: int) -> tuple[Array, Array]:

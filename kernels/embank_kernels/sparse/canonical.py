@@ -10,7 +10,12 @@ from embank_kernels.dtypes import FLOATS, INT32, INT64, Array, is_float
 from embank_kernels.errors import InvalidArgument, about
 from embank_kernels.offsets import run_offsets
 from embank_kernels.sparse.arrays import Coo, Csr, Sparse
-from embank_kernels.sparse.patterns import all_below, ascending, is_canonical_csr, linear_keys
+from embank_kernels.sparse.patterns import (
+    all_below,
+    is_canonical_coo,
+    is_canonical_csr,
+    linear_keys,
+)
 
 _MOST_DIMENSIONS = 32
 
@@ -46,13 +51,13 @@ def _canonical_coo(device: Device, x: Coo) -> Coo:
         )
     dims, count = indices.shape
     values = as_values(device, x.values, (count, *shape[dims:]))
+    if is_canonical_coo(device.xp, indices, shape[:dims]):
+        return Coo(indices, values, shape)
     for axis in range(dims):
         _check_range(f"indices[{axis}]", indices[axis], shape, axis)
     if not dims and not values.size:
         # Such entries take no bytes, so nothing bounds their number. Keep one, and do not sort.
         return Coo(indices[:, :1], values[:1], shape)
-    if ascending(list(indices), count):
-        return Coo(indices, values, shape)
     kept, values = _coalesce(device, list(indices), values, shape)
     return Coo(device.xp.ascontiguousarray(indices[:, kept]), values, shape)
 

@@ -8,22 +8,24 @@ from types import ModuleType
 
 import numpy as np
 
-from embank_kernels.cpu.patterns import counting_sort, rows_ascend_within
+from embank_kernels.cpu.patterns import counting_sort, entries_ascend_within, rows_ascend_within
 from embank_kernels.device import Device
 from embank_kernels.dtypes import INT64, Array
 
 _MOST_KEYS = 2**63 - 1
 
 
-def ascending(index: Sequence[Array], count: int) -> bool:
-    """Whether the entries are in lexicographic order, with no two alike."""
-    if not index:
-        return count < 2
-    rises = index[-1][1:] > index[-1][:-1]
-    for line in reversed(index[:-1]):
+def is_canonical_coo(xp: ModuleType, indices: Array, sizes: Sequence[int]) -> bool:
+    """Whether the entries are in lexicographic order and in range, with no two alike."""
+    if not indices.size:
+        return bool(indices.shape[1] < 2)
+    if xp is np:
+        return entries_ascend_within(indices, sizes)
+    rises = indices[-1, 1:] > indices[-1, :-1]
+    for line in reversed(list(indices)[:-1]):
         rises &= line[1:] >= line[:-1]
         rises |= line[1:] > line[:-1]
-    return bool(rises.all())
+    return bool(rises.all()) and all(map(all_below, indices, sizes))
 
 
 def linear_keys(xp: ModuleType, index: Sequence[Array], sizes: Sequence[int], count: int) -> Array:

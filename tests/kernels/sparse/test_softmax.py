@@ -11,7 +11,7 @@ import torch
 import embank_kernels as kernels
 from embank_kernels.backends import open_device
 from embank_kernels.dtypes import FLOATS
-from embank_kernels.sparse.patterns import is_canonical_csr
+from embank_kernels.sparse.patterns import is_canonical_coo, is_canonical_csr
 from tests.kernels.sparse.softmax_cases import INF, SoftmaxCases, assert_close, both_forms
 
 
@@ -96,6 +96,24 @@ def test_one_index_out_of_order_or_range_is_found_wherever_it_is(device, index_t
             sorted_rows = all((np.diff(row) > 0).all() for row in np.split(changed, indptr))
             found = is_canonical_csr(device.xp, *device.upload([indptr, changed]), 50)
             assert found == (sorted_rows and 0 <= value < 50)
+
+
+@pytest.mark.parametrize("index_type", [np.int32, np.int64])
+@pytest.mark.parametrize("shape", [(60,), (7, 9), (3, 5, 4)])
+@pytest.mark.parametrize("count", [1, 2, 17, 35])
+def test_one_coordinate_out_of_order_or_range_is_found_wherever_it_is(
+    device, index_type, shape, count
+):
+    places = np.sort(np.random.default_rng(0).permutation(60)[:count])
+    indices = np.array(np.unravel_index(places, shape), index_type)
+    for axis, entry in np.ndindex(indices.shape):
+        line = indices[axis]
+        for value in (-1, shape[axis], line[entry - 1], line[entry], line[entry] + 1):
+            changed = indices.copy()
+            changed[axis, entry] = value
+            entries = list(map(tuple, changed.T))
+            expected = entries == sorted(set(entries)) and 0 <= value < shape[axis]
+            assert is_canonical_coo(device.xp, *device.upload([changed]), shape) == expected
 
 
 def test_a_result_shares_no_memory_with_its_input():
