@@ -190,7 +190,7 @@ MISUSES = {
     "positive": (lambda m, o: stand_in(m).data.relu_(), "was changed"),
     "matrices": (
         lambda m, o: [nn.init.eye_(p) for p in m.items.parameters() if p.dim() > 1],
-        "was",
+        "was changed",
     ),
     "state dict": (lambda m, o: m.state_dict()["tags.weight"].zero_(), "load_state_dict"),
     "weight": (lambda m, o: m.items.weight, "no .weight.*module.table"),
