@@ -22,7 +22,7 @@ import embank
 from benchmarks.command import Part, main
 from benchmarks.embank_steps import NO_SNAPSHOTS, embank_step
 from benchmarks.timing import Figure, Result, in_turns
-from benchmarks.workloads import WIDE
+from benchmarks.workloads import WIDE, WORKLOADS, AnyWorkload
 
 _ROWS, _DIM = 2_000_000, 64  # With Adagrad's one slot, 1 GB.
 _TABLE_BYTES = 2 * 4 * _ROWS * _DIM
@@ -46,11 +46,16 @@ def log() -> Iterator[Result]:
         yield Figure(f"{name}, added to a wide step", cost, "%", limit, note=note)
 
 
-def snapshot() -> Iterator[Result]:
+def snapshot(*names: str) -> Iterator[Result]:
+    for name in names:
+        yield _steps_in_a_snapshot(WORKLOADS[name])
+
+
+def _steps_in_a_snapshot(workload: AnyWorkload) -> Result:
     """Train at full speed from before a snapshot begins until it has replaced the first log."""
     with _temporary() as folder, _shard(folder, "--snapshot-after=400MB") as client:
-        step = embank_step(client, WIDE, "Rprop")
-        WIDE.check("Rprop", step, "with snapshots")
+        step = embank_step(client, workload, "Rprop")
+        workload.check("Rprop", step, "with snapshots")
         first, second = (folder / "shard-0" / f"log-{number:010d}" for number in (0, 1))
         before = list[float]()
         during = list[float]()
@@ -60,12 +65,11 @@ def snapshot() -> Iterator[Result]:
             (during if second.exists() else before).append((time.perf_counter() - start) * 1e3)
     usual = statistics.median(before)
     note = (
-        f"steps took {usual:.1f} ms before, and {statistics.median(during):.1f} ms during its "
-        f"{sum(during) / 1e3:.1f} s"
+        f"steps took {usual:.1f} ms before, and a mean of {statistics.mean(during):.1f} ms during "
+        f"its {sum(during) / 1e3:.1f} s"
     )
-    yield Figure(
-        "longest pause of a wide step in a snapshot", max(during) - usual, "ms", 100, note=note
-    )
+    work = f"longest pause of a {workload.name} step in a snapshot"
+    return Figure(work, max(during) - usual, "ms", 100, note=note)
 
 
 def restart() -> Iterator[Result]:
@@ -163,7 +167,13 @@ def _rate(work: str, seconds: float, copy_seconds: float) -> Figure:
     return Figure(f"{work}, 1 GB table", _TABLE_BYTES / seconds / 1e6, "MB/s", note=note)
 
 
-PARTS = {part.__name__: Part(part) for part in (log, snapshot, restart, checkpoint, increments)}
+PARTS = {
+    "log": Part(log),
+    "snapshot": Part(snapshot, ("wide", "many", "crowd")),
+    "restart": Part(restart),
+    "checkpoint": Part(checkpoint),
+    "increments": Part(increments),
+}
 
 if __name__ == "__main__":
     main(PARTS, __doc__)

@@ -11,6 +11,7 @@ from embank import optim
 from embank_kernels.backends import open_device
 from embank_server.config import Address, Config
 from embank_server.disk.durability import Durability
+from embank_server.disk.snapshot import Snapshot
 from embank_server.metrics.collector import Metrics
 from embank_server.rpc.server import Server
 from embank_server.rpc.service import Service
@@ -91,7 +92,7 @@ def calls(monkeypatch):
 
 
 @pytest.fixture(params=[1, 2], ids=["1shard", "2shards"])
-def addresses(request, calls, tmp_path):
+def shards(request, calls, tmp_path):
     """Shards in this process, so that their calls can be counted. They keep a log."""
     started = []
     for number in range(request.param):
@@ -106,10 +107,15 @@ def addresses(request, calls, tmp_path):
         server = Server(config, Service(shard, Metrics(shard)))
         server.accept()
         started.append((server, disk))
-    yield [str(server.address) for server, _ in started]
+    yield started
     for server, disk in started:
         server.drain()
         disk.close(snapshot=False)
+
+
+@pytest.fixture
+def addresses(shards):
+    return [str(server.address) for server, _ in shards]
 
 
 def count_a_step(client, calls, count, update):
@@ -166,4 +172,44 @@ def test_shards_make_the_same_calls_for_any_number_of_cached_disk_tables(address
     with embank.connect(addresses) as client:
         few, many = (count_a_repeated_step(client, count) for count in (10, 200))
     assert few["shard", "lines_to_update"] == len(addresses)
+    assert many == few
+
+
+@pytest.mark.parametrize("update", [embank.Async(), embank.Sync(1)], ids=str)
+def test_shards_make_the_same_calls_for_any_number_of_tables_during_a_snapshot(
+    shards, addresses, calls, monkeypatch, update
+):
+    def count_a_step_in_a_snapshot(client, count):
+        options = {"dim": 4, "optimizer": optim.Rprop(), "update": update}
+        tables = [
+            client.create_table(f"{count}/{number}", rows=[4000, None][number % 2], **options)
+            for number in range(count)
+        ]
+        for table in tables[1::2]:
+            table.write(np.arange(4000), np.ones((4000, 4), np.float32))
+        features = embank.Features({table.name: table for table in tables})
+        ids = np.tile(np.arange(2 * BATCH).reshape(BATCH, 2), (count, 1, 1))
+        counted = {}
+
+        def step_and_write(running, copy, check_wanted):
+            if not counted:
+                for shift in (0, 2 * BATCH):
+                    calls.counts.clear()
+                    found = calls.of(features.lookup, ids // 2 + shift)
+                    calls.of(client.push, calls.of(found.gradient, np.ones_like(found.values)))
+                counted.update(calls.counts)
+            write_table(running, copy, check_wanted)
+
+        monkeypatch.setattr(Snapshot, "_write_table", step_and_write)
+        _, disk = shards[0]
+        assert disk.snapshot()
+        return {key: number for key, number in counted.items() if key[0] == "shard"}
+
+    write_table = Snapshot._write_table
+    counts = []
+    for count in (10, 200):
+        with embank.connect(addresses, rank=0) as client:
+            counts.append(count_a_step_in_a_snapshot(client, count))
+    few, many = counts
+    assert few["shard", "stash_rows"] == 1
     assert many == few

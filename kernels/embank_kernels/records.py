@@ -52,8 +52,11 @@ class Field(enum.IntEnum):
     ALLOCATED = _take()  # rows that a kernel may fill without any array growing
     BYTES_A_ROW = _take()  # with the index
 
-    # Not 0 if Python must place the ids of each update: for admission, eviction or a watcher.
+    # Not 0 if Python must place the ids of each update: for admission, for eviction, or for a
+    # watcher that has no stash.
     BY_HAND = _take()
+    STASH_ROOM = _take()  # rows that the stash of a running snapshot can hold; 0 if there is none
+    STASHED = _take()  # rows that it holds
     CHANGED = _take()  # the words of a `Bits` in which updates mark their positions, or 0
     CHANGED_WORDS = _take()  # how many there are
     UNSAVED = _take()  # as these two, for a second reader
@@ -96,5 +99,13 @@ class Field(enum.IntEnum):
     OPERANDS = _take(MOST_OPERANDS)  # their addresses on the device
     OPERAND_BYTES = _take(MOST_OPERANDS)  # of one row; 0 beyond the last operand
     FILLS = _take(MOST_OPERANDS * len(Fill))
+
+    # The rest of a stash. See `cpu.batched.stashing`.
+    CLAIMED = _take()  # the address of a bit for each position
+    CLAIMABLE = _take()  # how many there are
+    STASH_POSITIONS = _take()
+    STASH_IDS = _take()
+    STASH_OPERANDS = _take()  # it keeps the rows of so many of the first operands
+    STASH_ROWS = _take(MOST_OPERANDS)  # the address of each one's copies
 
     SCALARS = _take(0)  # The rule's hyperparameters, as the bits of float64, end the record.

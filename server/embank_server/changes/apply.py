@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from embank_kernels.cpu.batched import blocks, caching, counting, grouping, locating
+from embank_kernels.cpu.batched import blocks, caching, counting, grouping, locating, stashing
 from embank_kernels.device import Device
 from embank_kernels.dtypes import Array
 from embank_kernels.offsets import running_totals
@@ -86,6 +86,8 @@ class Pending:
             own = self._own(span)
             positions[own] = table.place(groups.ids[own], now, admit_all=False)
             table.record[Field.ROWS_UPDATED] -= np.count_nonzero(positions[own] < 0)
+        if self._needs.any_stash:
+            self._stash_rows()
         if tables.any_may_grow and self._needs.new.any():
             self._add_rows(device)
         skipped = self._run(self._active, positions, groups, self._terms)
@@ -102,6 +104,20 @@ class Pending:
 
     def _own(self, span: int) -> slice:
         return slice(*self._groups.first_groups[span : span + 2].tolist())
+
+    def _stash_rows(self) -> None:
+        """Copy the old rows that a running snapshot has yet to write."""
+        tables = self.tables
+        groups = self._groups
+        positions = self._needs.positions
+        overfull = stashing.stash_rows(
+            tables.records, groups.ids, groups.first_groups, self._active, positions
+        )
+        for span in overfull:
+            watcher = tables.tables[span].watcher
+            assert watcher
+            own = positions[self._own(span)]
+            watcher(own[own >= 0])
 
     def _add_rows(self, device: Device) -> None:
         """A table's new rows are consecutive, so each of its arrays gets one piece."""

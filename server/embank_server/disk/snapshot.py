@@ -6,6 +6,9 @@ lock, and writes each piece without the lock. A change that is about to touch ro
 has not reached calls the watcher, which copies them first. Those copies are queued for the thread.
 If the queue or the shard's memory is full, the change writes them itself.
 
+A watcher costs Python for each table of each push. So where it can, a table also gets a `Stash`,
+which one kernel fills for all the tables of a push, and which the thread empties when half full.
+
 Invariant: each wanted position that existed at the moment is claimed exactly once, by the thread
 or by a change, and is copied before anything alters it. Claims cannot race, since the thread makes
 them under the shared lock and changes under the exclusive one. Positions that a table gains later
@@ -22,19 +25,23 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from embank_kernels.cpu.batched import counting
 from embank_kernels.cpu.bits import Bits
 from embank_kernels.cpu.group import distinct
 from embank_kernels.dtypes import INT64, UINT8, Array
 from embank_kernels.errors import ResourceExhausted
+from embank_kernels.records import Field
 from embank_server.disk.frames import FrameWriter
 from embank_server.disk.sections import (
     END,
     Section,
     capture,
     capture_rows,
+    rows_section,
     version_for,
     write_section,
 )
+from embank_server.disk.stash import Stash, may_have_stash, rows_within, stashed_row_bytes
 from embank_server.state.state import State
 from embank_server.tables.table import Table
 
@@ -61,31 +68,41 @@ class _Copy:
         self.capacity = table.index.capacity
         self.piece_rows = max(1, _PIECE_BYTES // (table.spec.row_bytes + _BOOKKEEPING_BYTES))
         self.cursor = 0  # All positions before this are claimed.
-        self._ahead = np.zeros(-(-self.capacity // 8), UINT8)  # Set if claimed or not wanted.
+        self.claimed = np.zeros(-(-self.capacity // 8), UINT8)  # Also set if it is not wanted.
+        self.stash: Stash | None = None
         self._searched = self.piece_rows
         if wanted:
-            np.invert(wanted.words.view(UINT8)[: len(self._ahead)], out=self._ahead)
+            np.invert(wanted.words.view(UINT8)[: len(self.claimed)], out=self.claimed)
             self._searched = max(self.piece_rows, _SEARCHED_AT_ONCE)
 
     def claim(self, positions: Array) -> Array:
         """Claim those of these distinct positions that are yet to be copied, and return them."""
         positions = self._unmarked(positions[positions >= self.cursor])
-        np.bitwise_or.at(self._ahead, positions >> 3, _BITS[positions & 7])
+        np.bitwise_or.at(self.claimed, positions >> 3, _BITS[positions & 7])
         return np.sort(positions)
 
     def claim_piece(self) -> Array:
         """As `claim`, for the piece at the cursor."""
         start = self.cursor
         stop = min(start + self._searched, self.capacity)
-        bits = np.unpackbits(self._ahead[start >> 3 : -(-stop // 8)], bitorder="little")
+        bits = np.unpackbits(self.claimed[start >> 3 : -(-stop // 8)], bitorder="little")
         positions = start + np.flatnonzero(bits[start & 7 :][: stop - start] == 0)
         is_full = len(positions) > self.piece_rows
         self.cursor = int(positions[self.piece_rows]) if is_full else stop
+        whole, rest = divmod(self.cursor, 8)
+        self.claimed[start >> 3 : whole] = 0xFF
+        self.claimed[whole : whole + 1] |= (1 << rest) - 1
         return positions[: self.piece_rows]
+
+    def take_stashed(self) -> list[Section]:
+        """Empty the stash, if it has any rows."""
+        if self.stash is None or not self.stash.count:
+            return []
+        return [rows_section(self.id, *self.stash.take())]
 
     def _unmarked(self, positions: Array) -> Array:
         positions = positions[positions < self.capacity]
-        unmarked: Array = positions[self._ahead[positions >> 3] & _BITS[positions & 7] == 0]
+        unmarked: Array = positions[self.claimed[positions >> 3] & _BITS[positions & 7] == 0]
         return unmarked
 
 
@@ -100,6 +117,7 @@ class Snapshot:
         self._copies = collections.deque(
             _Copy(table, wanted.get(table)) for table in state.all_tables()
         )
+        self._records = np.array([copy.table.record_address for copy in self._copies], INT64)
         self._version = version_for(state)
         self._opening = capture(state)  # These go before any rows.
         # Rows that changes have copied, each with its claim on the shard's memory.
@@ -119,7 +137,9 @@ class Snapshot:
 
         `let_changes_in` ends the turn, and may be called twice. `check_wanted` raises `Abandoned`.
         """
+        stash_memory = contextlib.ExitStack()
         try:
+            self._add_stashes(stash_memory)
             # Held gradients stay in memory until they are written, beside those of later steps.
             if sum(section.bytes for section in self._opening) <= _MOST_WAITING_BYTES:
                 let_changes_in()
@@ -139,6 +159,24 @@ class Snapshot:
                     copy.table.watcher = None
             for _, claim in self._waiting:
                 claim.close()
+            stash_memory.close()
+
+    def _add_stashes(self, claim: contextlib.ExitStack) -> None:
+        """They take up to half of the queue's room, unless the tables may soon need that memory."""
+        memory = self._state.memory
+        if self._state.device.name != "cpu" or memory.used + 2 * _MOST_WAITING_BYTES > memory.limit:
+            return
+        copies = [copy for copy in self._copies if may_have_stash(copy.table)]
+        share = min(_MOST_WAITING_BYTES // 2 // max(len(copies), 1), _PIECE_BYTES)
+        rooms = {copy: room for copy in copies if (room := rows_within(copy.table, share))}
+        size = sum(room * stashed_row_bytes(copy.table) for copy, room in rooms.items())
+        try:
+            claim.enter_context(memory.reserve(size, "a snapshot"))
+        except ResourceExhausted:
+            return
+        self._bytes_set_aside += size
+        for copy, room in rooms.items():
+            copy.stash = Stash(copy.table, copy.claimed, room)
 
     def _write_table(self, copy: _Copy, check_wanted: Callable[[], None]) -> None:
         while copy.cursor < copy.capacity:
@@ -147,13 +185,29 @@ class Snapshot:
                 self._raise_failure()
                 self._check_no_large_drop()
                 positions = copy.claim_piece()
-                section = capture_rows(copy.table, copy.id, positions) if len(positions) else None
+                sections = self._take_half_full_stashes()
+                if len(positions):
+                    sections.append(capture_rows(copy.table, copy.id, positions))
+                if copy.cursor == copy.capacity:  # All is claimed, so no row will follow these.
+                    sections += copy.take_stashed()
             self._catch_up()
-            if section:
-                self._append(section)
+            self._append(*sections)
             if self._file.size > self._synced + _SYNC_BYTES:
                 self._synced = self._file.size
                 self._file.sync()
+
+    def _take_half_full_stashes(self) -> list[Section]:
+        """About a piece's worth at most, so that the lock is held briefly."""
+        records = self._records[-len(self._copies) :]
+        rooms, counts = counting.read_fields(records, Field.STASH_ROOM, 2).T
+        sections: list[Section] = []
+        size = 0
+        for number in np.flatnonzero(2 * counts > rooms).tolist():
+            sections += self._copies[number].take_stashed()
+            size += sections[-1].bytes
+            if size >= _PIECE_BYTES:
+                break
+        return sections
 
     def _before_change(self, copy: _Copy, positions: Array) -> None:
         """Copy rows before a change. It is logged already, so an error fails only the snapshot."""

@@ -169,12 +169,15 @@ class Table:
         """Called before rows, slots or the index's bookkeeping change, with their positions.
 
         One change may call it several times, also with positions that the table has just grown by.
+        If the watcher has a stash, an update calls it only when that is full.
         """
         return self._watcher
 
     @watcher.setter
     def watcher(self, watcher: Watcher | None) -> None:
         self._watcher = watcher
+        self.record[Field.STASH_ROOM] = 0
+        self.record[Field.STASHED] = 0
         self.record[Field.BY_HAND] = watcher is not None or not self.index.is_plain
 
     def track(self, tracker: Tracker | None) -> None:

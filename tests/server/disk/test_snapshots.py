@@ -1,6 +1,7 @@
 """Snapshots hold one moment, whatever happens while they are written."""
 
 import errno
+import itertools
 import os
 
 import numpy as np
@@ -8,8 +9,11 @@ import pytest
 
 import embank
 from embank import optim
+from embank_kernels.records import Field
+from embank_protos.codecs.modes import Sync
 from embank_server.changes.push import Push
-from embank_server.disk import frames, snapshot
+from embank_server.disk import frames, increments, snapshot
+from embank_server.disk.stash import Stash
 from tests.harness.memory import warm_peak_bytes
 from tests.harness.waiting import eventually
 from tests.server.disk.driving import fill
@@ -67,6 +71,86 @@ def test_changes_during_a_snapshot_are_in_the_log_alone(
     os.truncate(folder / "log-0000000001", frames.HEAD_BYTES)
     with start() as third:
         assert third.contents() == moment
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rows_that_kernels_stash_are_those_of_the_moment(
+    start, folder, meanwhile, monkeypatch, seed
+):
+    """Odd seeds have a snapshot before, so that this one wants only the changed rows."""
+    rng = np.random.default_rng(seed)
+    rows = 400
+    steps = itertools.count()
+
+    def train():
+        for table, most in ((1, rows), (2, rows + 50), (3, rows + 50)):
+            first.push(table, rng.integers(most, size=rng.choice([1, 3, 30])), rng.normal())
+        first.push(4, rng.integers(rows + 50, size=3), rng.normal(), step=next(steps))
+
+    def train_and_edit():
+        train()
+        first.write(rng.choice([1, 2]), rng.integers(rows, size=1), rng.normal())
+        first.delete(rng.choice([1, 3]), rng.integers(rows, size=1))
+
+    def take(stash):
+        taken.append(stash.count)
+        return original(stash)
+
+    taken = []
+    original = Stash.take
+    monkeypatch.setattr(Stash, "take", take)
+    monkeypatch.setattr(snapshot, "_PIECE_BYTES", 1024)
+    monkeypatch.setattr(increments, "_LEAST_TABLE_BYTES", 0)
+    monkeypatch.setattr(increments, "_MOST_BYTES_TO_TABLES", 100)
+    with start() as first:
+        first.create(1, rows=rows, dim=3, optimizer=optim.Rprop(), dtype="bfloat16")
+        first.create(2, rows=None, dim=5, optimizer=optim.Adam(), dtype="float64")
+        first.create(3, rows=None, optimizer=optim.RowwiseAdagrad())
+        first.create(4, rows=None, mode=Sync(1))
+        first.join_steps(4, 0)
+        for table in (2, 3, 4):
+            first.write(table, rng.permutation(rows), 1.0)
+        if seed % 2:
+            assert first.disk.snapshot()
+        for _ in range(12):
+            train()
+        moment = first.contents()
+        meanwhile(train_and_edit)
+        assert first.disk.snapshot()
+        assert max(taken) > 1
+        assert bool(first.disk.folder.manifest.segments) == bool(seed % 2)
+        assert first.state.memory.reserved == 0
+    with start() as second:
+        assert second.contents() == first.contents()
+    os.truncate(max(folder.glob("log-*")), frames.HEAD_BYTES)
+    with start() as third:
+        assert third.contents() == moment
+
+
+@pytest.mark.parametrize(
+    ("memory_limit", "with_stash"), [(1 << 30, [1, 2]), (100 << 20, [])], ids=["ample", "short"]
+)
+def test_a_stash_needs_a_table_without_free_positions_and_memory_to_spare(
+    start, meanwhile, memory_limit, with_stash
+):
+    def look():
+        tables = shard.state.all_tables()
+        seen.update(table.id for table in tables if table.record[Field.STASH_ROOM])
+
+    seen = set()
+    with start(memory_limit=memory_limit) as shard:
+        shard.create(1, rows=100)
+        shard.create(2, rows=None)
+        shard.create(3, rows=None)
+        shard.create(4, rows=None, max_rows=100)
+        shard.create(5, rows=100, storage="disk")
+        for table in (2, 3, 4):
+            shard.write(table, np.arange(100), 1.0)
+        shard.delete(3, [7])
+        meanwhile(look)
+        assert shard.disk.snapshot()
+        assert sorted(seen) == with_stash
+        assert not any(table.record[Field.STASH_ROOM] for table in shard.state.all_tables())
 
 
 def test_tables_may_come_and_go_during_a_snapshot(start, meanwhile):

@@ -199,15 +199,18 @@ class Needs(NamedTuple):
     new: Array  # for each span, the ids that `add_ids` will add
     by_hand: Array  # the spans whose ids Python must place, since more is to do than `add_ids` does
     bytes: int  # by which `add_ids` will raise the tables' memory
+    any_stash: bool  # whether a running snapshot needs `stashing.stash_rows` first
 
 
 def find_needs(records: Array, ids: Array, bounds: Array, active: Array) -> Needs:
     """Find what an update of the `active` spans needs. Their ids are distinct. Changes nothing."""
     positions = np.empty(len(ids), INT64)
-    new, by_hand = np.empty((2, len(records) + 1), INT64)
+    new, by_hand = np.empty((2, len(records)), INT64)
+    totals = np.empty(2, INT64)
     tables = (len(records), records, ids, bounds, map_kernels())
-    count = _find_needs()(*tables, active, positions, new, by_hand)
-    return Needs(positions, new[:-1], by_hand[:count], int(new[-1]))
+    count = _find_needs()(*tables, active, positions, new, by_hand, totals)
+    size, stash_room = totals.tolist()
+    return Needs(positions, new, by_hand[:count], size, stash_room > 0)
 
 
 @linear_kernel
@@ -218,8 +221,10 @@ def _find_needs(k: Builder) -> None:
     positions = k.array(INT64)
     new = k.array(INT64)
     by_hand = k.array(INT64)
+    totals = k.array(INT64)
     left_to_python = k.variable(0)
     size = k.variable(0)
+    stash_room = k.variable(0)
     for span in k.range(tables.count):
         record = tables.record(span)
         missing = k.variable(0)
@@ -240,7 +245,9 @@ def _find_needs(k: Builder) -> None:
         new[span] = select(is_left.value, 0, missing.value)
         by_hand[left_to_python.value] = span
         left_to_python.value += is_left.value.to(INT64)
-    new[tables.count] = size.value
+        stash_room.value += record[Field.STASH_ROOM]
+    totals[0] = size.value
+    totals[1] = stash_room.value
     k.finish(left_to_python.value)
 
 
