@@ -21,6 +21,9 @@ MAX_RULE_BYTES = 128 << 10
 MAX_MESSAGE_BYTES = 16 << 20
 # The payload in one message. With its other fields, the message fits gRPC's default 4 MiB limit.
 FRAME_BYTES = (4 << 20) - (256 << 10)
+# A longer payload is cut into pieces that fit the window of `wire/grpc_options.py`. The next one
+# then arrives while the shard copies the last.
+PIECE_BYTES = (2 << 20) - (128 << 10)
 MAX_FAILURE_TEXT = 2_000  # gRPC turns a much longer status into another error.
 
 

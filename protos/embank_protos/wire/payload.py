@@ -17,7 +17,7 @@ import numpy as np
 from embank_kernels import dtypes
 from embank_kernels.dtypes import Array, DType
 from embank_kernels.errors import InvalidArgument
-from embank_protos.limits import FRAME_BYTES, MAX_ARRAY_DIMENSIONS, check_call_bytes
+from embank_protos.limits import FRAME_BYTES, MAX_ARRAY_DIMENSIONS, PIECE_BYTES, check_call_bytes
 from embank_protos.v1 import arrays_pb2 as pb
 from embank_protos.wire.buffers import Buffer, Buffers
 from embank_protos.wire.framing import ALIGNMENT, Envelope, framed
@@ -77,9 +77,9 @@ class PayloadWriter:
             return [framed(self._parts, self.size, message.SerializeToString())]
         message.payload_size = self.size
         rest = Buffers(self._parts.copy(), self.size)
-        first = 0 if announced else FRAME_BYTES
+        first = 0 if announced else PIECE_BYTES
         messages = [framed(rest.take(first), first, message.SerializeToString())]
-        while size := min(rest.size, FRAME_BYTES):
+        while size := min(rest.size, PIECE_BYTES):
             messages.append(framed(rest.take(size), size, b""))
         return messages
 
