@@ -20,6 +20,7 @@ from embank_kernels.jit.values import Value, select
 MOST_POSITIONS = 2**31 - 1  # A link is an int32: a position plus one, or 0 at a chain's end.
 _BUCKETS_A_POSITION = 2
 _AHEAD = 16
+_BLOCK = 4096  # Keys that are searched for together.
 BYTES_A_POSITION = INT64.itemsize + INT32.itemsize * (1 + _BUCKETS_A_POSITION)
 
 
@@ -101,6 +102,10 @@ class _Chains:
     def hash(self, key: Value) -> Value:
         return mix((key ^ self._salt).to(UINT64)).to(INT64)
 
+    def bucket(self, key: Value) -> Value:
+        bucket = self.hash(key) & self._mask
+        return select(bucket < self._buckets, bucket, bucket & (self._mask >> 1))
+
     def prefetch_chain(self, bucket: Value) -> None:
         first = self.heads[bucket] - 1
         self.ids.prefetch(first)
@@ -109,8 +114,7 @@ class _Chains:
     def entries(self, keys: Pointer, count: Value, work: Pointer) -> Iterator[tuple[Value, Value]]:
         """Loop over the keys, with the chains fetched ahead: yields each entry and its bucket."""
         for entry in self.k.range(count):
-            bucket = self.hash(keys[entry]) & self._mask
-            work[entry] = select(bucket < self._buckets, bucket, bucket & (self._mask >> 1))
+            work[entry] = self.bucket(keys[entry])
         for entry in self.k.range(count):
             self.heads.prefetch(work[smaller(entry + 2 * _AHEAD, count - 1)])
             self.prefetch_chain(work[smaller(entry + _AHEAD, count - 1)])
@@ -130,21 +134,69 @@ class _Chains:
         self.heads[bucket] = position + 1
 
 
+class _Search:
+    """Inside a kernel: a block of keys that go down their chains together, a link at a time.
+
+    One key at a time would wait for memory at each link, behind a branch that cannot be predicted.
+    Here each pass asks for what the next one reads, and keeps its open entries without a branch.
+    """
+
+    def __init__(self, chains: _Chains, keys: Pointer, positions: Pointer) -> None:
+        self._k = chains.k
+        self._chains = chains
+        self._keys = keys
+        self._positions = positions  # Of an open entry: where its search stands.
+        self._open = self._k.scratch(INT64, _BLOCK)
+        self._count = self._k.variable(0)
+
+    def run(self, start: Value, stop: Value) -> None:
+        k = self._k
+        chains = self._chains
+        for entry in k.range(start, stop):
+            bucket = self._positions[entry] = chains.bucket(self._keys[entry])
+            chains.heads.prefetch(bucket)
+            self._open[entry - start] = entry
+        self._count.value = stop - start
+        self._follow(chains.heads)
+        for _ in k.repeat_while(lambda: self._count.value > 0):
+            self._compare()
+            self._follow(chains.links)
+
+    def _follow(self, links: Pointer) -> None:
+        """Move each open entry along. At the end of its chain it closes, with -1."""
+        for entry in self._take_open():
+            position = self._positions[entry] = links[self._positions[entry]] - 1
+            self._chains.ids.prefetch(position)
+            self._keep(entry, position >= 0)
+
+    def _compare(self) -> None:
+        """Close the entries that stand at their keys."""
+        chains = self._chains
+        for entry in self._take_open():
+            position = self._positions[entry]
+            differs = ~chains.ids[position].equals(self._keys[entry])
+            chains.links.prefetch(select(differs, position, 0))
+            self._keep(entry, differs)
+
+    def _take_open(self) -> Iterator[Value]:
+        count = self._count.value
+        self._count.value = 0
+        for number in self._k.range(count):
+            yield self._open[number]
+
+    def _keep(self, entry: Value, stays_open: Value) -> None:
+        self._open[self._count.value] = entry
+        self._count.value += stays_open.to(INT64)
+
+
 @kernel
 def find_kernel(k: Builder) -> None:
     chains = _Chains(k)
     keys = k.array(INT64)
     count = k.integer()
-    positions = k.array(INT64)
-    for entry, bucket in chains.entries(keys, count, positions):
-        link = k.variable(chains.heads[bucket])
-        found = k.variable(-1)
-        for _ in k.repeat_while(lambda: link.value > 0):  # noqa: B023
-            position = link.value - 1
-            matches = chains.ids[position].equals(keys[entry])
-            found.value = select(matches, position, -1)
-            link.value = select(matches, 0, chains.links[position])
-        positions[entry] = found.value
+    search = _Search(chains, keys, k.array(INT64))
+    for start in k.range(0, count, _BLOCK):
+        search.run(start, smaller(start + _BLOCK, count))
 
 
 @kernel
