@@ -19,7 +19,9 @@ from embank_server.tables.index import Index
 
 Hyperparameters: TypeAlias = Mapping[str, Hyperparameter]
 
-FIRST_UPDATES = 32  # All of these are sampled, so that short runs have exact figures.
+# All of these are sampled, so that short runs have exact figures. They count over a table's life,
+# or a restart or a move of hundreds of tables would be followed by as many slow steps.
+FIRST_UPDATES = 32
 _RECENT_SAMPLES = 8
 _RECENT_UPDATES = 256  # Samples can be far apart, and old ones would hide a change.
 _SAMPLE_ELEMENTS = 8192
@@ -107,7 +109,7 @@ class UpdateStats:
                 )
             self._keep(sums)
             self._taken += 1
-            if self._taken >= FIRST_UPDATES:
+            if self._record[Field.UPDATES] >= FIRST_UPDATES:
                 due = _turns.after(spent + time.perf_counter() - resumed)
                 self._record[Field.SAMPLE_DUE] = due * 1e9
 

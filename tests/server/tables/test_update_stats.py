@@ -1,4 +1,4 @@
-"""Which samples count as recent. The gauges themselves are tested with the metrics."""
+"""Which updates are sampled, and which samples are recent. The metrics' tests have the gauges."""
 
 from types import SimpleNamespace
 
@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from embank_kernels.records import Field
+from embank_server.tables import update_stats
 from embank_server.tables.update_stats import Sums, UpdateStats
+from tests.server.disk.driving import Driven
 
 
 @pytest.mark.parametrize(
@@ -25,3 +27,21 @@ def test_recent_samples_are_the_last_eight_within_256_updates(sampled, recent):
         record[Field.UPDATES] = update
         stats._keep(Sums(elements=1, gradient_squares=update, move_squares=0))
     assert stats.recent() == Sums(len(recent), sum(recent), 0)
+
+
+def test_a_restart_does_not_sample_the_first_updates_again(tmp_path, monkeypatch):
+    def keep(stats, sums):
+        sampled.append(shard.state.tables[1].updates)
+
+    sampled = []
+    monkeypatch.setattr(UpdateStats, "_keep", keep)
+    monkeypatch.setattr(update_stats._turns, "after", lambda _: 1e9)  # No table's turn comes.
+    with Driven(tmp_path) as shard:
+        shard.create(1)
+        for _ in range(40):
+            shard.push(1, [0])
+        assert shard.disk.snapshot()
+    with Driven(tmp_path) as shard:
+        for _ in range(40):
+            shard.push(1, [0])
+    assert sampled == [*range(1, 33), 41]
