@@ -64,7 +64,7 @@ def test_the_example_trains_a_table_that_python_reads(node, client, cluster):
         "sums": [-2.5, 0, -2, -1],
         "maxima": [-0.5, 0, -0.5, -1],
         "frames of a large push": 6,
-        "frames of a large answer": 6,
+        "frames of a large answer": 10,
         "sum of its numbers": -0.5 * gradient.sum(),
     }
     table = client.table("node-example")
