@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from embank_kernels.cpu.batched.stashing import compile_stashing
 from embank_kernels.errors import Unavailable
 from embank_protos.codecs.sites import TARGET_PHASES
 from embank_protos.codecs.status import MemberMissing
@@ -324,6 +325,8 @@ class Durability:
                 f"it needs up to {size_text(self._room.snapshot_bytes)}, but the disk has "
                 f"{size_text(folder.free_bytes())} free"
             )
+        if state.device.name == "cpu":
+            compile_stashing()
         # The files are made first, so that under the lock there is nothing to wait for.
         idle_log = folder.add_log()
         try:

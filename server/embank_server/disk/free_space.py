@@ -35,7 +35,8 @@ class FreeSpace:
     def table_bytes(self) -> int:
         """About what the tables take in a whole snapshot, with one that is being created."""
         cache = self._state.row_cache
-        return self._state.memory.used - cache.counted_bytes + cache.host_bytes
+        memory = self._state.memory
+        return memory.used - memory.in_snapshot - cache.counted_bytes + cache.host_bytes
 
     def measure(self) -> None:
         """Set `snapshot_bytes` to about the most that a snapshot would take now."""

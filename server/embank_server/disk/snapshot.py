@@ -18,7 +18,6 @@ A failure to copy fails the snapshot and never the change, which is in the log a
 """
 
 import collections
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Mapping
@@ -49,6 +48,8 @@ _PIECE_BYTES = 2 << 20  # Copied under one hold of the lock.
 _SEARCHED_AT_ONCE = 1 << 18  # Positions, where few are wanted.
 _BOOKKEEPING_BYTES = 32  # About what the index adds to each row: its id, time and position.
 _MOST_WAITING_BYTES = 64 << 20  # Past this, a change writes its copies itself.
+_FREE_TO_STASHES = 16  # Stashes take at most this part of the memory that is to spare.
+_MOST_STASHES_AT_ONCE = 32  # That are emptied under one hold of the lock.
 # Sync this often, or a backlog of the snapshot's dirty pages would stall writes to the log.
 _SYNC_BYTES = 32 << 20
 _BITS = np.array([1 << bit for bit in range(8)], UINT8)
@@ -120,15 +121,10 @@ class Snapshot:
         self._records = np.array([copy.table.record_address for copy in self._copies], INT64)
         self._version = version_for(state)
         self._opening = capture(state)  # These go before any rows.
-        # Rows that changes have copied, each with its claim on the shard's memory.
-        self._waiting = collections.deque[tuple[Section, contextlib.ExitStack[bool | None]]]()
+        self._waiting = collections.deque[Section]()  # Rows that changes have copied.
         self._writing = threading.Lock()
         self._failure: Exception | None = None
         self._seen_mark = state.history.mark
-        # Their difference is the queue's size. Changes add to the first and the snapshot's thread
-        # to the second, so neither needs a lock.
-        self._bytes_set_aside = 0
-        self._bytes_caught_up = 0
         for copy in self._copies:
             copy.table.watcher = functools.partial(self._before_change, copy)
 
@@ -137,9 +133,9 @@ class Snapshot:
 
         `let_changes_in` ends the turn, and may be called twice. `check_wanted` raises `Abandoned`.
         """
-        stash_memory = contextlib.ExitStack()
+        memory = self._state.memory
         try:
-            self._add_stashes(stash_memory)
+            self._add_stashes()
             # Held gradients stay in memory until they are written, beside those of later steps.
             if sum(section.bytes for section in self._opening) <= _MOST_WAITING_BYTES:
                 let_changes_in()
@@ -148,8 +144,7 @@ class Snapshot:
             let_changes_in()
             while self._copies:
                 self._write_table(self._copies[0], check_wanted)
-                with self._state.lock.shared:
-                    self._copies.popleft().table.watcher = None
+                self._finish_table()
             self._catch_up()
             self._raise_failure()
             self._append(END)
@@ -157,24 +152,23 @@ class Snapshot:
             with self._state.lock.shared:
                 for copy in self._copies:
                     copy.table.watcher = None
-            for _, claim in self._waiting:
-                claim.close()
-            stash_memory.close()
+            memory.give_back_from_snapshot(memory.in_snapshot)
 
-    def _add_stashes(self, claim: contextlib.ExitStack) -> None:
-        """They take up to half of the queue's room, unless the tables may soon need that memory."""
+    def _add_stashes(self) -> None:
+        """They take up to half of the queue's room, and none that the tables may soon need."""
         memory = self._state.memory
-        if self._state.device.name != "cpu" or memory.used + 2 * _MOST_WAITING_BYTES > memory.limit:
+        spare = memory.limit - memory.used - 2 * _MOST_WAITING_BYTES
+        if self._state.device.name != "cpu" or spare <= 0:
             return
+        most = min(_MOST_WAITING_BYTES // 2, spare // _FREE_TO_STASHES)
         copies = [copy for copy in self._copies if may_have_stash(copy.table)]
-        share = min(_MOST_WAITING_BYTES // 2 // max(len(copies), 1), _PIECE_BYTES)
+        share = min(most // max(len(copies), 1), _PIECE_BYTES)
         rooms = {copy: room for copy in copies if (room := rows_within(copy.table, share))}
         size = sum(room * stashed_row_bytes(copy.table) for copy, room in rooms.items())
         try:
-            claim.enter_context(memory.reserve(size, "a snapshot"))
+            memory.take_for_snapshot(size)
         except ResourceExhausted:
             return
-        self._bytes_set_aside += size
         for copy, room in rooms.items():
             copy.stash = Stash(copy.table, copy.claimed, room)
 
@@ -196,13 +190,20 @@ class Snapshot:
                 self._synced = self._file.size
                 self._file.sync()
 
+    def _finish_table(self) -> None:
+        with self._state.lock.shared:
+            copy = self._copies.popleft()
+            copy.table.watcher = None
+        if copy.stash:
+            self._state.memory.give_back_from_snapshot(copy.stash.bytes)
+
     def _take_half_full_stashes(self) -> list[Section]:
         """About a piece's worth at most, so that the lock is held briefly."""
         records = self._records[-len(self._copies) :]
         rooms, counts = counting.read_fields(records, Field.STASH_ROOM, 2).T
         sections: list[Section] = []
         size = 0
-        for number in np.flatnonzero(2 * counts > rooms).tolist():
+        for number in np.flatnonzero(2 * counts > rooms)[:_MOST_STASHES_AT_ONCE].tolist():
             sections += self._copies[number].take_stashed()
             size += sections[-1].bytes
             if size >= _PIECE_BYTES:
@@ -225,24 +226,22 @@ class Snapshot:
 
     def _set_aside(self, section: Section) -> bool:
         """Queue copied rows for the snapshot's thread. False if there is no room for them."""
-        if self._bytes_set_aside - self._bytes_caught_up + section.bytes > _MOST_WAITING_BYTES:
+        memory = self._state.memory
+        if memory.in_snapshot + section.bytes > _MOST_WAITING_BYTES:
             return False
-        claim = contextlib.ExitStack()
         try:
-            claim.enter_context(self._state.memory.reserve(section.bytes, "a snapshot"))
+            memory.take_for_snapshot(section.bytes)
         except ResourceExhausted:
             return False
-        self._bytes_set_aside += section.bytes
-        self._waiting.append((section, claim))
+        self._waiting.append(section)
         return True
 
     def _catch_up(self) -> None:
         """Write the rows that are queued now. Changes may queue more meanwhile."""
         for _ in range(len(self._waiting)):
-            section, claim = self._waiting.popleft()
-            with claim:
-                self._append(section)
-            self._bytes_caught_up += section.bytes
+            section = self._waiting.popleft()
+            self._append(section)
+            self._state.memory.give_back_from_snapshot(section.bytes)
 
     def _append(self, *more: Section) -> None:
         with self._writing:

@@ -44,6 +44,7 @@ class Stash:
     """
 
     def __init__(self, table: Table, claimed: Array, room: int) -> None:
+        self.bytes = room * stashed_row_bytes(table)
         self._record = record = table.record
         self._positions = np.empty(room, INT64)
         self._ids = np.empty(room, INT64)

@@ -17,6 +17,7 @@ class Memory:
         self.calls = CallMemory(rule, lambda: self.used)
         self.spare_room = SpareRoom()
         self.reserved = 0
+        self.in_snapshot = 0  # The part of `reserved` for the copies of a running snapshot.
         # `RowCache.require_on_host`, which may refuse more rows of host tables on a GPU shard.
         self.require_on_host: Callable[[int, str], None] = lambda size, what: None
         self._in_tables = in_tables
@@ -35,6 +36,19 @@ class Memory:
                 f"its limit of {size_text(self.limit)} (--memory-limit) is in use"
             )
         self.calls.leave_room(size, what)
+
+    def take_for_snapshot(self, size: int) -> None:
+        """Count `size` bytes against the limit until they are given back, or refuse."""
+        with self.calls.lock:
+            self.require(size, "a snapshot")
+            self.reserved += size
+            self.in_snapshot += size
+        self.calls.announce(size)
+
+    def give_back_from_snapshot(self, size: int) -> None:
+        with self.calls.lock:
+            self.reserved -= size
+            self.in_snapshot -= size
 
     @contextlib.contextmanager
     def reserve(self, size: int, what: str) -> Iterator[None]:

@@ -85,7 +85,9 @@ def test_rows_that_kernels_stash_are_those_of_the_moment(
     def train():
         for table, most in ((1, rows), (2, rows + 50), (3, rows + 50)):
             first.push(table, rng.integers(most, size=rng.choice([1, 3, 30])), rng.normal())
-        first.push(4, rng.integers(rows + 50, size=3), rng.normal(), step=next(steps))
+        step = next(steps)
+        for rank in (0, 1):
+            first.push(4, rng.integers(rows + 50, size=2), rng.normal(), rank, step)
 
     def train_and_edit():
         train()
@@ -106,8 +108,9 @@ def test_rows_that_kernels_stash_are_those_of_the_moment(
         first.create(1, rows=rows, dim=3, optimizer=optim.Rprop(), dtype="bfloat16")
         first.create(2, rows=None, dim=5, optimizer=optim.Adam(), dtype="float64")
         first.create(3, rows=None, optimizer=optim.RowwiseAdagrad())
-        first.create(4, rows=None, mode=Sync(1))
-        first.join_steps(4, 0)
+        first.create(4, rows=None, mode=Sync(2))
+        for rank in (0, 1):
+            first.join_steps(4, rank)
         for table in (2, 3, 4):
             first.write(table, rng.permutation(rows), 1.0)
         if seed % 2:
@@ -151,6 +154,23 @@ def test_a_stash_needs_a_table_without_free_positions_and_memory_to_spare(
         assert shard.disk.snapshot()
         assert sorted(seen) == with_stash
         assert not any(table.record[Field.STASH_ROOM] for table in shard.state.all_tables())
+
+
+def test_a_stash_counts_as_memory_until_its_table_is_written_and_never_as_disk(start, meanwhile):
+    def look():
+        in_snapshot.append(memory.used - in_tables)
+        assert shard.disk._room.table_bytes == in_tables
+
+    in_snapshot = []
+    with start() as shard:
+        memory = shard.state.memory
+        shard.create(1, rows=80)
+        shard.create(2, rows=80)
+        in_tables = memory.used
+        meanwhile(look)
+        assert shard.disk.snapshot()
+    one_stash = 10 * (2 * 4 + 16)  # An eighth of the rows, each with its position and id.
+    assert list(dict.fromkeys(in_snapshot)) == [2 * one_stash, one_stash, 0]
 
 
 def test_tables_may_come_and_go_during_a_snapshot(start, meanwhile):
@@ -202,6 +222,7 @@ def test_a_failed_snapshot_loses_nothing_and_fails_no_push(
         meanwhile(push_into_the_failure)
         with monkeypatch.context() as patch:
             assert not first.disk.snapshot()
+        assert first.state.memory.reserved == 0
         first.push(1, [99])
         assert first.counts.snapshot_failures == 1
     assert not list(folder.glob("*.partial"))

@@ -18,6 +18,11 @@ from embank_kernels.records import Field
 _AHEAD = 16
 
 
+def compile_stashing() -> None:
+    """Call before a snapshot, so that no update waits for the compiler under a lock."""
+    _stash_rows()
+
+
 def stash_rows(
     records: Array, ids: Array, bounds: Array, active: Array, positions: Array
 ) -> list[int]:
