@@ -32,7 +32,8 @@ def stash_rows(
     """
     overfull = np.empty(len(records), INT64)
     count = _stash_rows()(len(records), records, ids, bounds, active, positions, overfull)
-    return overfull[:count].tolist()
+    spans: list[int] = overfull[:count].tolist()
+    return spans
 
 
 @kernel
