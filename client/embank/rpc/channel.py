@@ -132,7 +132,9 @@ class Channel:
         self, name: str, request: bytes, timeout: float, wait_for_ready: bool, then: _Deliver
     ) -> None:
         def deliver(rpc: Any) -> None:
-            then(rpc.result() if rpc.code() is grpc.StatusCode.OK else _ending_of(rpc))
+            # A call can end with OK and no message, and grpcio then gives None.
+            answer = rpc.result() if rpc.code() is grpc.StatusCode.OK else None
+            then(_ending_of(rpc) if answer is None else answer)
 
         with self._starting(then):
             method = self._opened().unary_unary(name if "/" in name else f"/{SERVICE}/{name}")
