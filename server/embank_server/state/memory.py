@@ -40,8 +40,7 @@ class Memory:
     def take_for_snapshot(self, size: int) -> None:
         """Count `size` bytes against the limit until they are given back, or refuse."""
         with self.calls.lock:
-            self.require(size, "a snapshot")
-            self.reserved += size
+            self._add_reserved(size, "a snapshot")
             self.in_snapshot += size
         self.calls.announce(size)
 
@@ -53,12 +52,15 @@ class Memory:
     @contextlib.contextmanager
     def reserve(self, size: int, what: str) -> Iterator[None]:
         """Count `size` bytes against the limit for the length of the block, or refuse."""
-        with self.calls.lock:
-            self.require(size, what)
-            self.reserved += size
+        self._add_reserved(size, what)
         try:
             self.calls.announce(size)
             yield
         finally:
             with self.calls.lock:
                 self.reserved -= size
+
+    def _add_reserved(self, size: int, what: str) -> None:
+        with self.calls.lock:
+            self.require(size, what)
+            self.reserved += size
