@@ -26,7 +26,7 @@ def run(gpu: Gpu, program: Program, operands: Sequence[Any], scalars: Array) -> 
     arguments = [rows, columns]
     for operand, kind in zip(operands, program.operands, strict=True):
         size = operand.itemsize
-        (row_stride, column_stride) = operand.strides
+        row_stride, column_stride = operand.strides
         # The stride of an axis of length 1 is never used, and may be anything.
         if (rows > 1 and row_stride % size) or (operand.shape[1] > 1 and column_stride % size):
             raise TypeError("an operand's strides must be whole elements")

@@ -110,7 +110,7 @@ def _pool(
     fault: int | None,
     *rest: Any,
 ) -> None:
-    (count, dim) = out.shape
+    count, dim = out.shape
     dtype = rows.dtype
     vector = aligned(vector_for(dim, dtype), (rows, spare))
     given = 0 if offsets is None else offsets.size

@@ -31,7 +31,7 @@ def softmax_backward(gpu: Gpu, y: Any, dy: Any, offsets: Any, order: Any, log: b
 
 
 def _launch(gpu: Gpu, name: str, offsets: Any, order: Any, out: Any, *rest: Any) -> None:
-    (entries, width) = out.shape
+    entries, width = out.shape
     groups = len(offsets) - 1
     wanted = -(-entries // (_ENTRIES_A_THREAD * groups or 1))
     if width > 1:  # Teams of one read adjacent columns, so larger ones only serve to fill the GPU.

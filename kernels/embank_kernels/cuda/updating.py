@@ -126,7 +126,7 @@ class CudaUpdates:
         self, gpu: Gpu, sizes: _Sizes, positions: Array, groups: SpanGroups, terms: Terms
     ) -> Array:
         order = self._order
-        count = len(self._order)
+        count = len(order)
         # A line for each level of partial sums, and the last for the update itself.
         first_items = np.zeros((len(sizes.places) + 1, count + 1), INT64)
         first_items[:, 1:] = [*sizes.places.values(), sizes.groups]
