@@ -98,6 +98,8 @@ class GrpcLink:
             raise _as_error(failure) from None
         except ValueError:  # Another thread has closed the channel.
             raise Unavailable("it gave no answer") from None
+        if data is None:  # The call ended with OK and no message.
+            raise Unavailable("it gave no answer")
         self._failing_since = None
         try:
             return kind.FromString(data)
