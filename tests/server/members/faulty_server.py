@@ -3,6 +3,7 @@
 They wrap the product, which has no hooks.
 
 hold-swaps     Swaps time out unsent. The first is written to `held`, for the test to make later.
+late-swaps     A swap is made, and its answer waits.
 slow-disk      Appending to the log waits, as on a stalled disk.
 hard-change    The next change takes three seconds of computing.
 slow-copy      A full copy waits after each section.
@@ -51,7 +52,9 @@ class HoldingArbiter:
 
     def swap(self, version, text, timeout):
         if not is_on("hold-swaps"):
-            return self._arbiter.swap(version, text, timeout)
+            answer = self._arbiter.swap(version, text, timeout)
+            stall("late-swaps")
+            return answer
         if not is_on("held"):
             (FAULTS / "held.partial").write_text(json.dumps([version, text]))
             (FAULTS / "held.partial").rename(FAULTS / "held")

@@ -151,12 +151,12 @@ def test_alone_wait_holds_changes_and_serves_lookups(start_pair):
     pair, leader, standby = start_pair(flags=["--alone=wait"])
     counter = Counter(pair)
     standby.kill()
-    eventually(lambda: not pair.recorded("standby"), pair.events)
+    leader.wait_for_note("changes wait")  # The record changes before the leader hears of it.
+    assert not pair.recorded("standby")
     push = counter.push_soon()
     time.sleep(LONG_ENOUGH)
     assert not push.done()
     assert count_of(pair.connect().table("counter")) == counter.pushes
-    assert "changes wait" in leader.standing().note
     standby.start()
     push.result(60)
     leader.lose()
@@ -164,6 +164,26 @@ def test_alone_wait_holds_changes_and_serves_lookups(start_pair):
     push = counter.push_soon()
     assert "goes on alone" in standby.promote().message
     push.result(60)
+    counter.assert_exact()
+
+
+def test_alone_wait_answers_a_push_that_was_under_way_once_it_has_two_copies(start_pair):
+    pair, leader, standby = start_pair(flags=["--alone=wait"])
+    counter = Counter(pair)
+    before = leader.position()
+    leader.fault("late-swaps").touch()
+    standby.kill()
+    eventually(lambda: not pair.recorded("standby"), pair.events)
+    push = counter.push_soon()
+    eventually(lambda: leader.position() > before, "the push to arrive")
+    leader.fault("late-swaps").unlink()
+    leader.wait_for_note("changes wait")
+    time.sleep(LONG_ENOUGH)
+    assert not push.done()
+    assert count_of(pair.connect().table("counter")) == counter.pushes + 1
+    standby.start()
+    push.result(60)
+    leader.lose()
     counter.assert_exact()
 
 
