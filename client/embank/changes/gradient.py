@@ -75,19 +75,26 @@ class BatchGradient(NamedTuple):
     def by_table(self) -> list[TableGradient]:
         """One for each span, sharing its arrays."""
         tables = self.tables
+        seen = seen_by_span(self.seen, len(tables.refs))
         return [
             TableGradient(
                 ref,
                 (term_of(self.terms, tables.formats, span),),
-                seen_by_table(self.seen, span),
+                seen[span],
                 made_for=tables.ids[span],
             )
             for span, ref in enumerate(tables.refs)
         ]
 
 
-def seen_by_table(seen: Mapping[int, Array], span: int) -> dict[int, int]:
-    return {shard: count for shard, counts in seen.items() if (count := counts.item(span)) >= 0}
+def seen_by_span(seen: Mapping[int, Array], spans: int) -> list[dict[int, int]]:
+    """From a batch's `seen` to that of each of its spans."""
+    by_span: list[dict[int, int]] = [{} for _ in range(spans)]
+    for shard, counts in seen.items():
+        for own, count in zip(by_span, counts.tolist(), strict=True):
+            if count >= 0:
+                own[shard] = count
+    return by_span
 
 
 class Gradient:

@@ -17,6 +17,7 @@ from embank_kernels.dtypes import INT64, Array
 from embank_kernels.errors import Error, InvalidArgument, about
 from embank_kernels.gradient import pooling_term, row_term
 from embank_kernels.offsets import even_offsets
+from embank_kernels.quantizing import as_read
 from embank_kernels.types import SpanKind
 
 PoolingMode: TypeAlias = Literal["sum", "mean", "max"]
@@ -174,7 +175,7 @@ class PreparedRows(SpanQuery):
 class _Gathered(Lookup):
     def __init__(self, query: PreparedRows, result: SpanResult) -> None:
         query.table.ref.check_suits(query.spec.dim, query.spec.compute_type)
-        values = result.values.reshape(query.shape)
+        values = as_read(result.values).reshape(query.shape)
         super().__init__(query.table, values, result.seen, result.table_id)
         self._ids = query.ids
         self._source = result.source

@@ -88,7 +88,7 @@ class Lookup(abc.ABC):
 
 
 class SpanResult(NamedTuple):
-    values: Array  # The caller's own, as the span's block has them, but int8 as float32.
+    values: Array  # The caller's own, as the span's block has them.
     winners: Array | None
     seen: dict[int, int]
     source: tuple[Route, int]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from embank.changes.gradient import seen_by_table
+from embank.changes.gradient import seen_by_span
 from embank.lookups.query import Lookup, PreparedQuery, SingleQuery, SpanQuery, SpanResult
 from embank.rpc.call import LOOKUP
 from embank.session import Session
@@ -21,7 +21,6 @@ from embank_kernels.cpu.addresses import address_of
 from embank_kernels.cpu.batched import joining
 from embank_kernels.cpu.batched.outputs import Outputs
 from embank_kernels.dtypes import BOOL, INT64, Array
-from embank_kernels.quantizing import as_read
 from embank_kernels.types import SpanKind
 
 
@@ -72,12 +71,7 @@ def _batch_of(session: Session, queries: list[SpanQuery]) -> BatchQuery:
 
 def _span_results(batch: BatchQuery, queries: list[SpanQuery]) -> Iterator[SpanResult]:
     route = batch.route
-    arrays = list[Array]()
-    for query, row in zip(queries, route.tables.formats.rows, strict=True):
-        is_rows = query.kind is SpanKind.ROWS
-        shape = (len(query.offsets) - 1, row.stored_width if is_rows else row.dim)
-        dtype = row.dtype if is_rows else row.real
-        arrays.append(batch.new_output(shape, dtype, is_all=len(queries) == 1))
+    arrays = _new_arrays(batch)
     outputs = Outputs(
         spans=np.arange(len(queries)),
         means=np.array([query.is_mean for query in queries], BOOL),
@@ -87,7 +81,23 @@ def _span_results(batch: BatchQuery, queries: list[SpanQuery]) -> Iterator[SpanR
         base=0,
     )
     all_winners = batch.finish(outputs, None)
+    seen = seen_by_span(batch.seen, len(queries))
     for span, (values, at) in enumerate(zip(arrays, batch.layout.places[1].tolist(), strict=True)):
         winners = None if at < 0 else all_winners[at : at + values.size].reshape(values.shape)
-        seen = seen_by_table(batch.seen, span)
-        yield SpanResult(as_read(values), winners, seen, (route, span), route.tables.ids[span])
+        yield SpanResult(values, winners, seen[span], (route, span), route.tables.ids[span])
+
+
+def _new_arrays(batch: BatchQuery) -> list[Array]:
+    """One for each span, in the shape and type of its block."""
+    rows = batch.route.tables.formats.rows
+    first_bags = batch.route.spans.first_bags.tolist()
+    are_rows = (batch.kinds == SpanKind.ROWS).tolist()
+    is_all = len(rows) == 1
+    arrays = []
+    for span, row in enumerate(rows):
+        bags = first_bags[span + 1] - first_bags[span]
+        if are_rows[span]:
+            arrays.append(batch.new_output((bags, row.stored_width), row.dtype, is_all))
+        else:
+            arrays.append(batch.new_output((bags, row.dim), row.real, is_all))
+    return arrays
