@@ -28,7 +28,7 @@ class Arena:
         self._next = 0
 
     def take(self, size: int) -> Array:
-        """At most `HUGE_PAGE` zeroed bytes, which start at a page. Raises `OSError` if refused."""
+        """Zeroed bytes that start at a page, up to 64 MiB. Raises `OSError` if refused."""
         size += -size % mmap.PAGESIZE
         with self._lock:
             if self._pages is None or self._next + size > _MAPPING_BYTES:

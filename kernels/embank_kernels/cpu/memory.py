@@ -31,6 +31,11 @@ _arena = Arena()
 # page boundaries together, and one push would take all their page faults. A step near the golden
 # section of a page spreads the offsets evenly.
 _staggers = itertools.count(step=49 << 14)
+# Arrays that are made together also start at different cache lines of 4 KiB. An update reads the
+# same row of each, and AMD's first cache cannot hold two lines that agree in that place and in a
+# hash of the higher bits. At some sizes of table all of them would, for four times the time.
+_shifts = itertools.count(step=25 * CACHE_LINE)
+_SHIFTS_WITHIN = 4096
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE; in mmap from Python 3.13
 
 
@@ -59,13 +64,14 @@ def allocate(shape: tuple[int, ...], dtype: DType, most_rows: int = 0) -> Array:
     """
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     size = max(shape[0], most_rows) * row_bytes
+    shift = next(_shifts) % _SHIFTS_WITHIN
     if _LEAST_IN_ARENA <= size < HUGE_PAGE and most_rows <= shape[0]:
         with contextlib.suppress(OSError):
-            return _view(_arena.take(size), 0, shape, dtype)
+            return _view(_arena.take(shift + size), shift, shape, dtype)
     if size < HUGE_PAGE:
         raw = np.zeros(size + CACHE_LINE, UINT8)
         return _view(raw, -raw.ctypes.data % CACHE_LINE, shape, dtype)
-    stagger = next(_staggers) % HUGE_PAGE if most_rows > shape[0] else 0
+    stagger = shift + (next(_staggers) % HUGE_PAGE if most_rows > shape[0] else 0)
     size += stagger
     try:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
