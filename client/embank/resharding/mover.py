@@ -172,8 +172,10 @@ class Mover:
         looks = self._sources.look_at_tables()
         while True:
             size, seconds = self._copy_round(looks)
-            is_short = seconds <= min(_LAST_ROUND_SECONDS, self._max_pause / 4)
-            if self._copier.is_whole and (is_short or size <= _LAST_ROUND_BYTES):
+            may_freeze = self._copier.is_whole and seconds <= self._max_pause / 4
+            if may_freeze and seconds <= _LAST_ROUND_SECONDS:
+                return
+            if self._copier.is_whole and size <= _LAST_ROUND_BYTES:
                 return
             before, looks = looks, self._sources.look_at_tables()
             if size > last_size / 2:
@@ -186,7 +188,10 @@ class Mover:
                 interval = max(seconds / max(changes, 1), self._steering.push_interval)
                 # A round that has barely shrunk copies the whole working set, so slow down harder.
                 factor = 4 if size > 0.9 * last_size else 2
-                self._steering.pace(min(factor * interval, LONGEST_PUSH_INTERVAL))
+                slower = min(factor * interval, LONGEST_PUSH_INTERVAL)
+                if may_freeze and seconds <= slower:
+                    return  # A push would wait longer for its turn than for the last round.
+                self._steering.pace(slower)
                 size = sys.maxsize  # The next round still has what was pushed at the old pace.
             last_size = size
 

@@ -197,12 +197,34 @@ def test_trainers_that_outrun_the_copy_are_slowed_until_it_catches_up(start, mon
     def slowly(self, looks):
         size, seconds = copy_round(self, looks)
         time.sleep(size / 200_000)
+        if not self._steering.push_interval:
+            trainers.wait_for_more()
         return size, seconds + size / 200_000
 
     monkeypatch.setattr(mover.Mover, "_copy_round", slowly)
-    with Trainers(old.addresses):
+    with Trainers(old.addresses) as trainers:
         move(old, new)
     assert metric(old.metrics_urls, "embank_move_delay_seconds_total") > 0
+
+
+@pytest.mark.parametrize(("max_pause", "is_slowed_fully"), [(20, False), (1, True)])
+def test_pushes_are_not_spaced_further_than_a_pause_that_is_allowed(
+    start, monkeypatch, max_pause, is_slowed_fully
+):
+    old, new = start(1), start(2)
+    copy_round = mover.Mover._copy_round
+    intervals = []
+
+    def never_shorter(self, looks):
+        copy_round(self, looks)
+        intervals.append(self._steering.push_interval)
+        return 10**7, 0.4
+
+    monkeypatch.setattr(mover.Mover, "_copy_round", never_shorter)
+    with embank.connect(old.addresses) as client:
+        client.create_table("t", **COUNTING).write(IDS, ONES)
+    move(old, new, max_pause=max_pause)
+    assert (max(intervals) >= 0.4) == is_slowed_fully
 
 
 def test_frozen_and_sealed_shards_wait_for_old_shard_0_and_never_presume(start):
