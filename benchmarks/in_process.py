@@ -17,17 +17,40 @@ from benchmarks.timing import Comparison, Result, in_turns
 from benchmarks.workloads import BATCHES, LR, UNIFORM, WIDE, AnyWorkload
 from embank_kernels import optim
 from embank_kernels.backends import open_device
-from embank_kernels.device import Device
-from embank_kernels.dtypes import FLOAT32, Array
+from embank_kernels.cpu.addresses import address_of
+from embank_kernels.cpu.batched import grouping
+from embank_kernels.cpu.batched.formats import Formats
+from embank_kernels.cpu.batched.joining import terms_of
+from embank_kernels.device import Device, Update
+from embank_kernels.dtypes import BOOL, FLOAT32, INT64, Array
 from embank_kernels.offsets import running_totals
 from embank_kernels.optim.optimizer import trace
-from embank_kernels.types import Term
+from embank_kernels.records import Field
+from embank_kernels.types import RowFormat, Term, Terms
 
 Allocate = Callable[[tuple[int, int], Any], Array]
 
 DEVICE = open_device("cpu", threads=1)
 _UPDATED = {workload.name: workload for workload in (WIDE, UNIFORM)}
 _POOLING_TARGETS = {"sum": 1.1, "mean": 1.8, "max": 8}
+
+
+class _Table:
+    """What a shard's kernels need of a table with `rows`."""
+
+    def __init__(
+        self, operands: list[Array], scalars: Array, compiled: Update, device: Device
+    ) -> None:
+        self._operands = operands  # The record only points to them.
+        self._record = np.zeros(Field.SCALARS + len(scalars), INT64)
+        self._record[Field.OPERANDS :][: len(operands)] = list(map(address_of, operands))
+        self._record[Field.SCALARS :] = scalars.view(INT64)
+        self._update = device.updates([compiled], np.array([address_of(self._record)]))
+        self._active = np.ones(1, BOOL)
+
+    def push(self, terms: Terms) -> None:
+        groups = grouping.group(terms.spans, with_entries=False)
+        self._update(self._active, groups.ids, groups, terms)
 
 
 def update(*names: str) -> Iterator[Result]:
@@ -51,19 +74,15 @@ def fused_update(
     rule = trace(getattr(optim, optimizer)(lr=LR))
     weight = _filled(workload, workload.first_rows(0), allocate)
     operands = [weight, *(_filled(workload, slot.first, allocate) for slot in rule.slots)]
-    apply = device.compile_update(rule.program, [FLOAT32] * (len(operands) + 1), weight.shape[1])
-    scalars = rule.scalars(rule.hyperparameters)
-    terms = [
-        Term(ids, running_totals(lengths[0]), gradient)
+    dim = weight.shape[1]
+    compiled = device.compile_update(rule.program, [FLOAT32] * (len(operands) + 1), dim)
+    table = _Table(operands, rule.scalars(rule.hyperparameters), compiled, device)
+    formats = Formats([RowFormat(FLOAT32, dim)])
+    gradients = [
+        terms_of([Term(ids, running_totals(lengths[0]), gradient)], formats)
         for ids, lengths, gradient in workload.batches()
     ]
-
-    def push(number: int) -> None:
-        term = terms[number % BATCHES]
-        groups = device.group(term.ids, term.offsets)
-        apply(operands, scalars, groups.ids, groups, term)
-
-    return weight, push
+    return weight, lambda number: table.push(gradients[number % BATCHES])
 
 
 def update_beside_fbgemm(
