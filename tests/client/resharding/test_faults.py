@@ -207,8 +207,8 @@ def test_trainers_that_outrun_the_copy_are_slowed_until_it_catches_up(start, mon
     assert metric(old.metrics_urls, "embank_move_delay_seconds_total") > 0
 
 
-@pytest.mark.parametrize(("max_pause", "is_slowed_fully"), [(20, False), (1, True)])
-def test_pushes_are_not_spaced_further_than_a_pause_that_is_allowed(
+@pytest.mark.parametrize(("max_pause", "is_slowed_fully"), [(20, False), (3.5, True)])
+def test_pushes_are_delayed_beyond_a_rounds_time_only_to_keep_within_max_pause(
     start, monkeypatch, max_pause, is_slowed_fully
 ):
     old, new = start(1), start(2)
@@ -218,13 +218,13 @@ def test_pushes_are_not_spaced_further_than_a_pause_that_is_allowed(
     def never_shorter(self, looks):
         copy_round(self, looks)
         intervals.append(self._steering.push_interval)
-        return 10**7, 0.4
+        return 10**7, 0.9
 
     monkeypatch.setattr(mover.Mover, "_copy_round", never_shorter)
     with embank.connect(old.addresses) as client:
         client.create_table("t", **COUNTING).write(IDS, ONES)
     move(old, new, max_pause=max_pause)
-    assert (max(intervals) >= 0.4) == is_slowed_fully
+    assert (max(intervals) >= 0.9) == is_slowed_fully
 
 
 def test_frozen_and_sealed_shards_wait_for_old_shard_0_and_never_presume(start):
