@@ -96,8 +96,7 @@ def _new_arrays(batch: BatchQuery) -> list[Array]:
     arrays = []
     for span, row in enumerate(rows):
         bags = first_bags[span + 1] - first_bags[span]
-        if are_rows[span]:
-            arrays.append(batch.new_output((bags, row.stored_width), row.dtype, is_all))
-        else:
-            arrays.append(batch.new_output((bags, row.dim), row.real, is_all))
+        width = row.stored_width if are_rows[span] else row.dim
+        dtype = row.dtype if are_rows[span] else row.real
+        arrays.append(batch.new_output((bags, width), dtype, is_all))
     return arrays
